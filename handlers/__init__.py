@@ -1,0 +1,1 @@
+"""The commands: arguments in, rich text and data out."""

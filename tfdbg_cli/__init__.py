@@ -1,0 +1,1 @@
+"""tfdbg: a terminal debugger for tensor programs."""

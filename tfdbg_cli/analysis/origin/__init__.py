@@ -1,0 +1,1 @@
+"""Finds the op, weight or feed that made a NaN or an accidental Inf."""

@@ -1,0 +1,1 @@
+"""Says where a run's time and memory go."""

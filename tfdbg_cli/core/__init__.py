@@ -1,0 +1,1 @@
+"""Errors, names, stacks, registries and protos."""

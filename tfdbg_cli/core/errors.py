@@ -1,0 +1,30 @@
+"""Expected failures. Each message states the problem and the next step; only bugs show tracebacks."""
+
+
+class TfdbgError(Exception):
+    """tfdbg could not do what was asked, and the message says why."""
+
+
+class UnknownCommand(TfdbgError):
+    """No command has that name."""
+
+
+class BadArguments(TfdbgError):
+    """A command's arguments do not parse, or name nothing."""
+
+
+class BadInput(TfdbgError):
+    """A model, feed, recording or other file cannot be used."""
+
+
+class Unsupported(TfdbgError):
+    """The runtime, or the place where it is stopped, cannot serve the request."""
+
+
+class ValueMissing(TfdbgError):
+    """A tensor's value was not kept and cannot be recomputed."""
+
+
+def describe_exception(error: BaseException) -> str:
+    """An exception as the last line of a traceback gives it; ours need no class name."""
+    return str(error) if isinstance(error, TfdbgError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,40 @@
+"""Names of nodes and tensors, and the small words around them."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+from tfdbg_cli.core.errors import BadArguments
+
+_MOST_SUGGESTION_CANDIDATES = 5000
+
+
+def scopes_of(name: str) -> list[str]:
+    """The scopes that hold a name, outermost first."""
+    return name.removeprefix("/").split("/")[:-1]
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """`1 node`, `2,048 nodes`."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def did_you_mean(name: str, candidates: Iterable[str]) -> str:
+    """A sentence that offers the nearest candidates, with a space before it; empty if none is near."""
+    known = list(candidates)
+    near = difflib.get_close_matches(name, known[:_MOST_SUGGESTION_CANDIDATES], n=3, cutoff=0.7)
+    near = near or [candidate for candidate in known if name.lower() in candidate.lower()][:3]
+    return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    """Compile a regular expression that a person typed."""
+    try:
+        return re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise BadArguments(f'"{pattern}" is not a regular expression: {error}.') from None
+
+
+def format_index(index: Iterable[int]) -> str:
+    """`[2,5]`."""
+    return "[" + ",".join(map(str, index)) + "]"

@@ -1,0 +1,24 @@
+"""Reports of long work, from any layer to whichever screen is open."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+ProgressSink = Callable[[str, int, int | None], None]
+
+_sink: ContextVar[ProgressSink | None] = ContextVar("progress_sink", default=None)
+
+
+def report_progress(label: str, done: int, total: int | None = None) -> None:
+    """Cheap enough to call once per node: the screen decides when to draw."""
+    if sink := _sink.get():
+        sink(label, done, total)
+
+
+@contextmanager
+def progress_to(sink: ProgressSink) -> Iterator[None]:
+    token = _sink.set(sink)
+    try:
+        yield
+    finally:
+        _sink.reset(token)

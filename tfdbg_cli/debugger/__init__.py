@@ -1,0 +1,1 @@
+"""The state machine: run-start, stepping and run-end."""

@@ -1,0 +1,1 @@
+"""Adapters, each imported only when its runtime is used."""

@@ -1,0 +1,1 @@
+"""JAX, transformed and eager."""

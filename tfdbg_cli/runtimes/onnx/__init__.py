@@ -1,0 +1,1 @@
+"""ONNX models, on ONNX Runtime or the reference evaluator."""

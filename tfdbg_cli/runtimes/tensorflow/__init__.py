@@ -1,0 +1,1 @@
+"""TensorFlow sessions, functions and eager code."""

@@ -1,0 +1,1 @@
+"""Commands, parsing, completion, history and rich text, free of any screen toolkit."""

@@ -1,0 +1,1 @@
+"""The one model of a run that every runtime fills and every command reads."""

@@ -1,0 +1,1 @@
+"""The screens: full-screen, line mode and batch."""
