@@ -1,0 +1,140 @@
+"""Records a graph that an adapter interprets node by node."""
+
+from collections.abc import Mapping, Sequence
+
+from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.core.progress import report_progress
+from tfdbg_cli.trace.control import Observer, Plan
+from tfdbg_cli.trace.edits import set_value
+from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.model import Alias, Compute, Execution, Iteration, Mark, Node, Role, Tensor
+from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.statistics import Statistics, measure
+from tfdbg_cli.trace.values import Value
+
+Memo = dict[tuple[str, Iteration], Sequence[Value]]
+
+_RUN_ONCE = (Meaning.RANDOM, Meaning.STATEFUL)
+
+
+class NodeFailed(Exception):
+    """A node raised; the runtime's exception is the cause."""
+
+
+class Tracer:
+    """The adapter calls `execute` for each node in order, and `release` when a tensor has no more readers.
+
+    A tensor's `held` is its current value, edits included, until it is released.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        plan: Plan,
+        observer: Observer | None = None,
+        memo: Memo | None = None,
+        overrides: Mapping[str, Value] | None = None,
+    ) -> None:
+        self.run = run
+        self.plan = plan
+        self._observer = observer
+        self._memo = {} if memo is None else memo
+        self._overrides = overrides or {}
+        self._live: dict[Tensor, None] = {}
+
+    def stored(self, name: str) -> Tensor:
+        """A feed or a weight."""
+        return self.run.feeds.get(name) or self.run.graph.weights[name]
+
+    def execute(
+        self,
+        node: Node,
+        inputs: Sequence[Tensor],
+        compute: Compute,
+        iteration: Iteration = (),
+        aliases: Sequence[Sequence[Alias]] | None = None,
+    ) -> Sequence[Tensor]:
+        """Run a node, whose `outputs` name the values that `compute` returns.
+
+        For a loop or a branch, run the body first and give each output's `aliases`.
+        """
+        execution = Execution(node, inputs, iteration=iteration)
+        if aliases is None and node.meaning not in _RUN_ONCE:
+            execution.rerun = compute
+        try:
+            values = self._compute(execution, compute)
+        except Exception as error:
+            execution.error = describe_exception(error)
+            self.run.add(execution)
+            self._report(execution)
+            raise NodeFailed(node.name) from error
+        execution.outputs = [
+            self._tensor(name, value, iteration, aliases[slot] if aliases else ())
+            for slot, (name, value) in enumerate(zip(node.outputs, values, strict=True))
+        ]
+        self.run.add(execution)
+        for tensor in execution.outputs:
+            self._made(tensor)
+        self._report(execution)
+        return execution.outputs
+
+    def bind(self, name: str, value: Value, aliases: Sequence[Alias] = (), iteration: Iteration = ()) -> Tensor:
+        """A tensor that no node made: an input of a loop's body."""
+        tensor = self._tensor(name, value, iteration, aliases)
+        self.run.tensors.append(tensor)
+        self._made(tensor)
+        return tensor
+
+    def release(self, tensor: Tensor) -> None:
+        """Let the value go to the store. Harmless on a feed, a weight or a released tensor."""
+        if tensor in self._live and tensor.held is not None:
+            del self._live[tensor]
+            self.run.store.keep(tensor, tensor.held)
+
+    def release_all(self) -> None:
+        for tensor in list(self._live):
+            self.release(tensor)
+
+    def _compute(self, execution: Execution, compute: Compute) -> Sequence[Value]:
+        key = execution.node.name, execution.iteration
+        if key in self._memo:
+            return self._memo[key]
+        values = compute([tensor.value() for tensor in execution.inputs])
+        if execution.node.meaning in _RUN_ONCE:
+            self._memo[key] = values
+        return values
+
+    def _tensor(self, name: str, value: Value, iteration: Iteration, aliases: Sequence[Alias]) -> Tensor:
+        tensor = Tensor.of(name, value, Role.COMPUTED)
+        tensor.iteration, tensor.aliases = iteration, aliases
+        edited = self._overrides.get(name, self.run.edits.get(tensor.key))
+        if edited is not None:
+            set_value(tensor, edited)
+            tensor.marks = Mark.INJECTED
+        self._live[tensor] = None
+        return tensor
+
+    def _made(self, tensor: Tensor) -> None:
+        """Called for each new tensor, in the order of `run.tensors`."""
+        if tensor.producer and tensor.producer.node.meaning is Meaning.UNINITIALISED:
+            tensor.marks |= Mark.UNINITIALISED
+        selects = self.plan.selects
+        if not (selects and tensor.producer) or selects(tensor.producer.node, tensor):
+            tensor.stats = _inherited_statistics(tensor) or measure(tensor.value())
+
+    def _report(self, execution: Execution) -> None:
+        if self._observer:
+            total = len(self.run.graph.nodes)
+            report_progress("Running", execution.position, total if execution.position < total else None)
+            self._observer.node_finished(self.run, execution)
+
+
+def _inherited_statistics(tensor: Tensor) -> Statistics | None:
+    """Rearranging elements leaves their statistics alone, and a transformer does much of it."""
+    producer = tensor.producer
+    if not (producer and producer.inputs) or tensor.marks or len(producer.outputs) > 1:
+        return None
+    stats = producer.inputs[0].stats
+    if producer.node.meaning is Meaning.RESHAPE:
+        return stats
+    return stats if producer.node.meaning is Meaning.TRANSPOSE and stats and stats.finite else None

@@ -1,0 +1,60 @@
+"""Where in the source a node came from."""
+
+import os
+import site
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    file: str
+    line: int
+    function: str = ""
+    first_line: int | None = None  # of the function
+    code: str | None = None  # the line's text, where a model or recording carries it
+
+
+class Stack(Protocol):
+    """Captured raw, since most stacks are never shown."""
+
+    def frames(self) -> Sequence[Frame]:
+        """Outermost first, without tfdbg's own frames."""
+
+
+@dataclass(frozen=True, slots=True)
+class ResolvedStack:
+    resolved: tuple[Frame, ...]
+
+    def frames(self) -> Sequence[Frame]:
+        return self.resolved
+
+
+def user_frame(frames: Sequence[Frame]) -> Frame | None:
+    """The user's innermost frame; the innermost of all if every one is a library's."""
+    return next((frame for frame in reversed(frames) if is_user_file(frame.file)), frames[-1] if frames else None)
+
+
+@cache
+def is_user_file(file: str) -> bool:
+    # By folder name too, since a model or a recording may come from another machine.
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(file.replace("\\", "/").split("/"))
+    generated = file.startswith(("<frozen", "<eval_with_key", "<autograph"))
+    return not (installed or generated or is_own_file(file) or file.startswith(_library_folders()))
+
+
+@cache
+def is_own_file(file: str) -> bool:
+    package = Path(__file__).parents[1]
+    folders = (package, package.resolve(), (package / "handlers").resolve(), (package / "ui").resolve())
+    return file.startswith(tuple(f"{folder}{os.sep}" for folder in folders))
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    folders = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), *site.getsitepackages()[-1:])
+    return tuple(folder + os.sep for folder in folders)

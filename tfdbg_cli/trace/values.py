@@ -1,0 +1,68 @@
+"""Values are numpy arrays, whatever runtime made them. A sequence is a 1-D object array of values."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Value = NDArray[Any]
+Mask = NDArray[np.bool_]
+
+
+def as_value(data: object) -> Value:
+    """What a runtime returned, as a value. Arrays are not copied."""
+    if not isinstance(data, list):
+        return np.asarray(data)
+    sequence = np.empty(len(data), object)
+    for position, item in enumerate(data):
+        sequence[position] = item
+    return sequence
+
+
+def is_sequence(value: Value) -> bool:
+    return value.dtype == object and value.ndim == 1 and (not value.size or isinstance(value[0], np.ndarray | dict))
+
+
+def dtype_name(value: Value) -> str:
+    """numpy's name, or `string`, `sequence` or `none` (an optional that holds nothing)."""
+    dtype = value.dtype
+    if dtype.kind not in "OUST":
+        return _DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, dtype.name)
+    if is_sequence(value):
+        return "sequence"
+    return "none" if value.shape == () and value.item() is None else "string"
+
+
+# numpy builds a dtype's name anew at each request, which costs more than a small op.
+_DTYPE_NAMES: dict[np.dtype[Any], str] = {}
+
+
+def is_inexact(dtype: str) -> bool:
+    """Whether values of this dtype can hold a NaN."""
+    return dtype.startswith(("float", "bfloat", "complex"))
+
+
+def widened(value: Value) -> Value:
+    """The same numbers in a dtype that numpy computes with at full speed."""
+    name = dtype_name(value)
+    if is_inexact(name):
+        return value.astype(np.float32) if value.itemsize < 4 else value
+    return value.astype(np.int8) if name.startswith(("int", "uint")) and value.dtype.kind not in "iu" else value
+
+
+def nonfinite_mask(value: Value) -> Mask:
+    if not is_inexact(dtype_name(value)):
+        return np.zeros(value.shape, bool)
+    return np.asarray(~np.isfinite(widened(value)))
+
+
+def all_finite(value: Value) -> bool:
+    if value.dtype == object:
+        return all(all_finite(item) for item in value.flat if isinstance(item, np.ndarray))
+    return not is_inexact(dtype_name(value)) or bool(np.isfinite(widened(value)).all())
+
+
+def size_in_bytes(value: Value) -> int:
+    if value.dtype == object:
+        return value.nbytes + sum(item.nbytes for item in value.flat if isinstance(item, np.ndarray))
+    return value.nbytes
