@@ -1,0 +1,151 @@
+"""The one way in for every typed line, key, click and script."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tfdbg_cli.core.errors import BadArguments
+from tfdbg_cli.core.names import counted
+from tfdbg_cli.core.progress import report_progress
+from tfdbg_cli.shell import manual
+from tfdbg_cli.shell.completion import Completions, complete
+from tfdbg_cli.shell.declare import Command
+from tfdbg_cli.shell.kinds import parse_path
+from tfdbg_cli.shell.output import GuardedLines, Output, Screen, Supplied, failure
+from tfdbg_cli.shell.pages import Page, Pages
+from tfdbg_cli.shell.parser import BadUsage, convert, sort_words
+from tfdbg_cli.shell.registry import Handler, Registry, user_command
+from tfdbg_cli.shell.settings import Settings
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
+from tfdbg_cli.shell.tokens import Redirection, quote, tokenize
+
+if TYPE_CHECKING:
+    from tfdbg_cli.debugger import Debugger
+
+_LONGEST_LINE = 1_000_000
+_LONGEST_REMARK = 2  # an error of this many lines leaves the page in place
+_SLOWEST_REDRAW_SECONDS = 1.0
+
+
+class Shell(Supplied):
+    """Runs command lines against a debugger, and keeps the pages that they made."""
+
+    def __init__(self, debugger: Debugger, commands: Iterable[Command]) -> None:
+        self.debugger = debugger
+        self.registry = Registry(commands)
+        self.settings = Settings()
+        self.pages = Pages()
+        # The front end replaces this with a context in which a handler may use the terminal itself.
+        self.terminal_released: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def register_command_handler(
+        self, prefix: str, handler: Handler, help_info: str, prefix_aliases: Sequence[str] | None = None
+    ) -> None:
+        """Add `handler(args, screen_info=None) -> RichTextLines`. A name that is taken is a ValueError."""
+        self.registry.add(user_command(prefix, handler, help_info, prefix_aliases or ()))
+
+    def register_tab_comp_context(self, context_words: Sequence[str], items: Iterable[str]) -> None:
+        """Offer `items` after any of the commands in `context_words`."""
+        self.registry.add_completions(context_words, items)
+
+    def complete(self, line: str, cursor: int) -> Completions:
+        try:
+            return complete(self.registry, self.debugger, line[:cursor])
+        except Exception:  # a half-typed line, or names that this stop cannot list
+            return Completions(cursor)
+
+    def open(self, opening: Callable[[Screen], Output], screen: Screen) -> Output:
+        """Make the first page of a stop."""
+        self.pages.let_go_of_values()
+        page = _page("", opening, screen)
+        self.pages.add(page)
+        return page.output
+
+    def execute(self, line: str, screen: Screen) -> Output:
+        """Run a line. Errors, bugs and Ctrl-C become an output that is not ok; only SystemExit is raised.
+
+        The output is `pages.current`'s unless it is a passing remark, such as a short error.
+        """
+        line = line.strip()
+        try:
+            if len(line) > _LONGEST_LINE:
+                raise BadArguments(f"A command may be {_LONGEST_LINE:,} characters long, and this one is longer.")
+            if not line or line.startswith("#"):
+                return Output()
+            if line.startswith("/"):
+                return self.pages.search(line[1:], screen)
+            if line.startswith("@"):
+                return self.pages.jump(line, screen)
+            return self._run(line, screen)
+        except (Exception, KeyboardInterrupt) as error:
+            return self._keep(Page(line, failure(error), screen))
+
+    def _run(self, line: str, screen: Screen) -> Output:
+        name, *words = tokenize(line)
+        command = self.registry.find(name.text)
+        try:
+            found = sort_words(command, line, words)
+            if found.wants_help:
+                return self._keep(_page(line, lambda screen: Output(manual.page(command, screen.width)), screen))
+            if command.needs is not None:
+                self.debugger.require(command.needs, command.name)
+            values = convert(command, found, self.debugger)
+        except BadUsage as error:
+            help_command = f"help {quote(command.name)}"
+            hint = RichLine(Span(f"Usage: {manual.usage(command)}   ", Style.DIM), link(help_command, help_command))
+            return Output([*failure(error).lines, hint], ok=False)
+
+        def call(screen: Screen) -> Output:
+            supplied = {name: screen if kind is Screen else self for name, kind in command.supplied.items()}
+            return command.function(self.debugger, **values, **supplied)
+
+        if found.redirection:
+            return _write(_page(line, call, replace(screen, color=False, scrolls=False)).output, found.redirection)
+        page = _page(line, call, screen)
+        writes = any(isinstance(value, Path) for value in values.values())
+        if writes or command.verbatim or Screen not in command.supplied.values():
+            page.lay_out = None
+        return self._keep(page)
+
+    def _keep(self, page: Page) -> Output:
+        output, current = page.output, self.pages.current
+        if not self.debugger.paused:
+            self.pages.let_go_of_values()
+        elif len(output.lines) > (0 if output.ok else _LONGEST_REMARK) and not (current and output is current.output):
+            self.pages.add(page)
+        return output
+
+
+def _page(line: str, make: Callable[[Screen], Output], screen: Screen) -> Page:
+    def lay_out(screen: Screen) -> Output:
+        try:
+            output = make(screen)
+            if isinstance(output.lines, list | tuple | GuardedLines):
+                return output
+            return replace(output, lines=GuardedLines(output.lines))
+        except (Exception, KeyboardInterrupt) as error:
+            return failure(error)
+
+    started = time.monotonic()
+    output = lay_out(screen)
+    quick = time.monotonic() - started < _SLOWEST_REDRAW_SECONDS
+    return Page(line, output, screen, lay_out if quick and output.ok else None)
+
+
+def _write(output: Output, redirection: Redirection) -> Output:
+    if not output.ok:
+        return output
+    path = parse_path(redirection.path)
+    try:
+        with path.open("a" if redirection.append else "w", encoding="utf-8") as file:
+            for done, line in enumerate(output.lines):
+                report_progress(f"Writing {path.name}", done, len(output.lines))
+                file.write(line.text + "\n")
+    except OSError as error:
+        raise BadArguments(f"Cannot write {path}: {error.strerror}.") from None
+    return Output([RichLine(f"Wrote {counted(len(output.lines), 'line')} to {path}")], output.data)

@@ -1,0 +1,117 @@
+"""Help screens and the reference page, both made from the commands' declarations."""
+
+import textwrap
+from collections.abc import Iterable
+
+from tfdbg_cli.shell.declare import Command, Parameter
+from tfdbg_cli.shell.parser import metavar
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
+from tfdbg_cli.shell.tokens import quote
+
+_FAMILY_ORDER = ("Run", "Explain", "Inspect", "Step", "Source", "Watch", "Profile", "Shell")
+SYNTAX = {
+    "/REGEX": "Search the last output. A bare / finds the next match.",
+    "@[I,J]": "Go to an element of the tensor that was printed last.",
+    "COMMAND > FILE": "Write a command's output to a file; >> appends.",
+}
+
+
+def by_family(commands: Iterable[Command]) -> dict[str, list[Command]]:
+    families: dict[str, list[Command]] = {family: [] for family in _FAMILY_ORDER}
+    for command in commands:
+        families.setdefault(command.family, []).append(command)
+    return {family: members for family, members in families.items() if members}
+
+
+def usage(command: Command) -> str:
+    words = [command.name]
+    for argument in command.arguments:
+        word = metavar(argument) + ("..." if argument.repeats else "")
+        words.append(word if argument.required else f"[{word}]")
+    words += [f"{flag.spellings[0]} {metavar(flag)}" for flag in command.flags if flag.required]
+    if not all(flag.required for flag in command.flags):
+        words.append("[FLAGS]")
+    return " ".join(words)
+
+
+def _spelled(flag: Parameter) -> str:
+    """A flag's spellings and value, less the dashed twin of a spelling with underscores."""
+    twins = {"--" + each[2:].replace("_", "-") for each in flag.spellings if each.startswith("--") and "_" in each}
+    return f"{', '.join(each for each in flag.spellings if each not in twins)} {metavar(flag)}".rstrip()
+
+
+def _explained(flag: Parameter) -> str:
+    notes = ["repeatable"] if flag.repeats else []
+    if isinstance(flag.default, int | float | str) and flag.default and "default" not in flag.help.lower():
+        notes.append(f"default: {flag.default}")
+    return f"{flag.help} ({'; '.join(notes)})".lstrip() if notes else flag.help
+
+
+def _columns(label: RichLine, text: str, indent: int, width: int) -> list[RichLine]:
+    """A label with its explanation wrapped beside it, or under it if the label is too wide."""
+    indent = indent if width - indent >= 24 else 4
+    rows = textwrap.wrap(text, max(width - indent, 12))
+    beside = rows.pop(0) if rows and len(label) + 2 <= indent else ""
+    first = label + " " * (indent - len(label)) + beside if beside else label
+    return [first, *(RichLine(" " * indent, row) for row in rows)]
+
+
+def _aliases(command: Command) -> Span:
+    return Span(f" ({', '.join(command.aliases)})" if command.aliases else "", Style.DIM)
+
+
+def overview(commands: Iterable[Command], width: int) -> list[RichLine]:
+    lines: list[RichLine] = []
+    for family, members in by_family(commands).items():
+        lines.append(RichLine(Span(family, Style.TITLE)))
+        for command in members:
+            label = RichLine("  ", link(command.name, f"help {quote(command.name)}"), _aliases(command))
+            lines += _columns(label, command.summary, 28, width)
+    lines.append(RichLine(Span("Anywhere", Style.TITLE)))
+    for syntax, text in SYNTAX.items():
+        lines += _columns(RichLine("  ", syntax), text, 28, width)
+    return lines
+
+
+def _paragraphs(command: Command) -> list[tuple[str, bool]]:
+    """Each paragraph of the help, and whether it is prose. One with indented or bulleted lines keeps its layout."""
+    return [
+        (paragraph, not any(line.startswith((" ", "- ")) for line in paragraph.splitlines()))
+        for paragraph in command.help.split("\n\n")
+    ]
+
+
+def page(command: Command, width: int) -> list[RichLine]:
+    lines = [RichLine(Span(usage(command), Style.TITLE), " ", _aliases(command))]
+    for paragraph, is_prose in _paragraphs(command):
+        flows = is_prose and not command.verbatim
+        rows = textwrap.wrap(paragraph, max(min(width, 100) - 2, 12)) if flows else paragraph.splitlines()
+        lines += [RichLine(), *(RichLine("  ", row) for row in rows)]
+    if command.flags:
+        lines += [RichLine(), RichLine(Span("Flags", Style.TITLE))]
+    for flag in command.flags:
+        lines += _columns(RichLine("  ", Span(_spelled(flag), Style.BOLD)), _explained(flag), 32, width)
+    return lines
+
+
+def reference(commands: Iterable[Command]) -> str:
+    """Every command, as Markdown."""
+    blocks: list[str] = []
+    for family, members in by_family(commands).items():
+        blocks.append(f"## {family}")
+        for command in members:
+            blocks += [f"### {command.name}", f"```\n{usage(command)}\n```"]
+            if command.aliases:
+                blocks.append("Also: " + ", ".join(f"`{alias}`" for alias in command.aliases))
+            blocks += [
+                " ".join(paragraph.split()) if is_prose else f"```\n{textwrap.dedent(paragraph)}\n```"
+                for paragraph, is_prose in _paragraphs(command)
+            ]
+            if command.flags:
+                blocks.append(_table("Flag", {_spelled(flag): _explained(flag) for flag in command.flags}))
+    return "\n\n".join([*blocks, "## Anywhere", _table("Form", SYNTAX)]) + "\n"
+
+
+def _table(heading: str, rows: dict[str, str]) -> str:
+    cells = [(f"`{label}`".replace("|", "\\|"), text.replace("|", "\\|")) for label, text in rows.items()]
+    return "\n".join([f"| {heading} | Meaning |", "|---|---|", *(f"| {label} | {text} |" for label, text in cells)])
