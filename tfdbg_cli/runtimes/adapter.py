@@ -1,18 +1,79 @@
 """What the layers above know of a runtime."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.trace.control import Observer
-from tfdbg_cli.trace.run import Runtime
+from tfdbg_cli.trace.run import Run, Runtime
+
+
+class Controls(Protocol):
+    """The part of the debugger that a program may call."""
+
+    @property
+    def current_run(self) -> Run | None: ...
+
+    def add_tensor_filter(self, filter_name: str, tensor_filter: Callable[..., Any]) -> None: ...
+
+    def register_command_handler(
+        self, prefix: str, handler: Callable[..., Any], help_info: str, prefix_aliases: Sequence[str] | None = None
+    ) -> None: ...
+
+    def register_tab_comp_context(self, context_words: Sequence[str], comp_items: Sequence[str]) -> None: ...
 
 
 @dataclass(frozen=True)
 class Attachment:
     observer: Observer
     optimize: bool = True  # false turns the runtime's fused kernels off, for the program's own run too
+    controls: Controls | None = None  # None where there is no prompt
+
+
+class DebuggerMethods:
+    """What a wrapped object offers beyond the interface of what it wraps."""
+
+    _attachment: Attachment
+
+    @property
+    def current_run(self) -> Run | None:
+        """The run that the debugger shows."""
+        return self._controls().current_run
+
+    def add_tensor_filter(self, filter_name: str, tensor_filter: Callable[..., Any]) -> None:
+        """Name a test, `tensor_filter(datum, tensor) -> bool`, for `run -f` and `list_tensors -f`."""
+        self._controls().add_tensor_filter(filter_name, tensor_filter)
+
+    def register_command_handler(
+        self, prefix: str, handler: Callable[..., Any], help_info: str, prefix_aliases: Sequence[str] | None = None
+    ) -> None:
+        """Add a command, `handler(args, screen_info=None) -> RichTextLines`. A name in use is a ValueError."""
+        self._controls().register_command_handler(prefix, handler, help_info, prefix_aliases)
+
+    def register_tab_comp_context(self, context_words: Sequence[str], comp_items: Sequence[str]) -> None:
+        """Offer these items when Tab is pressed after any of these commands."""
+        self._controls().register_tab_comp_context(context_words, comp_items)
+
+    def _controls(self) -> Controls:
+        if self._attachment.controls is None:
+            raise Unsupported("This program runs with no debugger prompt.")
+        return self._attachment.controls
+
+
+class Wrapper(DebuggerMethods):
+    """Stands in for an object: what a subclass does not define is the target's."""
+
+    def __init__(self, target: Any, attachment: Attachment) -> None:
+        self._target = target
+        self._attachment = attachment
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_target":  # not set yet, as while being copied
+            raise AttributeError(name)
+        return getattr(self._target, name)
 
 
 class GraphDecorator(ABC):
@@ -22,7 +83,7 @@ class GraphDecorator(ABC):
 
     @abstractmethod
     def decorate(self, target: Any, attachment: Attachment) -> Any:
-        """An object that behaves as the target does, and takes new attributes; the target is left as it was.
+        """An object that behaves as the target does, with DebuggerMethods. The target is left as it was.
 
         Each call of it is one run. Raises Unsupported for a target that the runtime does not know.
         """
