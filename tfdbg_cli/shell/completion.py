@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tfdbg_cli.shell.declare import Command
-from tfdbg_cli.shell.kinds import PATH, Kind
+from tfdbg_cli.shell.kinds import COMMAND_NAME, PATH, Kind
 from tfdbg_cli.shell.parser import looks_like_flag, sort_words
 from tfdbg_cli.shell.registry import Registry
 from tfdbg_cli.shell.text import CONTROL_CHARACTER
@@ -42,6 +42,8 @@ def complete(registry: Registry, debugger: Debugger, line: str) -> Completions:
     command = registry.by_name.get(words[0].text)
     contexts = (command.name, *command.aliases) if command else (words[0].text,)
     extra = [item for context in contexts for item in registry.completions.get(context, ())]
+    if command and any(argument.kind is COMMAND_NAME for argument in command.arguments):
+        extra += [each.name for each in registry.commands]
     if command is None or command.verbatim:
         return _words(word, extra)
     return _for_command(command, debugger, line, words[1:], word, extra)
@@ -104,7 +106,7 @@ def _files(word: Word) -> Completions:
 def _offer(word: Word, candidates: dict[str, str], quoted: bool = True) -> Completions:
     if len(candidates) == 1:
         return Completions(word.start, candidates, *candidates.values())
-    shared = os.path.commonprefix(list(candidates))
+    shared = os.path.commonprefix(list(candidates))  # noqa: RUF071 (names, not paths)
     if len(shared) <= len(word.text) or word.text.lower() not in shared.lower():
         return Completions(word.start, candidates)
     return Completions(word.start, candidates, _open_quoted(shared) if quoted else shared)

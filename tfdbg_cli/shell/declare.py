@@ -12,7 +12,7 @@ from tfdbg_cli.shell.kinds import Kind, built_in_kind
 from tfdbg_cli.shell.output import Output, Supplied
 
 if TYPE_CHECKING:
-    from tfdbg_cli.trace import Capability
+    from tfdbg_cli.trace.run import Capability
 
 __all__ = ["Command", "Flag", "Kind", "Parameter", "command"]
 

@@ -114,9 +114,10 @@ class Shell(Supplied):
 
     def _keep(self, page: Page) -> Output:
         output, current = page.output, self.pages.current
+        is_remark = output.remark or len(output.lines) <= (0 if output.ok else _LONGEST_REMARK)
         if not self.debugger.paused:
             self.pages.let_go_of_values()
-        elif len(output.lines) > (0 if output.ok else _LONGEST_REMARK) and not (current and output is current.output):
+        elif not is_remark and not (current and output is current.output):
             self.pages.add(page)
         return output
 

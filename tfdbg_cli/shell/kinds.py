@@ -62,6 +62,7 @@ def _choice(values: tuple[object, ...]) -> Kind:
 
 TEXT = Kind("TEXT", lambda debugger, text: text)
 PATH = Kind("FILE", lambda debugger, text: parse_path(text))
+COMMAND_NAME = Kind("COMMAND", lambda debugger, text: text)
 _BUILT_IN: dict[object, Kind] = {
     str: TEXT,
     int: Kind("N", _number(int, "a whole number")),

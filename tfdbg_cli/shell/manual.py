@@ -4,12 +4,20 @@ import textwrap
 from collections.abc import Iterable
 
 from tfdbg_cli.shell.declare import Command, Parameter
+from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.parser import metavar
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 
 _FAMILY_ORDER = ("Run", "Explain", "Inspect", "Step", "Source", "Watch", "Profile", "Shell")
-SYNTAX = {
+_KEYS = {
+    "Tab": "Complete the line. On an empty line, go from link to link; Enter follows one.",
+    "PgUp PgDn Home End": "Scroll. Shift-Up and Shift-Down move one line, Left and Right sideways.",
+    "Up Down Ctrl-R": "Recall commands that start with, or hold, what is typed.",
+    "Alt-Left Alt-Right": "The screen before, and after.",
+    "Ctrl-C Ctrl-D": "Cancel a command; detach.",
+}
+_SYNTAX = {
     "/REGEX": "Search the last output. A bare / finds the next match.",
     "@[I,J]": "Go to an element of the tensor that was printed last.",
     "COMMAND > FILE": "Write a command's output to a file; >> appends.",
@@ -60,16 +68,18 @@ def _aliases(command: Command) -> Span:
     return Span(f" ({', '.join(command.aliases)})" if command.aliases else "", Style.DIM)
 
 
-def overview(commands: Iterable[Command], width: int) -> list[RichLine]:
+def overview(commands: Iterable[Command], screen: Screen) -> list[RichLine]:
     lines: list[RichLine] = []
+    width = screen.width
     for family, members in by_family(commands).items():
         lines.append(RichLine(Span(family, Style.TITLE)))
         for command in members:
             label = RichLine("  ", link(command.name, f"help {quote(command.name)}"), _aliases(command))
             lines += _columns(label, command.summary, 28, width)
-    lines.append(RichLine(Span("Anywhere", Style.TITLE)))
-    for syntax, text in SYNTAX.items():
-        lines += _columns(RichLine("  ", syntax), text, 28, width)
+    for heading, rows in ({"Anywhere": _SYNTAX, "Keys": _KEYS} if screen.scrolls else {"Anywhere": _SYNTAX}).items():
+        lines.append(RichLine(Span(heading, Style.TITLE)))
+        for form, text in rows.items():
+            lines += _columns(RichLine("  ", form), text, 28, width)
     return lines
 
 
@@ -109,7 +119,7 @@ def reference(commands: Iterable[Command]) -> str:
             ]
             if command.flags:
                 blocks.append(_table("Flag", {_spelled(flag): _explained(flag) for flag in command.flags}))
-    return "\n\n".join([*blocks, "## Anywhere", _table("Form", SYNTAX)]) + "\n"
+    return "\n\n".join([*blocks, "## Anywhere", _table("Form", _SYNTAX)]) + "\n"
 
 
 def _table(heading: str, rows: dict[str, str]) -> str:

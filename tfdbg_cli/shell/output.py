@@ -28,6 +28,7 @@ class Output:
 
     `data` is what `--json` prints, or a function that gives it and is called only then.
     `locate` gives the line that holds an element, for `@[i,j]`.
+    A `remark` is a line or two that the full screen shows under the page, in place of replacing it.
     """
 
     lines: Sequence[RichLine] = ()
@@ -36,6 +37,7 @@ class Output:
     menu: Menu | None = None
     scroll_to: int | None = None
     locate: Callable[[tuple[int, ...]], int] | None = None
+    remark: bool = False
 
 
 def failure(error: BaseException) -> Output:

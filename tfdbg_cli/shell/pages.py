@@ -9,7 +9,7 @@ from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import compile_pattern
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.shell.output import GuardedLines, Output, Screen
-from tfdbg_cli.shell.text import LazyLines, RichLine, Span, Style
+from tfdbg_cli.shell.text import RichLine, Span, Style
 
 _MOST_PAGES = 50
 _MOST_LISTED_MATCHES = 1000
@@ -118,7 +118,7 @@ class Pages:
             if not page.top <= page.found < page.top + screen.height:
                 page.top = max(page.found - screen.height // 3, 0)
             return page.output
-        lines = list(LazyLines(len(numbers), lambda position: page.line(numbers[position])))
+        lines = [page.line(number) for number in numbers]
         data = [{"line": number + 1, "text": line.text} for number, line in zip(numbers, lines, strict=True)]
         if len(numbers) == _MOST_LISTED_MATCHES:
             lines.append(RichLine(Span(f"The search stopped at {_MOST_LISTED_MATCHES:,} matches.", Style.DIM)))

@@ -36,7 +36,7 @@ def spell(value: int) -> str:
 
 
 class Settings:
-    """The file is read at first use. A line that makes no sense is skipped, kept in the file, and noted in `problems`."""
+    """The file is read at first use. A line that makes no sense is skipped and noted in `problems`."""
 
     def __init__(self) -> None:
         self.path: Path = platformdirs.user_config_path("tfdbg") / "config"

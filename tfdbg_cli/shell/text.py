@@ -116,6 +116,7 @@ class RichLine:
     """
 
     __slots__ = ("spans",)
+    spans: tuple[Span, ...]
 
     def __init__(self, *parts: "str | Span | RichLine", font_attr: FontAttr | None = None) -> None:
         spans: list[Span] = []

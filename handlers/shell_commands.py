@@ -1,0 +1,107 @@
+"""Commands about the shell itself."""
+
+import platform
+from contextlib import suppress
+from typing import Annotated, Literal
+
+from tfdbg_cli.core.errors import BadArguments
+from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.shell import manual
+from tfdbg_cli.shell.declare import Kind, command
+from tfdbg_cli.shell.dispatcher import Shell
+from tfdbg_cli.shell.kinds import COMMAND_NAME
+from tfdbg_cli.shell.output import Output, Screen
+from tfdbg_cli.shell.settings import DEFAULTS, spell
+from tfdbg_cli.shell.text import RichLine, Span, Style
+
+SettingName = Annotated[str, Kind("NAME", lambda debugger, text: text, lambda debugger: DEFAULTS)]
+
+_REPORTED_PACKAGES = (
+    "numpy",
+    "onnx",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "torch",
+    "jax",
+    "tensorflow",
+    "tensorflow-cpu",
+    "apache-tvm",
+)
+
+
+@command(aliases=["h"], family="Shell")
+def help_(
+    debugger: Debugger, shell: Shell, screen: Screen, command: Annotated[str | None, COMMAND_NAME] = None
+) -> Output:
+    """List the commands, or explain one."""
+    if command is not None:
+        found = shell.registry.find(command)
+        return Output(manual.page(found, screen.width), {"name": found.name, "usage": manual.usage(found)})
+    commands = shell.registry.commands
+    data = [{"name": each.name, "aliases": each.aliases, "summary": each.summary} for each in commands]
+    return Output(manual.overview(commands, screen), data)
+
+
+@command(aliases=["cfg"], family="Shell")
+def config(
+    debugger: Debugger,
+    shell: Shell,
+    action: Literal["show", "set"] = "show",
+    name: SettingName | None = None,
+    value: str | None = None,
+) -> Output:
+    """Show the settings, or change one and save it.
+
+    `graph_recursion_depth` is how deep `list_inputs -r` and `list_outputs -r` go. `mouse_mode` is whether the full
+    screen takes the mouse.
+    """
+    settings = shell.settings
+    problems = list(settings.problems)
+    if action == "set":
+        if name is None or value is None:
+            raise BadArguments("config set needs a name and a value, as in: config set mouse_mode false")
+        settings.set(name, value)
+        try:
+            settings.save(name)
+        except (OSError, UnicodeError) as error:
+            problems.append(f"The change lasts for this session only, as it cannot be saved: {error}")
+    lines = [RichLine(Span("Settings", Style.TITLE), Span(f"  {settings.path}", Style.DIM))]
+    lines += [RichLine(f"  {key} = ", Span(spell(each), Style.NUMBER)) for key, each in settings.values.items()]
+    lines += [RichLine(Span(problem, Style.WARNING)) for problem in problems]
+    return Output(lines, dict(settings.values))
+
+
+@command(aliases=["ver"], family="Shell")
+def version(debugger: Debugger) -> Output:
+    """Show the versions of tfdbg, Python and the installed runtimes."""
+    from importlib import metadata  # slow to load, and needed nowhere else at start-up
+
+    versions = {"tfdbg": metadata.version("tfdbg-cli"), "python": platform.python_version()}
+    for package in _REPORTED_PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return Output([RichLine(f"{name:16}", Span(number, Style.NUMBER)) for name, number in versions.items()], versions)
+
+
+@command(family="Shell")
+def prev(debugger: Debugger, shell: Shell) -> Output:
+    """Go back to the screen before this one."""
+    return shell.pages.move(-1)
+
+
+@command(family="Shell")
+def forward(debugger: Debugger, shell: Shell) -> Output:
+    """Go forward again after `prev`."""
+    return shell.pages.move(1)
+
+
+@command(aliases=["m"], family="Shell")
+def mouse(debugger: Debugger, shell: Shell, state: Literal["on", "off"] | None = None) -> Output:
+    """Turn the mouse on or off for this session. While it is off, the terminal selects text."""
+    shell.settings.set("mouse_mode", state or spell(not shell.settings.mouse_mode))
+    is_on = shell.settings.mouse_mode
+    text = "The mouse is on: links can be clicked." if is_on else "The mouse is off: the terminal selects text."
+    return Output([RichLine(text)], {"mouse_mode": is_on}, remark=True)
+
+
+COMMANDS = [help_, config, version, prev, forward, mouse]

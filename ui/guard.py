@@ -1,0 +1,100 @@
+"""Keep a terminal usable however the process ends, and keep the program's output off our screen."""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import termios
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+
+from tfdbg_cli.ui.frontend import on_main_thread
+
+_FATAL_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+# Its input ends without a line only if we died.
+_WATCHER = """trap '' HUP INT QUIT TERM TTOU; read -r line || { printf %s "$1"; stty icanon echo isig iexten intr ^C susp ^Z <&1; }"""
+
+
+class TerminalGuard:
+    """Until `dismiss`, an exit or a fatal signal first restores the terminal's modes and sends it `undo`."""
+
+    def __init__(self, terminal: int, undo: str, afterwards: Callable[[], None] = lambda: None) -> None:
+        self._terminal, self._undo, self._afterwards = terminal, undo, afterwards
+        self._modes = termios.tcgetattr(terminal)
+        self._process = os.getpid()
+        self._watcher: subprocess.Popen[bytes] | None = None
+        if on_main_thread():
+            # A handler of the program's own stays: if it raises, the terminal is restored on the way out.
+            for number in _FATAL_SIGNALS:
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    signal.signal(number, self._die)
+        else:
+            # Only the main thread may handle signals, so a small process stands by instead.
+            arguments = ["/bin/sh", "-c", _WATCHER, "tfdbg", undo]
+            self._watcher = subprocess.Popen(
+                arguments, stdin=subprocess.PIPE, stdout=terminal, stderr=subprocess.DEVNULL
+            )
+        atexit.register(self._restore)
+
+    def dismiss(self) -> None:
+        atexit.unregister(self._restore)
+        if self._watcher:
+            self._watcher.communicate(b"\n")
+        for number in _FATAL_SIGNALS:
+            if on_main_thread() and signal.getsignal(number) == self._die:
+                signal.signal(number, signal.SIG_DFL)
+
+    def _restore(self) -> None:
+        # Straight to the descriptor: a signal may have cut into a write to any stream.
+        if os.getpid() == self._process:
+            with suppress(OSError, termios.error):
+                os.write(self._terminal, self._undo.encode())
+                termios.tcsetattr(self._terminal, termios.TCSAFLUSH, self._modes)
+            self._afterwards()
+            self.dismiss()
+
+    def _die(self, number: int, frame: FrameType | None) -> None:
+        self._restore()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+class StrayOutput:
+    """Holds what the program and its libraries write to the terminal, and prints it on `release`."""
+
+    def __init__(self) -> None:
+        self._held = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed by release)
+        self._seen = 0
+        _flush_streams()
+        self._originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2) if os.isatty(descriptor)}
+        for descriptor in self._originals:
+            os.dup2(self._held.fileno(), descriptor)
+
+    def news(self) -> list[str]:
+        """The last lines written since the previous call."""
+        _flush_streams()
+        size = os.fstat(self._held.fileno()).st_size
+        start, self._seen = max(self._seen, size - 2000), size
+        text = os.pread(self._held.fileno(), size - start, start).decode(errors="replace")
+        return [line for line in text.splitlines() if line.strip()]
+
+    def release(self) -> None:
+        _flush_streams()
+        originals, self._originals = self._originals, {}
+        for descriptor, original in originals.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+        with self._held, suppress(OSError):
+            if originals:
+                self._held.seek(0)
+                with open(min(originals), "wb", closefd=False) as terminal:
+                    terminal.writelines(iter(lambda: self._held.read(1 << 16), b""))
+
+
+def _flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, RuntimeError, AttributeError):  # closed, mid-write, or None
+            stream.flush()

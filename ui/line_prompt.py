@@ -1,0 +1,64 @@
+"""Line mode's prompt: our completer and history, adapted to prompt_toolkit."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import islice
+from typing import TextIO
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.auto_suggest import AutoSuggestFromHistory
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
+from prompt_toolkit.history import InMemoryHistory
+from prompt_toolkit.input import create_input
+from prompt_toolkit.output import create_output
+
+from tfdbg_cli.shell.dispatcher import Shell
+from tfdbg_cli.shell.history import History
+from tfdbg_cli.shell.text import escape_controls
+from tfdbg_cli.ui.frontend import PROMPT
+
+_MOST_CANDIDATES = 2000
+_UNDO = "\x1b[?2004l\x1b[?7h\x1b[?25h\x1b[0m\r\n"  # pastes unmarked, lines wrapped, cursor shown, colours reset
+
+
+class _ShellCompleter(Completer):
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        found = self._shell.complete(document.text, document.cursor_position)
+        for name, text in islice(found.candidates.items(), _MOST_CANDIDATES):
+            yield Completion(text, found.start - document.cursor_position, display=escape_controls(name))
+
+
+class LinePrompt:
+    def __init__(self, shell: Shell, stream: TextIO) -> None:
+        self._history = History()
+        self._stream = stream
+        self._session = PromptSession[str](
+            [("bold", PROMPT)],
+            history=InMemoryHistory(self._history.entries),
+            completer=_ShellCompleter(shell),
+            auto_suggest=AutoSuggestFromHistory(),
+            complete_while_typing=False,
+            enable_history_search=True,
+            reserve_space_for_menu=6,
+            input=create_input(sys.stdin),
+            output=create_output(stream),
+        )
+
+    def ask(self) -> str:
+        with ExitStack() as stack:
+            if os.name == "posix":
+                if not os.isatty(self._stream.fileno()):
+                    raise EOFError  # it hung up
+                from tfdbg_cli.ui.guard import TerminalGuard
+
+                stack.callback(TerminalGuard(self._stream.fileno(), _UNDO).dismiss)
+            # In a thread of its own, the prompt leaves the program's event loop and signal handlers alone.
+            line = self._session.prompt(in_thread=True, set_exception_handler=False)
+        self._history.add(line)
+        return line

@@ -1,0 +1,53 @@
+"""Rich text printed to a stream, in colour if that is a terminal."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TextIO
+
+from tfdbg_cli.shell.output import Screen
+from tfdbg_cli.shell.text import Rgb, RichLine, Span
+from tfdbg_cli.ui.theme import color_depth, look_of
+
+_SIZE_OF_A_FILE = (120, 40)
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    """Whether a stream, which the program may have closed or replaced with anything, is a real terminal."""
+    try:
+        return stream is not None and os.isatty(stream.fileno())
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def screen_of(stream: TextIO) -> Screen:
+    width, height = _SIZE_OF_A_FILE
+    if not is_terminal(stream):
+        return Screen(width, height, color=False)
+    with suppress(OSError):
+        width, height = os.get_terminal_size(stream.fileno())
+    return Screen(width or 80, height or 24, color=color_depth() >= 256)
+
+
+def print_lines(lines: Iterable[RichLine], stream: TextIO) -> None:
+    depth = color_depth() if is_terminal(stream) else 1
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    for line in lines:
+        text = line.text if depth == 1 else "".join(_painted(span, depth) for span in line.spans)
+        stream.write(text.encode(encoding, "replace").decode(encoding) + "\n")
+    stream.flush()
+
+
+def _painted(span: Span, depth: int) -> str:
+    look = look_of(span, depth)
+    codes = [code for code, wanted in (("1", look.bold), ("4", look.underline), ("7", look.reverse)) if wanted]
+    codes += [
+        _color(layer, each) for layer, each in (("3", look.foreground), ("4", look.background)) if each is not None
+    ]
+    return f"\x1b[{';'.join(codes)}m{span.text}\x1b[0m" if codes else span.text
+
+
+def _color(layer: str, color: int | Rgb) -> str:
+    if isinstance(color, tuple):
+        return f"{layer}8;2;{';'.join(map(str, color))}"
+    return f"{layer}{color}" if color < 8 else f"{layer}8;5;{color}"
