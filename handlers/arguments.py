@@ -1,0 +1,212 @@
+"""The kinds of argument that commands share: tensors, slices, nodes and filters."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+
+from tfdbg_cli.core.errors import BadArguments
+from tfdbg_cli.core.names import counted, did_you_mean, format_index
+from tfdbg_cli.handlers.slices import Index, parse_index, split_slice
+from tfdbg_cli.shell.kinds import Kind
+from tfdbg_cli.trace.model import Node, Tensor
+from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.values import Value
+
+if TYPE_CHECKING:
+    from tfdbg_cli.debugger import Debugger
+
+_COUNT = r"\d{1,18}"
+_PLACE = re.compile(
+    rf"(?:@run(?P<run>{_COUNT}))?(?:@rank(?P<rank>{_COUNT}))?"
+    rf"(?:@(?P<iteration>{_COUNT}(?:,{_COUNT})*))?(?:#(?P<version>{_COUNT}))?\Z"
+)
+_SLOT = re.compile(rf"(?P<node>.+):(?P<slot>{_COUNT})(?::Debug\w+)?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A tensor, or a part of one."""
+
+    run: Run
+    tensor: Tensor
+    index: Index | None = None
+    brackets: str = ""  # the index as it was typed
+
+    def value(self) -> Value:
+        value = self.tensor.value()
+        if self.index is None:
+            return value
+        index = self.index
+        try:
+            if self.tensor.dtype == "sequence" and index and type(index[0]) is int:
+                value, index = np.asarray(value[index[0]]), index[1:]
+            # With an ellipsis, numpy gives an array even for one element, so its dtype is kept.
+            return value[index if any(part is ... for part in index) else (*index, ...)]
+        except (IndexError, TypeError, ValueError, OverflowError) as error:
+            shape = format_index(value.shape)
+            raise BadArguments(f"{self.brackets} does not fit {self.tensor.name}, of shape {shape}: {error}.") from None
+
+    def occurrences(self) -> Sequence[Tensor]:
+        """Every iteration and version that shares the tensor's name, oldest first."""
+        return _named(self.run, self.tensor.name) or [self.tensor]
+
+    def numbered(self, number: int | None) -> Selection:
+        """The same part of another occurrence, counted from 0, or back from -1."""
+        if number is None:
+            return self
+        found = self.occurrences()
+        if not -len(found) <= number < len(found):
+            raise BadArguments(
+                f"{self.tensor.name} has {counted(len(found), 'value')} in run #{self.run.number}, "
+                f"so their numbers go from 0 to {len(found) - 1}."
+            )
+        return replace(self, tensor=found[number])
+
+
+def find_tensor(run: Run, text: str) -> Tensor:
+    """By its name, its node's name or `node:slot`. The last value, unless `@ITERATION` or `#VERSION` follows."""
+    found = _find_in([run], text)
+    if found is None:
+        raise _no_tensor(run, text)
+    return found.tensor
+
+
+def select(debugger: Debugger, text: str) -> Selection:
+    """Read `NAME[SLICE]`. A name that itself ends in brackets wins over a slice."""
+    runs = [debugger.run, *reversed(debugger.runs)]
+    if whole := _find_in(runs, text):
+        return whole
+    name, inside = split_slice(text)
+    if inside is not None:
+        if sliced := _find_in(runs, name):
+            return replace(sliced, index=parse_index(inside), brackets=f"[{inside}]")
+        outer, item = split_slice(name)
+        if item is not None and (sequence := _find_in(runs, outer)):
+            if sequence.tensor.dtype != "sequence":
+                raise BadArguments(f"Give one slice, such as {outer}[{item}, {inside}]; eval takes several.")
+            return replace(sequence, index=parse_index(item) + parse_index(inside), brackets=f"[{item}][{inside}]")
+    elif "[" in text and _find_in(runs, text.partition("[")[0]):
+        raise BadArguments(f'The brackets in "{text}" do not match.')
+    raise _no_tensor(debugger.run, name or text)
+
+
+def find_node(run: Run, text: str) -> Node:
+    """By its name, or by that of a tensor that it makes."""
+    if node := _node_named(run, text) or _node_making(run, text):
+        return node
+    found = _find_in([run], text)
+    if found and found.tensor.producer:
+        return found.tensor.producer.node
+    if (slot := _SLOT.fullmatch(text)) and (node := _node_named(run, slot["node"])):
+        return node
+    if found:
+        raise BadArguments(f"{text} is a {found.tensor.role}, which no node makes. (list_outputs shows what reads it)")
+    names = [node.name for node in run.nodes()]
+    if not names:
+        raise BadArguments(f'No node "{text}": none has run yet in run #{run.number}. (step or run first)')
+    raise BadArguments(
+        f'No node "{text}" in run #{run.number}.{did_you_mean(text, names)} (list_sorted_nodes shows all {len(names):,})'
+    )
+
+
+def _find_in(runs: Sequence[Run], text: str) -> Selection | None:
+    """Look in the first run, or in the one that the text asks for."""
+    place = _PLACE.search(text)
+    assert place is not None
+    if found := _named(runs[0], text) or _outputs(runs[0], text):
+        return Selection(runs[0], found[-1])
+    if not place[0]:
+        return None
+    name = text[: place.start()]
+    iteration = tuple(map(int, place["iteration"].split(","))) if place["iteration"] else None
+    for run in runs:
+        if _differs(place["run"], run.number) or _differs(place["rank"], run.rank):
+            continue
+        for tensor in reversed(_named(run, name) or _outputs(run, name)):
+            if iteration in (None, tensor.iteration) and not _differs(place["version"], tensor.version):
+                return Selection(run, tensor)
+    # An input can outlive the run that made it.
+    for tensor in _read_in(runs[0], name):
+        made_in = tensor.producer.run_number if tensor.producer else None
+        same_place = iteration in (None, tensor.iteration) and not _differs(place["run"], made_in)
+        if same_place and not _differs(place["version"], tensor.version):
+            return Selection(runs[0], tensor)
+    return None
+
+
+def _differs(typed: str | None, actual: int | None) -> bool:
+    return typed is not None and int(typed) != actual
+
+
+def _named(run: Run, name: str) -> Sequence[Tensor]:
+    return run.named(name) or list(dict.fromkeys(_read_in(run, name)))
+
+
+def _read_in(run: Run, name: str) -> Iterator[Tensor]:
+    """Literals, a loop's variables and earlier runs' tensors are known only to their readers."""
+    return (tensor for execution in run.executions for tensor in execution.inputs if tensor.name == name)
+
+
+def _outputs(run: Run, text: str) -> Sequence[Tensor]:
+    slot = _SLOT.fullmatch(text)
+    for name, number in [(text, 0), *([(slot["node"], int(slot["slot"]))] if slot else [])]:
+        made = (execution.outputs for execution in run.executions if execution.node.name == name)
+        if found := [outputs[number] for outputs in made if number < len(outputs)]:
+            return found
+    return run.named(slot["node"]) if slot and slot["slot"] == "0" else ()
+
+
+def _node_named(run: Run, name: str) -> Node | None:
+    ran = (execution.node for execution in run.executions if execution.node.name == name)
+    return next((node for node in run.graph.nodes if node.name == name), None) or next(ran, None)
+
+
+def _node_making(run: Run, name: str) -> Node | None:
+    return next((node for node in run.graph.nodes if name in node.outputs), None)
+
+
+def _no_tensor(run: Run, text: str) -> BadArguments:
+    place = _PLACE.search(text)
+    name = text[: place.start()] if place else text
+    if place and place["run"] and int(place["run"]) != run.number:
+        return BadArguments(f"{name} of run #{place['run']} is not kept. (runs lists the runs that are)")
+    if name != text and (found := _named(run, name)):
+        return BadArguments(
+            f"{name} has no value at {text[len(name) :]} in run #{run.number}. "
+            f"(node_info -d lists the {len(found):,} that it has)"
+        )
+    if _node_making(run, name) or _node_named(run, name):
+        if not run.finished:
+            return BadArguments(f"{name} has no value yet in run #{run.number}. (step or run first)")
+        reason = "it was not computed" if run.watched else "the run was not watched"
+        return BadArguments(f"{name} has no value in run #{run.number}: {reason}.")
+    names = run.tensor_names()
+    return BadArguments(
+        f'No tensor "{text}" in run #{run.number}.{did_you_mean(text, names)} (list_tensors -a shows all {len(names):,})'
+    )
+
+
+def _parse_filter(debugger: Debugger, text: str) -> str:
+    if text not in debugger.filters:
+        raise BadArguments(f'No filter "{text}". The filters are {", ".join(debugger.filters)}.')
+    return text
+
+
+def tensor_names(debugger: Debugger) -> list[str]:
+    return debugger.run.tensor_names()
+
+
+def node_names(debugger: Debugger) -> list[str]:
+    return [node.name for node in debugger.run.nodes()]
+
+
+TensorSlice = Annotated[Selection, Kind("TENSOR[SLICE]", select, tensor_names)]
+NodeName = Annotated[Node, Kind("NODE", lambda debugger, text: find_node(debugger.run, text), node_names)]
+FilterName = Annotated[str, Kind("FILTER", _parse_filter, lambda debugger: debugger.filters)]
+# For a command's last argument, where a name's spaces need no quotes.
+LastTensorSlice = Annotated[Selection, Kind("TENSOR[SLICE]", select, tensor_names, rest=True)]
