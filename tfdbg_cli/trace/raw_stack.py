@@ -1,0 +1,40 @@
+"""Python stacks, captured as code objects and offsets and turned into lines only when shown."""
+
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+from tfdbg_cli.trace.source import Frame, is_own_file
+
+
+class RawStack(list[Any]):
+    """Innermost first: a code object, its instruction offset, the next code object... It holds no frame alive."""
+
+    __slots__ = ()
+
+    def frames(self) -> Sequence[Frame]:
+        resolved = (_resolve(code, code.co_filename, at) for code, at in zip(self[-2::-2], self[::-2], strict=True))
+        return [frame for frame in resolved if not is_own_file(frame.file)]
+
+    def site(self) -> tuple[int, ...]:
+        """Equal for stacks captured at the same place. Hashing a code object would read all of it."""
+        return (*map(id, self[::2]), *self[1::2])
+
+
+def capture_stack(start: FrameType | None = None) -> RawStack:
+    """The stack from a frame outwards; by default the caller's."""
+    frame: FrameType | None = start or sys._getframe(1)
+    stack = RawStack()
+    while frame is not None:
+        stack += frame.f_code, frame.f_lasti
+        frame = frame.f_back
+    return stack
+
+
+# The file is part of the key because code objects from different files can be equal.
+@lru_cache(maxsize=1 << 16)
+def _resolve(code: CodeType, file: str, offset: int) -> Frame:
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return Frame(file, line or code.co_firstlineno, code.co_qualname, code.co_firstlineno)
