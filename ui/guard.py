@@ -15,7 +15,10 @@ from tfdbg_cli.ui.frontend import on_main_thread
 
 _FATAL_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # Its input ends without a line only if we died.
-_WATCHER = """trap '' HUP INT QUIT TERM TTOU; read -r line || { printf %s "$1"; stty icanon echo isig iexten intr ^C susp ^Z <&1; }"""
+_WATCHER = """
+trap '' HUP INT QUIT TERM TTOU
+read -r line || { printf %s "$1"; stty icanon echo isig iexten intr ^C susp ^Z <&1; }
+"""
 
 
 class TerminalGuard:

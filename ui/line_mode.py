@@ -70,7 +70,7 @@ class LineMode(Frontend):
         stop = min(start + _MOST_LINES, count)
         self._print(output.lines[start:stop])
         if count > _MOST_LINES:
-            note = f"These are lines {start + 1:,}-{stop:,} of {count:,}. /REGEX searches them all; COMMAND > FILE saves them."
+            note = f"Lines {start + 1:,}-{stop:,} of {count:,}. /REGEX searches all; COMMAND > FILE saves all."
             self._print([RichLine(Span(note, Style.WARNING))])
 
     def _print(self, lines: Iterable[RichLine]) -> None:

@@ -69,6 +69,17 @@ class Pages:
         self._position += steps
         return self._pages[self._position].output
 
+    def lay_out_again(self, screen: Screen) -> bool:
+        """Remake the current page if it was made for another width, keeping the reader's place. True if it was."""
+        page = self.current
+        if page is None or page.lay_out is None or page.screen.width == screen.width:
+            return False
+        page.screen, output = screen, page.lay_out(screen)
+        if output.ok:
+            page.top = page.top * len(output.lines) // max(len(page.output.lines), 1)
+            page.output, page.left, page.found = output, 0, None
+        return output.ok
+
     def let_go_of_values(self) -> None:
         """The program is about to move on. Lazy pages would show its new values as old ones, and keep runs alive."""
         self._pages = [

@@ -30,6 +30,7 @@ class Sorted:
     redirection: Redirection | None = None
     awaiting_value: Parameter | None = None  # the line ends just after this flag
     wants_help: bool = False
+    quote_is_open: bool = False
 
 
 def looks_like_flag(word: Word) -> bool:
@@ -38,7 +39,7 @@ def looks_like_flag(word: Word) -> bool:
 
 def sort_words(command: Command, line: str, words: list[Word]) -> Sorted:
     """Sort the words that follow a command's name into flags, arguments and a redirection."""
-    found = Sorted()
+    found = Sorted(quote_is_open=any(not word.closed for word in words))
     if command.verbatim:
         found.positional, found.redirection = trailing_redirection(words)
         return found
@@ -113,13 +114,14 @@ def _take_expression(command: Command, line: str, words: list[Word], found: Sort
             words = words[:-1]
         else:
             break
+    found.quote_is_open = False  # Python's own rules apply, and its parser will say
     start, end = words[0].start, words[-1].end
     found.positional.append(Word(line[start:end], start, end))
 
 
 def convert(command: Command, found: Sorted, debugger: Debugger) -> dict[str, object]:
     """The keyword arguments of the command's function."""
-    if any(not word.closed for word in found.positional):
+    if found.quote_is_open:
         raise BadUsage("A quote is not closed.")
     left = [word.text for word in found.positional]
     if command.verbatim:

@@ -23,6 +23,7 @@ _SPACES = re.compile(r"\s*")
 _BRACKET = re.compile(r"\\.|[\[\]]")
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|(.))", re.DOTALL)
 _NEEDS_QUOTES = re.compile(r"""^[->]|[\s'"`\[\]\\]|\$$""")
+_LONGEST_PATH = 1024
 _FILE_NAME = re.compile(r"[\w./~ :\\-]*(?:[/\\][\w.~ -]*\w|\w\.[A-Za-z]\w*)")
 _OPERAND = re.compile(r"-?(?:np|numpy|math|tensor|datum)\..*|(?:[-/]|[\d.]++(?:e-?\d+)?|inf|nan)+", re.IGNORECASE)
 
@@ -90,7 +91,7 @@ def trailing_redirection(words: list[Word]) -> tuple[list[Word], Redirection | N
 
 def is_plainly_a_file(text: str) -> bool:
     """Whether text after `>` has a folder or an extension, and cannot be the right side of a comparison."""
-    return bool(_FILE_NAME.fullmatch(text)) and not _OPERAND.fullmatch(text)
+    return len(text) <= _LONGEST_PATH and bool(_FILE_NAME.fullmatch(text)) and not _OPERAND.fullmatch(text)
 
 
 def _skip_spaces(line: str, position: int) -> int:

@@ -1,0 +1,106 @@
+"""The terminal under urwid's raw display: rows go out, keys and clicks come in."""
+
+import os
+import sys
+from contextlib import ExitStack
+from functools import lru_cache
+from typing import Any, Literal, cast
+
+import urwid
+from urwid.display.common import InputClosedError
+from urwid.display.raw import Screen
+
+from tfdbg_cli.shell.text import Rgb, RichLine
+from tfdbg_cli.ui.frontend import on_main_thread
+from tfdbg_cli.ui.guard import StrayOutput, TerminalGuard
+from tfdbg_cli.ui.theme import TRUE_COLOR, Look, bar_look_of, color_depth, look_of
+
+Event = str | tuple[str, int, int, int]
+
+# Mouse off, colours reset, cursor shown, and back to the normal screen.
+_UNDO = "\x1b[?1000l\x1b[?1002l\x1b[?1006l\x1b[0m\x1b[?25h\x1b[?1049l"
+_BASIC_COLORS = ("black", "dark red", "dark green", "brown", "dark blue", "dark magenta", "dark cyan", "light gray")
+
+
+class Display:
+    """The alternate screen, from construction until `close`. It draws on the terminal that standard input reads."""
+
+    def __init__(self) -> None:
+        self._depth = color_depth()
+        with ExitStack() as stack:
+            # Streams of our own, since the program's may be redirected, and are about to be captured.
+            terminal = os.dup(sys.stdin.fileno())
+            reader = stack.enter_context(open(terminal, "rb", buffering=0))
+            writer = stack.enter_context(
+                open(terminal, "w", encoding=urwid.util.get_encoding(), errors="replace", closefd=False)
+            )
+            self.stray = StrayOutput()
+            stack.callback(self.stray.release)
+            stack.callback(TerminalGuard(terminal, _UNDO, self.stray.release).dismiss)
+            # With every mode stated, urwid asks the terminal less; a late answer would reach the program's input().
+            self._screen = Screen(
+                reader,
+                writer,
+                bracketed_paste_mode=False,
+                focus_reporting=False,
+                in_band_resize=False,
+                install_signal_handlers=on_main_thread(),
+            )
+            self._screen.set_terminal_properties(cast(Any, self._depth), bright_is_bold=False, underline_styles=False)
+            self._screen.start()
+            stack.callback(self._screen.stop)
+            if not on_main_thread():
+                # A signal would go to the main thread, so Ctrl-C has to arrive as a key.
+                self._screen.tty_signal_keys(intr="undefined", susp="undefined")
+            self._undo = stack.pop_all()
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def size(self) -> tuple[int, int]:
+        columns, rows = self._screen.get_cols_rows()
+        return columns or 80, rows or 24
+
+    def take_mouse(self, wanted: bool) -> None:
+        self._screen.set_mouse_tracking(wanted)
+
+    def forget(self) -> None:
+        """Make the next `draw` paint every cell."""
+        self._screen.clear()
+
+    def draw(self, rows: list[RichLine], columns: int, cursor: int | None) -> None:
+        """The first row is the title bar, and the cursor is in the last."""
+        canvases = []
+        for number, row in enumerate(rows):
+            look = look_of if number else bar_look_of
+            markup: list[Any] = [(_attribute(look(span, self._depth)), span.text) for span in row.spans]
+            canvases.append((urwid.Text(markup, wrap="clip").render((columns,)), None, False))
+        canvas = urwid.CanvasCombine(canvases)
+        if cursor is not None:
+            canvas.cursor = (cursor, len(rows) - 1)
+        self._screen.draw_screen((columns, len(rows)), canvas)
+
+    def read(self, wait: float) -> list[Event]:
+        """What comes within `wait` seconds. Raises EOFError once the terminal has hung up."""
+        self._screen.set_input_timeouts(max_wait=wait, complete_wait=0.05)
+        try:
+            events = self._screen.get_input(raw_keys=False)
+        except InputClosedError:
+            raise EOFError from None
+        return [cast(Event, event) for event in events if isinstance(event, str) or urwid.is_mouse_event(event)]
+
+
+@lru_cache(maxsize=4096)
+def _attribute(look: Look) -> urwid.AttrSpec:
+    wanted = {"bold": look.bold, "underline": look.underline, "standout": look.reverse}
+    foreground = ",".join([_color(look.foreground), *(name for name in wanted if wanted[name])])
+    depth = cast(Literal[256, 16777216], TRUE_COLOR if isinstance(look.foreground, tuple) else 256)
+    return urwid.AttrSpec(foreground, _color(look.background), depth)
+
+
+def _color(color: int | Rgb | None) -> str:
+    if color is None:
+        return "default"
+    if isinstance(color, tuple):
+        return "#{:02x}{:02x}{:02x}".format(*color)
+    return _BASIC_COLORS[color] if color < len(_BASIC_COLORS) else f"h{color}"

@@ -1,0 +1,259 @@
+"""What the full screen shows, as rows of rich text, and what each key and click does to it. It needs no terminal."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from tfdbg_cli.shell.dispatcher import Shell
+from tfdbg_cli.shell.history import History
+from tfdbg_cli.shell.output import Output, Screen
+from tfdbg_cli.shell.pages import Page
+from tfdbg_cli.shell.text import Menu, RichLine, Span, Style, cell_width, fit, link
+from tfdbg_cli.ui.cells import Link, links_in, width_of, window, wrapped
+from tfdbg_cli.ui.editor import Choices, Editor
+from tfdbg_cli.ui.frontend import PROMPT
+
+_MENU = -1  # the menu's line number, for the focus
+_MARGINS = 2  # a blank column, and the scrollbar
+_SHORTEST_WITH_MENU = 7
+_MOST_FOOTER_ROWS = 6
+_WHEEL_LINES = 3
+_LINK_SEARCH_LINES = 2000
+_WHEEL_UP, _WHEEL_DOWN = 4, 5
+
+
+@dataclass(frozen=True)
+class Focus:
+    """The link that Enter follows."""
+
+    line: int
+    link: Link
+
+
+class View:
+    def __init__(self, shell: Shell, color: bool) -> None:
+        self.shell = shell
+        self.editor = Editor(History(), shell.complete)
+        self.columns, self.rows = 80, 24
+        self.title = RichLine()
+        self.opening_menu: Menu | None = None
+        self.remarks: list[RichLine] = []
+        self._color = color
+        self._focus: Focus | None = None
+        self._drawn: list[RichLine] = []
+        self._body_rows = range(0)
+        self._dragging = False
+
+    @property
+    def screen(self) -> Screen:
+        return Screen(max(self.columns - _MARGINS, 1), max(self.rows - self._header_height - 2, 1), self._color, True)
+
+    @property
+    def _header_height(self) -> int:
+        return 2 if self.rows >= _SHORTEST_WITH_MENU else 1
+
+    @property
+    def _page(self) -> Page:
+        return self.shell.pages.current or Page("", Output(), self.screen)
+
+    def show(self, output: Output) -> None:
+        """Take in a command's answer: the shell's current page, or else a remark under it."""
+        self._focus = None
+        if output is not self._page.output:
+            self.remarks += output.lines[:_MOST_FOOTER_ROWS]
+        elif self._page.found is not None and self._page.pattern:
+            line = self._page.output.lines[self._page.found].text
+            if match := self._page.pattern.search(line):
+                self._reveal(cell_width(line[: match.start()]), cell_width(line[: match.end()]))
+
+    # Drawing
+
+    def draw(self) -> tuple[list[RichLine], int]:
+        """The rows, each as wide as the terminal and the title first, and the cursor's column in the last."""
+        prompt, cursor = self._prompt()
+        if self.shell.pages.lay_out_again(self.screen):
+            self._focus = None
+        menu, focus = self._focused(_MENU, self._menu()), self._focus
+        menu_left = max(focus.link.end_cell + 1 - self.columns, 0) if focus and focus.line == _MENU else 0
+        header = [RichLine(" ", self.title), window(menu, menu_left, self.columns)][: self._header_height]
+        footer = self._footer()
+        self._body_rows = range(len(header), len(header) + self.screen.height - len(footer))
+        body = self._body(len(self._body_rows))
+        rows = [*header, *body, *footer, RichLine(" ", self._status()), prompt]
+        self._drawn = [window(row, 0, self.columns) for row in rows[-self.rows :]]
+        return self._drawn, cursor
+
+    def draw_busy(self, activity: RichLine) -> list[RichLine]:
+        """The rows last drawn with a new status. Making lines again could call into the work that is under way."""
+        rows = [*self._drawn[:-2], RichLine(" ", activity), RichLine(Span(PROMPT, Style.DIM))]
+        rows[-2:-2] = [RichLine()] * (self.rows - len(rows))
+        return [window(row, 0, self.columns) for row in rows[-self.rows :]]
+
+    def _menu(self) -> RichLine:
+        pages, menu = self.shell.pages, self._page.output.menu or self.opening_menu
+        back = link(" ‹ ", "prev") if pages.can_move(-1) else Span(" ‹ ", Style.DIM)
+        forward = link("› ", "forward") if pages.can_move(1) else Span("› ", Style.DIM)
+        return RichLine(back, forward, " ", menu.as_line() if menu else link("help", "help"))
+
+    def _body(self, height: int) -> list[RichLine]:
+        page, count = self._page, len(self._page.output.lines)
+        page.top = max(min(page.top, count - height), 0)
+        thumb = range(0)
+        if count > height > 0:
+            size = max(height * height // count, 1)
+            start = round(page.top * (height - size) / (count - height))
+            thumb = range(start, start + size)
+        rows = []
+        for row, number in enumerate(range(page.top, page.top + height)):
+            line = self._focused(number, page.line(number)) if number < count else RichLine()
+            mark = Span("›", Style.WARNING) if number == page.found else " "
+            bar = Span("┃") if row in thumb else Span("│" if thumb else " ", Style.DIM)
+            rows.append(RichLine(mark, window(line, page.left, self.screen.width), bar))
+        return rows
+
+    def _focused(self, number: int, line: RichLine) -> RichLine:
+        if self._focus is None or self._focus.line != number:
+            return line
+        return line.restyled(
+            self._focus.link.start, self._focus.link.end, lambda span: replace(span, style=Style.CURRENT)
+        )
+
+    def _footer(self) -> list[RichLine]:
+        room = min(self.screen.height, _MOST_FOOTER_ROWS)
+        if self.editor.choices:
+            rows = _choice_rows(self.editor.choices, self.screen.width, room)
+        else:
+            rows = list(islice((row for line in self.remarks for row in wrapped(line, self.screen.width)), room))
+        rule = [RichLine(Span("─" * self.columns, Style.DIM))] if rows and len(rows) < self.screen.height else []
+        return [*rule, *(RichLine(" ", row) for row in rows)]
+
+    def _status(self) -> RichLine:
+        page, count = self._page, len(self._page.output.lines)
+        if choices := self.editor.choices:
+            parts = [f"{len(choices.names):,} candidates", "Tab takes the next"]
+        elif self._focus:
+            parts = [f"Enter runs {self._focus.link.command}", "arrows move", "Esc leaves"]
+        else:
+            last = min(page.top + len(self._body_rows), count)
+            parts = [f"line {min(page.top + 1, count):,}-{last:,} of {count:,}"]
+            parts += ["Tab completes" if self.editor.text else "Tab picks a link"]
+            parts += ["/ finds the next" if page.pattern else "/ searches"]
+            parts += [] if self.shell.settings.mouse_mode else ["mouse off"]
+            room = self.screen.width - cell_width(" · ".join(parts)) - 3
+            parts[:0] = [fit(page.command, room).rstrip()] if page.command and room >= 8 else []
+        return RichLine(Span(" · ".join(parts), Style.DIM))
+
+    def _prompt(self) -> tuple[RichLine, int]:
+        editor = self.editor
+        room = max(self.columns - len(PROMPT), 1)
+        cursor = cell_width(editor.text[: editor.cursor])
+        left = max(cursor + 2 - room, 0)
+        typed = window(RichLine(editor.text, Span(editor.suggestion, Style.DIM)), left, room)
+        return RichLine(Span(PROMPT, Style.BOLD), typed), max(min(len(PROMPT) + cursor - left, self.columns - 1), 0)
+
+    # Keys and clicks. Each returns the command to run, if it makes one.
+
+    def press(self, key: str) -> str | None:
+        page, idle = self._page, not self.editor.text
+        height = max(len(self._body_rows) - 1, 1)
+        scrolls = {"page up": -height, "page down": height, "shift up": -1, "shift down": 1}
+        if idle:
+            scrolls |= {"home": -page.top, "end": len(page.output.lines)}
+        if key in scrolls:
+            self._scroll(scrolls[key])
+        elif key == "enter":
+            self.remarks = []
+            return self._focus.link.command if self._focus else self.editor.take()
+        elif key == "esc":
+            self._focus, self.remarks, self.editor.choices = None, [], None
+        elif idle and key in ("meta left", "meta right"):
+            return "prev" if key == "meta left" else "forward"
+        elif self._focus and key in ("up", "down"):
+            self._move_focus(1 if key == "down" else -1, by_line=True)
+        elif (idle and key in ("tab", "shift tab")) or (self._focus and key in ("left", "right")):
+            self._move_focus(1 if key in ("tab", "right") else -1, by_line=False)
+        elif key in ("shift left", "shift right") or (idle and key in ("left", "right")):
+            self._pan(self.screen.width // 2 * (1 if key.endswith("right") else -1))
+        else:
+            self._focus = None
+            self.editor.press(key)
+        return None
+
+    def mouse(self, event: str, button: int, column: int, row: int) -> str | None:
+        is_press = event.endswith("press")
+        if is_press and button in (_WHEEL_UP, _WHEEL_DOWN):
+            self._scroll(_WHEEL_LINES if button == _WHEEL_DOWN else -_WHEEL_LINES)
+            return None
+        if is_press or event.endswith("release"):
+            self._dragging = is_press and button == 1 and column == self.columns - 1 and row in self._body_rows
+        if self._dragging:
+            height = len(self._body_rows)
+            hidden = len(self._page.output.lines) - height
+            self._scroll(hidden * (row - self._body_rows.start) // max(height - 1, 1) - self._page.top)
+        elif is_press and button == 1 and row < len(self._drawn):
+            for each in links_in(self._drawn[row]):
+                if each.first_cell <= column < each.end_cell:
+                    self.remarks = []
+                    return each.command
+        return None
+
+    def _scroll(self, lines: int) -> None:
+        self._focus = None
+        page = self._page
+        page.top = max(min(page.top + lines, len(page.output.lines) - len(self._body_rows)), 0)
+
+    def _pan(self, cells: int) -> None:
+        page = self._page
+        widest = max(map(width_of, page.output.lines[page.top : page.top + self.screen.height]), default=0)
+        page.left = max(min(page.left + cells, widest - self.screen.width), 0)
+
+    def _reveal(self, first_cell: int, end_cell: int) -> None:
+        page, width = self._page, self.screen.width
+        if end_cell < width:
+            page.left = 0
+        elif first_cell <= page.left or end_cell >= page.left + width:
+            page.left = max(min(end_cell + 2 - width, first_cell - 1), 0)
+
+    def _links_at(self, number: int) -> list[Link]:
+        return links_in(self._menu() if number == _MENU else self._page.output.lines[number])
+
+    def _move_focus(self, step: int, by_line: bool) -> None:
+        focus, page = self._focus, self._page
+        if focus and not by_line:
+            further = [
+                each for each in self._links_at(focus.line)[::step] if (each.start - focus.link.start) * step > 0
+            ]
+            if further:
+                return self._set_focus(Focus(focus.line, further[0]))
+        start = focus.line + step if focus else page.top if step > 0 else _MENU
+        for number in self._lines_from(start, step):
+            if links := self._links_at(number):
+                if focus and by_line:
+                    links.sort(key=lambda each: abs(each.first_cell - focus.link.first_cell))
+                return self._set_focus(Focus(number, links[0 if by_line or step > 0 else -1]))
+        return None
+
+    def _lines_from(self, start: int, step: int) -> Iterator[int]:
+        """The lines in which to look for a link: on from `start` for a while, and round to the menu."""
+        count = len(self._page.output.lines)
+        yield from range(start, count if step > 0 else _MENU, step)[:_LINK_SEARCH_LINES]
+        yield _MENU
+
+    def _set_focus(self, focus: Focus) -> None:
+        self._focus, page = focus, self._page
+        if focus.line != _MENU:
+            page.top = max(min(page.top, focus.line), focus.line - len(self._body_rows) + 1)
+            self._reveal(focus.link.first_cell, focus.link.end_cell)
+
+
+def _choice_rows(choices: Choices, width: int, height: int) -> list[RichLine]:
+    """The candidates in columns: the screenful that holds the chosen one."""
+    cell = min(max(len(name) for name in choices.names) + 2, width)
+    across = width // cell
+    first = (choices.chosen or 0) // (across * height) * across * height
+    spans = []
+    for position, name in enumerate(choices.names[first : first + across * height], start=first):
+        shown = fit(name, max(cell - 2, 1)).rstrip()
+        style = Style.CURRENT if position == choices.chosen else Style.PLAIN
+        spans.append(RichLine(Span(shown, style), " " * (cell - cell_width(shown))))
+    return [RichLine(*spans[start : start + across]) for start in range(0, len(spans), across)]
