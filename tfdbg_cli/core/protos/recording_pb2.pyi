@@ -175,7 +175,7 @@ class Node(_message.Message):
     def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., meaning: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., attributes_json: _Optional[str] = ..., has_axes: _Optional[bool] = ..., axes: _Optional[_Iterable[int]] = ..., phase: _Optional[str] = ..., stack_id: _Optional[int] = ..., forward_id: _Optional[int] = ..., scope_stack_id: _Optional[int] = ...) -> None: ...
 
 class Execution(_message.Message):
-    __slots__ = ("node_id", "input_ids", "output_ids", "iteration", "position", "run_number", "error", "flops")
+    __slots__ = ("node_id", "input_ids", "output_ids", "iteration", "position", "run_number", "error", "flops", "rank")
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     INPUT_IDS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +184,7 @@ class Execution(_message.Message):
     RUN_NUMBER_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     FLOPS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     node_id: int
     input_ids: _containers.RepeatedScalarFieldContainer[int]
     output_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -192,7 +193,8 @@ class Execution(_message.Message):
     run_number: int
     error: str
     flops: float
-    def __init__(self, node_id: _Optional[int] = ..., input_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., iteration: _Optional[_Iterable[int]] = ..., position: _Optional[int] = ..., run_number: _Optional[int] = ..., error: _Optional[str] = ..., flops: _Optional[float] = ...) -> None: ...
+    rank: int
+    def __init__(self, node_id: _Optional[int] = ..., input_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., iteration: _Optional[_Iterable[int]] = ..., position: _Optional[int] = ..., run_number: _Optional[int] = ..., error: _Optional[str] = ..., flops: _Optional[float] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "dtype", "shape", "role", "producer_id", "slot", "iteration", "version", "marks", "aliases", "gradient_of_id", "finite", "statistics", "made_in")

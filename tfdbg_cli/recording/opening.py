@@ -1,0 +1,105 @@
+"""Opens a recording, or a folder that TensorFlow's tfdbg v1 dumped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from tfdbg_cli.core.errors import BadInput
+from tfdbg_cli.core.names import counted
+from tfdbg_cli.recording import layout
+from tfdbg_cli.recording.folder import Folder, open_folder, reason
+from tfdbg_cli.recording.part import Part
+from tfdbg_cli.recording.ranks import link_collectives
+from tfdbg_cli.recording.runs import RecordedRuns
+from tfdbg_cli.recording.tensorflow_dumps import DumpedRuns, is_dump
+from tfdbg_cli.trace.run import Run
+
+
+@dataclass(frozen=True)
+class Recording:
+    runs: Sequence[Run]  # oldest first; each is read when it is asked for
+    first_shown: Run  # the faulty run, or else the last whole one
+
+
+def is_recording(path_or_url: str) -> bool:
+    """Any URL counts, so that opening it says what is wrong with it."""
+    if "://" in path_or_url:
+        return True
+    try:
+        folder = open_folder(path_or_url)
+        names = folder.names()
+        return _is_ours(names) or is_dump(folder, names)
+    except (OSError, BadInput):
+        return False
+
+
+def open_recording(path_or_url: str) -> Recording:
+    folder = open_folder(path_or_url)
+    try:
+        names = folder.names()
+        if _is_ours(names):
+            return _open(folder, names)
+        if is_dump(folder, names):
+            runs = DumpedRuns(folder, names)
+            return Recording(runs, runs.first_shown())
+    except OSError as error:
+        raise BadInput(f"Cannot open the recording {folder.location}: {reason(error)}.") from None
+    raise BadInput(f"{folder.location} holds no recording. `tfdbg record -o DIR TARGET` makes one.")
+
+
+def _is_ours(names: list[str]) -> bool:
+    return layout.HEADER_FILE in names or any(map(layout.RANK_FOLDER.fullmatch, names)) or bool(layout.run_files(names))
+
+
+def _open(folder: Folder, names: list[str]) -> Recording:
+    parts: list[Part] = []
+    link = partial(link_collectives, parts)
+    ranks = sorted((int(match[1]), match[0]) for match in filter(None, map(layout.RANK_FOLDER.fullmatch, names)))
+    parts += [Part(folder.child(name), rank, link) for rank, name in ranks] or [Part(folder, None, link)]
+    header = next((part for part in parts if part.files), parts[0]).header
+    if not ranks and header.HasField("rank"):
+        parts[0].rank = header.rank
+    runs = RecordedRuns(parts)
+    if not runs:
+        raise BadInput(f"The recording {folder.location} holds no run: the job ended before one had finished.")
+    shown = _first_shown(runs)
+    if (present := sum(bool(part.files) for part in parts)) < header.world_size:
+        shown.notice(f"Only {present:,} of the job's {counted(header.world_size, 'rank')} can be seen here.")
+    for name in sorted(filter(layout.RESTART_FOLDER.fullmatch, names)):
+        shown.notice(f"The job was restarted; that attempt is in {folder.child(name).location}.")
+    return Recording(runs, shown)
+
+
+def _first_shown(runs: RecordedRuns) -> Run:
+    if faults := [(part, file) for part, file in runs.entries if file.is_fault]:
+        earliest = [entry for entry in faults if entry[1].number == faults[0][1].number]
+        part, file = min(earliest, key=lambda entry: _distance_from_origin(*entry)) if earliest[1:] else earliest[0]
+        return part.run(file)
+    damage: list[BadInput] = []
+    newest_first = sorted(runs.entries, key=lambda entry: -entry[1].number)
+    unfinished = None
+    for part, file in newest_first:
+        try:
+            run = part.run(file)
+        except layout.Damaged as error:
+            damage.append(error)
+            continue
+        if damage:
+            run.notice(f"{damage[0]} This is the last run that is whole.")
+        if run.finished:
+            return run
+        unfinished = unfinished or run
+    if unfinished is None:
+        raise damage[0]
+    return unfinished
+
+
+def _distance_from_origin(part: Part, file: layout.RunFile) -> tuple[bool, int]:
+    """Among ranks that went wrong together, the one that first sent the others a bad number comes first."""
+    try:
+        head = part.head(file)
+    except layout.Damaged:
+        return True, 1 << 62
+    sent = [collective.sequence for collective in head.collectives if collective.sent_nonfinite]
+    # A rank that raises joins fewer collectives than those that then fail for want of it.
+    return not sent, min(sent, default=len(head.collectives))

@@ -1,0 +1,75 @@
+"""Joins the ranks of a job: what a collective gave one rank came from what the others sent."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+
+from tfdbg_cli.core.errors import BadInput
+from tfdbg_cli.core.protos import recording_pb2 as pb
+from tfdbg_cli.recording.decoding import by_id
+from tfdbg_cli.recording.layout import RunFile
+from tfdbg_cli.recording.part import LazyAliases, Part
+from tfdbg_cli.trace.model import Alias, Execution, Tensor
+from tfdbg_cli.trace.run import Run
+
+# Once every rank sends NaN, reading them all would add nothing but time.
+_MOST_SENDERS = 8
+
+
+def link_collectives(parts: Sequence[Part], part: Part, head: pb.RunHead, run: Run) -> None:
+    """Only bad elements are traced across ranks, so only a tensor that holds some is linked."""
+    if len(parts) < 2:
+        return
+    for collective in head.collectives:
+        execution = by_id(run.executions, collective.execution_id)
+        for tensor in execution.outputs:
+            if not tensor.aliases and tensor.is_nonfinite():
+                tensor.aliases = LazyAliases(partial(_senders, parts, part, run, collective, tensor))
+
+
+def _senders(parts: Sequence[Part], own: Part, run: Run, collective: pb.Collective, received: Tensor) -> list[Alias]:
+    """None if every rank sent finite numbers: then the collective itself overflowed."""
+    senders: list[tuple[bool, int, Part, RunFile, int]] = []
+    missing = []
+    for part in parts:
+        try:
+            found = _find(part, collective, run.number)
+        except BadInput:
+            found = None
+        if found is None:
+            missing.append(str(part.rank))
+        elif found[1].sent_nonfinite:
+            senders.append((part is not own, _first_fault(part), part, found[0], found[1].execution_id))
+    if missing and not senders and not collective.group:
+        run.notice(f"{received.name} may have come from a rank that did not record it: {', '.join(missing[:8])}.")
+    senders.sort(key=lambda sender: (sender[1], sender[0]))
+    return [
+        alias
+        for _, _, part, file, number in senders[:_MOST_SENDERS]
+        for alias in _sent(by_id(part.run(file).executions, number), received)
+    ]
+
+
+def _first_fault(part: Part) -> int:
+    return next((file.number for file in part.files.values() if file.is_fault), max(part.files) + 1)
+
+
+def _sent(execution: Execution, received: Tensor) -> list[Alias]:
+    pairwise = len(execution.inputs) == len(execution.outputs) > received.slot
+    sent = [execution.inputs[received.slot]] if pairwise else execution.inputs
+    in_place = pairwise and sent[0].shape == received.shape and "alltoall" not in execution.node.op.replace("_", "")
+    return [Alias(tensor, exact=in_place) for tensor in sent if tensor.is_nonfinite()]
+
+
+def _find(part: Part, wanted: pb.Collective, likely_run: int) -> tuple[RunFile, pb.Collective] | None:
+    """Ranks number their runs alike unless one does more, as when only the first evaluates: so start there."""
+    files = list(part.files.values())
+    start = min(bisect_left(files, (likely_run,)), len(files) - 1)
+    for step, beyond in ((1, len(files)), (-1, -1)):
+        for position in range(start, beyond, step) if files else ():
+            joined = [each for each in part.head(files[position]).collectives if each.group == wanted.group]
+            if match := next((each for each in joined if each.sequence == wanted.sequence), None):
+                return files[position], match
+            if joined and (joined[0].sequence - wanted.sequence) * step > 0:
+                break
+    return None

@@ -1,0 +1,79 @@
+"""The observer behind `tfdbg record`: it never stops the program, and never lets a failure of its own reach it."""
+
+import os
+import sys
+import threading
+from contextlib import suppress
+
+from tfdbg_cli.core.names import counted
+from tfdbg_cli.recording.evidence import FaultTest
+from tfdbg_cli.recording.folder import reason
+from tfdbg_cli.recording.watcher import Watcher
+from tfdbg_cli.recording.writer import Place, Policy, Writer, values_at_hand
+from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.run import Run
+
+
+class Recorder:
+    def __init__(
+        self, location: str, policy: Policy, is_fault: FaultTest, watcher: Watcher, extras: Plan | None = None
+    ) -> None:
+        """`extras` adds strictness or profiling to every run."""
+        self._place = Place.of_this_process()
+        self._writer = Writer(location, policy, is_fault, self._place)
+        self._location = location
+        self._policy = policy
+        self._watcher = watcher
+        self._extras = extras or Plan()
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._started = self._failures = 0
+
+    def run_starting(self, run: Run) -> Plan:
+        if os.getpid() != self._process:  # a fork, such as a data loader's worker, would write over our files
+            return Plan()
+        with self._lock:
+            self._started += 1
+            run.number, run.rank = self._started, self._place.rank
+        keeps_values = self._policy.values and self._policy.budget and not self._writer.values.outgrown
+        plan = Plan(Level.VALUES, budget=self._policy.budget) if keeps_values else Plan(Level.STATISTICS)
+        return plan | self._extras | self._watcher.run_starting(run)
+
+    def node_finished(self, run: Run, execution: Execution) -> None:
+        self._watcher.node_finished(run, execution)
+
+    def run_finished(self, run: Run) -> None:
+        if os.getpid() != self._process:
+            return
+        watched = self._watcher.finish(run)
+        with self._lock:
+            try:
+                self._writer.write(run, [*watched, *values_at_hand(run)])
+            except Exception as error:
+                self._failures += 1
+                if self._failures == 1:
+                    self._say(f"run #{run.number} could not be recorded in full: {reason(error)}. The job goes on.")
+            if self._writer.first_fault == run.number:
+                self._say(f"run #{run.number} went wrong. To see why: tfdbg {self._location}")
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        self._watcher.close()
+        if self._failures:
+            self._say(f"{self._failures:,} of {counted(self._started, 'run')} could not be recorded in full.")
+        elif not self._started:
+            self._say("the program ran no tensor op that could be recorded.")
+        elif not self._place.rank:
+            self._say(f"recorded {counted(self._started, 'run')} in {self._location}")
+
+    def abandon(self) -> None:
+        """Give the folder back if no run began, so that the corrected command can use it."""
+        if not self._started and os.getpid() == self._process:
+            self._writer.release()
+
+    def _say(self, text: str) -> None:
+        rank = "" if self._place.rank is None else f" (rank {self._place.rank})"
+        with suppress(OSError, ValueError):  # standard error may be on the disk that is full
+            print(f"tfdbg{rank}: {text}", file=sys.stderr, flush=True)

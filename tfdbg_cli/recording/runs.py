@@ -1,0 +1,102 @@
+"""Runs as a sequence that can be listed and searched without building each run."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+from tfdbg_cli.recording.decoding import MALFORMED, decode_statistics, optional
+from tfdbg_cli.recording.evidence import trouble_of
+from tfdbg_cli.recording.layout import Damaged, RunFile
+from tfdbg_cli.recording.part import Part
+from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.statistics import Statistics
+
+
+@dataclass(frozen=True)
+class Outline:
+    runtime: str
+    label: str | None
+    finished: bool
+    error: str | None
+    trouble: str  # "NaN in loss"
+
+
+class Runs(Sequence[Run]):
+    """Oldest first. The methods take a position."""
+
+    @abstractmethod
+    def at(self, position: int) -> Run: ...
+
+    @overload
+    def __getitem__(self, index: int) -> Run: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Run]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        positions = range(len(self))[index]
+        return self.at(positions) if isinstance(positions, int) else [self.at(position) for position in positions]
+
+    def identity(self, position: int) -> tuple[int, int | None]:
+        """The run's number and rank."""
+        run = self.at(position)
+        return run.number, run.rank
+
+    def outline(self, position: int) -> Outline:
+        run = self.at(position)
+        return Outline(run.runtime.name, run.label, run.finished, run.error, trouble_of(run))
+
+    def statistics(self, position: int, name: str) -> Statistics | None:
+        """Of the last tensor of that name, if they are known without running anything again."""
+        found = self.at(position).named(name)
+        return found[-1].statistics() if found and (found[-1].stats or found[-1].held is not None) else None
+
+
+class _KeptRuns(Runs):
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._runs = runs
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def at(self, position: int) -> Run:
+        return self._runs[position]
+
+
+def as_runs(runs: Sequence[Run]) -> Runs:
+    return runs if isinstance(runs, Runs) else _KeptRuns(runs)
+
+
+class RecordedRuns(Runs):
+    """By number, then by rank."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.entries: list[tuple[Part, RunFile]] = [(part, file) for part in parts for file in part.files.values()]
+        self.entries.sort(key=lambda entry: entry[1].number)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def at(self, position: int) -> Run:
+        part, file = self.entries[position]
+        return part.run(file)
+
+    def identity(self, position: int) -> tuple[int, int | None]:
+        part, file = self.entries[position]
+        return file.number, part.rank
+
+    def outline(self, position: int) -> Outline:
+        part, file = self.entries[position]
+        head = part.head(file)
+        return Outline(head.runtime, optional(head, "label"), head.finished, optional(head, "error"), head.trouble)
+
+    def statistics(self, position: int, name: str) -> Statistics | None:
+        part, file = self.entries[position]
+        body = part.body(file)
+        others = [*(named.tensor_id for named in (*body.feeds, *body.weights)), *body.result_ids]
+        try:
+            for number in (*range(body.own_tensors, 0, -1), *others):
+                if body.tensors[number - 1].name == name:
+                    return decode_statistics(body.tensors[number - 1])
+        except MALFORMED:
+            raise Damaged(part.folder, file.name, "contradicts itself") from None
+        return None

@@ -1,0 +1,44 @@
+"""Publishing watched runs to debug URLs."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
+from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.run import Run
+
+# As TensorFlow's tfdbg. Beyond it, the oldest values make room.
+_MOST_BYTES = 100 << 30
+
+
+class DebuggerState(Protocol):
+    """Receives the runs watched for one debug URL. It raises a TfdbgError when made if it cannot."""
+
+    def publish(self, run: Run, watched: Sequence[Tensor]) -> None:
+        """A finished run, and what the debug ops gave for this URL."""
+
+    def close(self) -> None: ...
+
+
+class _RecordingState:
+    def __init__(self, url: str) -> None:
+        # Imported here because every debugger loads this module, and few publish.
+        from tfdbg_cli.recording.evidence import has_nan_or_error
+        from tfdbg_cli.recording.writer import UNLIMITED, Place, Policy, Writer
+
+        policy = Policy(budget=_MOST_BYTES, keep=UNLIMITED)
+        self._writer = Writer(url, policy, has_nan_or_error, Place.of_this_process())
+        self._used = False
+
+    def publish(self, run: Run, watched: Sequence[Tensor]) -> None:
+        self._used = True
+        self._writer.write(run, watched)
+
+    def close(self) -> None:
+        if not self._used:
+            self._writer.release()
+
+
+def create_state(options: DebugOptions) -> DebuggerState:
+    """A recording at the options' URL."""
+    return _RecordingState(next(url for watch in options.debug_tensor_watch_opts for url in watch.debug_urls))

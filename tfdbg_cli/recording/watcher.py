@@ -1,0 +1,220 @@
+"""The observer that carries out watches: it runs their debug ops and publishes each run to their URLs."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from tfdbg_cli.core.errors import BadInput, TfdbgError, describe_exception
+from tfdbg_cli.core.names import did_you_mean
+from tfdbg_cli.core.protos.debug_pb2 import DebugOptions, DebugTensorWatch
+from tfdbg_cli.core.registries import DebuggerStateRegistry
+from tfdbg_cli.core.watches import summarize_debug_tensor_watches
+from tfdbg_cli.recording.debug_ops import IDENTITY, DebugOp, parse_debug_op
+from tfdbg_cli.recording.states import DebuggerState
+from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.model import Execution, Node, Tensor
+from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.values import Value
+
+EVERY_NODE, EVERY_SLOT = "*", -1
+_UNWATCHED = Plan()
+
+
+@dataclass(eq=False)
+class _Tap:
+    """A watch that is ready to run."""
+
+    watch: DebugTensorWatch
+    ops: Sequence[DebugOp]
+    found: bool = False  # in some run; a program may run several graphs
+
+    def is_on(self, node: Node | None, tensor: Tensor) -> bool:
+        name, slot = self.watch.node_name, self.watch.output_slot
+        if node is None or name not in (node.name, EVERY_NODE):
+            return name == tensor.name
+        return slot in (EVERY_SLOT, tensor.slot)
+
+
+class _Selection:
+    """Taps by the name that they wait for, so that a thousand cost a node no more than one."""
+
+    def __init__(self, taps: Iterable[_Tap]) -> None:
+        self.taps = list(taps)
+        self._by_name: dict[str, list[_Tap]] = {}
+        for tap in self.taps:
+            self._by_name.setdefault(tap.watch.node_name, []).append(tap)
+
+    def on(self, node: Node | None, tensor: Tensor) -> list[_Tap]:
+        names = dict.fromkeys((node.name, tensor.name, EVERY_NODE) if node else (tensor.name,))
+        return [tap for name in names for tap in self._by_name.get(name, ()) if tap.is_on(node, tensor)]
+
+    def selects(self, node: Node, tensor: Tensor) -> bool:
+        return bool(self.on(node, tensor))
+
+
+@dataclass
+class _Catch:
+    """What the debug ops gave in one run, and the URLs that asked for each."""
+
+    selection: _Selection
+    values: dict[tuple[Tensor, DebugOp], tuple[Value, list[str]]] = field(default_factory=dict)
+
+
+class Watcher:
+    def __init__(self, options: DebugOptions | None = None) -> None:
+        """Takes TensorFlow's own DebugOptions too."""
+        self.watches = list(
+            DebugOptions.FromString(options.SerializeToString()).debug_tensor_watch_opts if options else ()
+        )
+        self._selections: dict[str, _Selection] = {}
+        self._states: dict[str, DebuggerState] = {}
+        self._catches: WeakKeyDictionary[Run, _Catch] = WeakKeyDictionary()
+        self._warned: set[str] = set()
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+
+    def add(self, watch: DebugTensorWatch, run: Run | None) -> None:
+        """From the next run on, or from this one if it has not begun. Raises whether or not the watch is tolerant."""
+        self._check(watch, run)
+        self.keep(watch)
+
+    def keep(self, watch: DebugTensorWatch) -> None:
+        """Add a watch without checking it."""
+        if watch not in self.watches:
+            self.watches.append(watch)
+
+    def run_starting(self, run: Run) -> Plan:
+        if not self.watches or os.getpid() != self._process:
+            return _UNWATCHED
+        key = summarize_debug_tensor_watches(self.watches)
+        with self._lock:
+            if key not in self._selections:
+                self._selections = {key: _Selection(filter(None, (self._tap(watch, run) for watch in self.watches)))}
+            selection = self._selections[key]
+            if not selection.taps:
+                return _UNWATCHED
+            self._catches[run] = _Catch(selection)
+        return Plan(Level.STATISTICS, selects=selection.selects, watch_key=key)
+
+    def node_finished(self, run: Run, execution: Execution) -> None:
+        if self.watches and (catch := self._catches.get(run)):
+            for tensor in execution.outputs:
+                self._apply(run, catch, execution.node, tensor)
+
+    def run_finished(self, run: Run) -> None:
+        self.finish(run)
+
+    def finish(self, run: Run) -> list[Tensor]:
+        """Add what the debug ops gave to the run, publish it, and return it."""
+        catch = self._catches.pop(run, None) if self._selections else None
+        if catch is None:
+            return []
+        for tensor in run.stored():
+            self._apply(run, catch, None, tensor)
+        current = {*run.tensors, *run.stored()}  # a run that was rewound has made its tensors anew
+        outputs = [
+            (_output(run, tensor, op, value), urls)
+            for (tensor, op), (value, urls) in catch.values.items()
+            if tensor in current
+        ]
+        with self._lock:
+            for url in dict.fromkeys(url for tap in catch.selection.taps for url in tap.watch.debug_urls):
+                try:
+                    self._states[url].publish(run, [tensor for tensor, urls in outputs if url in urls])
+                except Exception as error:
+                    self._warn(run, f"A run could not be published in full to {url}: {describe_exception(error)}")
+        return [tensor for tensor, _ in outputs]
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        for selection in self._selections.values():
+            for tap in selection.taps:
+                if not tap.found and tap.watch in self.watches:
+                    self._warn(None, f"The watch on {_target(tap.watch)} saw nothing: no run had such a node.")
+        self._selections = {}
+        while self._states:
+            self._states.popitem()[1].close()
+
+    def _tap(self, watch: DebugTensorWatch, run: Run) -> _Tap | None:
+        earlier = (tap for selection in self._selections.values() for tap in selection.taps if tap.watch == watch)
+        try:
+            return next(earlier, None) or _Tap(watch, self._check(watch, run))
+        except TfdbgError as error:
+            if not watch.tolerate_debug_op_creation_failures:
+                raise
+            self._warn(run, str(error))
+            return None
+
+    def _check(self, watch: DebugTensorWatch, run: Run | None) -> list[DebugOp]:
+        try:
+            ops = [parse_debug_op(spelling) for spelling in watch.debug_ops or [IDENTITY]]
+            _check_target(watch, run)
+            for url in watch.debug_urls:
+                if url not in self._states:
+                    self._states[url] = DebuggerStateRegistry.create_state(self._options_for(url, watch))
+        except TfdbgError as error:
+            raise BadInput(f"Cannot watch {_target(watch)}. {error}") from None
+        return ops
+
+    def _options_for(self, url: str, newest: DebugTensorWatch) -> DebugOptions:
+        watches = self.watches if newest in self.watches else [*self.watches, newest]
+        options = DebugOptions(debug_tensor_watch_opts=[watch for watch in watches if url in watch.debug_urls])
+        for watch in options.debug_tensor_watch_opts:
+            watch.debug_urls[:] = [url]
+        return options
+
+    def _apply(self, run: Run, catch: _Catch, node: Node | None, tensor: Tensor) -> None:
+        for tap in catch.selection.on(node, tensor):
+            tap.found = True
+            for op in tap.ops:
+                try:
+                    if (tensor, op) not in catch.values and (value := op.apply(tensor.value())) is not None:
+                        catch.values[tensor, op] = value, []
+                except Exception as error:
+                    self._warn(run, f"{op.name} of {tensor.name} failed: {describe_exception(error)}")
+                if (tensor, op) in catch.values:
+                    catch.values[tensor, op][1].extend(tap.watch.debug_urls)
+
+    def _warn(self, run: Run | None, text: str) -> None:
+        if run:
+            run.notice(text)
+        if text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(f"tfdbg: {text}", RuntimeWarning, stacklevel=2)
+
+
+def _target(watch: DebugTensorWatch) -> str:
+    return f"{watch.node_name}:{watch.output_slot}" if watch.output_slot > 0 else watch.node_name or "a nameless node"
+
+
+def _check_target(watch: DebugTensorWatch, run: Run | None) -> None:
+    """An eager runtime's nodes are not known until they have run."""
+    name, slot = watch.node_name, watch.output_slot
+    if not name or slot < EVERY_SLOT:
+        raise BadInput("A watch needs a node_name, and an output_slot of -1 or more.")
+    if run is None or name == EVERY_NODE or not (nodes := run.graph.nodes):
+        return
+    if node := next((node for node in nodes if node.name == name), None):
+        if slot >= len(node.outputs):
+            raise BadInput(f"The last output of {name} is slot {len(node.outputs) - 1}.")
+        return
+    tensors = [*(output for node in nodes for output in node.outputs), *run.feeds, *run.graph.weights]
+    if name not in tensors:
+        raise BadInput(f"The graph has no such node.{did_you_mean(name, [node.name for node in nodes] + tensors)}")
+
+
+def _output(run: Run, tensor: Tensor, op: DebugOp, value: Value) -> Tensor:
+    """DebugIdentity keeps the tensor's own value; the others make a tensor named `TENSOR:OP`."""
+    if op.name == IDENTITY:
+        if tensor.held is None:
+            tensor.held = value
+        return tensor
+    output = Tensor.of(f"{tensor.name}:{op.name}", value)
+    output.iteration, output.version = tensor.iteration, tensor.version
+    output.statistics()
+    run.tensors.append(output)
+    return output

@@ -1,0 +1,222 @@
+"""Writes one rank's runs, each whole or not at all, and keeps only the recent ones and the first fault."""
+
+import hashlib
+import os
+import weakref
+from collections import Counter, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from tfdbg_cli.core.errors import BadInput
+from tfdbg_cli.core.protos import recording_pb2 as pb
+from tfdbg_cli.recording import layout
+from tfdbg_cli.recording.encoding import Encoding, clean, source_lines
+from tfdbg_cli.recording.evidence import Evidence, FaultTest, gather_evidence, is_suspect, suspects, trouble_of
+from tfdbg_cli.recording.folder import Folder, open_folder, reason
+from tfdbg_cli.recording.privacy import withhold_source, withhold_values
+from tfdbg_cli.recording.value_keeper import ValueKeeper, within
+from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.source import is_user_file
+from tfdbg_cli.trace.statistics import Statistics
+from tfdbg_cli.trace.values import Value
+
+DEFAULT_BUDGET = 256 << 20
+UNLIMITED = 1 << 62
+# Unless the user says how many runs to keep.
+_MOST_RUNS, _FEWEST_RUNS, _MOST_STATISTICS_BYTES = 1000, 20, 256 << 20
+_SUSPECTS_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Policy:
+    values: bool = True
+    source: bool = True
+    budget: int = DEFAULT_BUDGET  # bytes of values, besides the evidence of the first fault
+    keep: int | None = None  # recent runs
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a process stands in its job."""
+
+    rank: int | None = None
+    world_size: int = 1
+    restarts: int = 0
+
+    @classmethod
+    def of_this_process(cls) -> "Place":
+        """As torchrun and its kin tell it."""
+        rank, world_size, restarts = (
+            int(text) if (text := os.environ.get(name, "")).isdecimal() else None
+            for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT")
+        )
+        return cls() if rank is None or not world_size else cls(rank, world_size, restarts or 0)
+
+
+class Writer:
+    """Raises BadInput at once if the place is taken or cannot be written to."""
+
+    def __init__(self, location: str, policy: Policy, is_fault: FaultTest, place: Place) -> None:
+        self.folder = _claim(open_folder(location), policy, place)
+        self.values = ValueKeeper(self.folder, policy.budget)
+        self.first_fault: int | None = None
+        self._policy = policy
+        self._is_fault = is_fault
+        self._recent: deque[tuple[layout.RunFile, int]] = deque()
+        self._recent_bytes = 0
+        self._collectives = Counter[str]()
+        self._source_files: dict[str, str] = {}
+        self._weight_statistics: dict[int, tuple[weakref.ref[Value], Statistics | None]] = {}
+
+    def write(self, run: Run, wanted: Sequence[Tensor]) -> None:
+        """Commit a run with the wanted values that fit. An OSError means that the run or its values were lost."""
+        self._measure_stored(run)
+        head = self._head(run)
+        suspect = self.first_fault is None and is_suspect(run)
+        evidence = gather_evidence(run, self._is_fault) if suspect else Evidence()
+        if evidence.is_fault and self._policy.values:
+            for tensor in within((each for each in suspects(run) if each not in evidence.values), _SUSPECTS_BYTES):
+                if (value := tensor.value_or_none()) is not None:
+                    evidence.values[tensor] = value
+        try:
+            self._commit(run, head, evidence, wanted)
+        except OSError:
+            # On a full disk, old values make room for this run, and failing that its own do.
+            self.values.shrink_to(0)
+            try:
+                self._commit(run, head, evidence, ())
+            except OSError:
+                self.folder.remove(f"evidence-{run.number:08d}.npz")
+                self._commit(run, head, Evidence(evidence.is_fault), ())
+            raise
+
+    def release(self) -> None:
+        """Undo the claim on a folder to which no run was written."""
+        with suppress(OSError):
+            self.folder.remove(layout.HEADER_FILE)
+
+    def _commit(self, run: Run, head: pb.RunHead, evidence: Evidence, wanted: Sequence[Tensor]) -> None:
+        encoding = Encoding(run, history=evidence.is_fault or bool(evidence.values))
+        if self._policy.values:
+            self.values.store_evidence(run, encoding, evidence, budgeted=not evidence.is_fault)
+            self.values.store(run, encoding, [tensor for tensor in wanted if tensor in encoding.tensors.ids])
+        else:
+            withhold_values(head, encoding.body)
+        if self._policy.source:
+            self._store_sources(run, encoding.body)
+        else:
+            withhold_source(head, encoding.body)
+        file, content = layout.run_file(run.number, evidence.is_fault), layout.seal(head, encoding.body)
+        self.folder.write(file.name, content)
+        self._recent.append((file, len(content)))
+        self._recent_bytes += len(content)
+        if evidence.is_fault:
+            self.first_fault = run.number
+        with suppress(OSError):  # the next run tries again
+            self._drop_old_runs()
+        if evidence.is_fault:
+            # The runs that led up to it stay too: they show it coming.
+            self._recent.clear()
+            self._recent_bytes = 0
+            self.values.freeze()
+
+    def _drop_old_runs(self) -> None:
+        keep = self._policy.keep
+        while len(self._recent) > (keep or _MOST_RUNS) or (
+            not keep and len(self._recent) > _FEWEST_RUNS and self._recent_bytes > _MOST_STATISTICS_BYTES
+        ):
+            file, size = self._recent[0]
+            self.folder.remove(file.name)
+            self._recent.popleft()
+            self._recent_bytes -= size
+            self.values.forget(file.number)
+
+    def _head(self, run: Run) -> pb.RunHead:
+        head = pb.RunHead(
+            number=run.number,
+            runtime=run.runtime.name,
+            label=run.label and clean(run.label),
+            finished=run.finished,
+            error=run.error and clean(run.error),
+            trouble=clean(trouble_of(run)),
+        )
+        for number, execution in enumerate(run.executions, 1):
+            if execution.node.meaning is Meaning.COLLECTIVE:
+                group = str(execution.node.attributes.get("group", ""))
+                sent_nonfinite = any(tensor.is_nonfinite() for tensor in execution.inputs)
+                sequence = self._collectives[group]
+                head.collectives.add(group=group, sequence=sequence, execution_id=number, sent_nonfinite=sent_nonfinite)
+                self._collectives[group] += 1
+        return head
+
+    def _measure_stored(self, run: Run) -> None:
+        """A live run measures these when asked; a recording cannot."""
+        for tensor in (*run.feeds.values(), *run.results):
+            tensor.statistics()
+        known = self._weight_statistics
+        for weight in run.graph.weights.values():
+            if weight.stats is not None or (array := weight.held) is None:
+                continue
+            key = id(array)
+            if key not in known:
+                known[key] = weakref.ref(array, lambda _, key=key: known.pop(key)), weight.statistics()  # type: ignore[misc]
+            weight.stats = known[key][1]
+
+    def _store_sources(self, run: Run, body: pb.RunBody) -> None:
+        """The user's files whole, once; of a library, frames carry the lines that they name."""
+        for path in dict.fromkeys(frame.file for frame in body.frames):
+            if path not in self._source_files:
+                lines = source_lines(path, run) if is_user_file(path) else ()
+                text = "".join(clean(line.rstrip("\n")) + "\n" for line in lines).encode()
+                name = f"source-{hashlib.sha256(text).hexdigest()[:16]}.txt" if text else ""
+                if name:
+                    self.folder.write(name, text)
+                self._source_files[path] = name
+            if name := self._source_files[path]:
+                body.sources.add(path=path, file=name)
+
+
+def _claim(root: Folder, policy: Policy, place: Place) -> Folder:
+    # A job that torchrun restarts must not be ended by its own first attempt's recording.
+    job = root.child(f"restart-{place.restarts}") if place.restarts else root
+    folder = job if place.rank is None else job.child(layout.rank_folder(place.rank))
+    header = pb.Header(
+        writer=f"tfdbg {version('tfdbg-cli')}",
+        rank=place.rank,
+        world_size=place.world_size,
+        values_withheld=not policy.values,
+        source_withheld=not policy.source,
+    )
+    try:
+        others = [name for name in job.names() if place.rank is None or not layout.RANK_FOLDER.fullmatch(name)]
+        if others or folder.names() or _holds_another_job(job, place):
+            raise FileExistsError
+        folder.claim(layout.HEADER_FILE, layout.seal(header))
+    except (FileExistsError, NotADirectoryError):
+        raise BadInput(f"{job.location} already exists, and a recording never overwrites. Name a new folder.") from None
+    except OSError as error:
+        raise BadInput(f"Cannot record to {job.location}: {reason(error)}.") from None
+    return folder
+
+
+def _holds_another_job(job: Folder, place: Place) -> bool:
+    """A smaller job's ranks refuse their own folders; this stops a larger one's from adding theirs."""
+    if not place.rank:
+        return False
+    first = job.child(layout.rank_folder(0))
+    with suppress(BadInput):  # rank 0 has not got that far
+        header = layout.parse(pb.Header, layout.unseal(first, layout.HEADER_FILE).head, first, layout.HEADER_FILE)
+        return header.world_size != place.world_size
+    return False
+
+
+def values_at_hand(run: Run, *, recompute: bool = False) -> list[Tensor]:
+    """A run's tensors whose values can be had, the most useful first."""
+    others = [*run.graph.weights.values(), *run.tensors]
+    others += [tensor for execution in run.executions for tensor in execution.inputs if not tensor.producer]
+    kept = [tensor for tensor in others if tensor.held is not None or (recompute and tensor.load)]
+    return [*(each for each in (*run.feeds.values(), *run.results) if each.held is not None or each.load), *kept]
