@@ -1,0 +1,44 @@
+"""ONNX models, on ONNX Runtime or on the evaluator that comes with the onnx package."""
+
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.runtimes.adapter import Attachment, GraphDecorator, Wrapper
+from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, ReferenceHost
+from tfdbg_cli.runtimes.onnx.sessions import InferenceSessionWrapper, ReferenceEvaluatorWrapper
+
+
+def create_decorator(options: object) -> GraphDecorator:
+    return _OnnxDecorator()
+
+
+class _OnnxDecorator(GraphDecorator):
+    runtime = ONNX_RUNTIME
+
+    def decorate(self, target: Any, attachment: Attachment) -> Any:
+        if isinstance(target, Wrapper):
+            target = target._target
+        if _is_instance(target, "onnxruntime", "InferenceSession"):
+            from tfdbg_cli.runtimes.onnx.ort_host import OrtHost
+
+            host = OrtHost(target)
+            if not attachment.optimize:
+                host.turn_optimization_off()
+            return InferenceSessionWrapper(host.session, host, attachment)
+        if _is_instance(target, "onnx.reference", "ReferenceEvaluator"):
+            return ReferenceEvaluatorWrapper(target, ReferenceHost(lambda: target), attachment)
+        raise Unsupported(
+            f"A {type(target).__name__} cannot be wrapped. "
+            "Wrap an onnxruntime.InferenceSession or an onnx.reference.ReferenceEvaluator."
+        )
+
+    def install(self, attachment: Attachment) -> AbstractContextManager[None]:
+        from tfdbg_cli.runtimes.onnx.patch import watch_all_sessions
+
+        return watch_all_sessions(attachment)
+
+
+def _is_instance(target: object, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(target, getattr(sys.modules[module], name))

@@ -1,0 +1,201 @@
+"""Runs one node at a time, through small models that nodes of the same kind share."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+
+from tfdbg_cli.runtimes.onnx.model import bodies_of, domain_of
+from tfdbg_cli.runtimes.onnx.program import Program, Step
+from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.model import Compute
+from tfdbg_cli.trace.values import Value, as_value, dtype_name
+
+# Makes a one-node model callable, or raises. What it returns takes the values of the model's inputs, in order.
+Loader = Callable[[ModelProto], Compute]
+
+# Stands for the real node's name in a shared model, and so in the runtime's messages.
+_SHARED_NAME = "tfdbg_node"
+_FIRST_IR_VERSION_WITH_FUNCTIONS = 8
+_LITERAL_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
+
+
+class Kernels:
+    """Each node goes to the first of the loaders that accepts it."""
+
+    def __init__(self, program: Program, loaders: Sequence[Loader]) -> None:
+        self._program = program
+        self._loaders = loaders
+        self._by_step: dict[Step, Compute] = {}
+        self._shared: dict[Hashable, Compute] = {}
+
+    def compute(self, step: Step) -> Compute:
+        """Takes the values of the node's inputs, and then those that its bodies capture."""
+        if step not in self._by_step:
+            self._by_step[step] = self._built_in(step) or self._loaded_on_demand(step)
+        return self._by_step[step]
+
+    def model_of(self, step: Step, inputs: Sequence[Value], *, with_shapes: bool = False) -> ModelProto:
+        """A model of one node, whose inputs have these values' types."""
+        node = self._anonymous(step)
+        names = [*filter(None, node.input), *step.captured]
+        infos = [
+            helper.make_value_info(name, self._type_of(step, position, inputs, with_shapes))
+            for position, name in enumerate(names)
+        ]
+        graph = helper.make_graph([node], "node", infos, [ValueInfoProto(name=name) for name in node.output if name])
+        whole = self._program.model.proto
+        nested = bool(bodies_of(node) or step.bodies)
+        domains = list(step.opsets) if nested else dict.fromkeys(["", node.domain])
+        return helper.make_model(
+            graph,
+            ir_version=max(whole.ir_version, _FIRST_IR_VERSION_WITH_FUNCTIONS),
+            opset_imports=[helper.make_opsetid(each, step.opsets[each]) for each in domains if each in step.opsets],
+            functions=whole.functions if nested else [],
+        )
+
+    def _built_in(self, step: Step) -> Compute | None:
+        """Ops that only hand a value on. An optional is its content, or None."""
+        if domain_of(step.proto):
+            return None
+        match step.node.op:
+            case "Constant":
+                constant = [self._constant(step.proto)]
+                return lambda inputs: constant
+            case "Identity" | "Optional":
+                return lambda inputs: inputs or [as_value(None)]
+            case "OptionalHasElement":
+                return lambda inputs: [np.array(bool(inputs) and dtype_name(inputs[0]) != "none")]
+            case "OptionalGetElement":
+                return _optional_content
+        return None
+
+    def _constant(self, node: NodeProto) -> Value:
+        attribute = node.attribute[0]
+        if attribute.name in ("value", "sparse_value"):
+            return self._program.model.read(helper.get_attribute_value(attribute))
+        kind = attribute.name.removeprefix("value_").removesuffix("s")
+        value = np.array(helper.get_attribute_value(attribute), _LITERAL_DTYPES[kind])
+        return np.vectorize(bytes.decode, otypes=[object])(value) if kind == "string" else value
+
+    def _loaded_on_demand(self, step: Step) -> Compute:
+        by_types: dict[Hashable, Compute] = {}
+
+        def compute(inputs: Sequence[Value]) -> Sequence[Value]:
+            types = tuple([value.dtype if value.dtype.kind != "O" else _contents(value) for value in inputs])
+            try:
+                if types not in by_types:
+                    by_types[types] = self._kernel(step, inputs, types)
+                return by_types[types](inputs)
+            except Exception as error:
+                error.args = tuple(_renamed(argument, step.node.name) for argument in error.args)
+                raise
+
+        return compute
+
+    def _kernel(self, step: Step, inputs: Sequence[Value], types: Hashable) -> Compute:
+        if step.node.meaning is Meaning.RANDOM:  # a generator's state belongs to one node
+            return self._load(step, inputs)
+        proto = step.proto
+        key = (
+            (proto.op_type, proto.domain, step.opsets.get(domain_of(proto)), types),
+            (tuple(map(bool, proto.input)), tuple(map(bool, proto.output))),
+            tuple(attribute.SerializeToString() for attribute in proto.attribute),
+        )
+        if key not in self._shared:
+            self._shared[key] = self._load(step, inputs)
+        return self._shared[key]
+
+    def _load(self, step: Step, inputs: Sequence[Value]) -> Compute:
+        first, *others = self._loaders
+        try:
+            return first(self.model_of(step, inputs))
+        except Exception as refusal:
+            # Some ops expand to others in a way that depends on their inputs' shapes.
+            for loader in (self._per_shape(step, first), *others):
+                try:
+                    kernel = loader(self.model_of(step, inputs))
+                    kernel(inputs)
+                except Exception:
+                    continue
+                return kernel
+            raise refusal from None
+
+    def _per_shape(self, step: Step, loader: Loader) -> Loader:
+        by_shapes: dict[Hashable, Compute] = {}
+
+        def compute(inputs: Sequence[Value]) -> Sequence[Value]:
+            shapes = tuple(value.shape for value in inputs)
+            if shapes not in by_shapes:
+                by_shapes[shapes] = loader(self.model_of(step, inputs, with_shapes=True))
+            return by_shapes[shapes](inputs)
+
+        return lambda model: compute
+
+    def _anonymous(self, step: Step) -> NodeProto:
+        node = self._program.model.self_contained(step.proto)
+        node.name, node.domain = _SHARED_NAME, domain_of(node)
+        node.input[:] = [name and f"tfdbg_input_{position}" for position, name in enumerate(node.input)]
+        node.output[:] = [name and f"tfdbg_output_{position}" for position, name in enumerate(node.output)]
+        del node.metadata_props[:]
+        return node
+
+    def _type_of(self, step: Step, position: int, inputs: Sequence[Value], with_shape: bool) -> TypeProto:
+        value = inputs[position]
+        if value.dtype != object:
+            return helper.make_tensor_type_proto(element_type(value), value.shape if with_shape else None)
+        item = value.flat[0] if value.size else ""
+        if isinstance(item, np.ndarray):
+            return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element_type(item), None))
+        if not isinstance(item, str | bytes):
+            return self._declared_types()[step.reads()[position]]
+        if value.shape == (0,) and position == 0 and (step.node.op.startswith("Sequence") or step.bodies):
+            # An empty sequence has no type of its own: it takes that of what is put in it.
+            content = element_type(inputs[1]) if step.node.op == "SequenceInsert" else TensorProto.FLOAT
+            return helper.make_sequence_type_proto(helper.make_tensor_type_proto(content, None))
+        return helper.make_tensor_type_proto(TensorProto.STRING, value.shape if with_shape else None)
+
+    def _declared_types(self) -> Mapping[str, TypeProto]:
+        graph = self._program.model.proto.graph
+        return {info.name: info.type for info in (*graph.value_info, *graph.input)}
+
+
+def element_type(value: Value) -> int:
+    return TensorProto.STRING if value.dtype.kind in "OUST" else int(helper.np_dtype_to_tensor_dtype(value.dtype))
+
+
+def reference_loader(new_ops: Sequence[Any] = ()) -> Loader:
+    """Runs nodes on the evaluator that comes with the onnx package."""
+
+    def load(model: onnx.ModelProto) -> Compute:
+        from onnx.reference import ReferenceEvaluator
+
+        evaluator = ReferenceEvaluator(model, new_ops=list(new_ops))
+        inputs = [(info.name, info.type.HasField("sequence_type")) for info in model.graph.input]
+
+        def compute(values: Sequence[Value]) -> Sequence[Value]:
+            pairs = zip(inputs, values, strict=True)
+            feed = {name: list(value) if is_list else value for (name, is_list), value in pairs}
+            with np.errstate(all="ignore"):
+                return [as_value(output) for output in evaluator.run(None, feed)]
+
+        return compute
+
+    return load
+
+
+def _contents(value: Value) -> Hashable:
+    item = value.flat[0] if value.size else None
+    return type(item), getattr(item, "dtype", None), value.shape == (0,)
+
+
+def _optional_content(inputs: Sequence[Value]) -> Sequence[Value]:
+    if dtype_name(inputs[0]) == "none":
+        raise ValueError("The optional holds nothing.")
+    return inputs
+
+
+def _renamed(argument: object, name: str) -> object:
+    return argument.replace(_SHARED_NAME, name) if isinstance(argument, str) else argument

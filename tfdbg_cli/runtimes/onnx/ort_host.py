@@ -1,0 +1,82 @@
+"""The host for an InferenceSession."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfdbg_cli.core.errors import BadInput
+from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, Host
+from tfdbg_cli.runtimes.onnx.ort import DATA_FOLDER_KEY, UNOPTIMIZED, session_like
+from tfdbg_cli.runtimes.onnx.ort_values import from_python, run_values
+from tfdbg_cli.runtimes.onnx.source import ModelSource
+from tfdbg_cli.trace.values import Value
+
+if TYPE_CHECKING:
+    from tfdbg_cli.runtimes.onnx.engine import Engine
+
+
+class OrtHost(Host):
+    runtime = ONNX_RUNTIME
+
+    def __init__(self, session: Any, source: ModelSource | None = None) -> None:
+        super().__init__()
+        self.session = session
+        self.source = source or _source_of(session)
+        self._output_names = [info.name for info in session.get_outputs()]
+        infos = (*session.get_inputs(), *session.get_overridable_initializers(), *session.get_outputs())
+        self._types: dict[str, str] = {info.name: info.type for info in infos}
+
+    def twin(self, model: str | bytes, config: Mapping[str, str] | None = None, **settings: Any) -> Any:
+        """A session like the program's, for a model whose external data is where this one's is."""
+        folder = {DATA_FOLDER_KEY: str(self.source.folder)} if isinstance(model, bytes) else {}
+        return session_like(self.session, model, {**folder, **(config or {})}, **settings)
+
+    def turn_optimization_off(self) -> None:
+        """Run from now on in a new session, leaving the program's as it is."""
+        if self.session.get_session_options().graph_optimization_level != UNOPTIMIZED:
+            self.session = self.twin(self.source.loadable(), graph_optimization_level=UNOPTIMIZED)
+
+    def output_names(self) -> Sequence[str]:
+        return self._output_names
+
+    def run_values(self, feed: Mapping[str, Value]) -> Sequence[Any]:
+        return run_values(self.session, None, feed)
+
+    def check_feed(self, feed: Mapping[str, Value]) -> None:
+        from tfdbg_cli.runtimes.onnx.signature import check_feed
+
+        check_feed(self.engine.inputs, feed)
+
+    def to_value(self, name: str, data: Any) -> Value:
+        return from_python(data, self._types.get(name, ""))
+
+    def from_value(self, name: str, value: Value) -> Any:
+        declared = self._types[name]
+        if declared.startswith("tensor("):
+            return value.view(np.uint8) if "float8" in declared else value
+        return super().from_value(name, value)
+
+    def _make_engine(self) -> Engine:
+        from tfdbg_cli.runtimes.onnx.engine import Engine
+        from tfdbg_cli.runtimes.onnx.kernels import reference_loader
+        from tfdbg_cli.runtimes.onnx.model import Model
+        from tfdbg_cli.runtimes.onnx.ort_kernels import ort_loader
+
+        model = Model(self.source)
+        if [info.name for info in model.proto.graph.output] != self._output_names:
+            raise BadInput(
+                f"{self.source.name} is no longer the model that the session loaded. Make the session again."
+            )
+        return Engine(model, [ort_loader(self.session), reference_loader()])
+
+
+def _source_of(session: Any) -> ModelSource:
+    folder = None
+    with suppress(RuntimeError):  # the entry is not set
+        folder = Path(session.get_session_options().get_session_config_entry(DATA_FOLDER_KEY)).absolute()
+    return ModelSource(session._model_path or session._model_bytes or b"", folder)

@@ -1,0 +1,105 @@
+"""Watches every InferenceSession of a program that was not edited.
+
+The class's methods are patched, not the module's name for it, so it does not matter how or when it was imported.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+import onnxruntime
+
+from tfdbg_cli.runtimes.adapter import Attachment
+from tfdbg_cli.runtimes.onnx.ort import UNOPTIMIZED, changed
+from tfdbg_cli.runtimes.onnx.ort_host import OrtHost
+from tfdbg_cli.runtimes.onnx.sessions import UNWATCHED_METHODS, is_claimed, warn_unwatched_method, watch
+
+Method = Callable[..., Any]
+
+
+@contextmanager
+def watch_all_sessions(attachment: Attachment) -> Iterator[None]:
+    patches = _Patches(attachment)
+    with ExitStack() as stack:
+        stack.enter_context(_replaced("__init__", patches.constructor))
+        stack.enter_context(_replaced("run", patches.run))
+        stack.enter_context(_replaced("run_with_ort_values", patches.run_with_ort_values))
+        for name in UNWATCHED_METHODS:
+            stack.enter_context(_replaced(name, _with_notice))
+        yield
+
+
+class _Patches:
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._hosts: weakref.WeakKeyDictionary[Any, OrtHost] = weakref.WeakKeyDictionary()
+
+    def constructor(self, original: Method) -> Method:
+        def construct(session: Any, path_or_bytes: Any, sess_options: Any = None, *args: Any, **kwargs: Any) -> None:
+            if self._attachment.optimize:
+                original(session, path_or_bytes, sess_options, *args, **kwargs)
+            else:
+                with changed(sess_options or onnxruntime.SessionOptions(), _UNOPTIMIZED) as options:
+                    original(session, path_or_bytes, options, *args, **kwargs)
+            self._host(session)  # takes hold of the model's file while it is still there
+
+        return construct
+
+    def run(self, original: Method) -> Method:
+        def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+            return self._watch(original, session, output_names, input_feed, run_options, returns_ort_values=False)
+
+        return run
+
+    def run_with_ort_values(self, original: Method) -> Method:
+        def run(session: Any, output_names: Any, input_dict_ort_values: Any, run_options: Any = None) -> Any:
+            feed = input_dict_ort_values
+            return self._watch(original, session, output_names, feed, run_options, returns_ort_values=True)
+
+        return run
+
+    def _watch(self, original: Method, session: Any, fetches: Any, feed: Any, run_options: Any, **kind: bool) -> Any:
+        if is_claimed():
+            return original(session, fetches, feed, run_options)
+        host = self._host(session)
+        if host.session != session:  # made before the patch, and since replaced by one without fused kernels
+            session = host.session
+        observer = self._attachment.observer
+        return watch(host, observer, fetches, feed, lambda asked: original(session, asked, feed, run_options), **kind)
+
+    def _host(self, session: Any) -> OrtHost:
+        if session not in self._hosts:
+            # A strong reference from the value to its key would keep every session alive.
+            host = self._hosts[session] = OrtHost(weakref.proxy(session))
+            if not self._attachment.optimize:
+                host.turn_optimization_off()
+        return self._hosts[session]
+
+
+_UNOPTIMIZED = {"graph_optimization_level": UNOPTIMIZED}
+
+
+def _with_notice(original: Method) -> Method:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if not is_claimed():
+            warn_unwatched_method(original.__name__)
+        return original(*args, **kwargs)
+
+    return method
+
+
+@contextmanager
+def _replaced(name: str, replace: Callable[[Method], Method]) -> Iterator[None]:
+    owner = onnxruntime.InferenceSession
+    inherited = name not in vars(owner)
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(replace(original)))
+    try:
+        yield
+    finally:
+        if inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)

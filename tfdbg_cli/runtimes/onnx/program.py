@@ -1,0 +1,228 @@
+"""Turns a model into steps in running order, with one name for every node and tensor, bodies included."""
+
+from __future__ import annotations
+
+import heapq
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from tfdbg_cli.core.errors import BadInput
+from tfdbg_cli.runtimes.onnx.meanings import AxesRule, axes_rule, meaning_of
+from tfdbg_cli.runtimes.onnx.metadata import attributes_of, stack_of, text
+from tfdbg_cli.runtimes.onnx.model import Model, bodies_of, domain_of, graphs_in, opsets_of
+from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.model import Node
+from tfdbg_cli.trace.values import Value
+
+MOST_NODES = 2_000_000
+MOST_DEPTH = 32
+CALL = "call"  # the key of a local function's body among a step's bodies
+
+Scope = ChainMap[str, str]  # from a name in the protobuf to ours; to "" for an input that a call left out
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """`node.inputs` and `node.outputs` leave out the optional ones that `proto` leaves empty."""
+
+    node: Node
+    proto: NodeProto
+    opsets: Mapping[str, int]
+    bodies: Mapping[str, Body]
+    captured: Mapping[str, str]  # what the bodies read from outside, by its name in the protobuf
+    axes_rule: AxesRule | None
+    last_reads: list[str] = field(default_factory=list)  # tensors that no later step of its body needs
+
+    def reads(self) -> list[str]:
+        return [*self.node.inputs, *self.captured.values()]
+
+
+@dataclass(slots=True, eq=False)
+class Body:
+    inputs: Sequence[str]
+    steps: Sequence[Step]
+    outputs: Sequence[str]
+
+
+class Program:
+    """Raises BadInput for a graph that cannot be run in any order, or that is past the limits."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.steps: dict[str, Step] = {}  # by node name, a body before the step that holds it
+        self.weights: dict[str, Value] = {}
+        self._functions = {(domain_of(each), each.name, each.overload): each for each in model.proto.functions}
+        self._node_names, self._tensor_names = _Names(), _Names()
+        self._sizes: dict[tuple[str, str, str], int] = {}
+        if self._size(model.proto.graph.node, 0) > MOST_NODES:
+            raise BadInput(f"{model.source.name} has more than {MOST_NODES:,} nodes, which is the limit.")
+        try:
+            self.main = self._graph(model.proto.graph, "", ChainMap(), model.opsets)
+        except (ValueError, TypeError, KeyError) as error:
+            raise BadInput(f"{model.source.name} has a damaged node: {error}. Export it again.") from None
+        self.nodes = [step.node for step in self.steps.values()]
+
+    def _size(self, nodes: Sequence[NodeProto], depth: int) -> int:
+        """How many steps these nodes make, found without expanding their calls."""
+        if depth > MOST_DEPTH:
+            raise BadInput(f"{self.model.source.name} nests bodies or functions past the limit of {MOST_DEPTH} deep.")
+        size = len(nodes)
+        for node in nodes:
+            size += sum(self._size(body.node, depth + 1) for _, body in bodies_of(node))
+            if self._functions and (key := _function_key(node)) in self._functions:
+                if key not in self._sizes:
+                    self._sizes[key] = self._size(self._functions[key].node, depth + 1)
+                size += self._sizes[key]
+        return size
+
+    def _graph(self, graph: GraphProto, prefix: str, outer: Scope, opsets: Mapping[str, int]) -> Body:
+        scope = outer.new_child()
+        stored = {tensor.name: self.model.read(tensor) for tensor in graph.initializer}
+        stored |= {tensor.values.name: self.model.read(tensor) for tensor in graph.sparse_initializer}
+        self._declare({**dict.fromkeys(each.name for each in graph.input), **stored}, prefix, scope)
+        self.weights |= {scope[name]: value for name, value in stored.items()}
+        inputs = [scope[each.name] for each in graph.input if each.name not in stored]
+        return self._body(inputs, graph.node, [each.name for each in graph.output], prefix, scope, opsets)
+
+    def _call(self, call: NodeProto, function: FunctionProto, prefix: str, outer: Scope) -> Body:
+        scope: Scope = ChainMap(dict.fromkeys(function.input, ""))
+        scope.update((formal, outer[given]) for formal, given in zip(function.input, call.input, strict=False) if given)
+        given = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
+        nodes = GraphProto(node=function.node)
+        for graph in graphs_in(nodes):
+            for node in graph.node:
+                _substitute(node, given)
+        outputs = [formal for formal, wanted in zip(function.output, call.output, strict=False) if wanted]
+        opsets = self.model.opsets | opsets_of(function.opset_import)
+        return self._body([], nodes.node, outputs, prefix, scope, opsets)
+
+    def _body(
+        self,
+        inputs: Sequence[str],
+        nodes: Sequence[NodeProto],
+        outputs: Sequence[str],
+        prefix: str,
+        scope: Scope,
+        opsets: Mapping[str, int],
+    ) -> Body:
+        self._declare([name for node in nodes for name in node.output if name], prefix, scope)
+        self._require(outputs, scope, "The graph returns")
+        names = self._node_names.claim(
+            [_join(prefix, text(node.name) or f"{text(node.op_type)}_{index}") for index, node in enumerate(nodes)]
+        )
+        steps = [self._step(nodes[index], names[index], scope, opsets) for index in self._running_order(nodes)]
+        body = Body(inputs, steps, [scope[name] for name in outputs])
+        last_reader = {name: step for step in steps for name in (*step.reads(), *step.node.outputs)}
+        for name in dict.fromkeys([*inputs, *(name for step in steps for name in step.node.outputs)]):
+            if name in last_reader and name not in body.outputs:
+                last_reader[name].last_reads.append(name)
+        return body
+
+    def _step(self, proto: NodeProto, name: str, scope: Scope, opsets: Mapping[str, int]) -> Step:
+        self._require(_names_read(proto), scope, f'The node "{name}" reads')
+        op, domain, attributes = text(proto.op_type), domain_of(proto), attributes_of(proto)
+        proto.name = name  # so that a profile of this model speaks of the same nodes
+        for position, given in enumerate(proto.input):
+            if given and not scope[given]:
+                proto.input[position] = ""
+        inputs = [scope[each] for each in proto.input if each]
+        meaning = meaning_of(domain, op, attributes, len(inputs))
+        bodies = {}
+        if function := self._functions.get(_function_key(proto)):
+            meaning, bodies = Meaning.CONTROL, {CALL: self._call(proto, function, f"{name}/{op}", scope)}
+        elif meaning is Meaning.CONTROL and (op != "Scan" or opsets.get("", 0) > 8):
+            bodies = {key: self._graph(body, f"{name}/{key}", scope, opsets) for key, body in bodies_of(proto)}
+        captured = {each: scope[each] for each in _captured(proto) if scope[each]}
+        if not bodies:
+            inputs += captured.values()
+        outputs = [scope[each] for each in proto.output if each]
+        node = Node(name, op, meaning, inputs, outputs, attributes, stack=stack_of(proto))
+        rule = axes_rule(op, meaning, attributes, opsets.get("", 0))
+        self.steps[name] = Step(node, proto, opsets, bodies, captured, rule)
+        return self.steps[name]
+
+    def _declare(self, names: Iterable[str], prefix: str, scope: Scope) -> None:
+        names = list(names)
+        scope.update(zip(names, self._tensor_names.claim([_join(prefix, text(each)) for each in names]), strict=True))
+
+    def _require(self, names: Iterable[str], scope: Scope, reader: str) -> None:
+        for name in names:
+            if name not in scope:
+                raise BadInput(f'{reader} "{name}", which nothing in {self.model.source.name} makes. Export it again.')
+
+    def _running_order(self, nodes: Sequence[NodeProto]) -> list[int]:
+        """The file's order, but for nodes that come too early: ONNX Runtime accepts those."""
+        makers = {name: index for index, node in enumerate(nodes) for name in node.output}
+        waiting = [{makers[name] for name in _names_read(node) if name in makers} for node in nodes]
+        readers: list[list[int]] = [[] for _ in nodes]
+        for index, needs in enumerate(waiting):
+            for maker in needs:
+                readers[maker].append(index)
+        ready = [index for index, needs in enumerate(waiting) if not needs]
+        order = []
+        while ready:
+            order.append(done := heapq.heappop(ready))
+            for reader in readers[done]:
+                waiting[reader].remove(done)
+                if not waiting[reader]:
+                    heapq.heappush(ready, reader)
+        if len(order) < len(nodes):
+            raise BadInput(f"The nodes of {self.model.source.name} form a cycle. Export it again.")
+        return order
+
+
+class _Names:
+    """Hands out unique names. A repeat gets a number, which never takes a name that the same graph spells out."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+
+    def claim(self, wanted: Sequence[str]) -> list[str]:
+        spelt = set(wanted)
+        names = []
+        for base in wanted:
+            name = base
+            while name in self._counts or (name != base and name in spelt):
+                self._counts[base] += 1
+                name = f"{base}_{self._counts[base]}"
+            self._counts[name] = 0
+            names.append(name)
+        return names
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}/{name.removeprefix('/')}" if prefix else name
+
+
+def _function_key(node: NodeProto) -> tuple[str, str, str]:
+    return domain_of(node), node.op_type, node.overload
+
+
+def _names_read(node: NodeProto) -> list[str]:
+    return [*filter(None, node.input), *_captured(node)]
+
+
+def _captured(node: NodeProto) -> list[str]:
+    names: dict[str, None] = {}
+    for _, body in bodies_of(node):
+        own = {each.name for each in body.input} | {each.name for each in body.initializer}
+        own |= {each.values.name for each in body.sparse_initializer}
+        own |= {name for inner in body.node for name in inner.output}
+        read = [*(name for inner in body.node for name in _names_read(inner)), *(each.name for each in body.output)]
+        names |= dict.fromkeys(name for name in read if name not in own)
+    return list(names)
+
+
+def _substitute(node: NodeProto, given: Mapping[str, AttributeProto]) -> None:
+    """Fill in the attributes that a function's node takes from the call."""
+    for position in reversed(range(len(node.attribute))):
+        attribute = node.attribute[position]
+        name, reference = attribute.name, attribute.ref_attr_name
+        if reference in given:
+            attribute.CopyFrom(given[reference])
+            attribute.name = name
+        elif reference:
+            del node.attribute[position]

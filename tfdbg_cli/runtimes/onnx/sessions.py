@@ -1,0 +1,145 @@
+"""Stands between a program and its session."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
+from tfdbg_cli.runtimes.driver import drive
+from tfdbg_cli.runtimes.onnx.call import OnnxCall
+from tfdbg_cli.runtimes.onnx.fetches import flatten, is_flat, nest
+from tfdbg_cli.runtimes.onnx.host import Feed, Host
+from tfdbg_cli.trace.control import Observer
+
+# They leave their results in buffers, or give them to another thread, where there is nothing to check or to edit.
+UNWATCHED_METHODS = ("run_with_iobinding", "run_async", "run_with_ortvaluevector")
+
+_claimed = ContextVar("onnx_call_claimed", default=False)
+
+
+def is_claimed() -> bool:
+    """Whether a call is being reported already, so that a patch further in must let it through."""
+    return _claimed.get()
+
+
+@contextmanager
+def claim() -> Iterator[None]:
+    token = _claimed.set(True)
+    try:
+        yield
+    finally:
+        _claimed.reset(token)
+
+
+class _OrtValuesCall(OnnxCall):
+    def package(self, outputs: Any) -> Sequence[Any]:
+        from tfdbg_cli.runtimes.onnx.ort_values import to_ort_value
+
+        return [to_ort_value(outputs[name]) for name in self._names]
+
+    def run_strictly(self) -> tuple[Sequence[Any], bool]:
+        return self.run(), True
+
+
+def watch(
+    host: Host,
+    observer: Observer,
+    fetches: Any,
+    feed: Feed,
+    invoke: Callable[[Any], Sequence[Any]],
+    *,
+    is_callable_runner: bool = False,
+    returns_ort_values: bool = False,
+) -> Any:
+    """Make one call, `invoke(output names)`, under an observer."""
+    flat = is_flat(fetches)
+    asked = fetches if flat else flatten(fetches)
+    token = _claimed.set(True)
+    try:
+        try:
+            names = list(asked) if asked is not None and len(asked) else host.output_names()
+            call = (_OrtValuesCall if returns_ort_values else OnnxCall)(host, names, feed, lambda: invoke(asked))
+        except Exception as error:
+            result = invoke(asked)  # most likely refuses the arguments, in the runtime's own words
+            warn_unwatched(f"this call's inputs cannot be read ({describe_exception(error)})")
+        else:
+            call.fetches, call.is_callable_runner = names if flat else fetches, is_callable_runner
+            result = drive(call, observer)
+    finally:
+        _claimed.reset(token)
+    return result if flat else nest(fetches, iter(result))
+
+
+def warn_unwatched(reason: str) -> None:
+    warnings.warn(f"tfdbg: {reason}, so it runs unwatched.", stacklevel=3)
+
+
+def warn_unwatched_method(name: str) -> None:
+    warnings.warn(f"tfdbg cannot watch {name}, so it runs unwatched. Call run to debug the model.", stacklevel=3)
+
+
+class _SessionWrapper(Wrapper):
+    def __init__(self, target: Any, host: Host, attachment: Attachment) -> None:
+        super().__init__(target, attachment)
+        self._host = host
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """Makes `isinstance` true of the session's class."""
+        return type(self._target)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(type(self)), *dir(self._target)})
+
+    def make_callable(self, fetches: Any, feed_names: Sequence[str] = ()) -> Callable[..., Any]:
+        """A function that runs the model for these fetches, given a value for each of `feed_names`."""
+        names = list(feed_names)
+
+        def runner(*values: Any) -> Any:
+            if len(values) != len(names):
+                raise TypeError(f"This runner takes a value for each of {names}, but was given {len(values)}.")
+            feed = dict(zip(names, values, strict=True))
+            return self._watch(fetches, feed, lambda asked: self._target.run(asked, feed), is_callable_runner=True)
+
+        return runner
+
+    def _watch(self, fetches: Any, feed: Feed, invoke: Callable[[Any], Sequence[Any]], **kind: bool) -> Any:
+        return watch(self._host, self._attachment.observer, fetches, feed, invoke, **kind)
+
+
+class InferenceSessionWrapper(_SessionWrapper):
+    def run(self, output_names: Any, input_feed: Feed, run_options: Any = None) -> Any:
+        """As the session's own, and the output names may also be nested in lists, tuples and dicts."""
+        return self._watch(output_names, input_feed, lambda asked: self._target.run(asked, input_feed, run_options))
+
+    def run_with_ort_values(self, output_names: Any, input_dict_ort_values: Feed, run_options: Any = None) -> Any:
+        def invoke(asked: Any) -> Any:
+            return self._target.run_with_ort_values(asked, input_dict_ort_values, run_options)
+
+        return self._watch(output_names, input_dict_ort_values, invoke, returns_ort_values=True)
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        if name not in UNWATCHED_METHODS:
+            return found
+
+        def unwatched(*args: Any, **kwargs: Any) -> Any:
+            warn_unwatched_method(name)
+            with claim():
+                return found(*args, **kwargs)
+
+        return unwatched
+
+
+class ReferenceEvaluatorWrapper(_SessionWrapper):
+    def run(self, output_names: Any, feed_inputs: Feed, *args: Any, **kwargs: Any) -> Any:
+        """As the evaluator's own, and the output names may also be nested in lists, tuples and dicts."""
+        if args[1:2] == (True,) or kwargs.get("intermediate"):
+            warn_unwatched("this call asks for every intermediate value")
+            return self._target.run(output_names, feed_inputs, *args, **kwargs)
+        return self._watch(
+            output_names, feed_inputs, lambda asked: self._target.run(asked, feed_inputs, *args, **kwargs)
+        )
