@@ -1,6 +1,7 @@
 """Names of nodes and tensors, and the small words around them."""
 
 import difflib
+import fnmatch
 import re
 from collections.abc import Iterable
 
@@ -38,3 +39,16 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 def format_index(index: Iterable[int]) -> str:
     """`[2,5]`."""
     return "[" + ",".join(map(str, index)) + "]"
+
+
+def matches(pattern: str, text: str) -> bool:
+    """Whether a pattern fits, as a shell glob over the whole text or as a regular expression anywhere in it."""
+    if pattern == text or fnmatch.fnmatchcase(text, pattern):
+        return True
+    # To a person `relu*` is a glob, though as an expression it would find every `rel`.
+    if re.search(r"(?<![.\])])\*", pattern):
+        return False
+    try:
+        return re.search(pattern, text) is not None
+    except re.error:
+        return False

@@ -1,12 +1,12 @@
 """What the layers above know of a runtime."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.run import Run, Runtime
 
@@ -30,7 +30,11 @@ class Controls(Protocol):
 class Attachment:
     observer: Observer
     optimize: bool = True  # false turns the runtime's fused kernels off, for the program's own run too
-    controls: Controls | None = None  # None where there is no prompt
+    controls: Controls | None = None  # None where there is no prompt, as under `check`: additions to it are dropped
+
+
+def optimization_allowed() -> bool:
+    return os.environ.get("TFDBG_DISABLE_OPTIMIZATION", "").strip().lower() in ("", "0", "false", "no")
 
 
 class DebuggerMethods:
@@ -41,26 +45,24 @@ class DebuggerMethods:
     @property
     def current_run(self) -> Run | None:
         """The run that the debugger shows."""
-        return self._controls().current_run
+        return self._attachment.controls.current_run if self._attachment.controls else None
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: Callable[..., Any]) -> None:
         """Name a test, `tensor_filter(datum, tensor) -> bool`, for `run -f` and `list_tensors -f`."""
-        self._controls().add_tensor_filter(filter_name, tensor_filter)
+        if controls := self._attachment.controls:
+            controls.add_tensor_filter(filter_name, tensor_filter)
 
     def register_command_handler(
         self, prefix: str, handler: Callable[..., Any], help_info: str, prefix_aliases: Sequence[str] | None = None
     ) -> None:
         """Add a command, `handler(args, screen_info=None) -> RichTextLines`. A name in use is a ValueError."""
-        self._controls().register_command_handler(prefix, handler, help_info, prefix_aliases)
+        if controls := self._attachment.controls:
+            controls.register_command_handler(prefix, handler, help_info, prefix_aliases)
 
     def register_tab_comp_context(self, context_words: Sequence[str], comp_items: Sequence[str]) -> None:
         """Offer these items when Tab is pressed after any of these commands."""
-        self._controls().register_tab_comp_context(context_words, comp_items)
-
-    def _controls(self) -> Controls:
-        if self._attachment.controls is None:
-            raise Unsupported("This program runs with no debugger prompt.")
-        return self._attachment.controls
+        if controls := self._attachment.controls:
+            controls.register_tab_comp_context(context_words, comp_items)
 
 
 class Wrapper(DebuggerMethods):

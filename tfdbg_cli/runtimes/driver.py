@@ -54,7 +54,7 @@ class _Driver(Generic[Result]):
                 self._observer.run_finished(run)
                 break
             except Rewind:
-                run.restart()
+                run.truncate(0)
                 plan |= Plan(Level.VALUES, stepping=True)
         if run.exception:
             raise run.exception

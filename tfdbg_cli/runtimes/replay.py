@@ -13,7 +13,7 @@ from tfdbg_cli.trace.run import Graph, Run
 from tfdbg_cli.trace.store import ValueStore
 from tfdbg_cli.trace.values import Value
 
-_QUIET = Plan(Level.VALUES, selects=lambda node, tensor: False)
+_QUIET = Plan(Level.VALUES)
 
 
 class Replays:
@@ -29,6 +29,7 @@ class Replays:
         """Fill a run, whose tensors can then be recomputed. Raises NodeFailed."""
         tracer = _RecomputableTracer(run, plan, observer, self._memo, overrides)
         tracer.recompute = lambda tensor: self._recompute(run, tensor, overrides)
+        tracer.defer_statistics = plan is _QUIET
         run.watched = True
         try:
             outputs = self._call.trace(tracer)

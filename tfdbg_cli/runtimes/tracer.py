@@ -1,9 +1,9 @@
 """Records a graph that an adapter interprets node by node."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from tfdbg_cli.core.errors import describe_exception
-from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.trace.control import Observer, Plan
 from tfdbg_cli.trace.edits import set_value
 from tfdbg_cli.trace.meaning import Meaning
@@ -41,6 +41,9 @@ class Tracer:
         self._memo = {} if memo is None else memo
         self._overrides = overrides or {}
         self._live: dict[Tensor, None] = {}
+        self._writes: Counter[str] = Counter()
+        # An adapter whose values all fit the store may set this: statistics are then taken when first asked for.
+        self.defer_statistics = False
 
     def stored(self, name: str) -> Tensor:
         """A feed or a weight."""
@@ -50,19 +53,23 @@ class Tracer:
         self,
         node: Node,
         inputs: Sequence[Tensor],
-        compute: Compute,
+        compute: Compute | None,
         iteration: Iteration = (),
         aliases: Sequence[Sequence[Alias]] | None = None,
+        *,
+        values: Sequence[Value] | None = None,
+        flops: int | None = None,
     ) -> Sequence[Tensor]:
-        """Run a node, whose `outputs` name the values that `compute` returns.
+        """Run a node, whose `outputs` name the values that `compute` returns, or the `values` already computed.
 
         For a loop or a branch, run the body first and give each output's `aliases`.
         """
-        execution = Execution(node, inputs, iteration=iteration)
+        execution = Execution(node, inputs, iteration=iteration, flops=flops)
         if aliases is None and node.meaning not in _RUN_ONCE:
             execution.rerun = compute
         try:
-            values = self._compute(execution, compute)
+            if values is None:
+                values = self._compute(execution, compute) if compute else ()
         except Exception as error:
             execution.error = describe_exception(error)
             self.run.add(execution)
@@ -107,7 +114,12 @@ class Tracer:
     def _tensor(self, name: str, value: Value, iteration: Iteration, aliases: Sequence[Alias]) -> Tensor:
         tensor = Tensor.of(name, value, Role.COMPUTED)
         tensor.iteration, tensor.aliases = iteration, aliases
-        edited = self._overrides.get(name, self.run.edits.get(tensor.key))
+        edited = self._overrides.get(name)
+        if name in self.run.graph.weights:  # a write to a variable
+            self._writes[name] += 1
+            tensor.version, edited = self._writes[name], None
+        if edited is None:
+            edited = self.run.edits.get(tensor.key)
         if edited is not None:
             set_value(tensor, edited)
             tensor.marks = Mark.INJECTED
@@ -119,13 +131,12 @@ class Tracer:
         if tensor.producer and tensor.producer.node.meaning is Meaning.UNINITIALISED:
             tensor.marks |= Mark.UNINITIALISED
         selects = self.plan.selects
-        if not (selects and tensor.producer) or selects(tensor.producer.node, tensor):
+        tensor.listed = selects is None or (tensor.producer is not None and selects(tensor.producer.node, tensor))
+        if tensor.listed and not self.defer_statistics:
             tensor.stats = _inherited_statistics(tensor) or measure(tensor.value())
 
     def _report(self, execution: Execution) -> None:
         if self._observer:
-            total = len(self.run.graph.nodes)
-            report_progress("Running", execution.position, total if execution.position < total else None)
             self._observer.node_finished(self.run, execution)
 
 

@@ -114,6 +114,7 @@ class Tensor:
     marks: Mark = Mark.NONE
     aliases: Sequence[Alias] = ()  # if any, the elements came from these, not from the producer's inputs
     gradient_of: Tensor | None = None
+    listed: bool = True  # false if the plan did not select it
     finite: bool | None = None  # set by a cheap check, when there are no statistics
     stats: Statistics | None = None
     held: Value | None = None  # never written to

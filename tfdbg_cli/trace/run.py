@@ -110,13 +110,16 @@ class Run:
             tensor.producer, tensor.slot = execution, slot
         self.tensors += execution.outputs
 
-    def restart(self) -> None:
-        """Forget what ran, keeping feeds, weights and edits."""
-        self.executions, self.tensors, self.results = [], [], []
-        self._by_name, self._indexed = {}, 0
+    def truncate(self, count: int) -> None:
+        """Forget all but the first executions. Feeds, weights and edits stay."""
+        self.executions = self.executions[:count]
+        last = next((each.outputs[-1] for each in reversed(self.executions) if each.outputs), None)
+        self.tensors = self.tensors[: self.tensors.index(last) + 1] if last else []
+        self.results, self._by_name, self._indexed = [], {}, 0
         self.error = self.exception = self.disagreement = None
         self.finished = False
-        self.store = ValueStore(self.store.budget)
+        if not count:
+            self.store.shrink_to(0)
 
     def fail(self, exception: BaseException) -> None:
         self.exception, self.error = exception, describe_exception(exception)

@@ -1,6 +1,7 @@
 """Where in the source a node came from."""
 
 import os
+import re
 import site
 import sysconfig
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ def user_frame(frames: Sequence[Frame]) -> Frame | None:
 @cache
 def is_user_file(file: str) -> bool:
     # By folder name too, since a model or a recording may come from another machine.
-    installed = not {"site-packages", "dist-packages"}.isdisjoint(file.replace("\\", "/").split("/"))
+    installed = re.search(r"[/\\](site-packages|dist-packages|lib[/\\]python3\.\d+)[/\\]", file)
     generated = file.startswith(("<frozen", "<eval_with_key", "<autograph"))
     return not (installed or generated or is_own_file(file) or file.startswith(_library_folders()))
 

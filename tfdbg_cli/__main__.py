@@ -1,0 +1,5 @@
+import sys
+
+from tfdbg_cli.app.cli import main
+
+sys.exit(main())

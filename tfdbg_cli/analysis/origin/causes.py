@@ -1,0 +1,190 @@
+"""Puts into words why an op made a NaN or an Inf out of what it was given."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from tfdbg_cli.analysis.origin.elements import Kind, holds
+from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, Meaning
+from tfdbg_cli.trace.model import Execution, Mark, Phase, Role, Tensor
+from tfdbg_cli.trace.values import dtype_name, widened
+
+Index = tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Cause:
+    text: str
+    advice: str
+
+
+def cause_of(tensor: Tensor, kind: Kind, index: Index) -> Cause:
+    execution = tensor.producer
+    if Mark.INJECTED in tensor.marks:
+        return Cause(f"you injected the {kind}", "inject --undo takes it back")
+    if execution is None or execution.node.meaning is Meaning.CONSTANT:
+        return _stored_cause(tensor, kind)
+    if any(Mark.UNINITIALISED in source.marks for source in tensor.sources()):
+        return Cause("it reads memory that was never written", "start from zeros, or fill every element first")
+    operands = operands_at(execution, index)
+    numbers = [number for number in operands if isinstance(number, float)]
+    known = numbers if len(numbers) == len(operands) else []
+    cause = _from_numbers(execution.node.meaning, known) if known else None
+    if cause is None:
+        cause = _nan_cause(execution, known) if kind is Kind.NAN else _overflow(tensor, execution, index, known)
+    forward = execution.node.forward
+    if execution.node.phase is Phase.BACKWARD and forward:
+        advice = _DERIVATIVE_ADVICE if forward.meaning in _STEEP_AT_ZERO else cause.advice
+        return Cause(f"{cause.text}, in the derivative of {forward.op}", advice)
+    return cause
+
+
+def operands_at(execution: Execution, index: Index) -> list[float | complex | None]:
+    """Each input's element at an output index, where the op is elementwise and the value was kept."""
+    return [_element(execution, source, index) for source in execution.inputs]
+
+
+def _element(execution: Execution, source: Tensor, index: Index) -> float | complex | None:
+    if index is None or execution.node.meaning not in ELEMENTWISE_MEANINGS or len(source.shape) > len(index):
+        return None
+    value = source.value_or_none()
+    if value is None or dtype_name(value) in ("string", "sequence", "none"):
+        return None
+    at = tuple(0 if size == 1 else i for size, i in zip(value.shape, index[len(index) - value.ndim :], strict=True))
+    if any(i >= size for i, size in zip(at, value.shape, strict=True)):
+        return None
+    number = widened(np.asarray(value[at])).item()
+    return number if isinstance(number, complex) else float(number)
+
+
+_STEEP_AT_ZERO = (Meaning.SQRT, Meaning.RSQRT, Meaning.LOG, Meaning.POWER, Meaning.REDUCE, Meaning.DIVIDE)
+_DERIVATIVE_ADVICE = "the slope is infinite at 0: add a small epsilon to the forward op's input, or clamp it"
+_KEEP_POSITIVE = "clamp the input to a small positive minimum, or find why it is not positive"
+_GUARD_DIVISOR = "add a small epsilon to the divisor, or find why it is 0"
+_FINITE_MASK = "mask with where, or with a large finite number, in place of arithmetic on Inf"
+_EMPTY_ROW = "leave at least one position of each row unmasked, or mask with the lowest finite number"
+
+
+def _stored_cause(tensor: Tensor, kind: Kind) -> Cause:
+    if tensor.role is Role.FEED:
+        return Cause(f"a bad feed: the {kind} came in with the data", "check the code that prepares this input")
+    if tensor.role is Role.WEIGHT:
+        return Cause(
+            f"a bad weight: it held the {kind} before the run began",
+            "check the checkpoint, and the training or conversion that wrote it",
+        )
+    return Cause(f"a bad constant: the program holds the {kind}", "check where this constant comes from")
+
+
+def _from_numbers(meaning: Meaning, numbers: Sequence[float]) -> Cause | None:
+    """Ops that are undefined or infinite at these very operands."""
+    x, y = numbers[0], numbers[min(1, len(numbers) - 1)]
+    match meaning:
+        case Meaning.LOG if x == 0:
+            return Cause("log of 0", "add a small epsilon, or use log_softmax or a loss that takes logits")
+        case Meaning.LOG | Meaning.SQRT | Meaning.RSQRT if x < 0:
+            name = "log" if meaning is Meaning.LOG else "square root"
+            return Cause(f"{name} of a negative number, {x:.4g}", _KEEP_POSITIVE)
+        case Meaning.LOG1P if x <= -1:
+            return Cause(f"log of {1 + x:.4g}, as log1p({x:.4g})", "clamp the input above -1")
+        case Meaning.RSQRT | Meaning.RECIPROCAL if x == 0:
+            return Cause("division by 0: 1/0", _GUARD_DIVISOR)
+        case Meaning.DIVIDE if y == 0 and len(numbers) > 1:
+            return Cause("0/0" if x == 0 else f"division by 0: {x:.4g}/0", _GUARD_DIVISOR)
+        case Meaning.POWER if x == 0 and y < 0:
+            return Cause(f"division by 0: 0 to the power {y:.4g}", _GUARD_DIVISOR)
+        case Meaning.POWER if x < 0 and len(numbers) > 1 and not y.is_integer():
+            return Cause(f"a negative number to a fractional power: {x:.4g} ** {y:.4g}", _KEEP_POSITIVE)
+        case Meaning.UNIT_DOMAIN if abs(x) >= 1:
+            return Cause(f"{x:.9g} is not inside (-1, 1), where this op is finite", "clamp the input inside (-1, 1)")
+    return None
+
+
+def _nan_cause(execution: Execution, numbers: Sequence[float]) -> Cause:
+    meaning = execution.node.meaning
+    if not any(holds(source, Kind.INF) for source in execution.inputs):
+        return _nan_from_finite(execution)
+    first = execution.inputs[0].statistics()
+    if meaning in (Meaning.SOFTMAX, Meaning.ATTENTION) and not (first and first.posinf):
+        return Cause("a row that is all -inf: every position in it is masked, so softmax divides 0 by 0", _EMPTY_ROW)
+    if meaning is Meaning.SUBTRACT and list(numbers) == [-math.inf] * 2:
+        return Cause("-inf minus -inf, as when softmax meets a row that is all -inf", _EMPTY_ROW)
+    words = {
+        Meaning.ADD: "inf plus -inf",
+        Meaning.SUBTRACT: "inf minus inf",
+        Meaning.MULTIPLY: "0 times inf",
+        Meaning.DIVIDE: "inf/inf",
+        Meaning.MATMUL: "0 times inf, or inf plus -inf, inside the sum of products",
+    }
+    return Cause(words.get(meaning, "it turns an Inf that the program wrote on purpose into NaN"), _FINITE_MASK)
+
+
+def _nan_from_finite(execution: Execution) -> Cause:
+    meaning = execution.node.meaning
+    if any(0 in source.shape for source in execution.inputs):
+        return Cause("0/0: its input has no elements", "handle the empty case before this op")
+    if meaning is Meaning.NORMALIZE:
+        return Cause("the variance is 0, negative or too large for the dtype", "check epsilon and the input's scale")
+    if meaning in (Meaning.MATMUL, Meaning.CONVOLUTION, Meaning.ATTENTION):
+        return Cause("partial sums overflowed to both inf and -inf", "scale the inputs down, or use a wider dtype")
+    return Cause("the op is undefined for these inputs, though all are finite", "look at the inputs at that element")
+
+
+_EXACT: dict[Meaning, Callable[..., object]] = {
+    Meaning.ADD: np.add,
+    Meaning.SUBTRACT: np.subtract,
+    Meaning.MULTIPLY: np.multiply,
+    Meaning.DIVIDE: np.divide,
+    Meaning.POWER: np.power,
+}
+
+
+def _overflow(tensor: Tensor, execution: Execution, index: Index, numbers: Sequence[float]) -> Cause:
+    meaning = execution.node.meaning
+    if not tensor.dtype.startswith(("float", "bfloat")) or meaning in (Meaning.OTHER, Meaning.ELEMENTWISE):
+        return Cause("an overflow or a division by 0 inside the op", "look at the range of its inputs")
+    if not numbers and meaning in (Meaning.LOG, Meaning.DIVIDE, Meaning.RECIPROCAL, Meaning.RSQRT):
+        return Cause("an input of 0, or nearly 0", "add a small epsilon to it")
+    largest = float(ml_dtypes.finfo(tensor.dtype).max)
+    exact = _exact_result(execution, index, numbers)
+    subject = f"exp({numbers[0]:.4g})" if meaning is Meaning.EXP and numbers else "the result"
+    if exact is not None and abs(exact) > largest:
+        subject = f"{exact:.4g}"
+    if ml_dtypes.finfo(tensor.dtype).maxexp < np.finfo(np.float32).maxexp:
+        advice = "keep this node in float32, or scale its input down"
+    elif meaning is Meaning.EXP:
+        advice = "subtract the maximum before exp, or work with logarithms"
+    else:
+        advice = "find where its input grew so large; in training, lower the learning rate or clip gradients"
+    return Cause(f"overflow of {tensor.dtype}: {subject} is beyond {largest:.5g}, its largest number", advice)
+
+
+def _exact_result(execution: Execution, index: Index, numbers: Sequence[float]) -> float | None:
+    meaning = execution.node.meaning
+    with np.errstate(all="ignore"):
+        if meaning is Meaning.CAST and numbers:
+            exact = numbers[0]
+        elif meaning in _EXACT and len(numbers) == 2:
+            exact = float(np.asarray(_EXACT[meaning](*numbers)))
+        elif meaning is Meaning.MATMUL and index is not None:
+            exact = _dot_product(execution, index)
+        else:
+            return None
+    return exact if math.isfinite(exact) else None
+
+
+def _dot_product(execution: Execution, index: tuple[int, ...]) -> float:
+    left, right = (source.value_or_none() for source in execution.inputs[:2])
+    if left is None or right is None or min(left.ndim, right.ndim) < 2:
+        return math.nan
+    *batch, row, column = index
+    batch_shape = execution.outputs[0].shape[:-2]
+    try:
+        rows = np.broadcast_to(left, batch_shape + left.shape[-2:])[*batch, row, :]
+        columns = np.broadcast_to(right, batch_shape + right.shape[-2:])[*batch, :, column]
+        return float(rows.astype(np.float64) @ columns.astype(np.float64))
+    except (ValueError, IndexError):
+        return math.nan

@@ -1,0 +1,82 @@
+"""Tells an Inf that the program wrote on purpose from an accident."""
+
+import math
+
+import ml_dtypes
+
+from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
+from tfdbg_cli.trace.model import Mark, Role, Tensor
+from tfdbg_cli.trace.statistics import Statistics
+from tfdbg_cli.trace.values import is_inexact
+
+_LARGEST_HANDWRITTEN_CONSTANT = 16  # elements; a larger one may be a weight stored as a constant
+_MOST_MASK_ANCESTORS = 64
+_MASK_ARITHMETIC = {
+    *MOVING_MEANINGS,
+    *(Meaning.CAST, Meaning.SELECT, Meaning.ELEMENTWISE, Meaning.ADD, Meaning.SUBTRACT, Meaning.MULTIPLY),
+}
+
+
+def is_deliberate(tensor: Tensor) -> bool:
+    """For a tensor in which an Inf first appears."""
+    if Mark.INJECTED in tensor.marks:
+        return False
+    stats, execution = tensor.statistics(), tensor.producer
+    if tensor.role is Role.CONSTANT or (execution and execution.node.meaning is Meaning.CONSTANT):
+        return stats is None or stats.size <= _LARGEST_HANDWRITTEN_CONSTANT or not stats.std or _is_mask(tensor, stats)
+    if execution is None:
+        return stats is not None and _is_mask(tensor, stats)
+    meaning = execution.node.meaning
+    if meaning is Meaning.LOG:
+        return bool(execution.inputs) and _is_zero_one_mask(execution.inputs[0])
+    if meaning in (Meaning.ADD, Meaning.CAST):
+        return stats is not None and not stats.posinf and any(map(_holds_lowest_float, execution.inputs))
+    # These compute nothing, so an Inf that came from none of their inputs is their own fill value.
+    return meaning in MOVING_MEANINGS or meaning is Meaning.SELECT
+
+
+def _is_mask(tensor: Tensor, stats: Statistics) -> bool:
+    """Whether stored values look like a mask or a bound, and not like a weight or an input gone bad."""
+    if stats.size == 1:
+        return tensor.role is not Role.FEED or bool(stats.neginf)
+    otherwise_zero = not stats.min and not stats.max
+    if stats.posinf:
+        return not stats.neginf and otherwise_zero and 1 < stats.posinf < stats.size
+    return otherwise_zero or (len(tensor.shape) > 1 and stats.neginf >= max(3, stats.size / 4))
+
+
+def _holds_lowest_float(tensor: Tensor) -> bool:
+    """Masks are often written with the lowest finite number, which the next sum or cast takes to -inf."""
+    stats = tensor.statistics() if tensor.dtype.startswith(("float", "bfloat")) else None
+    return stats is not None and stats.min == float(ml_dtypes.finfo(tensor.dtype).min)
+
+
+def _is_zero_one_mask(tensor: Tensor) -> bool:
+    """Its values alone cannot tell: a saturated softmax holds only 0 and 1 too."""
+    stats = tensor.statistics()
+    if stats is None or not _is_zero_or_one(stats):
+        return False
+    if stats.max == 0 and not (tensor.producer and tensor.producer.node.meaning is Meaning.CAST):
+        return False
+    pending = [tensor]
+    for _ in range(_MOST_MASK_ANCESTORS):
+        if not pending:
+            break
+        ancestor = pending.pop()
+        if not is_inexact(ancestor.dtype):
+            continue
+        if ancestor.stats is not None and not _is_zero_or_one(ancestor.stats):
+            return False
+        meaning = ancestor.producer.node.meaning if ancestor.producer and not ancestor.aliases else None
+        if meaning is None or meaning in _MASK_ARITHMETIC:
+            pending += ancestor.sources()
+        elif meaning not in (Meaning.CONSTANT, Meaning.RANDOM):
+            return False
+    return True
+
+
+def _is_zero_or_one(stats: Statistics) -> bool:
+    if stats.min not in (0, 1) or stats.max not in (0, 1) or stats.mean is None or stats.std is None:
+        return False
+    # Within [0, 1], only values at the two ends reach this variance.
+    return math.isclose(stats.std**2, stats.mean * (1 - stats.mean), rel_tol=1e-9, abs_tol=1e-12)

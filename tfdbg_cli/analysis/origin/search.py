@@ -1,0 +1,124 @@
+"""Judges a run, or one of its tensors, and names what is to blame."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfdbg_cli.analysis.origin.causes import Cause, cause_of
+from tfdbg_cli.analysis.origin.elements import Kind, first_index, holds
+from tfdbg_cli.analysis.origin.finding import Finding, Harmless, Origin, Verdict
+from tfdbg_cli.analysis.origin.intent import is_deliberate
+from tfdbg_cli.analysis.origin.walk import Lead, Trail, Walk, leads_in, moment_of
+from tfdbg_cli.core.names import matches
+from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
+from tfdbg_cli.trace.run import Run
+
+
+def may_have_fault(run: Run) -> bool:
+    """A quick test, for every run of a long job; `find_fault` has the last word."""
+    return run.error is not None or any(tensor.is_nonfinite() for tensor in _suspects(run))
+
+
+def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
+    """`ignore` holds patterns of known findings, matched against the node, op, tensor and `file:line`."""
+    failed = next((execution for execution in reversed(run.executions) if execution.error), None)
+    if run.error or (failed and not run.finished and failed is run.executions[-1]):
+        return _error_finding(run, failed, ignore)
+    results = set(run.results)
+    leads = [
+        lead
+        for tensor in _suspects(run)
+        for lead in leads_in(tensor)
+        if tensor in results or lead.kind is Kind.NAN or not run.finished
+    ]
+    walk = Walk(leads)
+    return _finding(run, walk, _harmless(run, walk), ignore)
+
+
+def explain_tensor(run: Run, tensor: Tensor, index: object = None) -> Finding:
+    """Where the bad elements of one tensor, or of a numpy index into it, came from."""
+    leads = []
+    for lead in leads_in(tensor):
+        if index is None or lead.mask is None:
+            leads.append(lead)
+            continue
+        chosen = np.zeros_like(lead.mask)
+        chosen[index] = True  # type: ignore[call-overload]
+        if (mask := lead.mask & chosen).any():
+            leads.append(Lead(tensor, lead.kind, mask))
+    walk = Walk(leads)
+    return _finding(run, walk, [Harmless(each, deliberate=True) for each in walk.deliberate], ())
+
+
+def _suspects(run: Run) -> Sequence[Tensor]:
+    if not run.finished:
+        return run.executions[-1].outputs if run.executions else list(run.feeds.values())
+    # A NaN that only a disagreeing replay had was never swallowed by the real run.
+    return [*run.results, *run.tensors] if run.strict and not run.disagreement else run.results
+
+
+def _error_finding(run: Run, failed: Execution | None, ignore: Sequence[str]) -> Finding:
+    message = run.error or (failed.error if failed else None) or ""
+    if failed is None:
+        return Finding(Verdict.ERROR, notes=[message, *_notes(run)])
+    origin = Origin(failed, None, Cause(message, "compare the shapes, dtypes and values of its inputs"))
+    if _is_known(origin, ignore):
+        return Finding(Verdict.HEALTHY, ignored=[origin], notes=_notes(run))
+    return Finding(Verdict.ERROR, [origin], notes=_notes(run))
+
+
+def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequence[str]) -> Finding:
+    # A node that goes wrong again in later iterations or runs is one origin.
+    earliest: dict[tuple[str, int | None], Lead] = {}
+    for lead in sorted(walk.origins, key=moment_of):
+        maker = lead.tensor.producer
+        earliest.setdefault((maker.node.name, maker.rank) if maker else (lead.tensor.name, None), lead)
+    found = [_origin(run, lead) for lead in earliest.values()]
+    origins = [origin for origin in found if not _is_known(origin, ignore)]
+    ignored = [origin for origin in found if _is_known(origin, ignore)]
+    verdict = Verdict.NONFINITE if origins or walk.untraced else Verdict.HEALTHY
+    return Finding(verdict, origins, harmless, walk.untraced, ignored, _notes(run))
+
+
+def _notes(run: Run) -> list[str]:
+    return [*([run.disagreement] if run.disagreement else []), *run.notices]
+
+
+def _origin(run: Run, lead: Lead) -> Origin:
+    tensor = lead.tensor
+    path = list(Trail(tensor, lead.kind, lead.downstream))
+    index = first_index(tensor, lead.mask)
+    execution = tensor.producer or _first_reader(run, tensor, path)
+    return Origin(execution, tensor, cause_of(tensor, lead.kind, index), lead.kind, index, path)
+
+
+def _first_reader(run: Run, tensor: Tensor, path: Sequence[Trail]) -> Execution | None:
+    on_path = next((step.tensor.producer for step in path if step.tensor.producer), None)
+    if on_path and (on_path.run_number, on_path.rank) != (run.number, run.rank):
+        return on_path
+    return next((execution for execution in run.executions if tensor in execution.inputs), on_path)
+
+
+def _is_known(origin: Origin, patterns: Sequence[str]) -> bool:
+    names = [origin.tensor.name] if origin.tensor else []
+    if origin.execution and patterns:
+        node = origin.execution.node
+        names += [node.name, node.op, *([f"{frame.file}:{frame.line}"] if (frame := node.location()) else [])]
+    return any(matches(pattern, name) for pattern in patterns for name in names)
+
+
+def _harmless(run: Run, walk: Walk) -> list[Harmless]:
+    """Where each NaN or Inf that is not to blame first appeared."""
+    births = dict.fromkeys(walk.deliberate)
+    for tensor in run.tensors:
+        # Statistics that were never taken are not worth a replay here.
+        if (tensor.stats is None and tensor.finite is None and tensor.held is None) or not tensor.is_nonfinite():
+            continue
+        bad_sources = [source for source in tensor.sources() if source.is_nonfinite()]
+        stored = [source for source in bad_sources if source.producer is None and not source.aliases]
+        births |= dict.fromkeys(each for each in (stored if bad_sources else [tensor]) if not walk.reached(each))
+    by_name = {tensor.name: tensor for tensor in reversed(births) if Mark.STALE not in tensor.marks}
+    return [
+        Harmless(tensor, not holds(tensor, Kind.NAN) and (tensor.role is Role.CONSTANT or is_deliberate(tensor)))
+        for tensor in reversed(by_name.values())
+    ]

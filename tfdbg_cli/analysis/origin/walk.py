@@ -1,0 +1,143 @@
+"""Walks back from bad elements to where they first appeared."""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tfdbg_cli.analysis.origin.dependence import Contribution, contributions
+from tfdbg_cli.analysis.origin.elements import Kind, holds, mask_of
+from tfdbg_cli.analysis.origin.intent import is_deliberate
+from tfdbg_cli.core.progress import report_progress
+from tfdbg_cli.trace.model import Mark, Role, Tensor
+from tfdbg_cli.trace.values import Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Lead:
+    """Bad elements to account for. A mask of None means that their places are unknown."""
+
+    tensor: Tensor
+    kind: Kind
+    mask: Mask | None
+    downstream: "Trail | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class Trail:
+    """The way from a lead to a result. It holds no masks, which would add up to the size of the run."""
+
+    tensor: Tensor
+    kind: Kind
+    downstream: "Trail | None"
+
+    def __iter__(self) -> Iterator["Trail"]:
+        step: Trail | None = self
+        while step:
+            yield step
+            step = step.downstream
+
+
+def leads_in(tensor: Tensor) -> list[Lead]:
+    return [Lead(tensor, kind, mask_of(tensor, kind)) for kind in Kind if holds(tensor, kind)]
+
+
+class Walk:
+    """After construction, `origins` has what is to blame and `deliberate` the infinities that are not."""
+
+    def __init__(self, leads: Iterable[Lead]) -> None:
+        self.origins: list[Lead] = []
+        self.deliberate: list[Tensor] = []
+        self.untraced: list[Tensor] = []  # bad, with no record of how they came to be
+        self._seen: dict[tuple[Tensor, Kind], Mask | None] = {}
+        self._pending: dict[tuple[Tensor, Kind], Lead] = {}
+        self._queue: list[tuple[tuple[int, int], int, Tensor, Kind]] = []
+        self._arrivals = itertools.count()
+        self._turned_to_nan: list[Lead] = []
+        self._inf_readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+        for lead in leads:
+            self._add(lead)
+        while self._queue:
+            *_, tensor, kind = heapq.heappop(self._queue)
+            report_progress("Tracing the fault", len(self._seen))
+            self._follow(self._pending.pop((tensor, kind)))
+        self._blame_ops_that_spoiled_deliberate_infinities()
+
+    def reached(self, tensor: Tensor) -> bool:
+        return any((tensor, kind) in self._seen for kind in Kind)
+
+    def _add(self, lead: Lead) -> None:
+        key = lead.tensor, lead.kind
+        mask = lead.mask if lead.mask is not None else mask_of(lead.tensor, lead.kind)
+        if key in self._seen:
+            seen = self._seen[key]
+            if seen is None or mask is None or not (mask := mask & ~seen).any():
+                return
+        if waiting := self._pending.get(key):
+            merged = None if waiting.mask is None or mask is None else waiting.mask | mask
+            self._pending[key] = Lead(lead.tensor, lead.kind, merged, waiting.downstream)
+            return
+        self._pending[key] = Lead(lead.tensor, lead.kind, mask, lead.downstream)
+        # Latest first, so that all of a tensor's readers have asked before it is looked at.
+        run_number, position = moment_of(lead)
+        heapq.heappush(self._queue, ((-run_number, -position), next(self._arrivals), lead.tensor, lead.kind))
+
+    def _follow(self, lead: Lead) -> None:
+        tensor, kind = lead.tensor, lead.kind
+        self._mark_seen(lead)
+        if Mark.INJECTED in tensor.marks:
+            self.origins.append(lead)
+            return
+        rest = self._pass_on(lead, kind, contributions(tensor, lead.mask, kind))
+        if rest is None:
+            return
+        if kind is Kind.NAN and (infinities := contributions(tensor, rest.mask, Kind.INF)):
+            self._turned_to_nan.append(rest)
+            rest = self._pass_on(rest, Kind.INF, infinities)
+            if rest is None:
+                return
+        if tensor.producer is None and tensor.role in (Role.COMPUTED, Role.GRADIENT):
+            self.untraced.append(tensor)
+        elif kind is Kind.INF and is_deliberate(tensor):
+            self.deliberate.append(tensor)
+        else:
+            self.origins.append(rest)
+
+    def _mark_seen(self, lead: Lead) -> None:
+        key = lead.tensor, lead.kind
+        earlier = self._seen.get(key)
+        mask = lead.mask if earlier is None or lead.mask is None else earlier | lead.mask
+        self._seen[key] = None if mask is None or mask.all() else mask
+
+    def _pass_on(self, lead: Lead, kind: Kind, found: list[Contribution]) -> Lead | None:
+        """Queue the sources, and return the elements that none of them explains."""
+        trail = Trail(lead.tensor, lead.kind, lead.downstream)
+        for each in found:
+            self._add(Lead(each.source, kind, each.used, trail))
+            if kind is Kind.INF:
+                self._inf_readers[each.source].append(lead.tensor)
+        if not found:
+            return lead
+        rest = lead.mask
+        for each in found:
+            if rest is None or each.explained is None:
+                return None
+            rest = rest & ~each.explained
+        return Lead(lead.tensor, lead.kind, rest, lead.downstream) if rest is not None and rest.any() else None
+
+    def _blame_ops_that_spoiled_deliberate_infinities(self) -> None:
+        pending = [origin.tensor for origin in self.origins if origin.kind is Kind.INF] + self.untraced
+        accidental: set[Tensor] = set()
+        while pending:
+            for reader in self._inf_readers.pop(pending.pop(), ()):
+                accidental.add(reader)
+                pending.append(reader)
+        self.origins += [lead for lead in self._turned_to_nan if lead.tensor not in accidental]
+
+
+def moment_of(lead: Lead) -> tuple[int, int]:
+    """When a tensor was made or, if no node made it, read."""
+    tensors = itertools.chain([lead.tensor], (step.tensor for step in lead.downstream or ()))
+    execution = next((tensor.producer for tensor in tensors if tensor.producer), None)
+    return (execution.run_number, execution.position) if execution else (0, 0)

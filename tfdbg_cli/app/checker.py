@@ -1,0 +1,79 @@
+"""The observer behind `tfdbg check`: it looks at every run's results, and never stops to ask."""
+
+import itertools
+import os
+from collections.abc import Sequence
+
+from tfdbg_cli.analysis.origin.finding import Finding, Verdict
+from tfdbg_cli.analysis.origin.search import find_fault, may_have_fault
+from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.run import Run
+
+
+class FaultFound(SystemExit):
+    """Ends the program, with its clean-up, at the first fault."""
+
+
+class Checker:
+    def __init__(self, strict: bool = False, ignore: Sequence[str] = (), level: Level = Level.CHECK) -> None:
+        self.runs = 0
+        self.last_run: Run | None = None
+        self._plan = Plan(level, strict=strict)
+        self._ignore = ignore
+        self._numbers = itertools.count(1)
+        self._process = os.getpid()
+        self._fault: tuple[Run, Finding] | None = None
+        self._raised: tuple[Run, Finding] | None = None
+        self._healthy: tuple[Run, Finding] | None = None  # the latest that had something to explain
+        self._notices: dict[str, None] = {}
+
+    def run_starting(self, run: Run) -> Plan:
+        if os.getpid() != self._process:
+            return Plan()
+        if self._fault:  # found on another thread
+            raise FaultFound(1)
+        run.number = self.runs = next(self._numbers)
+        return self._plan
+
+    def node_finished(self, run: Run, execution: Execution) -> None:
+        pass
+
+    def run_finished(self, run: Run) -> None:
+        if self._fault or os.getpid() != self._process:
+            return
+        self.last_run = run
+        self._notices |= dict.fromkeys(run.notices)
+        if not (may_have_fault(run) or self._plan.level > Level.CHECK):
+            return
+        finding = find_fault(run, self._ignore)
+        if finding.verdict is Verdict.NONFINITE:
+            self._fault = run, finding
+            raise FaultFound(1)
+        if finding.verdict is Verdict.ERROR:
+            self._raised = run, finding  # no fault, if the program catches it
+        else:
+            self._healthy = run, finding
+
+    def conclusion(self, uncaught: BaseException | None) -> tuple[Run | None, Finding]:
+        """The run to show and what was found, once the program is over."""
+        if self._fault:
+            return self._fault
+        if uncaught is None:
+            return self._healthy or (self.last_run, Finding(Verdict.HEALTHY, notes=list(self._notices)))
+        if self._raised and self._raised[0].exception in _causes(uncaught):
+            return self._raised
+        if self._healthy and self._healthy[0].exception in _causes(uncaught):
+            return self._healthy
+        return None, Finding(
+            Verdict.ERROR, notes=[f"The program raised outside any op: {describe_exception(uncaught)}"]
+        )
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain

@@ -1,0 +1,70 @@
+"""Watches every runtime that a program imports, for as long as a block lasts."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry, watchable_packages
+from tfdbg_cli.core.errors import TfdbgError
+from tfdbg_cli.runtimes.adapter import Attachment
+
+_active: list[Attachment] = []
+
+
+def active_attachment() -> Attachment | None:
+    """The one that watches the whole program, which a `wrap` inside it must share."""
+    return _active[-1] if _active else None
+
+
+@contextmanager
+def watching_all_runtimes(attachment: Attachment) -> Iterator[None]:
+    with ExitStack() as installed:
+
+        def install(package: str) -> None:
+            try:
+                installed.enter_context(DebugGraphDecoratorRegistry.create_decorator(None, package).install(attachment))
+            except TfdbgError as error:
+                warnings.warn(f"tfdbg: {package} runs unwatched. {error}", stacklevel=1)
+
+        packages = watchable_packages()
+        finder = _AfterImport({package for package in packages if package not in sys.modules}, install)
+        _active.append(attachment)
+        installed.callback(_active.remove, attachment)
+        sys.meta_path.insert(0, finder)
+        installed.callback(sys.meta_path.remove, finder)
+        for package in [package for package in packages if package not in finder.awaited]:
+            install(package)
+        yield
+
+
+class _AfterImport(MetaPathFinder):
+    """Importing a framework ourselves would cost seconds, and come before the script has set its environment."""
+
+    def __init__(self, awaited: set[str], imported: Callable[[str], None]) -> None:
+        self.awaited = awaited
+        self._imported = imported
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname not in self.awaited:
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(fullname, path, target) for finder in others)), None)
+        if spec is None or spec.loader is None or spec.origin is None:
+            return spec
+        loader, execute = spec.loader, spec.loader.exec_module
+
+        def execute_then_report(module: ModuleType) -> None:
+            delattr(loader, "exec_module")
+            execute(module)
+            if self in sys.meta_path and fullname in self.awaited:
+                self.awaited.remove(fullname)
+                self._imported(fullname)
+
+        loader.exec_module = execute_then_report  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,93 @@
+"""Registers our own adapters and debug URL schemes, and picks the adapter for an object."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from fsspec.registry import known_implementations
+
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.core.registries import DebuggerStateRegistry, DebugGraphDecoratorRegistry
+
+__all__ = ["DebugGraphDecoratorRegistry", "DebuggerStateRegistry"]
+
+# By a framework's package: our adapter's folder, and the extra that installs the framework.
+BUILT_IN = {
+    "onnxruntime": ("onnx", "onnxruntime"),
+    "onnx": ("onnx", "onnxruntime"),
+    "torch": ("torch", "torch"),
+    "jax": ("jax", "jax"),
+    "tensorflow": ("tensorflow", "tensorflow"),
+    "tvm": ("tvm", "tvm"),
+}
+_EAGER = ("torch", "jax", "tensorflow")
+_PART_OF = {"jaxlib": "jax", "flax": "jax", "tvm_ffi": "tvm", "tf_keras": "tensorflow"}
+
+
+def _create_decorator(package: str, options: object) -> Any:
+    folder, extra = BUILT_IN[package]
+    if folder != "onnx" and package not in sys.modules and find_spec(package) is None:
+        raise Unsupported(f'{package} is not installed. In a checkout of tfdbg, run: pip install ".[{extra}]"')
+    return import_module(f"tfdbg_cli.runtimes.{folder}.adapter").create_decorator(options)
+
+
+def _create_state(options: object) -> Any:
+    return import_module("tfdbg_cli.recording.states").create_state(options)
+
+
+for _package in BUILT_IN:
+    DebugGraphDecoratorRegistry._register_default(_package, partial(_create_decorator, _package))
+for _scheme in known_implementations:
+    DebuggerStateRegistry._register_default(_scheme, _create_state)
+
+
+def watchable_packages() -> list[str]:
+    """Those whose import should install an adapter. A script that only builds an ONNX model runs nothing."""
+    return [key for key in DebugGraphDecoratorRegistry._keys() if key != "onnx"]
+
+
+def runtime_of(target: object) -> str | None:
+    """By the package of its class, or of a class that it derives from."""
+    packages = [kind.__module__.partition(".")[0] for kind in type(target).__mro__]
+    if "keras" in packages:
+        packages.insert(0, sys.modules["keras"].backend.backend())
+    named = (_PART_OF.get(package, package) for package in packages if package != "builtins")
+    return next((package for package in named if DebugGraphDecoratorRegistry._find(package)), None)
+
+
+def runtime_of_call(function: Any, arguments: object) -> str:
+    """For a plain function: by its arguments, then by what its code refers to, then by what is imported."""
+    for value in (*_leaves(arguments), *_referents(function)):
+        package = value.__name__.partition(".")[0] if isinstance(value, type(sys)) else _framework_of(value)
+        if package in _EAGER:
+            return package
+    for package in _EAGER:
+        if package in sys.modules:
+            return package
+    raise Unsupported(f"{function!r} uses none of {', '.join(_EAGER)}. Wrap the session or model that it calls.")
+
+
+def _framework_of(value: object) -> str | None:
+    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    return next((name for package in packages if (name := _PART_OF.get(package, package)) in _EAGER), None)
+
+
+def _leaves(nested: object) -> Iterator[object]:
+    if isinstance(nested, dict | list | tuple):
+        for item in nested.values() if isinstance(nested, dict) else nested:
+            yield from _leaves(item)
+    else:
+        yield nested
+
+
+def _referents(function: Any) -> list[object]:
+    import inspect
+
+    plain = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    if not (inspect.isfunction(plain) or inspect.ismethod(plain)):
+        return []
+    found = inspect.getclosurevars(plain)
+    return [*found.nonlocals.values(), *found.globals.values()]

@@ -1,0 +1,108 @@
+"""One debugger, with its commands and its screen."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from tfdbg_cli.app import interrupts
+from tfdbg_cli.core.errors import BadArguments
+from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
+from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.debugger.controller import Controller
+from tfdbg_cli.debugger.goal import Goal
+from tfdbg_cli.handlers import stops
+from tfdbg_cli.handlers.catalog import all_commands
+from tfdbg_cli.recording.watcher import Watcher
+from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
+from tfdbg_cli.shell.dispatcher import Shell
+from tfdbg_cli.trace.control import Level
+from tfdbg_cli.trace.run import Run
+from tfdbg_cli.ui.choose import open_frontend
+from tfdbg_cli.ui.frontend import Frontend
+
+
+@dataclass(frozen=True)
+class Options:
+    stop: str = "start"
+    ui: str = "auto"
+    commands: Sequence[str] | None = None
+    debug_options: DebugOptions | None = None
+    strict: bool = False
+    optimize: bool = True
+    ignore: Sequence[str] = ()
+    budget: int | None = None
+    json: bool = False
+    stream: TextIO | None = None
+
+
+class Session:
+    """The controller's host, and the controls that a wrapped object offers."""
+
+    def __init__(self, options: Options, debugger: Debugger | None = None, same_feed: bool = False) -> None:
+        if options.stop not in ("start", "fault"):
+            raise BadArguments(f'stop is "start" or "fault", not "{options.stop}".')
+        goal = Goal.until_fault() if options.stop == "fault" else None
+        self.options = options
+        self.debugger = debugger or Debugger(goal, Watcher(options.debug_options), options.ignore)
+        self.debugger.budget = options.budget
+        self.frontend = open_frontend(options.ui, options.commands, options.json, options.stream)
+        self.shell = Shell(self.debugger, all_commands())
+        self._controller: Controller | None = None
+        self._same_feed = same_feed
+        self.close = weakref.finalize(self, _close, self.frontend, self.debugger.watcher)
+
+    def attach(self) -> Attachment:
+        """What an adapter needs to report a program's runs here."""
+        self._controller = Controller(self.debugger, self, strict=self.options.strict, same_feed=self._same_feed)
+        interrupts.listen(self._controller)
+        return Attachment(self._controller, self.options.optimize and optimization_allowed(), self)
+
+    def program_ended(self) -> None:
+        if self._controller:
+            interrupts.stop_listening(self._controller)
+            self._controller.program_ended()
+
+    def interact(self) -> None:
+        debugger = self.debugger
+        try:
+            self.frontend.interact(
+                self.shell, lambda screen: stops.opening(debugger, screen), lambda: stops.title(debugger)
+            )
+        except SystemExit:
+            if debugger.exiting:
+                interrupts.exit_main_thread()
+            raise
+        if debugger.goal.level is Level.UNWATCHED:
+            interrupts.stop_listening(self._controller)
+
+    def progress(self, label: str, done: int, total: int | None) -> None:
+        self.frontend.progress(label, done, total)
+
+    def release(self) -> None:
+        self.frontend.release()
+
+    @property
+    def current_run(self) -> Run | None:
+        return self.debugger.current_run
+
+    def add_tensor_filter(self, filter_name: str, tensor_filter: Callable[..., Any]) -> None:
+        if not isinstance(filter_name, str) or not callable(tensor_filter):
+            raise TypeError("add_tensor_filter takes a name and a function of (datum, tensor).")
+        if not filter_name:
+            raise ValueError("A tensor filter needs a name.")
+        self.debugger.filters[filter_name] = tensor_filter
+
+    def register_command_handler(
+        self, prefix: str, handler: Callable[..., Any], help_info: str, prefix_aliases: Sequence[str] | None = None
+    ) -> None:
+        self.shell.register_command_handler(prefix, handler, help_info, prefix_aliases)
+
+    def register_tab_comp_context(self, context_words: Sequence[str], comp_items: Sequence[str]) -> None:
+        self.shell.register_tab_comp_context(context_words, comp_items)
+
+
+def _close(frontend: Frontend, watcher: Watcher) -> None:
+    frontend.close()
+    watcher.close()
+    interrupts.stop_listening()

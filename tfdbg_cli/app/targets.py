@@ -1,0 +1,78 @@
+"""What the command line can be pointed at: the demo, a model, a script or a recording."""
+
+from argparse import Namespace
+from enum import Enum, auto
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tfdbg_cli.app.script import Ending, run_script
+from tfdbg_cli.core.errors import BadInput, TfdbgError
+from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
+from tfdbg_cli.trace.control import Observer
+
+if TYPE_CHECKING:
+    from tfdbg_cli.runtimes.onnx.files import OpenedModel
+
+
+class TargetKind(Enum):
+    MODEL = auto()
+    SCRIPT = auto()
+    RECORDING = auto()
+
+
+def kind_of(target: str | None, is_module: bool = False) -> TargetKind:
+    """No target means the demo. A file that is not Python is taken for a model, whose reader says what is wrong."""
+    if is_module:
+        return TargetKind.SCRIPT
+    if target is None:
+        return TargetKind.MODEL
+    path = Path(target)
+    if "://" in target or path.is_dir():
+        return TargetKind.RECORDING
+    if not path.exists():
+        raise BadInput(f"{target} does not exist. Give a model (.onnx), a script (.py) or a recording's folder.")
+    return TargetKind.SCRIPT if path.suffix.lower() in (".py", ".pyw") else TargetKind.MODEL
+
+
+def open_model_target(arguments: Namespace) -> "OpenedModel":
+    from tfdbg_cli.runtimes.onnx.demo import open_demo
+    from tfdbg_cli.runtimes.onnx.files import open_model
+
+    if arguments.target is None:
+        return open_demo()
+    return open_model(Path(arguments.target), arguments.feed, arguments.shape, _optimizes(arguments))
+
+
+def run_target(arguments: Namespace, attachment: Attachment) -> Ending:
+    """Run a script, or a model once. A model's exception is in its run, and is not printed."""
+    kind = kind_of(arguments.target, arguments.module)
+    if kind is TargetKind.RECORDING:
+        raise BadInput(f"{arguments.target} is a folder, and only a model or a script can be run.")
+    if kind is TargetKind.SCRIPT:
+        if arguments.feed or arguments.shape:
+            raise BadInput("--feed and --shape are for a model; a script makes its own inputs.")
+        return run_script(arguments.target, arguments.arguments, attachment, arguments.module)
+    return call_model(open_model_target(arguments), attachment.observer)
+
+
+def call_model(model: "OpenedModel", observer: Observer) -> Ending:
+    try:
+        model.call(observer)
+    except TfdbgError:
+        raise
+    except Exception as error:
+        return Ending(1, error)
+    return Ending()
+
+
+def launch(arguments: Namespace, observer: Observer) -> int:
+    """Run the target with no prompt, and return its status."""
+    return run_target(arguments, unattended(arguments, observer)).status
+
+
+def unattended(arguments: Namespace, observer: Observer) -> Attachment:
+    return Attachment(observer, _optimizes(arguments))
+
+
+def _optimizes(arguments: Namespace) -> bool:
+    return not arguments.no_optimize and optimization_allowed()

@@ -1,0 +1,92 @@
+"""The ways into the debugger from Python."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tfdbg_cli.app.hooks import active_attachment, watching_all_runtimes
+from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry, runtime_of, runtime_of_call
+from tfdbg_cli.app.session import Options, Session
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
+from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, Wrapper
+
+
+def wrap(
+    target: Any,
+    stop: str = "start",
+    ui: str = "auto",
+    commands: Sequence[str] | None = None,
+    *,
+    debug_options: DebugOptions | None = None,
+    strict: bool = False,
+    optimize: bool = True,
+    ignore: Sequence[str] = (),
+    runtime: str | None = None,
+) -> Any:
+    """An object that behaves as `target` does, and opens the debugger when it is run.
+
+    `target` is an ONNX Runtime or TensorFlow session, a PyTorch module, a Keras model, a TVM virtual machine or a
+    function. `stop="fault"` runs at full speed until a result goes bad, and `strict` counts a NaN that no result
+    holds too. `commands` run before any that are typed. `runtime` names the adapter, if the target's type does not.
+    """
+    options = Options(stop, ui, commands, debug_options, strict, optimize, ignore)
+    return decorate(target, active_attachment() or Session(options).attach(), runtime, debug_options)
+
+
+def decorate(
+    target: Any, attachment: Attachment, runtime: str | None = None, debug_options: DebugOptions | None = None
+) -> Any:
+    runtime = runtime or runtime_of(target)
+    if runtime:
+        return DebugGraphDecoratorRegistry.create_decorator(debug_options, runtime).decorate(target, attachment)
+    if callable(target):
+        return _Function(target, attachment)
+    raise Unsupported(
+        f"tfdbg has no adapter for {type(target).__module__}.{type(target).__qualname__}. "
+        "Wrap a session, a module or a function, or install a package that adds its runtime."
+    )
+
+
+@contextmanager
+def debug(
+    stop: str = "start",
+    ui: str = "auto",
+    commands: Sequence[str] | None = None,
+    *,
+    debug_options: DebugOptions | None = None,
+    strict: bool = False,
+    optimize: bool = True,
+    ignore: Sequence[str] = (),
+) -> Iterator[DebuggerMethods]:
+    """Debug all that runs inside the block, as `tfdbg script.py` would. The arguments are those of `wrap`."""
+    if attachment := active_attachment():
+        yield Wrapper(None, attachment)
+        return
+    session = Session(Options(stop, ui, commands, debug_options, strict, optimize, ignore))
+    session.debugger.sees_whole_program = True
+    attachment = session.attach()
+    try:
+        with watching_all_runtimes(attachment):
+            yield Wrapper(None, attachment)
+        session.program_ended()
+    finally:
+        session.close()
+
+
+class _Function(Wrapper):
+    """A plain function says which runtime it uses only when it is called."""
+
+    def __init__(self, function: Callable[..., Any], attachment: Attachment) -> None:
+        super().__init__(function, attachment)
+        functools.update_wrapper(self, function, updated=())
+        self._decorated: Any = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._decorated is None:
+            self._decorated = decorate(self._target, self._attachment, runtime_of_call(self._target, (args, kwargs)))
+        return self._decorated(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)

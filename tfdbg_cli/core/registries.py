@@ -1,0 +1,96 @@
+"""Where runtimes and debug URL schemes plug in: ours by `register_factory`, a third party's by that or an entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+from urllib.parse import urlsplit
+
+from tfdbg_cli.core.errors import BadArguments, Unsupported, describe_exception
+
+if TYPE_CHECKING:
+    from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
+
+Factory = Callable[[Any], Any]
+
+
+class _Registry:
+    """One for the process, since a plug-in registers before any debugger exists."""
+
+    entry_point_group: ClassVar[str]
+    _factories: ClassVar[dict[str, Factory]]
+    _defaults: ClassVar[dict[str, Factory]]
+
+    def __init_subclass__(cls) -> None:
+        cls._factories, cls._defaults = {}, {}
+
+    @classmethod
+    def register_factory(cls, key: str, factory: Factory) -> None:
+        """`factory(options)` makes the object. A later factory for the same key replaces the earlier."""
+        if not callable(factory):
+            raise TypeError(f'The factory for "{key}" is not callable.')
+        cls._factories[key] = factory
+
+    @classmethod
+    def _register_default(cls, key: str, factory: Factory) -> None:
+        """Ours load late, and must not replace one that the user has registered by then."""
+        cls._defaults[key] = factory
+
+    @classmethod
+    def _keys(cls) -> list[str]:
+        return list(dict.fromkeys([*cls._factories, *cls._defaults, *cls._entry_points()]))
+
+    @classmethod
+    def _entry_points(cls) -> dict[str, Any]:
+        from importlib.metadata import entry_points
+
+        return {point.name: point for point in entry_points(group=cls.entry_point_group)}
+
+    @classmethod
+    def _find(cls, key: str) -> Factory | None:
+        if known := cls._factories.get(key) or cls._defaults.get(key):
+            return known
+        if point := cls._entry_points().get(key):
+            try:
+                cls._defaults[key] = point.load()
+            except Exception as error:
+                raise Unsupported(f'The plug-in for "{key}" failed to load: {describe_exception(error)}') from error
+        return cls._defaults.get(key)
+
+
+class DebugGraphDecoratorRegistry(_Registry):
+    """Factories of graph decorators, by the name of the runtime's top-level package."""
+
+    entry_point_group = "tfdbg.runtimes"
+
+    @classmethod
+    def create_decorator(cls, options: DebugOptions | None = None, runtime: str = "onnxruntime") -> Any:
+        factory = cls._find(runtime)
+        if factory is None:
+            raise Unsupported(
+                f'No adapter for the runtime "{runtime}". Install a package that has it as a {cls.entry_point_group} '
+                f"entry point, or call register_factory. Those known are {', '.join(cls._keys())}."
+            )
+        return factory(options)
+
+
+class DebuggerStateRegistry(_Registry):
+    """Factories of the states that publish runs, by the scheme of the debug URL."""
+
+    entry_point_group = "tfdbg.debug_urls"
+
+    @classmethod
+    def create_state(cls, options: DebugOptions) -> Any:
+        """A bare path, or no URL at all, counts as `file`."""
+        urls = [url for watch in options.debug_tensor_watch_opts for url in watch.debug_urls]
+        schemes = {urlsplit(url).scheme if "://" in url else "file" for url in urls} or {"file"}
+        if len(schemes) > 1:
+            raise BadArguments(f"One state serves one URL scheme, and these watches have {', '.join(sorted(schemes))}.")
+        (scheme,) = schemes
+        factory = cls._find(scheme)
+        if factory is None:
+            raise Unsupported(
+                f"Nothing publishes to {scheme}:// URLs. Install a package that gives fsspec this scheme or has it as "
+                f"a {cls.entry_point_group} entry point, or call register_factory."
+            )
+        return factory(options)

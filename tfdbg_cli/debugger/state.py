@@ -1,0 +1,137 @@
+"""What commands see and change while the program is stopped."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tfdbg_cli.analysis.origin.finding import Finding
+from tfdbg_cli.analysis.origin.search import find_fault
+from tfdbg_cli.core.errors import BadArguments, Unsupported
+from tfdbg_cli.core.names import did_you_mean
+from tfdbg_cli.debugger.breakpoints import Breakpoint
+from tfdbg_cli.debugger.filters import TensorFilter, apply_filter, has_inf_or_nan
+from tfdbg_cli.debugger.goal import Goal, Stop
+from tfdbg_cli.recording.watcher import Watcher
+from tfdbg_cli.trace import edits
+from tfdbg_cli.trace.control import Observer
+from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.run import Capability, Run
+from tfdbg_cli.trace.values import Value
+
+_NEEDS_PROGRAM = Capability.LIVE | Capability.STEP | Capability.INJECT | Capability.REVERSE
+_CANNOT = {
+    Capability.VALUES: "keeps no values",
+    Capability.SOURCE: "does not say which source line made a node",
+    Capability.LIVE: "cannot be resumed",
+    Capability.STEP: "cannot stop at a node",
+    Capability.INJECT: "cannot take a changed value",
+    Capability.REVERSE: "cannot go back, since its ops have already changed the program's state",
+    Capability.REPLAY: "cannot replay a run",
+    Capability.PROFILE: "has no profiler",
+    Capability.EXPORT: "cannot write a node out as a program",
+}
+
+
+class Debugger:
+    """Changed only by commands and by the Controller, which holds a lock while either does so."""
+
+    def __init__(self, goal: Goal | None = None, watcher: Watcher | None = None, ignore: Sequence[str] = ()) -> None:
+        self.goal = goal or Goal(at_start=True)
+        self.watcher = watcher or Watcher(None)
+        self.companions: list[Observer] = [self.watcher]
+        self.ignore = ignore
+        self.filters: dict[str, TensorFilter] = {"has_inf_or_nan": has_inf_or_nan}
+        self.breakpoints: list[Breakpoint] = []
+        self.runs: Sequence[Run] = []  # oldest first
+        self.budget: int | None = None  # bytes of values for each run; None leaves it to the runtime
+        self.paused = False
+        self.stop = Stop.NO_PROGRAM
+        self.reason: str | None = None  # for this stop, if it is not plain from the command that led here
+        self.live_run: Run | None = None  # the one that the program is stopped in
+        self.execution: Execution | None = None  # the node that has just run, in the stepper
+        self.injections: list[edits.Edit] = []
+        self.must_rewind = False  # the runtime has gone past the place shown, or past an edit
+        self.exiting = False
+        self.sees_whole_program = False  # so later runs may be of other graphs
+        self._shown: Run | None = None
+        self._judged: tuple[list[Tensor], Finding] | None = None
+
+    @classmethod
+    def of_runs(cls, runs: Sequence[Run], shown: Run, ignore: Sequence[str] = ()) -> Debugger:
+        """A debugger with no program behind it."""
+        debugger = cls(ignore=ignore)
+        debugger.runs, debugger.paused = runs, True
+        debugger.show(shown)
+        return debugger
+
+    @property
+    def current_run(self) -> Run | None:
+        return self._shown
+
+    @property
+    def run(self) -> Run:
+        if self._shown is None:
+            raise Unsupported("The program has not made a run yet.")
+        return self._shown
+
+    def show(self, run: Run) -> None:
+        self._shown = run
+
+    def require(self, capability: Capability, command: str) -> None:
+        if capability & _NEEDS_PROGRAM and self.live_run is None:
+            raise Unsupported(f"{command} needs a running program; this is a recording, or the program has ended.")
+        runtime = (self.live_run if capability & _NEEDS_PROGRAM and self.live_run else self.run).runtime
+        for missing in capability & ~runtime.capabilities:
+            raise Unsupported(f"{command} is not available: {runtime.name} {_CANNOT[missing]}.")
+
+    def filter_named(self, name: str) -> TensorFilter:
+        if name not in self.filters:
+            known = ", ".join(self.filters)
+            raise BadArguments(f'No filter "{name}".{did_you_mean(name, self.filters)} The filters are: {known}.')
+        return self.filters[name]
+
+    def passes(self, filter_name: str, tensor: Tensor) -> bool:
+        """Raises whatever the user's filter does."""
+        return apply_filter(self.filter_named(filter_name), tensor)
+
+    def finding(self) -> Finding:
+        """Of the run shown. The title, the opening screen and `why` all ask, so a finished run's is kept."""
+        run = self.run
+        if not run.finished:
+            return find_fault(run, self.ignore)
+        if self._judged is None or self._judged[0] is not run.results:  # going back makes the list anew
+            self._judged = run.results, find_fault(run, self.ignore)
+        return self._judged[1]
+
+    def resume(self, goal: Goal) -> None:
+        self.goal, self.paused = goal, False
+
+    def return_to_live_run(self) -> Run:
+        assert self.live_run, "commands that call this require Capability.LIVE"
+        self.show(self.live_run)
+        return self.live_run
+
+    def go_back_to(self, position: int) -> None:
+        """Stand just after the execution at a position, or at run-start for -1. Nothing is run until a resume."""
+        run = self.return_to_live_run()
+        run.truncate(position + 1)
+        self.execution = run.executions[-1] if run.executions else None
+        self.stop = Stop.NODE if self.execution else Stop.RUN_START
+        self.reason, self.must_rewind = None, True
+
+    def inject(self, tensor: Tensor, value: Value) -> None:
+        if self.run is not self.live_run:
+            raise Unsupported(f"Run #{self.run.number} is over; only the run that is stopped can be changed.")
+        self.injections.append(edits.inject(self.run, tensor, value))
+        self._after_edit()
+
+    def undo_injection(self, edit: edits.Edit) -> None:
+        edits.undo(self.return_to_live_run(), edit)
+        self.injections.remove(edit)
+        self._after_edit()
+
+    def _after_edit(self) -> None:
+        run, self._judged = self.run, None
+        failed = self.execution is not None and self.execution.error is not None
+        if Capability.REVERSE in run.runtime.capabilities and (run.finished or failed or edits.stale_tensors(run)):
+            self.must_rewind = True
