@@ -29,10 +29,10 @@ class Batch(Frontend):
     def _screen(self) -> Screen:
         return screen_of(self._stream)
 
-    def _begin(self, shell: Shell, opening: Callable[[Screen], Output], title: RichLine) -> None:
+    def _begin(self, shell: Shell, opening: Callable[[Screen], Output]) -> None:
         output = shell.open(opening, self._screen())
         self._end_progress()
-        self._print([title])
+        self._print([self._title()])
         self._report(output)
 
     def _read(self, shell: Shell) -> str | None:
@@ -87,10 +87,10 @@ class JsonBatch(Batch):
         screen = super()._screen()
         return Screen(screen.width, screen.height, color=False)
 
-    def _begin(self, shell: Shell, opening: Callable[[Screen], Output], title: RichLine) -> None:
+    def _begin(self, shell: Shell, opening: Callable[[Screen], Output]) -> None:
         output = shell.open(opening, self._screen())
         if self._unanswered:
-            self._answer(self._unanswered[0], output, [title])
+            self._answer(self._unanswered[0], output, [self._title()])
 
     def _execute(self, shell: Shell, line: str, typed: bool) -> None:
         try:

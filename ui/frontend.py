@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from tfdbg_cli.core.progress import progress_to
 from tfdbg_cli.shell.dispatcher import Shell
-from tfdbg_cli.shell.output import Output, Screen
+from tfdbg_cli.shell.output import Output, Screen, failure
 from tfdbg_cli.shell.text import RichLine, Span, Style
 from tfdbg_cli.ui.plain import is_terminal, print_lines, screen_of
 from tfdbg_cli.ui.progress_bar import ProgressClock, progress_line
@@ -26,22 +26,24 @@ class Frontend(ABC):
         self.failed = False  # a batch command failed
         self._queued = deque(line for text in commands or () for line in command_lines(text))
         self._clock = ProgressClock()
+        self._make_title: Callable[[], RichLine] = RichLine
         self._bar_width = 0
         self._process = os.getpid()
 
-    def interact(self, shell: Shell, opening: Callable[[Screen], Output], title: RichLine) -> None:
+    def interact(self, shell: Shell, opening: Callable[[Screen], Output], title: Callable[[], RichLine]) -> None:
         """Show a stop and run commands until one resumes the program. `exit` raises SystemExit through here."""
+        self._make_title = title
         shell.terminal_released = self.suspended
         try:
             with _ctrl_c_raises(), progress_to(self.progress):
-                self._end_progress()
-                self._begin(shell, opening, title)
-                self._converse(shell)
+                self._converse(shell, opening)
         except BaseException:
             self.release()
             raise
 
-    def _converse(self, shell: Shell) -> None:
+    def _converse(self, shell: Shell, opening: Callable[[Screen], Output]) -> None:
+        self._end_progress()
+        self._begin(shell, opening)
         while shell.debugger.paused:
             try:
                 line = self._queued.popleft() if self._queued else None
@@ -86,7 +88,7 @@ class Frontend(ABC):
     def _screen(self) -> Screen: ...
 
     @abstractmethod
-    def _begin(self, shell: Shell, opening: Callable[[Screen], Output], title: RichLine) -> None: ...
+    def _begin(self, shell: Shell, opening: Callable[[Screen], Output]) -> None: ...
 
     @abstractmethod
     def _read(self, shell: Shell) -> str | None:
@@ -99,6 +101,12 @@ class Frontend(ABC):
     @abstractmethod
     def _interrupted(self) -> None:
         """Ctrl-C came while no command was running."""
+
+    def _title(self) -> RichLine:
+        try:
+            return self._make_title()
+        except (Exception, KeyboardInterrupt) as error:
+            return RichLine("tfdbg │ ", failure(error).lines[0])
 
     def _draw_progress(self, label: str, done: int, total: int | None) -> None:
         if is_terminal(sys.stderr):

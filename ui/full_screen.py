@@ -37,7 +37,7 @@ class FullScreen(Frontend):
         self._events: deque[Event] = deque()
         self._at_stop = False
 
-    def interact(self, shell: Shell, opening: Callable[[Screen], Output], title: RichLine) -> None:
+    def interact(self, shell: Shell, opening: Callable[[Screen], Output], title: Callable[[], RichLine]) -> None:
         self._at_stop = True
         try:
             super().interact(shell, opening, title)
@@ -64,15 +64,14 @@ class FullScreen(Frontend):
             self._view.columns, self._view.rows = terminal.width, terminal.height
         return self._view.screen
 
-    def _begin(self, shell: Shell, opening: Callable[[Screen], Output], title: RichLine) -> None:
+    def _begin(self, shell: Shell, opening: Callable[[Screen], Output]) -> None:
         if shell is not self._shell:
             self._shell, self._view = shell, View(shell, color=color_depth() >= 256)
             self._view.remarks += [RichLine(Span(problem, Style.WARNING)) for problem in shell.settings.problems]
-        output = shell.open(opening, self._screen())
-        self._view.title, self._view.opening_menu = title, output.menu
-        self._view.show(output)
+        self._view.show(shell.open(opening, self._screen()))
 
     def _read(self, shell: Shell) -> str | None:
+        self._view.title = self._title()
         try:
             display = self._open()
             display.take_mouse(shell.settings.mouse_mode)

@@ -31,13 +31,13 @@ class LineMode(Frontend):
     def _screen(self) -> Screen:
         return screen_of(self._stream)
 
-    def _begin(self, shell: Shell, opening: Callable[[Screen], Output], title: RichLine) -> None:
+    def _begin(self, shell: Shell, opening: Callable[[Screen], Output]) -> None:
         if self._ask is None:
             self._ask = self._prompt_for(shell)
             for problem in shell.settings.problems:
                 self.notify(problem)
         output = shell.open(opening, self._screen())
-        self._print([title])
+        self._print([self._title()])
         self._show(output)
         if output.menu:
             self._print([RichLine(Span("Next: ", Style.DIM), output.menu.as_line())])

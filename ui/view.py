@@ -8,7 +8,7 @@ from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.history import History
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.pages import Page
-from tfdbg_cli.shell.text import Menu, RichLine, Span, Style, cell_width, fit, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, cell_width, fit, link
 from tfdbg_cli.ui.cells import Link, links_in, width_of, window, wrapped
 from tfdbg_cli.ui.editor import Choices, Editor
 from tfdbg_cli.ui.frontend import PROMPT
@@ -36,7 +36,6 @@ class View:
         self.editor = Editor(History(), shell.complete)
         self.columns, self.rows = 80, 24
         self.title = RichLine()
-        self.opening_menu: Menu | None = None
         self.remarks: list[RichLine] = []
         self._color = color
         self._focus: Focus | None = None
@@ -90,7 +89,7 @@ class View:
         return [window(row, 0, self.columns) for row in rows[-self.rows :]]
 
     def _menu(self) -> RichLine:
-        pages, menu = self.shell.pages, self._page.output.menu or self.opening_menu
+        pages, menu = self.shell.pages, self._page.output.menu or self.shell.menu
         back = link(" ‹ ", "prev") if pages.can_move(-1) else Span(" ‹ ", Style.DIM)
         forward = link("› ", "forward") if pages.can_move(1) else Span("› ", Style.DIM)
         return RichLine(back, forward, " ", menu.as_line() if menu else link("help", "help"))

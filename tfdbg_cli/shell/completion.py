@@ -72,6 +72,8 @@ def _for_command(
         typed = Word(line[start:], start, len(line))
         safe = (name for name in names if not CONTROL_CHARACTER.search(name))
         return _offer(typed, {name: name + "`" for name in _matching(typed.text, safe)}, quoted=False)
+    if kind and kind.expression and count >= len(arguments):
+        return Completions(word.start)  # past its first word, an expression's names go in backticks
     if kind and kind.rest and not found.awaiting_value and count >= len(arguments):
         earlier = found.positional[len(arguments) - 1 :]
         if earlier != before[-len(earlier) :]:

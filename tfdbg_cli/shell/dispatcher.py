@@ -21,7 +21,7 @@ from tfdbg_cli.shell.pages import Page, Pages
 from tfdbg_cli.shell.parser import BadUsage, convert, sort_words
 from tfdbg_cli.shell.registry import Handler, Registry, user_command
 from tfdbg_cli.shell.settings import Settings
-from tfdbg_cli.shell.text import RichLine, Span, Style, link
+from tfdbg_cli.shell.text import Menu, RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import Redirection, quote, tokenize
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class Shell(Supplied):
         self.registry = Registry(commands)
         self.settings = Settings()
         self.pages = Pages()
+        self.menu: Menu | None = None  # the stop's, for pages that have none of their own
+        self._screen = Screen(80, 24, color=False)
         # The front end replaces this with a context in which a handler may use the terminal itself.
         self.terminal_released: Callable[[], AbstractContextManager[object]] = nullcontext
 
@@ -61,9 +63,15 @@ class Shell(Supplied):
 
     def open(self, opening: Callable[[Screen], Output], screen: Screen) -> Output:
         """Make the first page of a stop."""
+        self._screen = screen
+        return self.open_page(opening)
+
+    def open_page(self, opening: Callable[[Screen], Output]) -> Output:
+        """For a command that changes the stop without resuming: make the stop's first page anew."""
         self.pages.let_go_of_values()
-        page = _page("", opening, screen)
+        page = _page("", opening, self._screen)
         self.pages.add(page)
+        self.menu = page.output.menu
         return page.output
 
     def execute(self, line: str, screen: Screen) -> Output:
@@ -71,7 +79,7 @@ class Shell(Supplied):
 
         The output is `pages.current`'s unless it is a passing remark, such as a short error.
         """
-        line = line.strip()
+        line, self._screen = line.strip(), screen
         try:
             if len(line) > _LONGEST_LINE:
                 raise BadArguments(f"A command may be {_LONGEST_LINE:,} characters long, and this one is longer.")

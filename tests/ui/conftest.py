@@ -1,0 +1,3 @@
+from tests.shell.conftest import shell
+
+__all__ = ["shell"]
