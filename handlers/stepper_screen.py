@@ -83,7 +83,7 @@ def stepper_screen(debugger: Debugger, screen: Screen) -> Output:
     lines = [
         *node_table(rows, execution, screen),
         RichLine(),
-        *formatting.flowed([heading, formatting.source_link(frame) if frame else ""], screen),
+        *formatting.flowed([heading, *map(formatting.source_link, [frame] if frame else [])], screen),
         *wrapped(execution.error or "", screen, 2, Style.ERROR),
         *tensor_rows(operands, screen),
         *_edits(debugger, screen),

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tfdbg_cli.analysis.origin.causes import operands_at
 from tfdbg_cli.analysis.origin.elements import Kind, count_of, holds
 from tfdbg_cli.analysis.origin.finding import Finding, Harmless, Origin, Verdict
@@ -145,7 +147,7 @@ def _element(origin: Origin) -> list[str | Span]:
     if index:
         parts += ["the first is", link(where, f"pt {tensor_reference(tensor)}{where}")]
     if value is not None:
-        parts.append(f"{'=' if index else 'The value is'} {widened(value[*index, ...])}")
+        parts.append(f"{'=' if index else 'The value is'} {widened(np.asarray(value[index]))}")
     operands = operands_at(tensor.producer, index) if tensor.producer else []
     if operands and None not in operands and tensor.producer:
         shown = (number(each, 4) if isinstance(each, float) else str(each) for each in operands)

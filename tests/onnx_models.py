@@ -56,7 +56,7 @@ def build(nodes, feed, weights=None, outputs=None, opset=17):
 def dense():
     """relu(x @ w1) @ w2 + bias, through the nodes hidden, relu, project and add_bias."""
     rng = np.random.default_rng(0)
-    weights = {name: floats(rng.normal(size=shape)) for name, shape in dict(w1=(4, 5), w2=(5, 3), bias=3).items()}
+    weights = {name: floats(rng.normal(size=shape)) for name, shape in {"w1": (4, 5), "w2": (5, 3), "bias": 3}.items()}
     nodes = [
         node("MatMul", "hidden", ["x", "w1"]),
         node("Relu", "relu", ["hidden_out"]),

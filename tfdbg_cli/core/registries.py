@@ -1,4 +1,4 @@
-"""Where runtimes and debug URL schemes plug in: ours by `register_factory`, a third party's by that or an entry point."""
+"""Where runtimes and debug URL schemes plug in, by `register_factory` or by an entry point."""
 
 from __future__ import annotations
 

@@ -122,7 +122,7 @@ class Controller:
         faulty = level > Level.UNWATCHED and may_have_fault(run) and find_fault(run, debugger.ignore).is_fault
         with self._lock:
             goal = debugger.goal
-            if run not in self._kept and (faulty or level > Level.CHECK or debugger.watcher.options.ByteSize()):
+            if run not in self._kept and (faulty or level > Level.CHECK or debugger.watcher.watches):
                 if level <= Level.CHECK:
                     make_room(self._kept)
                 self._kept.append(run)

@@ -66,7 +66,10 @@ class DebuggerMethods:
 
 
 class Wrapper(DebuggerMethods):
-    """Stands in for an object: what a subclass does not define is the target's."""
+    """Stands in for an object: what a subclass does not define is the target's.
+
+    `_target` and `_attachment` are for subclasses; the underscore keeps them clear of the target's own names.
+    """
 
     def __init__(self, target: Any, attachment: Attachment) -> None:
         self._target = target

@@ -45,6 +45,11 @@ class Tracer:
         # An adapter whose values all fit the store may set this: statistics are then taken when first asked for.
         self.defer_statistics = False
 
+    @property
+    def nodes(self) -> Sequence[Node]:
+        """Those that the call declared, which are the ones to execute."""
+        return self.run.graph.nodes
+
     def stored(self, name: str) -> Tensor:
         """A feed or a weight."""
         return self.run.feeds.get(name) or self.run.graph.weights[name]

@@ -60,6 +60,7 @@ class Node:
     stack: Stack | None = None
     forward: Node | None = None  # of a backward op: the op that it differentiates
     scope_entries: Callable[[], Sequence[tuple[str, Frame]]] | None = None  # where each scope was entered
+    transposed: tuple[bool, bool] = (False, False)  # of a MATMUL: whether each operand's last two axes are swapped
 
     def frames(self) -> Sequence[Frame]:
         """Outermost first. A backward op has those of its forward op."""

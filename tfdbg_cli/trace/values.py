@@ -42,6 +42,13 @@ def is_inexact(dtype: str) -> bool:
     return dtype.startswith(("float", "bfloat", "complex"))
 
 
+def largest_finite(dtype: str) -> float:
+    """Of a real floating-point dtype."""
+    import ml_dtypes  # slow to load, and seldom needed
+
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+
+
 def widened(value: Value) -> Value:
     """The same numbers in a dtype that numpy computes with at full speed."""
     name = dtype_name(value)

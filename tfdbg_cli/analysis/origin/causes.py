@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from tfdbg_cli.analysis.origin.elements import Kind, holds
 from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Mark, Phase, Role, Tensor
-from tfdbg_cli.trace.values import dtype_name, widened
+from tfdbg_cli.trace.values import dtype_name, largest_finite, widened
 
 Index = tuple[int, ...] | None
 
@@ -148,12 +147,12 @@ def _overflow(tensor: Tensor, execution: Execution, index: Index, numbers: Seque
         return Cause("an overflow or a division by 0 inside the op", "look at the range of its inputs")
     if not numbers and meaning in (Meaning.LOG, Meaning.DIVIDE, Meaning.RECIPROCAL, Meaning.RSQRT):
         return Cause("an input of 0, or nearly 0", "add a small epsilon to it")
-    largest = float(ml_dtypes.finfo(tensor.dtype).max)
+    largest = largest_finite(tensor.dtype)
     exact = _exact_result(execution, index, numbers)
     subject = f"exp({numbers[0]:.4g})" if meaning is Meaning.EXP and numbers else "the result"
     if exact is not None and abs(exact) > largest:
         subject = f"{exact:.4g}"
-    if ml_dtypes.finfo(tensor.dtype).maxexp < np.finfo(np.float32).maxexp:
+    if largest < 1e6:
         advice = "keep this node in float32, or scale its input down"
     elif meaning is Meaning.EXP:
         advice = "subtract the maximum before exp, or work with logarithms"
@@ -180,11 +179,16 @@ def _dot_product(execution: Execution, index: tuple[int, ...]) -> float:
     left, right = (source.value_or_none() for source in execution.inputs[:2])
     if left is None or right is None or min(left.ndim, right.ndim) < 2:
         return math.nan
-    *batch, row, column = index
+    swap_left, swap_right = execution.node.transposed
     batch_shape = execution.outputs[0].shape[:-2]
     try:
-        rows = np.broadcast_to(left, batch_shape + left.shape[-2:])[*batch, row, :]
-        columns = np.broadcast_to(right, batch_shape + right.shape[-2:])[*batch, :, column]
-        return float(rows.astype(np.float64) @ columns.astype(np.float64))
+        row, column = (
+            np.broadcast_to(matrix, batch_shape + matrix.shape[-2:])[index[:-2]][at].astype(np.float64)
+            for matrix, at in (
+                (left.mT if swap_left else left, index[-2]),
+                (right if swap_right else right.mT, index[-1]),
+            )
+        )
+        return float(row @ column)
     except (ValueError, IndexError):
         return math.nan

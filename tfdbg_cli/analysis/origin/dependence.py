@@ -69,6 +69,8 @@ def _flow(execution: Execution, slot: int, bad: Mask, wanted: Mask) -> tuple[Mas
             condition = execution.inputs[0].value_or_none()
             if condition is not None:
                 wanted = wanted & (condition.astype(bool) == (slot == 1))
+        if slot and node.meaning in (Meaning.QUANTIZE, Meaning.DEQUANTIZE):  # a scale may lie along any axis
+            return None
         if node.meaning in ELEMENTWISE_MEANINGS or (node.meaning is Meaning.MATMUL and slot == 2):
             explained = np.broadcast_to(bad, wanted.shape) & wanted
             return _unbroadcast(explained, bad.shape), explained
@@ -93,13 +95,18 @@ def _along_axes(axes: tuple[int, ...] | None, bad: Mask, wanted: Mask) -> tuple[
 
 def _along_matmul(execution: Execution, slot: int, bad: Mask, wanted: Mask) -> tuple[Mask, Mask] | None:
     """A bad element spoils its row if it is on the left, and its column if it is on the right."""
-    left, right = (source.shape for source in execution.inputs[:2])
+    swapped = execution.node.transposed
+    left, right = (
+        (*source.shape[:-2], *source.shape[-2:][:: -1 if swap else 1])
+        for source, swap in zip(execution.inputs, swapped, strict=False)
+    )
     if min(len(left), len(right)) < 2 or left[-1] != right[-2] or wanted.shape[-2:] != (left[-2], right[-1]):
         return None
     summed = -1 if slot == 0 else -2
-    bad_lanes = np.asarray(bad.any(axis=summed, keepdims=True))
+    bad_lanes = np.asarray((bad.mT if swapped[slot] else bad).any(axis=summed, keepdims=True))
     explained = np.broadcast_to(bad_lanes, wanted.shape) & wanted
-    return bad & _unbroadcast(explained, bad_lanes.shape), explained
+    used_lanes = _unbroadcast(explained, bad_lanes.shape)
+    return bad & (used_lanes.mT if swapped[slot] else used_lanes), explained
 
 
 def _unbroadcast(mask: Mask, shape: tuple[int, ...]) -> Mask:

@@ -2,12 +2,10 @@
 
 import math
 
-import ml_dtypes
-
 from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Mark, Role, Tensor
 from tfdbg_cli.trace.statistics import Statistics
-from tfdbg_cli.trace.values import is_inexact
+from tfdbg_cli.trace.values import is_inexact, largest_finite
 
 _LARGEST_HANDWRITTEN_CONSTANT = 16  # elements; a larger one may be a weight stored as a constant
 _MOST_MASK_ANCESTORS = 64
@@ -48,7 +46,7 @@ def _is_mask(tensor: Tensor, stats: Statistics) -> bool:
 def _holds_lowest_float(tensor: Tensor) -> bool:
     """Masks are often written with the lowest finite number, which the next sum or cast takes to -inf."""
     stats = tensor.statistics() if tensor.dtype.startswith(("float", "bfloat")) else None
-    return stats is not None and stats.min == float(ml_dtypes.finfo(tensor.dtype).min)
+    return stats is not None and stats.min == -largest_finite(tensor.dtype)
 
 
 def _is_zero_one_mask(tensor: Tensor) -> bool:

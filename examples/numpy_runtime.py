@@ -1,0 +1,87 @@
+"""A tiny graph runtime on numpy, and the adapter that gives it every tfdbg command.
+
+A package would register the adapter in its pyproject.toml, under its own top-level name:
+
+    [project.entry-points."tfdbg.runtimes"]
+    numpy_runtime = "numpy_runtime:Decorator"
+"""
+
+import numpy as np
+
+import tfdbg_cli
+from tfdbg_cli.plugin import GRAPH_CAPABILITIES, GraphCall, GraphDecorator, Meaning, Node, Runtime, Wrapper, drive
+
+RUNTIME = Runtime("numpy", GRAPH_CAPABILITIES)
+MEANINGS = {"add": Meaning.ADD, "matmul": Meaning.MATMUL, "log": Meaning.LOG, "maximum": Meaning.ELEMENTWISE}
+
+
+def apply(op, values):
+    with np.errstate(all="ignore"):
+        return getattr(np, op)(*values)
+
+
+class Program:
+    """The runtime. A step is (name, numpy function, input names), and the last one gives the result."""
+
+    def __init__(self, steps, weights):
+        self.steps, self.weights = steps, weights
+
+    def run(self, **feed):
+        values = {**self.weights, **feed}
+        for name, op, inputs in self.steps:
+            values[name] = apply(op, [values[each] for each in inputs])
+        return values[name]
+
+
+class Call(GraphCall):
+    runtime = RUNTIME
+
+    def __init__(self, program, feed):
+        self.program, self.feed, self.fetches = program, feed, program.steps[-1][0]
+
+    def feeds(self):
+        return self.feed
+
+    def weights(self):
+        return self.program.weights
+
+    def nodes(self):
+        return [Node(name, op, MEANINGS.get(op, Meaning.OTHER), ins, [name]) for name, op, ins in self.program.steps]
+
+    def run(self):
+        return self.program.run(**self.feed)
+
+    def outputs(self, result):
+        return {self.fetches: result}
+
+    def package(self, outputs):
+        return outputs[self.fetches]
+
+    def trace(self, tracer):
+        made = {}
+        for node in tracer.nodes:
+            inputs = [made.get(name) or tracer.stored(name) for name in node.inputs]
+            (made[node.name],) = tracer.execute(node, inputs, lambda values, op=node.op: [apply(op, values)])
+        return {self.fetches: made[self.fetches]}
+
+
+class WrappedProgram(Wrapper):
+    def run(self, **feed):
+        return drive(Call(self._target, feed), self._attachment.observer)
+
+
+class Decorator(GraphDecorator):
+    runtime = RUNTIME
+
+    def __init__(self, options):
+        pass
+
+    def decorate(self, target, attachment):
+        return WrappedProgram(target, attachment)
+
+
+if __name__ == "__main__":
+    tfdbg_cli.DebugGraphDecoratorRegistry.register_factory("numpy_runtime", Decorator)
+    steps = [("scores", "matmul", ["x", "w"]), ("log_scores", "log", ["scores"]), ("y", "add", ["log_scores", "b"])]
+    program = Program(steps, {"w": np.array([[1.0, -2.0], [3.0, 0.5]]), "b": np.ones(2)})
+    print(tfdbg_cli.wrap(program, runtime="numpy_runtime").run(x=np.array([[1.0, 2.0]])))
