@@ -118,8 +118,9 @@ def _nodes(body: pb.RunBody) -> list[Node]:
             tuple(message.outputs),
             _attributes(message.attributes_json),
             tuple(message.axes) if message.has_axes else None,
-            _PHASES.get(message.phase, Phase.FORWARD),
-            by_id(stacks, message.stack_id) if message.stack_id else None,
+            phase=_PHASES.get(message.phase, Phase.FORWARD),
+            stack=by_id(stacks, message.stack_id) if message.stack_id else None,
+            transposed=(message.left_transposed, message.right_transposed),
         )
         for message in body.nodes
     ]
@@ -146,6 +147,7 @@ def _tensor(message: pb.Tensor) -> Tensor:
         slot=message.slot,
         iteration=tuple(message.iteration),
         version=message.version,
+        listed=not message.unlisted,
         finite=optional(message, "finite"),
         stats=decode_statistics(message),
     )

@@ -53,7 +53,7 @@ class Encoding:
             strict=run.strict,
             disagreement=run.disagreement and clean(run.disagreement),
             notices=map(clean, run.notices),
-            profile=run.profile and _profile(run.profile),
+            profile=_profile(run.profile) if run.profile else None,
         )
         self._run = run
         self._nodes = _Table[Node]()
@@ -115,6 +115,7 @@ class Encoding:
             iteration=tensor.iteration or None,
             version=tensor.version,
             finite=tensor.finite,
+            unlisted=not tensor.listed,
         )
         if tensor.marks is not Mark.NONE:
             message.marks.extend(str(mark.name).lower() for mark in tensor.marks)
@@ -148,6 +149,8 @@ class Encoding:
             attributes_json=_json(dict(node.attributes)) if node.attributes else None,
             has_axes=node.axes is not None,
             axes=node.axes,
+            left_transposed=node.transposed[0],
+            right_transposed=node.transposed[1],
             phase=node.phase.value,
             stack_id=0 if node.stack is None else self._stack_id(node.stack),
             forward_id=self._nodes.id_of(node.forward),

@@ -2,13 +2,16 @@
 
 import json
 import re
+from typing import Final
+
+import ml_dtypes
 
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.trace.values import is_inexact
 
 # The extremes, mean and deviation of this many numbers are as good as the numbers.
 _FEWEST_HIDDEN_BY_STATISTICS = 5
-_FIGURES = ("min", "max", "mean", "std")
+_FIGURES: Final = ("min", "max", "mean", "std")
 _EXCEPTION_CLASS = re.compile(r"[A-Za-z_]\w*(?=: )")
 _WITHHELD = "(message withheld)"
 
@@ -21,7 +24,7 @@ def withhold_values(head: pb.RunHead, body: pb.RunBody) -> None:
     for number, tensor in enumerate(body.tensors, 1):
         if tensor.HasField("statistics"):
             is_loss = number in results and tensor.statistics.size == 1 and tensor.role == "computed"
-            _blur(tensor.statistics, keep=is_inexact(tensor.dtype) and (is_loss or _is_crowd(tensor.statistics)))
+            _blur(tensor.statistics, tensor.dtype, is_loss)
 
 
 def withhold_source(head: pb.RunHead, body: pb.RunBody) -> None:
@@ -42,19 +45,28 @@ def _is_crowd(stats: pb.Statistics) -> bool:
     return finite >= _FEWEST_HIDDEN_BY_STATISTICS and (stats.min != stats.max or stats.min == 0)
 
 
-def _blur(stats: pb.Statistics, keep: bool) -> None:
+def _blur(stats: pb.Statistics, dtype: str, is_loss: bool) -> None:
     """The extremes are elements, so only their first digits stay. Those of integers may be token ids, so none do."""
     stats.sample, stats.sample_dtype, stats.integer_min, stats.integer_max = b"", "", "", ""
+    # What marks a tensor as a mask is no secret, and `why` needs it exactly.
+    if (stats.min, stats.max) == (0, 1) and is_inexact(dtype) and _is_crowd(stats):
+        return
+    is_float = dtype.startswith(("float", "bfloat"))
+    lowest = float(ml_dtypes.finfo(dtype).min) if is_float else None  # type: ignore[no-untyped-call]
+    keep = is_inexact(dtype) and (is_loss or _is_crowd(stats))
     for figure in _FIGURES:
-        if not keep:
-            stats.ClearField(figure)  # type: ignore[arg-type]
-        elif stats.HasField(figure):  # type: ignore[arg-type]
-            setattr(stats, figure, float(f"{getattr(stats, figure):.3g}"))
+        if not stats.HasField(figure) or (number := getattr(stats, figure)) == lowest:
+            continue
+        if keep:
+            setattr(stats, figure, float(f"{number:.3g}"))
+        else:
+            stats.ClearField(figure)
 
 
 def _withhold_messages(head: pb.RunHead, body: pb.RunBody) -> None:
     """A runtime's messages quote elements, paths and lines in ways that no pattern could find."""
-    for failed in (head, *body.executions):
+    fallible: list[pb.RunHead | pb.Execution] = [head, *body.executions]
+    for failed in fallible:
         if failed.error:
             name = _EXCEPTION_CLASS.match(failed.error)
             failed.error = f"{name[0]}: {_WITHHELD}" if name else _WITHHELD

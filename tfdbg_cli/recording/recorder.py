@@ -15,7 +15,7 @@ from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 
 
-class Recorder:
+class FlightRecorder:
     def __init__(
         self, location: str, policy: Policy, is_fault: FaultTest, watcher: Watcher, extras: Plan | None = None
     ) -> None:

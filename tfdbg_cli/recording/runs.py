@@ -66,6 +66,16 @@ def as_runs(runs: Sequence[Run]) -> Runs:
     return runs if isinstance(runs, Runs) else _KeptRuns(runs)
 
 
+def find_run(runs: Sequence[Run], number: int, rank: int | None = None) -> Run | None:
+    """With no rank, that of the lowest rank that has such a run."""
+    listed = as_runs(runs)
+    for position in range(len(listed)):
+        found_number, found_rank = listed.identity(position)
+        if found_number == number and rank in (None, found_rank):
+            return listed[position]
+    return None
+
+
 class RecordedRuns(Runs):
     """By number, then by rank."""
 

@@ -76,15 +76,21 @@ class Watcher:
         self._process = os.getpid()
         self._lock = threading.RLock()
 
-    def add(self, watch: DebugTensorWatch, run: Run | None) -> None:
-        """From the next run on, or from this one if it has not begun. Raises whether or not the watch is tolerant."""
-        self._check(watch, run)
-        self.keep(watch)
+    @property
+    def options(self) -> DebugOptions:
+        return DebugOptions(debug_tensor_watch_opts=self.watches)
 
-    def keep(self, watch: DebugTensorWatch) -> None:
-        """Add a watch without checking it."""
+    def add(self, watch: DebugTensorWatch, run: Run | None) -> str | None:
+        """From the next run on, or from this one if it has not begun. Returns why a tolerant watch cannot be set."""
+        try:
+            self._check(watch, run)
+        except TfdbgError as error:
+            if not watch.tolerate_debug_op_creation_failures:
+                raise
+            return str(error)
         if watch not in self.watches:
             self.watches.append(watch)
+        return None
 
     def run_starting(self, run: Run) -> Plan:
         if not self.watches or os.getpid() != self._process:
@@ -134,7 +140,7 @@ class Watcher:
         for selection in self._selections.values():
             for tap in selection.taps:
                 if not tap.found and tap.watch in self.watches:
-                    self._warn(None, f"The watch on {_target(tap.watch)} saw nothing: no run had such a node.")
+                    self._warn(None, f"The watch on {watch_target(tap.watch)} saw nothing: no run had such a node.")
         self._selections = {}
         while self._states:
             self._states.popitem()[1].close()
@@ -157,7 +163,7 @@ class Watcher:
                 if url not in self._states:
                     self._states[url] = DebuggerStateRegistry.create_state(self._options_for(url, watch))
         except TfdbgError as error:
-            raise BadInput(f"Cannot watch {_target(watch)}. {error}") from None
+            raise BadInput(f"Cannot watch {watch_target(watch)}. {error}") from None
         return ops
 
     def _options_for(self, url: str, newest: DebugTensorWatch) -> DebugOptions:
@@ -187,7 +193,7 @@ class Watcher:
             warnings.warn(f"tfdbg: {text}", RuntimeWarning, stacklevel=2)
 
 
-def _target(watch: DebugTensorWatch) -> str:
+def watch_target(watch: DebugTensorWatch) -> str:
     return f"{watch.node_name}:{watch.output_slot}" if watch.output_slot > 0 else watch.node_name or "a nameless node"
 
 

@@ -74,7 +74,7 @@ class Writer:
 
     def write(self, run: Run, wanted: Sequence[Tensor]) -> None:
         """Commit a run with the wanted values that fit. An OSError means that the run or its values were lost."""
-        self._measure_stored(run)
+        self._measure(run)
         head = self._head(run)
         suspect = self.first_fault is None and is_suspect(run)
         evidence = gather_evidence(run, self._is_fault) if suspect else Evidence()
@@ -153,10 +153,13 @@ class Writer:
                 self._collectives[group] += 1
         return head
 
-    def _measure_stored(self, run: Run) -> None:
+    def _measure(self, run: Run) -> None:
         """A live run measures these when asked; a recording cannot."""
         for tensor in (*run.feeds.values(), *run.results):
             tensor.statistics()
+        for tensor in run.tensors:
+            if tensor.stats is None and tensor.listed and tensor.held is not None:
+                tensor.statistics()
         known = self._weight_statistics
         for weight in run.graph.weights.values():
             if weight.stats is not None or (array := weight.held) is None:

@@ -147,7 +147,7 @@ class Stack(_message.Message):
     def __init__(self, frame_ids: _Optional[_Iterable[int]] = ..., scopes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("name", "op", "meaning", "inputs", "outputs", "attributes_json", "has_axes", "axes", "phase", "stack_id", "forward_id", "scope_stack_id")
+    __slots__ = ("name", "op", "meaning", "inputs", "outputs", "attributes_json", "has_axes", "axes", "phase", "stack_id", "forward_id", "scope_stack_id", "left_transposed", "right_transposed")
     NAME_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     MEANING_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +160,8 @@ class Node(_message.Message):
     STACK_ID_FIELD_NUMBER: _ClassVar[int]
     FORWARD_ID_FIELD_NUMBER: _ClassVar[int]
     SCOPE_STACK_ID_FIELD_NUMBER: _ClassVar[int]
+    LEFT_TRANSPOSED_FIELD_NUMBER: _ClassVar[int]
+    RIGHT_TRANSPOSED_FIELD_NUMBER: _ClassVar[int]
     name: str
     op: str
     meaning: str
@@ -172,7 +174,9 @@ class Node(_message.Message):
     stack_id: int
     forward_id: int
     scope_stack_id: int
-    def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., meaning: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., attributes_json: _Optional[str] = ..., has_axes: _Optional[bool] = ..., axes: _Optional[_Iterable[int]] = ..., phase: _Optional[str] = ..., stack_id: _Optional[int] = ..., forward_id: _Optional[int] = ..., scope_stack_id: _Optional[int] = ...) -> None: ...
+    left_transposed: bool
+    right_transposed: bool
+    def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., meaning: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., attributes_json: _Optional[str] = ..., has_axes: _Optional[bool] = ..., axes: _Optional[_Iterable[int]] = ..., phase: _Optional[str] = ..., stack_id: _Optional[int] = ..., forward_id: _Optional[int] = ..., scope_stack_id: _Optional[int] = ..., left_transposed: _Optional[bool] = ..., right_transposed: _Optional[bool] = ...) -> None: ...
 
 class Execution(_message.Message):
     __slots__ = ("node_id", "input_ids", "output_ids", "iteration", "position", "run_number", "error", "flops", "rank")
@@ -197,7 +201,7 @@ class Execution(_message.Message):
     def __init__(self, node_id: _Optional[int] = ..., input_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., iteration: _Optional[_Iterable[int]] = ..., position: _Optional[int] = ..., run_number: _Optional[int] = ..., error: _Optional[str] = ..., flops: _Optional[float] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "role", "producer_id", "slot", "iteration", "version", "marks", "aliases", "gradient_of_id", "finite", "statistics", "made_in")
+    __slots__ = ("name", "dtype", "shape", "role", "producer_id", "slot", "iteration", "version", "marks", "aliases", "gradient_of_id", "finite", "statistics", "made_in", "unlisted")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -212,6 +216,7 @@ class Tensor(_message.Message):
     FINITE_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_FIELD_NUMBER: _ClassVar[int]
     MADE_IN_FIELD_NUMBER: _ClassVar[int]
+    UNLISTED_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -226,7 +231,8 @@ class Tensor(_message.Message):
     finite: bool
     statistics: Statistics
     made_in: Elsewhere
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., role: _Optional[str] = ..., producer_id: _Optional[int] = ..., slot: _Optional[int] = ..., iteration: _Optional[_Iterable[int]] = ..., version: _Optional[int] = ..., marks: _Optional[_Iterable[str]] = ..., aliases: _Optional[_Iterable[_Union[Alias, _Mapping]]] = ..., gradient_of_id: _Optional[int] = ..., finite: _Optional[bool] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ..., made_in: _Optional[_Union[Elsewhere, _Mapping]] = ...) -> None: ...
+    unlisted: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., role: _Optional[str] = ..., producer_id: _Optional[int] = ..., slot: _Optional[int] = ..., iteration: _Optional[_Iterable[int]] = ..., version: _Optional[int] = ..., marks: _Optional[_Iterable[str]] = ..., aliases: _Optional[_Iterable[_Union[Alias, _Mapping]]] = ..., gradient_of_id: _Optional[int] = ..., finite: _Optional[bool] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ..., made_in: _Optional[_Union[Elsewhere, _Mapping]] = ..., unlisted: _Optional[bool] = ...) -> None: ...
 
 class Elsewhere(_message.Message):
     __slots__ = ("run_number", "position")

@@ -1,0 +1,32 @@
+"""`tfdbg record`: run a target with no prompt, and keep what a later look at it needs."""
+
+import argparse
+
+from tfdbg_cli.analysis.origin.search import find_fault
+from tfdbg_cli.app.targets import launch
+from tfdbg_cli.core.watches import read_watches
+from tfdbg_cli.recording.recorder import FlightRecorder
+from tfdbg_cli.recording.watcher import Watcher
+from tfdbg_cli.recording.writer import DEFAULT_BUDGET, Policy
+from tfdbg_cli.trace.control import Plan
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns the target's own exit status."""
+    budget = DEFAULT_BUDGET if arguments.budget is None else arguments.budget
+    policy = Policy(not arguments.no_values, not arguments.no_source, budget, arguments.keep)
+    watcher = Watcher(read_watches(arguments.watches) if arguments.watches else None)
+    recorder = FlightRecorder(
+        arguments.output,
+        policy,
+        lambda run: find_fault(run, arguments.ignore).is_fault,
+        watcher,
+        Plan(strict=arguments.strict, profile=arguments.profile),
+    )
+    try:
+        status = launch(arguments, recorder)
+    except BaseException:
+        recorder.abandon()
+        raise
+    recorder.close()
+    return status
