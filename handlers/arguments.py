@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -53,7 +53,7 @@ class Selection:
 
     def occurrences(self) -> Sequence[Tensor]:
         """Every iteration and version that shares the tensor's name, oldest first."""
-        return _named(self.run, self.tensor.name) or [self.tensor]
+        return self.run.named(self.tensor.name) or _anyhow_named(self.run, self.tensor.name) or [self.tensor]
 
     def numbered(self, number: int | None) -> Selection:
         """The same part of another occurrence, counted from 0, or back from -1."""
@@ -70,7 +70,7 @@ class Selection:
 
 def find_tensor(run: Run, text: str) -> Tensor:
     """By its name, its node's name or `node:slot`. The last value, unless `@ITERATION` or `#VERSION` follows."""
-    found = _find_in([run], text)
+    found = _find_in([run], text, _anyhow_named)
     if found is None:
         raise _no_tensor(run, text)
     return found.tensor
@@ -79,77 +79,74 @@ def find_tensor(run: Run, text: str) -> Tensor:
 def select(debugger: Debugger, text: str) -> Selection:
     """Read `NAME[SLICE]`. A name that itself ends in brackets wins over a slice."""
     runs = [debugger.run, *reversed(debugger.runs)]
-    if whole := _find_in(runs, text):
-        return whole
     name, inside = split_slice(text)
-    if inside is not None:
-        if sliced := _find_in(runs, name):
+    outer, item = split_slice(name)
+    for lookup in (Run.named, _anyhow_named):  # the first has an index, and the second searches the run
+        if whole := _find_in(runs, text, lookup):
+            return whole
+        if inside is not None and (sliced := _find_in(runs, name, lookup)):
             return replace(sliced, index=parse_index(inside), brackets=f"[{inside}]")
-        outer, item = split_slice(name)
-        if item is not None and (sequence := _find_in(runs, outer)):
+        if inside is not None and item is not None and (sequence := _find_in(runs, outer, lookup)):
             if sequence.tensor.dtype != "sequence":
                 raise BadArguments(f"Give one slice, such as {outer}[{item}, {inside}]; eval takes several.")
             return replace(sequence, index=parse_index(item) + parse_index(inside), brackets=f"[{item}][{inside}]")
-    elif "[" in text and _find_in(runs, text.partition("[")[0]):
+    if text.count("[") != text.count("]") and debugger.run.named(text.partition("[")[0]):
         raise BadArguments(f'The brackets in "{text}" do not match.')
     raise _no_tensor(debugger.run, name or text)
 
 
 def find_node(run: Run, text: str) -> Node:
     """By its name, or by that of a tensor that it makes."""
+    found = find_node_or_stored(run, text)
+    if isinstance(found, Tensor):
+        raise BadArguments(f"No node makes {text}. (list_outputs shows the nodes that read it)")
+    return found
+
+
+def find_node_or_stored(run: Run, text: str) -> Node | Tensor:
+    """A node, or a tensor that no node makes, such as a feed or a weight."""
     if node := _node_named(run, text) or _node_making(run, text):
         return node
-    found = _find_in([run], text)
-    if found and found.tensor.producer:
-        return found.tensor.producer.node
+    if found := _find_in([run], text, _anyhow_named):
+        return found.tensor.producer.node if found.tensor.producer else found.tensor
     if (slot := _SLOT.fullmatch(text)) and (node := _node_named(run, slot["node"])):
         return node
-    if found:
-        raise BadArguments(f"{text} is a {found.tensor.role}, which no node makes. (list_outputs shows what reads it)")
     names = [node.name for node in run.nodes()]
     if not names:
         raise BadArguments(f'No node "{text}": none has run yet in run #{run.number}. (step or run first)')
-    raise BadArguments(
-        f'No node "{text}" in run #{run.number}.{did_you_mean(text, names)} (list_sorted_nodes shows all {len(names):,})'
-    )
+    near = did_you_mean(text, names)
+    raise BadArguments(f'No node "{text}" in run #{run.number}.{near} (list_sorted_nodes shows all {len(names):,})')
 
 
-def _find_in(runs: Sequence[Run], text: str) -> Selection | None:
-    """Look in the first run, or in the one that the text asks for."""
-    place = _PLACE.search(text)
-    assert place is not None
-    if found := _named(runs[0], text) or _outputs(runs[0], text):
+def _find_in(runs: Sequence[Run], text: str, lookup: Callable[[Run, str], Sequence[Tensor]]) -> Selection | None:
+    """Look in the first run, then in the others if the text says which value it wants."""
+    if found := lookup(runs[0], text):
         return Selection(runs[0], found[-1])
-    if not place[0]:
+    place = _PLACE.search(text)
+    if not place or not place[0]:
         return None
-    name = text[: place.start()]
     iteration = tuple(map(int, place["iteration"].split(","))) if place["iteration"] else None
-    for run in runs:
-        if _differs(place["run"], run.number) or _differs(place["rank"], run.rank):
-            continue
-        for tensor in reversed(_named(run, name) or _outputs(run, name)):
-            if iteration in (None, tensor.iteration) and not _differs(place["version"], tensor.version):
+    for run in runs if place["run"] or place["rank"] or place["version"] else runs[:1]:
+        for tensor in reversed(lookup(run, text[: place.start()])):
+            # An input can outlive the run that made it.
+            made = tensor.producer
+            number, rank = (made.run_number, made.rank) if made else (run.number, run.rank)
+            wanted = [(place["run"], number), (place["rank"], rank), (place["version"], tensor.version)]
+            if iteration in (None, tensor.iteration) and all(not typed or int(typed) == it for typed, it in wanted):
                 return Selection(run, tensor)
-    # An input can outlive the run that made it.
-    for tensor in _read_in(runs[0], name):
-        made_in = tensor.producer.run_number if tensor.producer else None
-        same_place = iteration in (None, tensor.iteration) and not _differs(place["run"], made_in)
-        if same_place and not _differs(place["version"], tensor.version):
-            return Selection(runs[0], tensor)
     return None
 
 
-def _differs(typed: str | None, actual: int | None) -> bool:
-    return typed is not None and int(typed) != actual
-
-
-def _named(run: Run, name: str) -> Sequence[Tensor]:
-    return run.named(name) or list(dict.fromkeys(_read_in(run, name)))
-
-
-def _read_in(run: Run, name: str) -> Iterator[Tensor]:
+def _anyhow_named(run: Run, name: str) -> Sequence[Tensor]:
     """Literals, a loop's variables and earlier runs' tensors are known only to their readers."""
-    return (tensor for execution in run.executions for tensor in execution.inputs if tensor.name == name)
+    read = (tensor for execution in run.executions for tensor in execution.inputs if tensor.name == name)
+    known = run.named(name)
+    others = [tensor for tensor in dict.fromkeys(read) if tensor not in known[:1] and _is_foreign(tensor, run)]
+    return [*others, *known] or _outputs(run, name)
+
+
+def _is_foreign(tensor: Tensor, run: Run) -> bool:
+    return tensor.producer is None or tensor.producer.run_number != run.number
 
 
 def _outputs(run: Run, text: str) -> Sequence[Tensor]:
@@ -175,7 +172,7 @@ def _no_tensor(run: Run, text: str) -> BadArguments:
     name = text[: place.start()] if place else text
     if place and place["run"] and int(place["run"]) != run.number:
         return BadArguments(f"{name} of run #{place['run']} is not kept. (runs lists the runs that are)")
-    if name != text and (found := _named(run, name)):
+    if name != text and (found := _anyhow_named(run, name)):
         return BadArguments(
             f"{name} has no value at {text[len(name) :]} in run #{run.number}. "
             f"(node_info -d lists the {len(found):,} that it has)"
@@ -186,14 +183,12 @@ def _no_tensor(run: Run, text: str) -> BadArguments:
         reason = "it was not computed" if run.watched else "the run was not watched"
         return BadArguments(f"{name} has no value in run #{run.number}: {reason}.")
     names = run.tensor_names()
-    return BadArguments(
-        f'No tensor "{text}" in run #{run.number}.{did_you_mean(text, names)} (list_tensors -a shows all {len(names):,})'
-    )
+    near = did_you_mean(text, names)
+    return BadArguments(f'No tensor "{text}" in run #{run.number}.{near} (list_tensors -a shows all {len(names):,})')
 
 
 def _parse_filter(debugger: Debugger, text: str) -> str:
-    if text not in debugger.filters:
-        raise BadArguments(f'No filter "{text}". The filters are {", ".join(debugger.filters)}.')
+    debugger.filter_named(text)
     return text
 
 
@@ -210,3 +205,6 @@ NodeName = Annotated[Node, Kind("NODE", lambda debugger, text: find_node(debugge
 FilterName = Annotated[str, Kind("FILTER", _parse_filter, lambda debugger: debugger.filters)]
 # For a command's last argument, where a name's spaces need no quotes.
 LastTensorSlice = Annotated[Selection, Kind("TENSOR[SLICE]", select, tensor_names, rest=True)]
+NodeOrStored = Annotated[
+    Node | Tensor, Kind("NODE", lambda debugger, text: find_node_or_stored(debugger.run, text), node_names, rest=True)
+]

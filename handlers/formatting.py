@@ -89,11 +89,11 @@ def sparkline(stats: Statistics | None, width: int = SPARKLINE_WIDTH) -> str:
 
 def health(tensor: Tensor, brief: bool = False) -> RichLine:
     """`3 NaN 2 Inf`, or briefly `NaN Inf`; empty unless the tensor is known to hold some."""
-    stats = tensor.stats
-    if Mark.UNINITIALISED in tensor.marks:
+    if not tensor.is_nonfinite():
         return RichLine()
+    stats = tensor.statistics()
     if stats is None:
-        return RichLine(Span("NaN/Inf", Style.ERROR) if tensor.finite is False else "")
+        return RichLine(Span("NaN/Inf", Style.ERROR))
     counts = [(stats.nan, "NaN", Style.ERROR), (stats.inf, "Inf" if stats.posinf else "-Inf", Style.WARNING)]
     return spaced(*(Span(word if brief else f"{count:,} {word}", style) for count, word, style in counts if count))
 
@@ -188,8 +188,14 @@ def condition_column(tensor_of: Callable[[Row], Tensor], heading: str = "", comm
         command=command,
         least=SPARKLINE_WIDTH,
         narrow=lambda row, width: _brief_condition(tensor_of(row), width),
-        measure=lambda row: SPARKLINE_WIDTH + len(RichLine(" ", _notes(tensor_of(row))).text.rstrip()),
+        measure=lambda row: _condition_width(tensor_of(row)),
     )
+
+
+def _condition_width(tensor: Tensor) -> int:
+    """Found without taking statistics, which may need a replay."""
+    notes = _notes(tensor) if tensor.stats else marks(tensor)
+    return SPARKLINE_WIDTH + (len(notes) and len(notes) + 1)
 
 
 def _notes(tensor: Tensor) -> RichLine:
@@ -252,3 +258,8 @@ def notices(run: Run, screen: Screen) -> list[RichLine]:
     """What the user must know before trusting this run's values."""
     texts = [*run.notices, *([run.disagreement] if run.disagreement else [])]
     return [line for text in texts for line in wrapped(text, screen, style=Style.WARNING)]
+
+
+def statistics_data(stats: Statistics | None) -> dict[str, float | None]:
+    """For JSON. All are null if the statistics were not taken."""
+    return {name: getattr(stats, name, None) for name in ("min", "max", "mean", "std", "nan", "inf")}

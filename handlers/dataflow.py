@@ -1,0 +1,137 @@
+"""Which nodes feed which: as they ran, or as the graph says where they have not run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tfdbg_cli.trace.model import Execution, Node, Tensor
+from tfdbg_cli.trace.run import Run
+
+
+@dataclass(slots=True)
+class Edge:
+    """A tensor, and the node at its far end if there is one."""
+
+    name: str
+    tensor: Tensor | None = None  # None until it is computed
+    node: Node | None = None
+    execution: Execution | None = None
+
+
+@dataclass(slots=True)
+class Branch:
+    """A line of a tree. `guides` says of each of its nearest ancestors, then of itself, whether a sibling follows."""
+
+    edge: Edge
+    depth: int
+    guides: tuple[bool, ...]
+    repeated: bool = False  # its branches are shown elsewhere
+    cut: bool = False  # its branches are past the depth limit
+
+
+MOST_GUIDES = 12
+
+
+class Dataflow:
+    """With `control`, edges also join a loop or branch to the nodes of its body that gave its results."""
+
+    def __init__(self, run: Run, control: bool = False) -> None:
+        self._run, self._control = run, control
+
+    def start(self, subject: Node | Tensor) -> Edge:
+        if isinstance(subject, Tensor):
+            return Edge(subject.name, subject)
+        last = next((each for each in reversed(self._run.executions) if each.node is subject), None)
+        return Edge(subject.name, None, subject, last)
+
+    def inputs(self, edge: Edge) -> list[Edge]:
+        if edge.execution:
+            results = edge.execution.outputs if self._control else ()
+            inner = {alias.tensor.name: alias.tensor for tensor in results for alias in tensor.aliases}
+            return [_to_maker(tensor) for tensor in (*edge.execution.inputs, *inner.values())]
+        if edge.node:
+            return [self._to_maker_of(name) for name in edge.node.inputs if name]
+        return [_to_maker(alias.tensor) for alias in edge.tensor.aliases] if edge.tensor else []
+
+    def outputs(self, edge: Edge) -> list[Edge]:
+        """An edge to each reader, and one with no node for each tensor that nothing reads."""
+        if edge.execution:
+            made: list[tuple[str, Tensor | None]] = [(tensor.name, tensor) for tensor in edge.execution.outputs]
+        elif edge.node:
+            made = [(name, None) for name in edge.node.outputs if name]
+        else:
+            return self.readers(edge.name, edge.tensor)
+        return [each for name, tensor in made for each in self.readers(name, tensor) or [Edge(name, tensor)]]
+
+    def readers(self, name: str, tensor: Tensor | None) -> list[Edge]:
+        ran = {each.node: each for each in self._executions_reading.get(tensor, ())} if tensor else {}
+        waiting = (node for node in self._waiting_readers.get(name, ()) if node not in ran)
+        return [Edge(name, tensor, node, ran.get(node)) for node in dict.fromkeys([*ran, *waiting])]
+
+    def _to_maker_of(self, name: str) -> Edge:
+        found = self._run.named(name)
+        return _to_maker(found[-1]) if found else Edge(name, None, self._makers.get(name))
+
+    @cached_property
+    def _makers(self) -> dict[str, Node]:
+        return {name: node for node in self._run.graph.nodes for name in node.outputs}
+
+    @cached_property
+    def _executions_reading(self) -> dict[Tensor, list[Execution]]:
+        reading: dict[Tensor, list[Execution]] = {}
+        for execution in self._run.executions:
+            for tensor in execution.inputs:
+                reading.setdefault(tensor, []).append(execution)
+                if tensor.aliases and not tensor.producer:
+                    for alias in tensor.aliases:
+                        reading.setdefault(alias.tensor, []).append(execution)
+            for result in execution.outputs if self._control else ():
+                for alias in result.aliases:
+                    reading.setdefault(alias.tensor, []).append(execution)
+        return reading
+
+    @cached_property
+    def _waiting_readers(self) -> dict[str, list[Node]]:
+        ran = {execution.node for execution in self._run.executions}
+        reading: dict[str, list[Node]] = {}
+        for node in self._run.graph.nodes:
+            for name in () if node in ran else node.inputs:
+                reading.setdefault(name, []).append(node)
+        return reading
+
+
+def _to_maker(tensor: Tensor) -> Edge:
+    return Edge(tensor.name, tensor, tensor.producer.node if tensor.producer else None, tensor.producer)
+
+
+def walk(root: Edge, neighbours: Callable[[Edge], Sequence[Edge]], most_depth: int) -> Iterator[Branch]:
+    """Depth first. Each node is opened once, where it is nearest the root, so the limit hides nothing within it."""
+    opened: dict[int, Sequence[Edge]] = {}  # by the id of the edge that opens them
+    seen = {root.node or root.tensor}
+    level = [root]
+    for _ in range(most_depth):
+        reached = []
+        for edge in level:
+            opened[id(edge)] = neighbours(edge)
+            for child in opened[id(edge)]:
+                if (child.node or child.tensor) not in seen:
+                    seen.add(child.node or child.tensor)
+                    reached.append(child)
+        level = reached
+        if not level:
+            break
+    frontier = set(map(id, level))
+    pending = [Branch(root, 0, ())]
+    while pending:
+        branch = pending.pop()
+        children = opened.get(id(branch.edge), ())
+        if branch.depth:
+            branch.cut = id(branch.edge) in frontier and most_depth > 1 and bool(neighbours(branch.edge))
+            is_first = id(branch.edge) in opened or id(branch.edge) in frontier
+            branch.repeated = branch.edge.node is not None and not is_first and most_depth > 1
+            yield branch
+        inherited = branch.guides[1 - MOST_GUIDES :]
+        pending += [
+            Branch(child, branch.depth + 1, (*inherited, position > 0))
+            for position, child in enumerate(reversed(children))
+        ]
