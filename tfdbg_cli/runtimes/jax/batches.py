@@ -1,0 +1,59 @@
+"""Computes many steps in one compiled call that returns all their values, far faster than one call for each."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from tfdbg_cli.runtimes.jax import primitives
+from tfdbg_cli.runtimes.jax.arrays import size_of, to_value, without_keys
+from tfdbg_cli.runtimes.jax.program import Block, Slot, Step
+from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.values import Value
+
+_MOST_BYTES = 512 << 20
+
+
+class Batch:
+    def __init__(self, steps: Sequence[Step], constants: Mapping[Slot, Tensor]) -> None:
+        self.steps = [step for step in steps if step.outputs]
+        made = {slot for step in steps for slot in step.outputs}
+        read = dict.fromkeys(slot for step in self.steps for slot in step.inputs if slot not in made)
+        self._constants = {slot: constants[slot].value() for slot in read if slot in constants}
+        self._inputs = [slot for slot in read if slot not in constants]
+        self._compiled = jax.jit(self._evaluate)
+
+    def run(self, tensors: Mapping[Slot, Tensor]) -> dict[Step, Sequence[Value]]:
+        """The values of the steps that are not views."""
+        arrays = iter(self._compiled(*(tensors[slot].value() for slot in self._inputs)))
+        return {
+            step: [to_value(next(arrays), var.aval) for var in step.eqn.outvars] for step in self.steps if not step.view
+        }
+
+    def _evaluate(self, *inputs: Any) -> list[Any]:
+        arrays = {**self._constants, **dict(zip(self._inputs, inputs, strict=True))}
+        kept: list[Any] = []
+        for step in self.steps:
+            operands = [arrays[slot] for slot in step.inputs]
+            results = primitives.bind(step.eqn, operands) if step.eqn else operands
+            arrays.update(zip(step.outputs, map(without_keys, results), strict=True))
+            kept += () if step.view else results
+        return kept
+
+
+def batches_of(block: Block, constants: Mapping[Slot, Tensor]) -> dict[Step, Batch]:
+    """By first step. A batch ends at a loop or a branch, and before it outgrows memory."""
+    groups: list[list[Step]] = [[]]
+    size = 0
+    for step in block.steps:
+        if step.bodies or size > _MOST_BYTES:
+            groups.append([])
+            size = 0
+        if not step.bodies:
+            groups[-1].append(step)
+            size += bytes_of(step)
+    return {group[0]: Batch(group, constants) for group in groups if len(group) > 1}
+
+
+def bytes_of(step: Step) -> int:
+    return sum(size_of(var.aval) for var in step.eqn.outvars) if step.eqn and not step.view else 0

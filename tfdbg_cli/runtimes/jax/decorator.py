@@ -1,0 +1,178 @@
+"""Sends what JAX dispatches to the watcher in charge: a wrapped function's, or else the whole program's."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import jax
+
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.runtimes.adapter import Attachment, GraphDecorator, Wrapper
+from tfdbg_cli.runtimes.jax import internals
+from tfdbg_cli.runtimes.jax.call import RUNTIME
+from tfdbg_cli.runtimes.jax.internals import Dispatch, Hooks, Patches, intercepting
+from tfdbg_cli.runtimes.jax.watcher import Watcher
+
+_TRANSFORMATIONS = ("grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "jacobian", "hessian")
+
+
+class _Watchers:
+    """One for each thread."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self.attachment = attachment
+        self.by_thread: dict[int, Watcher] = {}
+
+    def current(self) -> Watcher:
+        thread = threading.get_ident()
+        if thread not in self.by_thread:
+            self.by_thread[thread] = Watcher(self.attachment)
+        return self.by_thread[thread]
+
+
+class _Wrapped(threading.local):
+    watcher: Watcher | None = None  # while a wrapped function is being called
+    function: Any = None  # inside a wrapped jit: a run of its own, even if it is one of JAX's
+
+
+_installed: list[_Watchers] = []
+_wrapped = _Wrapped()
+
+
+def _watcher() -> Watcher | None:
+    return _wrapped.watcher or next((watchers.current() for watchers in _installed[-1:]), None)
+
+
+def _dispatch(dispatch: Dispatch) -> Sequence[Any]:
+    watcher = _watcher()
+    if watcher is None:
+        return dispatch.run()
+    if dispatch.function and dispatch.function is _wrapped.function:
+        return watcher.run_jitted(dispatch)
+    return watcher.dispatch(dispatch)
+
+
+def _read_out(array: Any) -> None:
+    if watcher := _watcher():
+        watcher.read_out(array)
+
+
+def _tracing_failed(error: Exception) -> None:
+    if watcher := _watcher():
+        watcher.tracing_failed(error)
+
+
+_patches = Patches(Hooks(_dispatch, _read_out, _tracing_failed))
+
+
+class WatchedFunction(Wrapper):
+    def __init__(self, target: Callable[..., Any], attachment: Attachment) -> None:
+        super().__init__(target, attachment)
+        functools.update_wrapper(self, target, updated=())
+        self._watchers = _Watchers(attachment)
+        self._is_jitted = hasattr(target, "lower") and hasattr(target, "trace")
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _wrapped.watcher or not internals.is_top_level():
+            return self._target(*args, **kwargs)
+        # Sharing the program's watcher lets `why` follow a value from the code around this call.
+        shared = [each for each in _installed if each.attachment.observer is self._attachment.observer]
+        watcher = (shared[-1] if shared else self._watchers).current()
+        if watcher.in_call:
+            return self._target(*args, **kwargs)
+        _wrapped.watcher = watcher
+        try:
+            with _patches.applied(), intercepting(True):
+                if self._is_jitted:
+                    return self._call_jitted(watcher, args, kwargs)
+                return watcher.call(self._target, args, kwargs, _name_of(self._target), own=True)
+        finally:
+            _wrapped.watcher = None
+
+    def _call_jitted(self, watcher: Watcher, args: Any, kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:
+            return watcher.call(self._target, args, kwargs, _name_of(self._target), own=True)
+        _wrapped.function = getattr(self._target, "__wrapped__", None)
+        try:
+            return self._target(*args, **kwargs)
+        except Exception as error:
+            with intercepting(False):
+                watcher.close(error)
+            raise
+        finally:
+            _wrapped.function = None
+
+
+class JaxDecorator(GraphDecorator):
+    runtime = RUNTIME
+
+    def decorate(self, target: Any, attachment: Attachment) -> WatchedFunction:
+        if isinstance(target, jax.stages.Compiled):
+            raise Unsupported("A function compiled ahead of time cannot be watched: wrap the jitted function.")
+        if not callable(target):
+            raise Unsupported(f"tfdbg wraps a JAX function, jitted or not, and this is a {type(target).__name__}.")
+        return WatchedFunction(target, attachment)
+
+    @contextmanager
+    def install(self, attachment: Attachment) -> Iterator[None]:
+        watchers = _Watchers(attachment)
+        failure: BaseException | None = None
+        try:
+            with ExitStack() as undo:
+                undo.enter_context(_patches.applied())
+                for name in _TRANSFORMATIONS:
+                    undo.enter_context(mock.patch.object(jax, name, _watching(name, getattr(jax, name))))
+                undo.enter_context(mock.patch.object(jax.stages.Compiled, "__call__", _noticing_compiled_calls()))
+                undo.callback(internals.intercept_all_threads, bool(_installed))
+                internals.intercept_all_threads(True)
+                _installed.append(watchers)
+                undo.callback(_installed.remove, watchers)
+                yield
+        except Exception as error:
+            failure = error
+            raise
+        finally:
+            with intercepting(False):
+                for thread, watcher in list(watchers.by_thread.items()):
+                    watcher.close(failure if thread == threading.get_ident() else None)
+
+
+def _name_of(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _watching(name: str, transformation: Callable[..., Any]) -> Callable[..., Any]:
+    """A transformation whose functions are each one run, when they are called outside any other."""
+
+    @functools.wraps(transformation)
+    def transform(*options: Any, **named: Any) -> Any:
+        transformed = transformation(*options, **named)
+
+        @functools.wraps(transformed)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            watcher = _watcher() if internals.is_intercepting() else None
+            if watcher is None or watcher.in_call:
+                return transformed(*args, **kwargs)
+            return watcher.call(transformed, args, kwargs, f"{name}({_name_of(transformed)})", own=False)
+
+        return call
+
+    return transform
+
+
+def _noticing_compiled_calls() -> Callable[..., Any]:
+    original = jax.stages.Compiled.__call__
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        watcher = _watcher() if internals.is_intercepting() else None
+        if watcher is None:
+            return original(self, *args, **kwargs)
+        return watcher.call_unseen(functools.partial(original, self), args, kwargs)
+
+    return call

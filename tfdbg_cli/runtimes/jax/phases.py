@@ -1,0 +1,78 @@
+"""Tells derivatives and weight updates from the forward pass, which a jaxpr marks only in part."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
+from tfdbg_cli.trace.model import Node, Phase
+
+
+@dataclass(frozen=True, slots=True)
+class Flow:
+    """Data passing through a node, or with no node, from a loop's body to its next iteration or its result."""
+
+    reads: Sequence[Hashable]
+    writes: Sequence[Hashable]
+    node: Node | None = None
+    differentiated: bool = False  # it ran under grad
+
+
+def settle_phases(flows: Sequence[Flow], results: Collection[Hashable]) -> None:
+    """Given nodes of which only the transposed ones are marked as backward."""
+    nodes = [flow.node for flow in flows if flow.node]
+    if any(node.phase is Phase.BACKWARD for node in nodes):
+        _mark_derivatives(flows, results)
+        _mark_updates(flows)
+        _link_backward_nodes(nodes)
+
+
+def _mark_derivatives(flows: Sequence[Flow], results: Collection[Hashable]) -> None:
+    """JAX works out local derivatives, such as 0.5 / sqrt(x), during the forward pass.
+
+    They are the nodes that lead only into the backward pass: a true forward node also leads to the function's value.
+    """
+    forward = [flow for flow in flows if not (flow.node and flow.node.phase is Phase.BACKWARD)]
+    read = {value for flow in flows for value in flow.reads}
+    dead_ends = [value for flow in forward if read.isdisjoint(flow.writes) for value in flow.writes]
+    primal = _reachable([*results, *dead_ends], ((flow.writes, flow.reads) for flow in forward))
+    for flow in forward:
+        if flow.node and flow.differentiated and flow.writes and primal.isdisjoint(flow.writes):
+            flow.node.phase = Phase.BACKWARD
+
+
+def _mark_updates(flows: Sequence[Flow]) -> None:
+    """What is computed from a gradient, outside any differentiation, is the optimizer's work."""
+    gradients = [value for flow in flows if flow.node and flow.node.phase is Phase.BACKWARD for value in flow.writes]
+    plain = [flow for flow in flows if flow.node and not flow.differentiated]
+    updated = _reachable(gradients, ((flow.reads, flow.writes) for flow in plain))
+    for flow in plain:
+        if flow.node and flow.node.phase is Phase.FORWARD and not updated.isdisjoint(flow.reads):
+            flow.node.phase = Phase.OPTIMIZER
+
+
+def _link_backward_nodes(nodes: Sequence[Node]) -> None:
+    """A derivative carries the stack of its forward op, which is thus known wherever one op alone has that stack."""
+    forward: dict[object, list[Node]] = {}
+    for node in nodes:
+        if node.phase is Phase.FORWARD and node.meaning not in MOVING_MEANINGS and node.meaning is not Meaning.CAST:
+            forward.setdefault(node.stack, []).append(node)
+    for node in nodes:
+        if node.phase is Phase.BACKWARD and len(candidates := forward.get(node.stack, [])) == 1:
+            node.forward = candidates[0]
+
+
+def _reachable(
+    starts: Iterable[Hashable], edges: Iterable[tuple[Sequence[Hashable], Sequence[Hashable]]]
+) -> set[Hashable]:
+    following: defaultdict[Hashable, list[Hashable]] = defaultdict(list)
+    for sources, targets in edges:
+        for source in sources:
+            following[source] += targets
+    reached = set(starts)
+    pending = list(reached)
+    while pending:
+        new = set(following[pending.pop()]) - reached
+        reached |= new
+        pending += new
+    return reached

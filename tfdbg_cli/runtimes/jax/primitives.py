@@ -1,0 +1,150 @@
+"""What JAX's primitives mean, cost and compute."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from tfdbg_cli.runtimes.jax.arrays import is_key, to_operand, to_value
+from tfdbg_cli.runtimes.jax.internals import intercepting
+from tfdbg_cli.trace.meaning import Meaning, meanings_by_op
+from tfdbg_cli.trace.model import Compute
+from tfdbg_cli.trace.values import Value
+
+# Random numbers are a function of their key, so no primitive is Meaning.RANDOM.
+_MEANINGS = meanings_by_op(
+    {
+        Meaning.ADD: "add add_any",
+        Meaning.SUBTRACT: "sub",
+        Meaning.MULTIPLY: "mul",
+        Meaning.DIVIDE: "div rem",
+        Meaning.POWER: "pow integer_pow square",
+        Meaning.SQRT: "sqrt",
+        Meaning.RSQRT: "rsqrt",
+        Meaning.LOG: "log",
+        Meaning.LOG1P: "log1p",
+        Meaning.EXP: "exp exp2 expm1 sinh cosh",
+        Meaning.UNIT_DOMAIN: "asin acos atanh erf_inv",
+        Meaning.SQUASH: "logistic tanh erf erfc",
+        Meaning.CAST: "convert_element_type reduce_precision",
+        Meaning.SELECT: "select_n",
+        Meaning.ELEMENTWISE: "neg abs sign max min clamp floor ceil round sin cos tan atan atan2 asinh acosh cbrt "
+        "lgamma digamma polygamma igamma igammac zeta regularized_incomplete_beta bessel_i0e bessel_i1e nextafter "
+        "eq ne lt le gt ge and or xor not is_finite real imag conj complex "
+        "shift_left shift_right_logical shift_right_arithmetic",
+        Meaning.REDUCE: "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin",
+        Meaning.MATMUL: "dot_general",
+        Meaning.CONVOLUTION: "conv_general_dilated",
+        Meaning.RESHAPE: "reshape squeeze copy stop_gradient name stage device_put sharding_constraint",
+        Meaning.TRANSPOSE: "transpose rev",
+        Meaning.MOVE: "broadcast_in_dim slice dynamic_slice dynamic_update_slice gather scatter concatenate pad "
+        "split stack unstack tile",
+        Meaning.CONSTANT: "iota",
+        Meaning.UNINITIALISED: "empty empty2",
+        Meaning.CONTROL: "scan while cond",
+    }
+)
+_LONGEST_ATTRIBUTE = 200
+
+
+def meaning_of(eqn: Any) -> Meaning:
+    op = eqn.primitive.name
+    if op == "dot_general" and not _is_numpy_matmul(eqn):
+        return Meaning.OTHER
+    if op == "select_n" and len(eqn.invars) != 3:
+        return Meaning.ELEMENTWISE
+    if op == "reshape" and eqn.params["dimensions"] is not None:
+        return Meaning.TRANSPOSE
+    if op == "broadcast_in_dim" and eqn.invars[0].aval.size == eqn.outvars[0].aval.size:
+        return Meaning.RESHAPE
+    if op == "device_put" and len(eqn.invars) > 1:
+        return Meaning.MOVE
+    return _MEANINGS.get(op, Meaning.OTHER)
+
+
+def _is_numpy_matmul(eqn: Any) -> bool:
+    (left_sums, right_sums), (left_batch, right_batch) = eqn.params["dimension_numbers"]
+    left, right = (var.aval.ndim for var in eqn.invars[:2])
+    batch = tuple(range(right - 2))
+    return (
+        (tuple(left_sums), tuple(right_sums)) == ((left - 1,), (max(right - 2, 0),))
+        and tuple(left_batch) == tuple(right_batch) == batch
+        and (left == right or not batch)
+    )
+
+
+def axes_of(eqn: Any) -> tuple[int, ...] | None:
+    return tuple(map(int, eqn.params["axes"])) if _MEANINGS.get(eqn.primitive.name) is Meaning.REDUCE else None
+
+
+def exponent_of(eqn: Any) -> Value | None:
+    """A power's exponent, where it is no input of the primitive: it is listed after the inputs all the same."""
+    exponent = {"square": 2, "integer_pow": eqn.params.get("y")}.get(eqn.primitive.name)
+    return None if exponent is None else np.asarray(exponent, np.int32)
+
+
+def reorder(eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    """From the primitive's order of inputs to its Meaning's, or back: select_n takes the false case first."""
+    if eqn.primitive.name == "select_n" and len(inputs) == 3:
+        return inputs[0], inputs[2], inputs[1]
+    return inputs
+
+
+def attributes_of(eqn: Any) -> Mapping[str, Any]:
+    return {
+        name: value if isinstance(value, bool | int | float | str) else str(value)[:_LONGEST_ATTRIBUTE]
+        for name, value in eqn.params.items()
+        if not (value is None or name == "branches" or callable(value) or isinstance(value, Jaxpr | ClosedJaxpr))
+    }
+
+
+def flops_of(eqn: Any) -> int | None:
+    """For the primitives whose cost does not follow from their Meaning and shapes alone."""
+    if eqn.primitive.name == "dot_general":
+        (summed, _), _ = eqn.params["dimension_numbers"]
+        return int(2 * eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[axis] for axis in summed))
+    if eqn.primitive.name == "conv_general_dilated":
+        kernel = eqn.invars[1].aval
+        channels = kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+        return int(2 * eqn.outvars[0].aval.size * kernel.size // max(channels, 1))
+    return None
+
+
+def bind(eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Apply an equation to values, or to tracers of them, listed in its Meaning's order."""
+    operands = [to_operand(value, var.aval) for value, var in zip(reorder(eqn, inputs), eqn.invars, strict=False)]
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@dataclass(frozen=True, slots=True)
+class Application:
+    """An equation as a Compute."""
+
+    eqn: Any
+
+    def __call__(self, inputs: Sequence[Value]) -> Sequence[Value]:
+        with intercepting(False):
+            results = zip(bind(self.eqn, inputs), self.eqn.outvars, strict=True)
+            return [to_value(array, var.aval) for array, var in results]
+
+
+def view_of(eqn: Any) -> Compute | None:
+    """The primitive as a numpy view, which needs neither compiling nor memory."""
+    op, params = eqn.primitive.name, eqn.params
+    if len(eqn.invars) != 1 or len(eqn.outvars) != 1 or is_key(eqn.invars[0].aval.dtype):
+        return None
+    shape = eqn.outvars[0].aval.shape
+    if op == "transpose":
+        return lambda inputs: [inputs[0].transpose(params["permutation"])]
+    if meaning_of(eqn) is Meaning.RESHAPE:
+        return lambda inputs: [inputs[0].reshape(shape)]
+    if op == "broadcast_in_dim":
+        sizes = dict(zip(params["broadcast_dimensions"], eqn.invars[0].aval.shape, strict=True))
+        aligned = [sizes.get(axis, 1) for axis in range(len(shape))]
+        return lambda inputs: [np.broadcast_to(inputs[0].reshape(aligned), shape)]
+    return None

@@ -1,0 +1,111 @@
+"""Times a function with XLA's profiler, and maps each fused kernel back to its nodes."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, no_effects
+from jax.extend.source_info_util import new_name_stack
+
+from tfdbg_cli.runtimes.jax import internals
+from tfdbg_cli.runtimes.jax.arrays import to_operand
+from tfdbg_cli.runtimes.jax.program import Path, Program, bodies_of, callee_of
+from tfdbg_cli.trace.profile import Profile, Timing
+from tfdbg_cli.trace.values import Value
+
+_METHOD = "XLA's profiler, on one more call of the compiled function"
+_TAG = re.compile(r"tfdbg_node_(\d+)")
+_COMPUTATION = re.compile(r"(?:ENTRY )?%?(\S+) \(.*\{$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?(\S+) = .*? ([a-z][\w-]*)\(")
+_FUSED = re.compile(r"calls=%?([\w.-]+)")
+
+
+class Profiler:
+    """Compiles the same jaxpr with each equation's scope replaced by its node's number, which XLA carries along."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._numbers = {node: number for number, node in enumerate(program.nodes)}
+
+    def profile(self, inputs: Sequence[Value]) -> Profile:
+        avals = self._program.main.jaxpr.in_avals
+        arrays = [to_operand(jax.device_put(value), aval) for value, aval in zip(inputs, avals, strict=True)]
+        jax.block_until_ready(self._compiled(*arrays))
+        session = internals.start_profiler()
+        try:
+            start = time.perf_counter()
+            jax.block_until_ready(self._compiled(*arrays))
+            wall_us = (time.perf_counter() - start) * 1e6
+        finally:
+            data = session.stop_and_get_profile_data()
+        lines = [line for plane in data.planes for line in plane.lines]
+        timings = [timing for thread, line in enumerate(lines) for timing in self._timings(line, thread)]
+        return Profile(wall_us, sorted(timings, key=lambda timing: timing.start_us), _METHOD)
+
+    def _timings(self, line: Any, thread: int) -> Iterator[Timing]:
+        events = sorted(
+            (event.start_ns, -event.duration_ns, event.name) for event in line.events if event.name in self._kernels
+        )
+        own = [-negated for _, negated, _ in events]
+        enclosing: list[tuple[int, float]] = []  # a loop's event spans those of its body
+        for index, (start, negated, _) in enumerate(events):
+            while enclosing and enclosing[-1][1] <= start:
+                enclosing.pop()
+            if enclosing:
+                own[enclosing[-1][0]] += negated
+            enclosing.append((index, start - negated))
+        for (start, _, name), duration in zip(events, own, strict=True):
+            op, nodes = self._kernels[name]
+            yield Timing(name, op, nodes, start / 1e3, max(duration, 0) / 1e3, thread)
+
+    @cached_property
+    def _compiled(self) -> Any:
+        jaxpr = self._tagged(self._program.main.jaxpr, ())
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
+        return jax.jit(jaxpr_as_fun(jaxpr)).lower(*shapes).compile()
+
+    @cached_property
+    def _kernels(self) -> dict[str, tuple[str, tuple[str, ...]]]:
+        """The opcode and the nodes of each instruction. In the text, a computation comes before its callers."""
+        kernels = {}
+        inside: defaultdict[str, set[int]] = defaultdict(set)
+        computation = ""
+        for line in self._compiled.as_text().splitlines():
+            if header := _COMPUTATION.match(line):
+                computation = header[1]
+            elif instruction := _INSTRUCTION.match(line):
+                numbers = set(map(int, _TAG.findall(line)[-1:]))
+                if fused := _FUSED.search(line):
+                    numbers |= inside[fused[1]]
+                inside[computation] |= numbers
+                names = tuple(self._program.nodes[number].name for number in sorted(numbers))
+                kernels[instruction[1]] = instruction[2], names
+        return kernels
+
+    def _tagged(self, jaxpr: Any, path: Path) -> Any:
+        """Without its prints, too."""
+        if isinstance(jaxpr, ClosedJaxpr):
+            return ClosedJaxpr(self._tagged(jaxpr.jaxpr, path), jaxpr.consts)
+        eqns = []
+        for index, eqn in enumerate(jaxpr.eqns):
+            if eqn.outvars:
+                node = self._program.by_path.get((*path, index))
+                tag = new_name_stack(f"tfdbg_node_{self._numbers[node]}" if node else "")
+                params = self._tagged_params(eqn, (*path, index))
+                eqns.append(
+                    eqn.replace(params=params, effects=no_effects, source_info=eqn.source_info.replace(name_stack=tag))
+                )
+        return jaxpr.replace(eqns=eqns, effects=no_effects)
+
+    def _tagged_params(self, eqn: Any, path: Path) -> dict[str, Any]:
+        if eqn.primitive.name == "cond":
+            branches = enumerate(eqn.params["branches"])
+            return {**eqn.params, "branches": tuple(self._tagged(body, (*path, n)) for n, body in branches)}
+        callee = callee_of(eqn)
+        bodies = list(bodies_of(eqn).values()) if callee is None else [callee]
+        tagged = {id(body): self._tagged(body, (*path, number)) for number, body in enumerate(bodies)}
+        return {name: tagged.get(id(value), value) for name, value in eqn.params.items()}
