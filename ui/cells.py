@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from tfdbg_cli.shell.text import RichLine, Span, Style, cell_width, take_cells
 
+_SHORTEST_SQUEEZED = 6
+
 
 @dataclass(frozen=True)
 class Link:
@@ -46,6 +48,16 @@ def window(line: RichLine, left: int, width: int) -> RichLine:
     inside = list(_cut(line, left + more_before, left + width - more_after))
     padding = " " * (width - more_before - more_after - sum(cell_width(span.text) for span in inside))
     return RichLine(more if more_before else "", *inside, padding, more if more_after else "")
+
+
+def squeezed(line: RichLine, width: int) -> RichLine:
+    """A line made to fit by shortening its longest span, so that what stands at its end still shows."""
+    excess = width_of(line) - width
+    if excess <= 0:
+        return line
+    longest = max(line.spans, key=lambda span: len(span.text))
+    shorter = take_cells(longest.text, max(cell_width(longest.text) - excess - 1, _SHORTEST_SQUEEZED)) + "…"
+    return RichLine(*(replace(span, text=shorter) if span is longest else span for span in line.spans))
 
 
 def _cut(line: RichLine, left: int, right: int) -> Iterator[Span]:

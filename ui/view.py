@@ -9,7 +9,7 @@ from tfdbg_cli.shell.history import History
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.pages import Page
 from tfdbg_cli.shell.text import RichLine, Span, Style, cell_width, fit, link
-from tfdbg_cli.ui.cells import Link, links_in, width_of, window, wrapped
+from tfdbg_cli.ui.cells import Link, links_in, squeezed, width_of, window, wrapped
 from tfdbg_cli.ui.editor import Choices, Editor
 from tfdbg_cli.ui.frontend import PROMPT
 
@@ -74,7 +74,9 @@ class View:
             self._focus = None
         menu, focus = self._focused(_MENU, self._menu()), self._focus
         menu_left = max(focus.link.end_cell + 1 - self.columns, 0) if focus and focus.line == _MENU else 0
-        header = [RichLine(" ", self.title), window(menu, menu_left, self.columns)][: self._header_height]
+        header = [RichLine(" ", squeezed(self.title, self.screen.width)), window(menu, menu_left, self.columns)][
+            : self._header_height
+        ]
         footer = self._footer()
         self._body_rows = range(len(header), len(header) + self.screen.height - len(footer))
         body = self._body(len(self._body_rows))

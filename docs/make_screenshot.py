@@ -1,0 +1,62 @@
+"""Run the demo in a pseudo-terminal and draw its `why` screen as screenshot.svg: `python -m docs.make_screenshot`."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+from tests.terminal import Terminal
+
+COLUMNS, ROWS = 100, 19
+CELL_WIDTH, CELL_HEIGHT, MARGIN = 8.4, 19, 12
+PAPER, INK = "#16181d", "#d8dae0"
+BARS = "▁▂▃▄▅▆▇█"
+
+
+def svg_of(screen) -> str:
+    width, height = screen.columns * CELL_WIDTH + 2 * MARGIN, screen.lines * CELL_HEIGHT + 2 * MARGIN
+    font = 'font-family="ui-monospace, Menlo, Consolas, DejaVu Sans Mono, monospace" font-size="14"'
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width:g} {height}" width="{width:g}" {font}>',
+        f'<rect width="100%" height="100%" rx="8" fill="{PAPER}"/>',
+        *(shape for row in range(screen.lines) for shape in shapes_of(screen, row)),
+        box(screen.cursor.x, screen.cursor.y, 1, INK),
+    ]
+    return "\n".join([*parts, "</svg>", ""])
+
+
+def shapes_of(screen, row: int) -> Iterator[str]:
+    cells = [(column, screen.buffer[row][column]) for column in range(screen.columns)]
+    for paper, group in groupby(cells, lambda each: colors_of(each[1])[1]):
+        if paper != PAPER:
+            columns = [column for column, _ in group]
+            yield box(columns[0], row, len(columns), paper)
+    # Words are placed one by one, and bars drawn, so that the picture does not depend on the reader's font.
+    for (look, is_word), group in groupby(
+        cells, lambda each: (each[1]._replace(data=""), each[1].data not in BARS + " ")
+    ):
+        run, ink = list(group), colors_of(look)[0]
+        if is_word:
+            x, y = MARGIN + run[0][0] * CELL_WIDTH, MARGIN + row * CELL_HEIGHT + 14
+            font = ' font-weight="bold"' * look.bold + ' text-decoration="underline"' * look.underscore
+            text = escape("".join(cell.data for _, cell in run))
+            yield f'<text x="{x:g}" y="{y}" fill="{ink}" textLength="{len(run) * CELL_WIDTH:g}"{font}>{text}</text>'
+        for column, cell in run:
+            if cell.data in set(BARS):
+                yield box(column, row, 0.9, ink, top=1 - (BARS.index(cell.data) + 1) / 9)
+
+
+def colors_of(cell) -> tuple[str, str]:
+    ink, paper = INK if cell.fg == "default" else f"#{cell.fg}", PAPER if cell.bg == "default" else f"#{cell.bg}"
+    return (paper, ink) if cell.reverse else (ink, paper)
+
+
+def box(column: int, row: int, cells: float, color: str, top: float = 0) -> str:
+    place = f'x="{MARGIN + column * CELL_WIDTH:g}" y="{MARGIN + (row + top) * CELL_HEIGHT:g}"'
+    return f'<rect {place} width="{cells * CELL_WIDTH:g}" height="{(1 - top) * CELL_HEIGHT:g}" fill="{color}"/>'
+
+
+if __name__ == "__main__":
+    with Terminal(["tfdbg", "-x", "run", "-x", "why"], COLUMNS, ROWS) as terminal:
+        terminal.wait_for_prompt()
+        Path(__file__).with_name("screenshot.svg").write_text(svg_of(terminal.screen), encoding="utf-8")
