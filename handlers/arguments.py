@@ -12,6 +12,7 @@ import numpy as np
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted, did_you_mean, format_index
 from tfdbg_cli.handlers.slices import Index, parse_index, split_slice
+from tfdbg_cli.recording.runs import find_run
 from tfdbg_cli.shell.kinds import Kind
 from tfdbg_cli.trace.model import Node, Tensor
 from tfdbg_cli.trace.run import Run
@@ -70,7 +71,7 @@ class Selection:
 
 def find_tensor(run: Run, text: str) -> Tensor:
     """By its name, its node's name or `node:slot`. The last value, unless `@ITERATION` or `#VERSION` follows."""
-    found = _find_in([run], text, _anyhow_named)
+    found = _find_in(run, text, _anyhow_named)
     if found is None:
         raise _no_tensor(run, text)
     return found.tensor
@@ -78,21 +79,21 @@ def find_tensor(run: Run, text: str) -> Tensor:
 
 def select(debugger: Debugger, text: str) -> Selection:
     """Read `NAME[SLICE]`. A name that itself ends in brackets wins over a slice."""
-    runs = [debugger.run, *reversed(debugger.runs)]
+    run, runs = debugger.run, debugger.runs
     name, inside = split_slice(text)
     outer, item = split_slice(name)
     for lookup in (Run.named, _anyhow_named):  # the first has an index, and the second searches the run
-        if whole := _find_in(runs, text, lookup):
+        if whole := _find_in(run, text, lookup, runs):
             return whole
-        if inside is not None and (sliced := _find_in(runs, name, lookup)):
+        if inside is not None and (sliced := _find_in(run, name, lookup, runs)):
             return replace(sliced, index=parse_index(inside), brackets=f"[{inside}]")
-        if inside is not None and item is not None and (sequence := _find_in(runs, outer, lookup)):
+        if inside is not None and item is not None and (sequence := _find_in(run, outer, lookup, runs)):
             if sequence.tensor.dtype != "sequence":
                 raise BadArguments(f"Give one slice, such as {outer}[{item}, {inside}]; eval takes several.")
             return replace(sequence, index=parse_index(item) + parse_index(inside), brackets=f"[{item}][{inside}]")
-    if text.count("[") != text.count("]") and debugger.run.named(text.partition("[")[0]):
+    if text.count("[") != text.count("]") and run.named(text.partition("[")[0]):
         raise BadArguments(f'The brackets in "{text}" do not match.')
-    raise _no_tensor(debugger.run, name or text)
+    raise _no_tensor(run, name or text)
 
 
 def find_node(run: Run, text: str) -> Node:
@@ -107,7 +108,7 @@ def find_node_or_stored(run: Run, text: str) -> Node | Tensor:
     """A node, or a tensor that no node makes, such as a feed or a weight."""
     if node := _node_named(run, text) or _node_making(run, text):
         return node
-    if found := _find_in([run], text, _anyhow_named):
+    if found := _find_in(run, text, _anyhow_named):
         return found.tensor.producer.node if found.tensor.producer else found.tensor
     if (slot := _SLOT.fullmatch(text)) and (node := _node_named(run, slot["node"])):
         return node
@@ -118,15 +119,19 @@ def find_node_or_stored(run: Run, text: str) -> Node | Tensor:
     raise BadArguments(f'No node "{text}" in run #{run.number}.{near} (list_sorted_nodes shows all {len(names):,})')
 
 
-def _find_in(runs: Sequence[Run], text: str, lookup: Callable[[Run, str], Sequence[Tensor]]) -> Selection | None:
-    """Look in the first run, then in the others if the text says which value it wants."""
-    if found := lookup(runs[0], text):
-        return Selection(runs[0], found[-1])
+def _find_in(
+    shown: Run, text: str, lookup: Callable[[Run, str], Sequence[Tensor]], kept: Sequence[Run] = ()
+) -> Selection | None:
+    """Look in the run that is shown, and in another if the text names one."""
+    if found := lookup(shown, text):
+        return Selection(shown, found[-1])
     place = _PLACE.search(text)
     if not place or not place[0]:
         return None
     iteration = tuple(map(int, place["iteration"].split(","))) if place["iteration"] else None
-    for run in runs if place["run"] or place["rank"] or place["version"] else runs[:1]:
+    asked = int(place["run"] or shown.number), int(place["rank"]) if place["rank"] else shown.rank
+    other = find_run(kept, *asked) if asked != (shown.number, shown.rank) else None
+    for run in (other, shown) if other else (shown,):
         for tensor in reversed(lookup(run, text[: place.start()])):
             # An input can outlive the run that made it.
             made = tensor.producer

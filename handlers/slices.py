@@ -17,7 +17,7 @@ def split_slice(text: str) -> tuple[str, str | None]:
         for position in reversed(range(len(text))):
             depth += (text[position] == "]") - (text[position] == "[")
             if depth == 0:
-                return text[:position].rstrip(), text[position + 1 : -1]
+                return text[:position], text[position + 1 : -1]
     return text, None
 
 

@@ -31,7 +31,12 @@ def test_the_heat_map_reads_without_colour():
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=100)
-@given(npst.arrays(npst.floating_dtypes("=") | npst.integer_dtypes("="), npst.array_shapes(min_dims=0, max_side=40)))
+@given(
+    npst.arrays(
+        npst.floating_dtypes(endianness="=") | npst.integer_dtypes(endianness="="),
+        npst.array_shapes(min_dims=0, max_side=40),
+    )
+)
 def test_any_numbers_can_be_plotted_within_the_screen(value):
     viewer = Viewer(run_of(x=value))
     assert max(map(cell_width, viewer.text("plot x").split("\n"))) <= FULL_SCREEN.width

@@ -46,7 +46,7 @@ def test_line_begin(path):
     viewer = Viewer(run_from(path), BATCH)
     assert "def forward" not in viewer.text("ps -b 3") and "h.log()" in viewer.text("ps -b 3")
     assert "no line 99" in viewer.error("ps -b 99")
-    assert "Did you mean my model.py?" in viewer.error("ps mymodel.py")
+    assert "Did you mean my model.py" in viewer.error("ps mymodel.py")
 
 
 def test_source_comes_from_the_recording_or_the_model_when_the_file_is_gone_or_changed(path):
