@@ -16,6 +16,8 @@ from tfdbg_cli.trace.values import Value
 class OnnxCall(GraphCall[Sequence[Any]]):
     """`invoke` makes the program's own call, which returns one item for each of `names`."""
 
+    is_plain = True  # false if another session could not stand in for `invoke`
+
     def __init__(self, host: Host, names: Sequence[str], feed: Feed, invoke: Invoke) -> None:
         self.host = host
         self.runtime = host.runtime
@@ -39,15 +41,19 @@ class OnnxCall(GraphCall[Sequence[Any]]):
         return self._invoke()
 
     def run_strictly(self) -> tuple[Sequence[Any], bool]:
+        if not self.is_plain:
+            return super().run_strictly()
         return self.host.run_strictly(self._names, self._feed, self._invoke)
 
     def outputs(self, result: Sequence[Any]) -> Mapping[str, Value]:
         return {name: self.host.to_value(name, data) for name, data in zip(self._names, result, strict=True)}
 
     def trace(self, tracer: Tracer) -> Mapping[str, Tensor]:
+        from tfdbg_cli.runtimes.onnx.interpreter import Interpreter
+
         # No node is to blame for a call that the runtime refuses.
         self.host.check_feed(self._values)
-        outputs = self.host.engine.trace(tracer)
+        outputs = Interpreter(self.host.engine, tracer, self._number).run()
         for name in self._names:
             if name not in outputs:
                 raise BadInput(f'The model has no output "{name}".{did_you_mean(name, outputs)}')

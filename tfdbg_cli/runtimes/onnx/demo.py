@@ -1,11 +1,13 @@
 """The model that plain `tfdbg` opens: a transformer block whose feed-forward layer outgrows float16."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from tfdbg_cli.runtimes.onnx.files import OpenedModel, open_host
+from tfdbg_cli.runtimes.onnx.files import OpenedModel, has_onnxruntime, load_evaluator, open_on_onnxruntime
+from tfdbg_cli.runtimes.onnx.host import ReferenceHost
 from tfdbg_cli.runtimes.onnx.model import Model
 from tfdbg_cli.runtimes.onnx.source import ModelSource
 
@@ -13,7 +15,11 @@ _TOKENS, _WIDTH, _HIDDEN, _VOCABULARY = 6, 8, 32, 16
 
 
 def open_demo() -> OpenedModel:
-    host = open_host(Model(ModelSource(build_demo().SerializeToString())))
+    source = ModelSource(build_demo().SerializeToString())
+    if has_onnxruntime():
+        host = open_on_onnxruntime(source, optimize=True)
+    else:
+        host = ReferenceHost(cache(lambda: load_evaluator(Model(source))), source)
     feed = {"tokens": np.array([[3, 1, 4, 15, 9, 2]], np.int64)}
     return OpenedModel(host, feed, ["This is the demo: a small transformer that returns NaN. Type run to find why."])
 

@@ -1,14 +1,14 @@
-"""Everything that watching a model needs. Importing this loads the onnx package, which an unwatched run never does."""
+"""What watching a model needs. Importing this loads the onnx package, which an unwatched run never does."""
 
 from collections.abc import Mapping, Sequence
 
-from tfdbg_cli.runtimes.onnx.interpreter import Interpreter
+from onnx import TensorProto
+
 from tfdbg_cli.runtimes.onnx.kernels import Kernels, Loader
 from tfdbg_cli.runtimes.onnx.model import Model
-from tfdbg_cli.runtimes.onnx.program import Program
+from tfdbg_cli.runtimes.onnx.program import Program, Step
 from tfdbg_cli.runtimes.onnx.signature import inputs_of
-from tfdbg_cli.runtimes.tracer import Tracer
-from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.runtimes.onnx.widening import Widening
 
 
 class Engine:
@@ -17,6 +17,9 @@ class Engine:
         self.inputs = inputs_of(model.proto)
         self.program = Program(model)
         self.kernels = Kernels(self.program, loaders)
+        self.widened: Mapping[Step, Widening] = {}
 
-    def trace(self, tracer: Tracer) -> Mapping[str, Tensor]:
-        return Interpreter(self.program, self.kernels, tracer).run()
+    def uses_float16(self) -> bool:
+        dtypes = [each.dtype for each in (*self.inputs.values(), *self.program.weights.values())]
+        casts = [node.attributes.get("to") for node in self.program.nodes if node.op == "Cast"]
+        return "float16" in dtypes or TensorProto.FLOAT16 in casts

@@ -1,10 +1,8 @@
 """Opens a model file, with feeds from files or made up, as the command line names them."""
 
-from __future__ import annotations
-
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,12 +12,16 @@ from tfdbg_cli.runtimes.driver import drive
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
 from tfdbg_cli.runtimes.onnx.feeds import read_feeds
 from tfdbg_cli.runtimes.onnx.host import Host, ReferenceHost
-from tfdbg_cli.runtimes.onnx.model import Model
+from tfdbg_cli.runtimes.onnx.meanings import is_random
+from tfdbg_cli.runtimes.onnx.model import Model, graphs_in
+from tfdbg_cli.runtimes.onnx.reference import new_evaluator
 from tfdbg_cli.runtimes.onnx.seeded import complete_feed
 from tfdbg_cli.runtimes.onnx.signature import check_feed, inputs_of
 from tfdbg_cli.runtimes.onnx.source import ModelSource
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.values import Value
+
+_MOST_REASON_CHARACTERS = 500
 
 
 @dataclass
@@ -44,31 +46,51 @@ def open_model(
     inputs = inputs_of(model.proto)
     notices: list[str] = []
     given = read_feeds(feeds, inputs, notices)
-    host = open_host(model, optimize, reference)
-    feed = complete_feed(model, given, shapes, notices, lambda: open_host(model, optimize, reference))
+    host = _open_host(model, optimize, reference)
+    # Trial runs would move the generators of the session that is to be watched.
+    draws = any(is_random(node.op_type) for graph in graphs_in(model.proto.graph) for node in graph.node)
+    feed = complete_feed(
+        model, given, shapes, notices, lambda: _open_host(model, optimize, reference) if draws else host
+    )
     check_feed(inputs, feed)
     return OpenedModel(host, feed, notices)
 
 
-def open_host(model: Model, optimize: bool = True, reference: bool = False) -> Host:
-    if reference or not find_spec("onnxruntime"):
-        return ReferenceHost(cache(lambda: _evaluator(model)), model.source)
+def has_onnxruntime() -> bool:
+    return find_spec("onnxruntime") is not None
+
+
+def _open_host(model: Model, optimize: bool, reference: bool) -> Host:
+    if has_onnxruntime() and not reference:
+        return open_on_onnxruntime(model.source, optimize)
+    evaluator = load_evaluator(model)
+    return ReferenceHost(lambda: evaluator, model.source)
+
+
+def open_on_onnxruntime(source: ModelSource, optimize: bool) -> Host:
     from tfdbg_cli.runtimes.onnx.ort import UNOPTIMIZED, OwnSession, new_options
     from tfdbg_cli.runtimes.onnx.ort_host import OrtHost
 
     options = new_options() if optimize else new_options(graph_optimization_level=UNOPTIMIZED)
     try:
-        session = OwnSession(model.source.loadable(), options, ["CPUExecutionProvider"], enable_fallback=0)
+        session = OwnSession(source.loadable(), options, ["CPUExecutionProvider"], enable_fallback=0)
     except Exception as error:
-        reason = " ".join(str(error).split())
-        raise BadInput(f"ONNX Runtime cannot load {model.source.name}: {reason}") from None
-    return OrtHost(session, model.source)
+        raise BadInput(f"ONNX Runtime cannot load {source.name}: {_in_brief(error)}") from None
+    return OrtHost(session, source)
 
 
-def _evaluator(model: Model) -> Any:
-    from onnx.external_data_helper import load_external_data_for_model
-    from onnx.reference import ReferenceEvaluator
-
+def load_evaluator(model: Model) -> Any:
     whole = model.whole()
-    load_external_data_for_model(whole, str(model.source.folder))
-    return ReferenceEvaluator(whole)
+    for graph in graphs_in(whole.graph):
+        model.embed_external(graph.initializer)
+    try:
+        return new_evaluator(whole)
+    except Exception as error:
+        raise BadInput(
+            f"The onnx package's evaluator cannot load {model.source.name}: {_in_brief(error)} "
+            "ONNX Runtime knows more ops: pip install onnxruntime"
+        ) from None
+
+
+def _in_brief(error: Exception) -> str:
+    return textwrap.shorten(str(error), _MOST_REASON_CHARACTERS)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tfdbg_cli.core.errors import BadInput, TfdbgError, Unsupported
 from tfdbg_cli.runtimes.call import GRAPH_CAPABILITIES
 from tfdbg_cli.runtimes.onnx.source import ModelSource
@@ -100,8 +102,6 @@ class ReferenceHost(Host):
         return list(self._evaluator().output_names)
 
     def run_values(self, feed: Mapping[str, Value]) -> Sequence[Any]:
-        import numpy as np
-
         with np.errstate(all="ignore"):
             lists = {name: self.from_value(name, value) for name, value in feed.items()}
             return list(self._evaluator().run(None, lists))
@@ -113,8 +113,8 @@ class ReferenceHost(Host):
 
     def _make_engine(self) -> Engine:
         from tfdbg_cli.runtimes.onnx.engine import Engine
-        from tfdbg_cli.runtimes.onnx.kernels import reference_loader
         from tfdbg_cli.runtimes.onnx.model import Model
+        from tfdbg_cli.runtimes.onnx.reference import reference_loader
 
         if self._source:
             return Engine(Model(self._source), [reference_loader()])

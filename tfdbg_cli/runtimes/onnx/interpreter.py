@@ -1,33 +1,37 @@
 """Runs a program step by step under a tracer, going into branches, loops and functions."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from tfdbg_cli.runtimes.onnx.kernels import Kernels
+from tfdbg_cli.runtimes.onnx.engine import Engine
 from tfdbg_cli.runtimes.onnx.meanings import COUNTED_OPS, count_flops
-from tfdbg_cli.runtimes.onnx.program import CALL, Body, Program, Step
+from tfdbg_cli.runtimes.onnx.program import CALL, Body, Step
+from tfdbg_cli.runtimes.onnx.widening import WideValues
 from tfdbg_cli.runtimes.tracer import Tracer
-from tfdbg_cli.trace.model import Alias, Compute, Iteration, Tensor
+from tfdbg_cli.trace.model import Alias, Iteration, Tensor
 from tfdbg_cli.trace.values import Value, as_value
 
 Piece = tuple[Tensor, Value]  # a body's output, with its value, which the tensor may let go of
 Binding = tuple[Value, Sequence[Alias]]
+# How to make one output of a node that has a body. It is made as the node runs, so that the node is what fails.
+Output = tuple[Callable[[], Value], Sequence[Alias]]
 
 
 class Interpreter:
     """One pass over a program."""
 
-    def __init__(self, program: Program, kernels: Kernels, tracer: Tracer) -> None:
-        self._program = program
-        self._kernels = kernels
+    def __init__(self, engine: Engine, tracer: Tracer, call_number: int) -> None:
+        self._engine = engine
         self._tracer = tracer
+        self._call_number = call_number
+        self._wide = WideValues(tracer)
         self._tensors: dict[str, Tensor] = {}
 
     def run(self) -> Mapping[str, Tensor]:
-        main = self._program.main
+        main = self._engine.program.main
         for name in main.inputs:
             if name not in self._tracer.run.feeds:
                 self._tensors[name] = self._tracer.bind(name, as_value(None))
@@ -42,56 +46,61 @@ class Interpreter:
             inputs = [self._tensor(name) for name in step.node.inputs]
             outputs = self._control(step, inputs, iteration) if step.bodies else self._node(step, inputs, iteration)
             self._tensors.update(zip(step.node.outputs, outputs, strict=True))
-            for name in step.last_reads:
-                if name in self._tensors:
-                    self._tracer.release(self._tensors.pop(name))
+            self._release(step.last_reads)
+
+    def _release(self, names: Iterable[str]) -> None:
+        for name in names:
+            if tensor := self._tensors.pop(name, None):
+                self._tracer.release(tensor)
+                self._wide.forget(tensor)
 
     def _node(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> Sequence[Tensor]:
         node = step.node
         if step.axes_rule:
             with suppress(TypeError, ValueError, IndexError):  # the node itself reports malformed axes
                 node.axes = step.axes_rule([tensor.value() for tensor in inputs])
-        outputs = self._tracer.execute(node, inputs, self._kernels.compute(step), iteration)
+        kernel = self._engine.kernels.compute(step, self._call_number)
+        if widening := self._engine.widened.get(step):
+            outputs = self._wide.execute(step, widening, inputs, kernel, iteration)
+        else:
+            outputs = self._tracer.execute(node, inputs, kernel, iteration)
         if node.op in COUNTED_OPS and outputs and outputs[0].producer:
             values = [tensor.value() for tensor in inputs]
             outputs[0].producer.flops = count_flops(node.op, node.attributes, values, outputs[0].value())
         return outputs
 
     def _control(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> Sequence[Tensor]:
+        finish: list[Output] | None
         if CALL in step.bodies:
-            finish = self._handing_on(self._body(step.bodies[CALL], [], iteration))
+            finish = _handing_on(self._body(step.bodies[CALL], [], iteration))
         else:
             walk = {"If": self._if, "Loop": self._loop, "Scan": self._scan, "SequenceMap": self._map}[step.node.op]
             finish = walk(step, inputs, iteration)
         if finish is None:
             # No body ran, or the inputs are malformed: the runtime knows what to return or to raise.
             captured = [self._tensor(name).value() for name in step.captured.values()]
-            whole = self._kernels.compute(step)
+            whole = self._engine.kernels.compute(step, self._call_number)
             return self._tracer.execute(step.node, inputs, lambda values: whole([*values, *captured]), iteration)
         wanted = [True] * len(finish) if CALL in step.bodies else step.proto.output
         kept = list(itertools.compress(finish, wanted))
-        compute: Compute = lambda _: [make() for make, _ in kept]  # noqa: E731
-        return self._tracer.execute(step.node, inputs, compute, iteration, [aliases for _, aliases in kept])
+        aliases = [each for _, each in kept]
+        return self._tracer.execute(step.node, inputs, lambda _: [make() for make, _ in kept], iteration, aliases)
 
     def _body(self, body: Body, bindings: Sequence[Binding], iteration: Iteration) -> list[Piece]:
         for name, (value, aliases) in zip(body.inputs, bindings, strict=True):
             self._tensors[name] = self._tracer.bind(name, value, aliases, iteration)
         self._steps(body, iteration)
         pieces = [(tensor, tensor.value()) for tensor in map(self._tensor, body.outputs)]
-        for name in (*body.inputs, *(name for step in body.steps for name in step.node.outputs)):
-            if name in self._tensors:
-                self._tracer.release(self._tensors.pop(name))
+        self._release((*body.inputs, *(name for step in body.steps for name in step.node.outputs)))
         return pieces
 
-    def _if(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> "_Finish | None":
+    def _if(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> list[Output] | None:
         condition = inputs[0].value()
         if condition.size != 1:
             return None
-        return self._handing_on(
-            self._body(step.bodies["then_branch" if condition.item() else "else_branch"], [], iteration)
-        )
+        return _handing_on(self._body(step.bodies["then_branch" if condition.item() else "else_branch"], [], iteration))
 
-    def _loop(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> "_Finish | None":
+    def _loop(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> list[Output] | None:
         given = iter(inputs)
         limit, condition, *initial = [next(given) if name else None for name in (*step.proto.input, "", "")]
         if any(each and each.value().size != 1 for each in (limit, condition)):
@@ -111,9 +120,9 @@ class Interpreter:
             rows.append(pieces[len(state) :])
         if not rows and len(step.proto.output) > len(state):
             return None
-        return [*self._handing_on(state), *(_stacked(column, 0) for column in zip(*rows, strict=True))]
+        return [*_handing_on(state), *(_stacked(column, 0) for column in zip(*rows, strict=True))]
 
-    def _scan(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> "_Finish | None":
+    def _scan(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> list[Output] | None:
         def setting(name: str, position: int) -> int:
             return int(step.node.attributes[name][position]) if name in step.node.attributes else 0
 
@@ -133,7 +142,7 @@ class Interpreter:
             pieces = self._body(step.bodies["body"], [*map(_whole, state), *slices], (*iteration, count))
             state = pieces[:split]
             rows.append(pieces[split:])
-        return self._handing_on(state) + [
+        return _handing_on(state) + [
             _stacked(
                 column[::-1] if setting("scan_output_directions", position) else column,
                 setting("scan_output_axes", position),
@@ -141,7 +150,7 @@ class Interpreter:
             for position, column in enumerate(zip(*rows, strict=True))
         ]
 
-    def _map(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> "_Finish | None":
+    def _map(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> list[Output] | None:
         lengths = {tensor.shape[0] for tensor in inputs if tensor.dtype == "sequence"}
         if len(lengths) != 1:
             return None
@@ -158,15 +167,6 @@ class Interpreter:
                 column.append(piece)
         return [_listed(column) for column in columns]
 
-    @staticmethod
-    def _handing_on(pieces: Sequence[Piece]) -> "_Finish":
-        return [_same(piece) for piece in pieces]
-
-
-# How to make one output of a node that has a body. It is made as the node runs, so that the node is what fails.
-_Output = tuple[Callable[[], Value], Sequence[Alias]]
-_Finish = list[_Output]
-
 
 def _whole(piece: Piece) -> Binding:
     return piece[1], [Alias(piece[0])]
@@ -177,17 +177,21 @@ def _slice(tensor: Tensor, axis: int, index: int) -> Binding:
     return np.asarray(tensor.value().take(index, axis)), [Alias(tensor, take=take)]
 
 
-def _same(piece: Piece) -> _Output:
+def _handing_on(pieces: Sequence[Piece]) -> list[Output]:
+    return list(map(_same, pieces))
+
+
+def _same(piece: Piece) -> Output:
     return lambda: piece[1], [Alias(piece[0])]
 
 
-def _stacked(pieces: Sequence[Piece], axis: int) -> _Output:
+def _stacked(pieces: Sequence[Piece], axis: int) -> Output:
     before = (None,) * (axis % (pieces[0][1].ndim + 1))
     aliases = [Alias(tensor, put=(*before, index)) for index, (tensor, _) in enumerate(pieces)]
     return lambda: np.stack([value for _, value in pieces], axis), aliases
 
 
-def _listed(pieces: Sequence[Piece]) -> _Output:
+def _listed(pieces: Sequence[Piece]) -> Output:
     return lambda: as_value([value for _, value in pieces]), [Alias(tensor, exact=False) for tensor, _ in pieces]
 
 

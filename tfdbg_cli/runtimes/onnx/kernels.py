@@ -1,12 +1,13 @@
 """Runs one node at a time, through small models that nodes of the same kind share."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
 
 import numpy as np
-import onnx
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
+from tfdbg_cli.runtimes.onnx.draws import Draws, move_to_place
 from tfdbg_cli.runtimes.onnx.model import bodies_of, domain_of
 from tfdbg_cli.runtimes.onnx.program import Program, Step
 from tfdbg_cli.trace.meaning import Meaning
@@ -30,14 +31,18 @@ class Kernels:
         self._loaders = loaders
         self._by_step: dict[Step, Compute] = {}
         self._shared: dict[Hashable, Compute] = {}
+        random = [step for step in program.main.steps if step.node.meaning is Meaning.RANDOM]
+        self._draws = {step: Draws(self._loaded_on_demand(step)) for step in random}
 
-    def compute(self, step: Step) -> Compute:
+    def compute(self, step: Step, call_number: int) -> Compute:
         """Takes the values of the node's inputs, and then those that its bodies capture."""
+        if step in self._draws:
+            return self._draws[step].in_call(call_number)
         if step not in self._by_step:
             self._by_step[step] = self._built_in(step) or self._loaded_on_demand(step)
         return self._by_step[step]
 
-    def model_of(self, step: Step, inputs: Sequence[Value], *, with_shapes: bool = False) -> ModelProto:
+    def _model_of(self, step: Step, inputs: Sequence[Value], *, with_shapes: bool = False) -> ModelProto:
         """A model of one node, whose inputs have these values' types."""
         node = self._anonymous(step)
         names = [*filter(None, node.input), *step.captured]
@@ -46,9 +51,16 @@ class Kernels:
             for position, name in enumerate(names)
         ]
         graph = helper.make_graph([node], "node", infos, [ValueInfoProto(name=name) for name in node.output if name])
+        model = self.model_around(step, graph)
+        if step.node.meaning is Meaning.RANDOM:
+            move_to_place(model, step.place)
+        return model
+
+    def model_around(self, step: Step, graph: GraphProto) -> ModelProto:
+        """A model of this graph, with the operator sets and functions that a step needs."""
         whole = self._program.model.proto
-        nested = bool(bodies_of(node) or step.bodies)
-        domains = list(step.opsets) if nested else dict.fromkeys(["", node.domain])
+        nested = bool(bodies_of(step.proto) or step.bodies)
+        domains = list(step.opsets) if nested else list(dict.fromkeys(["", domain_of(step.proto)]))
         return helper.make_model(
             graph,
             ir_version=max(whole.ir_version, _FIRST_IR_VERSION_WITH_FUNCTIONS),
@@ -90,6 +102,12 @@ class Kernels:
                     by_types[types] = self._kernel(step, inputs, types)
                 return by_types[types](inputs)
             except Exception as error:
+                # Some ops expand to others in a way that depends on their inputs' shapes.
+                for fallback in chain([self._per_shape(step)], () if types in by_types else self._others(step, inputs)):
+                    with suppress(Exception):
+                        outputs = fallback(inputs)
+                        by_types[types] = fallback
+                        return outputs
                 error.args = tuple(_renamed(argument, step.node.name) for argument in error.args)
                 raise
 
@@ -108,31 +126,24 @@ class Kernels:
             self._shared[key] = self._load(step, inputs)
         return self._shared[key]
 
-    def _load(self, step: Step, inputs: Sequence[Value]) -> Compute:
-        first, *others = self._loaders
-        try:
-            return first(self.model_of(step, inputs))
-        except Exception as refusal:
-            # Some ops expand to others in a way that depends on their inputs' shapes.
-            for loader in (self._per_shape(step, first), *others):
-                try:
-                    kernel = loader(self.model_of(step, inputs))
-                    kernel(inputs)
-                except Exception:
-                    continue
-                return kernel
-            raise refusal from None
+    def _load(self, step: Step, inputs: Sequence[Value], *, with_shapes: bool = False) -> Compute:
+        return self._loaders[0](self._model_of(step, inputs, with_shapes=with_shapes))
 
-    def _per_shape(self, step: Step, loader: Loader) -> Loader:
+    def _others(self, step: Step, inputs: Sequence[Value]) -> Iterator[Compute]:
+        for loader in self._loaders[1:]:
+            with suppress(Exception):
+                yield loader(self._model_of(step, inputs))
+
+    def _per_shape(self, step: Step) -> Compute:
         by_shapes: dict[Hashable, Compute] = {}
 
         def compute(inputs: Sequence[Value]) -> Sequence[Value]:
             shapes = tuple(value.shape for value in inputs)
             if shapes not in by_shapes:
-                by_shapes[shapes] = loader(self.model_of(step, inputs, with_shapes=True))
+                by_shapes[shapes] = self._load(step, inputs, with_shapes=True)
             return by_shapes[shapes](inputs)
 
-        return lambda model: compute
+        return compute
 
     def _anonymous(self, step: Step) -> NodeProto:
         node = self._program.model.self_contained(step.proto)
@@ -164,26 +175,6 @@ class Kernels:
 
 def element_type(value: Value) -> int:
     return TensorProto.STRING if value.dtype.kind in "OUST" else int(helper.np_dtype_to_tensor_dtype(value.dtype))
-
-
-def reference_loader(new_ops: Sequence[Any] = ()) -> Loader:
-    """Runs nodes on the evaluator that comes with the onnx package."""
-
-    def load(model: onnx.ModelProto) -> Compute:
-        from onnx.reference import ReferenceEvaluator
-
-        evaluator = ReferenceEvaluator(model, new_ops=list(new_ops))
-        inputs = [(info.name, info.type.HasField("sequence_type")) for info in model.graph.input]
-
-        def compute(values: Sequence[Value]) -> Sequence[Value]:
-            pairs = zip(inputs, values, strict=True)
-            feed = {name: list(value) if is_list else value for (name, is_list), value in pairs}
-            with np.errstate(all="ignore"):
-                return [as_value(output) for output in evaluator.run(None, feed)]
-
-        return compute
-
-    return load
 
 
 def _contents(value: Value) -> Hashable:

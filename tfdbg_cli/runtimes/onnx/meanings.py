@@ -71,7 +71,6 @@ _MICROSOFT = meanings_by_op(
     }
 )
 _BY_DOMAIN = {"": _STANDARD, "com.microsoft": _MICROSOFT}
-_TRANSPOSING = ("transA", "transB", "transBatchA", "transBatchB")
 
 
 def meaning_of(domain: str, op: str, attributes: Attributes, input_count: int) -> Meaning:
@@ -79,9 +78,13 @@ def meaning_of(domain: str, op: str, attributes: Attributes, input_count: int) -
         return Meaning.RANDOM if input_count > 2 else Meaning.ELEMENTWISE  # the third input can turn it on
     if op.startswith("Scatter") and attributes.get("reduction", "none") != "none":
         return Meaning.OTHER
-    if any(attributes.get(flag) for flag in _TRANSPOSING):
+    if attributes.get("transBatchA") or attributes.get("transBatchB"):
         return Meaning.OTHER
     return _BY_DOMAIN.get(domain, {}).get(op, Meaning.OTHER)
+
+
+def is_random(op: str) -> bool:
+    return _STANDARD.get(op) is Meaning.RANDOM
 
 
 def axes_rule(op: str, meaning: Meaning, attributes: Attributes, opset: int) -> AxesRule | None:

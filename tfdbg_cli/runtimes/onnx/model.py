@@ -1,7 +1,7 @@
 """An ONNX model as read from its source: the graph in protobuf, and the weights in numpy."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -70,16 +70,19 @@ class Model:
         graphs = [graph for _, body in bodies_of(copy) for graph in graphs_in(body)]
         nodes = [copy, *(inner for graph in graphs for inner in graph.node)]
         tensors = [attribute.t for each in nodes for attribute in each.attribute if attribute.HasField("t")]
-        for tensor in (*tensors, *(tensor for graph in graphs for tensor in graph.initializer)):
+        self.embed_external([*tensors, *(tensor for graph in graphs for tensor in graph.initializer)])
+        return copy
+
+    def embed_external(self, tensors: Iterable[TensorProto]) -> None:
+        for tensor in tensors:
             if tensor.data_location == TensorProto.EXTERNAL:
                 tensor.CopyFrom(numpy_helper.from_array(self.read(tensor), tensor.name))
-        return copy
 
     def _dense(self, tensor: TensorProto) -> Value:
         if tensor.data_location == TensorProto.EXTERNAL:
             location, offset, length = self._external_span(tensor)
             raw = self.source.data_file(location).read(offset, length)
-        elif tensor.name in self._spans and _is_hollow(tensor):
+        elif tensor.name in self._spans and is_hollow(tensor):
             raw = self.source.read(*self._spans[tensor.name])
         else:
             return numpy_helper.to_array(tensor)
@@ -138,8 +141,8 @@ def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
             yield from graphs_in(body)
 
 
-def _is_hollow(tensor: TensorProto) -> bool:
-    """False for a tensor in a body or an attribute that only shares its name with one of the main graph."""
+def is_hollow(tensor: TensorProto) -> bool:
+    """Whether its data was left in the file. One in a body may only share its name with such a tensor."""
     return all(not field.name.endswith("_data") for field, _ in tensor.ListFields()) and 0 not in tensor.dims
 
 

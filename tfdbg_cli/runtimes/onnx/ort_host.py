@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfdbg_cli.core.errors import BadInput
-from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, Host
+from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, Feed, Host, Invoke
 from tfdbg_cli.runtimes.onnx.ort import DATA_FOLDER_KEY, UNOPTIMIZED, session_like
 from tfdbg_cli.runtimes.onnx.ort_values import from_python, run_values
 from tfdbg_cli.runtimes.onnx.source import ModelSource
+from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.values import Value
 
 if TYPE_CHECKING:
     from tfdbg_cli.runtimes.onnx.engine import Engine
+    from tfdbg_cli.runtimes.onnx.probes import Probes
 
 
 class OrtHost(Host):
@@ -27,6 +29,8 @@ class OrtHost(Host):
         super().__init__()
         self.session = session
         self.source = source or _source_of(session)
+        self._probes: Probes | None = None
+        self._may_probe = True
         self._output_names = [info.name for info in session.get_outputs()]
         infos = (*session.get_inputs(), *session.get_overridable_initializers(), *session.get_outputs())
         self._types: dict[str, str] = {info.name: info.type for info in infos}
@@ -61,18 +65,48 @@ class OrtHost(Host):
             return value.view(np.uint8) if "float8" in declared else value
         return super().from_value(name, value)
 
+    def run_strictly(self, names: Sequence[str], feed: Feed, invoke: Invoke) -> tuple[Sequence[Any], bool]:
+        if self._probes:
+            with suppress(Exception):  # the program's own session raises it again, in its own words
+                return self._probes.run(names, feed)
+        result = invoke()
+        # One replay costs less than making the probes, so they wait for a second call.
+        if self.calls > 1 and self._may_probe:
+            self._may_probe = False
+            with suppress(Exception):  # every call is then replayed, which is slower and finds as much
+                return result, self._start_probing(names, feed, result)
+        return result, True
+
+    def _start_probing(self, names: Sequence[str], feed: Feed, result: Sequence[Any]) -> bool:
+        from tfdbg_cli.runtimes.onnx.probes import Probes
+
+        probes = Probes(self)
+        probed, may_hide_nan = probes.run(names, feed)
+        if all(ours.tobytes() == theirs.tobytes() for ours, theirs in zip(probed, result, strict=True)):
+            self._probes = probes
+        return may_hide_nan
+
+    def profile(self, names: Sequence[str], feed: Mapping[str, Value]) -> Profile:
+        from tfdbg_cli.runtimes.onnx.profiler import profile
+
+        return profile(self, names, feed)
+
     def _make_engine(self) -> Engine:
         from tfdbg_cli.runtimes.onnx.engine import Engine
-        from tfdbg_cli.runtimes.onnx.kernels import reference_loader
         from tfdbg_cli.runtimes.onnx.model import Model
         from tfdbg_cli.runtimes.onnx.ort_kernels import ort_loader
+        from tfdbg_cli.runtimes.onnx.ort_widening import find_widened
+        from tfdbg_cli.runtimes.onnx.reference import reference_loader
 
         model = Model(self.source)
         if [info.name for info in model.proto.graph.output] != self._output_names:
             raise BadInput(
                 f"{self.source.name} is no longer the model that the session loaded. Make the session again."
             )
-        return Engine(model, [ort_loader(self.session), reference_loader()])
+        engine = Engine(model, [ort_loader(self.session), reference_loader()])
+        if engine.uses_float16():
+            engine.widened = find_widened(self, engine.program)
+        return engine
 
 
 def _source_of(session: Any) -> ModelSource:

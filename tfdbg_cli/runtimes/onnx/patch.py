@@ -66,8 +66,11 @@ class _Patches:
         host = self._host(session)
         if host.session != session:  # made before the patch, and since replaced by one without fused kernels
             session = host.session
-        observer = self._attachment.observer
-        return watch(host, observer, fetches, feed, lambda asked: original(session, asked, feed, run_options), **kind)
+
+        def invoke(asked: Any) -> Any:
+            return original(session, asked, feed, run_options)
+
+        return watch(host, self._attachment.observer, fetches, feed, invoke, run_options=run_options, **kind)
 
     def _host(self, session: Any) -> OrtHost:
         if session not in self._hosts:

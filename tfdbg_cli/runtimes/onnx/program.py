@@ -6,6 +6,7 @@ import heapq
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
@@ -34,6 +35,7 @@ class Step:
     bodies: Mapping[str, Body]
     captured: Mapping[str, str]  # what the bodies read from outside, by its name in the protobuf
     axes_rule: AxesRule | None
+    place: int = 0  # in its graph's file order, as ONNX Runtime counts it: without the Constant nodes
     last_reads: list[str] = field(default_factory=list)  # tensors that no later step of its body needs
 
     def reads(self) -> list[str]:
@@ -113,7 +115,11 @@ class Program:
         names = self._node_names.claim(
             [_join(prefix, text(node.name) or f"{text(node.op_type)}_{index}") for index, node in enumerate(nodes)]
         )
-        steps = [self._step(nodes[index], names[index], scope, opsets) for index in self._running_order(nodes)]
+        places = list(accumulate((node.op_type != "Constant" for node in nodes), initial=0))
+        steps = []
+        for index in self._running_order(nodes):
+            steps.append(self._step(nodes[index], names[index], scope, opsets))
+            steps[-1].place = places[index]
         body = Body(inputs, steps, [scope[name] for name in outputs])
         last_reader = {name: step for step in steps for name in (*step.reads(), *step.node.outputs)}
         for name in dict.fromkeys([*inputs, *(name for step in steps for name in step.node.outputs)]):
@@ -140,6 +146,7 @@ class Program:
             inputs += captured.values()
         outputs = [scope[each] for each in proto.output if each]
         node = Node(name, op, meaning, inputs, outputs, attributes, stack=stack_of(proto))
+        node.transposed = bool(attributes.get("transA")), bool(attributes.get("transB"))
         rule = axes_rule(op, meaning, attributes, opsets.get("", 0))
         self.steps[name] = Step(node, proto, opsets, bodies, captured, rule)
         return self.steps[name]

@@ -144,9 +144,7 @@ def _free_size(wanted: Input, declared: Sequence[int | str], axis: int, sizes: _
     if (
         "batch" in label
         or (axis == 0 and (rank > 1 or "length" in name))
-        or (re.search("state|^[hc]0?$", name)
-        and axis == 1 < rank - 1
-        and not label)
+        or (re.search("state|^[hc]0?$", name) and axis == 1 < rank - 1 and not label)
     ):
         return sizes.batch
     if _is_cache(name):

@@ -40,9 +40,6 @@ class _OrtValuesCall(OnnxCall):
 
         return [to_ort_value(outputs[name]) for name in self._names]
 
-    def run_strictly(self) -> tuple[Sequence[Any], bool]:
-        return self.run(), True
-
 
 def watch(
     host: Host,
@@ -53,6 +50,7 @@ def watch(
     *,
     is_callable_runner: bool = False,
     returns_ort_values: bool = False,
+    run_options: Any = None,
 ) -> Any:
     """Make one call, `invoke(output names)`, under an observer."""
     flat = is_flat(fetches)
@@ -67,6 +65,7 @@ def watch(
             warn_unwatched(f"this call's inputs cannot be read ({describe_exception(error)})")
         else:
             call.fetches, call.is_callable_runner = names if flat else fetches, is_callable_runner
+            call.is_plain = run_options is None and not returns_ort_values
             result = drive(call, observer)
     finally:
         _claimed.reset(token)
@@ -106,14 +105,18 @@ class _SessionWrapper(Wrapper):
 
         return runner
 
-    def _watch(self, fetches: Any, feed: Feed, invoke: Callable[[Any], Sequence[Any]], **kind: bool) -> Any:
+    def _watch(self, fetches: Any, feed: Feed, invoke: Callable[[Any], Sequence[Any]], **kind: Any) -> Any:
         return watch(self._host, self._attachment.observer, fetches, feed, invoke, **kind)
 
 
 class InferenceSessionWrapper(_SessionWrapper):
     def run(self, output_names: Any, input_feed: Feed, run_options: Any = None) -> Any:
         """As the session's own, and the output names may also be nested in lists, tuples and dicts."""
-        return self._watch(output_names, input_feed, lambda asked: self._target.run(asked, input_feed, run_options))
+
+        def invoke(asked: Any) -> Any:
+            return self._target.run(asked, input_feed, run_options)
+
+        return self._watch(output_names, input_feed, invoke, run_options=run_options)
 
     def run_with_ort_values(self, output_names: Any, input_dict_ort_values: Feed, run_options: Any = None) -> Any:
         def invoke(asked: Any) -> Any:
