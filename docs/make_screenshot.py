@@ -7,7 +7,7 @@ from xml.sax.saxutils import escape
 
 from tests.terminal import Terminal
 
-COLUMNS, ROWS = 100, 19
+COLUMNS, ROWS = 110, 16
 CELL_WIDTH, CELL_HEIGHT, MARGIN = 8.4, 19, 12
 PAPER, INK = "#16181d", "#d8dae0"
 BARS = "▁▂▃▄▅▆▇█"

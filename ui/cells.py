@@ -53,7 +53,7 @@ def window(line: RichLine, left: int, width: int) -> RichLine:
 def squeezed(line: RichLine, width: int) -> RichLine:
     """A line made to fit by shortening its longest span, so that what stands at its end still shows."""
     excess = width_of(line) - width
-    if excess <= 0:
+    if excess <= 0 or not line.spans:
         return line
     longest = max(line.spans, key=lambda span: len(span.text))
     shorter = take_cells(longest.text, max(cell_width(longest.text) - excess - 1, _SHORTEST_SQUEEZED)) + "…"

@@ -1,6 +1,8 @@
 """The terminal under urwid's raw display: rows go out, keys and clicks come in."""
 
+import fcntl
 import os
+import selectors
 import sys
 from contextlib import ExitStack
 from functools import lru_cache
@@ -29,11 +31,12 @@ class Display:
         self._depth = color_depth()
         with ExitStack() as stack:
             # Streams of our own, since the program's may be redirected, and are about to be captured.
-            terminal = os.dup(sys.stdin.fileno())
+            terminal = _open_terminal()
             reader = stack.enter_context(open(terminal, "rb", buffering=0))
             writer = stack.enter_context(
                 open(terminal, "w", encoding=urwid.util.get_encoding(), errors="replace", closefd=False)
             )
+            self.typed_ahead = _typed_ahead(terminal)
             self.stray = StrayOutput()
             stack.callback(self.stray.release)
             stack.callback(TerminalGuard(terminal, _UNDO, self.stray.release).dismiss)
@@ -88,6 +91,24 @@ class Display:
         except InputClosedError:
             raise EOFError from None
         return [cast(Event, event) for event in events if isinstance(event, str) or urwid.is_mouse_event(event)]
+
+
+def _open_terminal() -> int:
+    descriptor = sys.stdin.fileno()
+    if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR:
+        return os.dup(descriptor)
+    return os.open(os.ttyname(descriptor), os.O_RDWR | os.O_NOCTTY)  # as after `< /dev/tty`
+
+
+def _typed_ahead(terminal: int) -> list[Event]:
+    """The lines entered while a model loaded or ran, which starting the screen would discard."""
+    keys: list[Event] = []
+    with selectors.DefaultSelector() as waiting:
+        waiting.register(terminal, selectors.EVENT_READ)
+        while waiting.select(0) and (line := os.read(terminal, 4096).decode(errors="replace")):
+            if line.strip().isprintable():
+                keys += [*line.strip(), "enter"]
+    return keys
 
 
 @lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from traceback import format_exception
 
 from tfdbg_cli.core.progress import progress_to
 from tfdbg_cli.shell.dispatcher import Shell
@@ -37,6 +38,13 @@ class Frontend(ABC):
         try:
             with _ctrl_c_raises(), progress_to(self.progress):
                 self._converse(shell, opening)
+        except Exception as error:
+            # With no screen there is no way to ask, and the program must not pay for that.
+            self.release()
+            self.failed = True
+            for line in ["The screen failed, so tfdbg is detaching.", *"".join(format_exception(error)).splitlines()]:
+                self.notify(line)
+            shell.execute("detach", Screen(80, 24, color=False))
         except BaseException:
             self.release()
             raise

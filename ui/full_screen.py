@@ -98,6 +98,7 @@ class FullScreen(Frontend):
             from tfdbg_cli.ui.display import Display
 
             self._display = Display()
+            self._events += self._display.typed_ahead
         return self._display
 
     def _wait_for_events(self, display: Display) -> None:

@@ -55,14 +55,14 @@ def look_of(span: Span, depth: int) -> Look:
         return Look(*span.colors) if depth == TRUE_COLOR else Look(_nearest(foreground), _nearest(background))
     if span.style is Style.HIGHLIGHT and depth >= 256:
         return _MARKED
-    # A link is told by its colour; where that is taken or absent, by a line under it.
+    # A link is told by its colour; where that is taken or absent, by a line under it. Whole columns of ops are spared.
     is_link = span.command is not None
     has_link_color = is_link and span.style not in _COLORS and depth > 1
     colors = _LINK_COLORS if has_link_color else _COLORS.get(span.style)
     return Look(
         foreground=colors[0 if depth >= 256 else 1] if colors and depth > 1 else None,
         bold=span.style in _BOLD,
-        underline=is_link and not has_link_color,
+        underline=is_link and not has_link_color and (depth == 1 or span.style is not Style.KEYWORD),
         reverse=span.style in _REVERSED,
     )
 

@@ -14,9 +14,10 @@ from tfdbg_cli.ui.editor import Choices, Editor
 from tfdbg_cli.ui.frontend import PROMPT
 
 _MENU = -1  # the menu's line number, for the focus
-_MARGINS = 2  # a blank column, and the scrollbar
+_MARGINS = 3  # a blank column on each side, and the scrollbar
 _SHORTEST_WITH_MENU = 7
-_MOST_FOOTER_ROWS = 6
+_SHORTEST_WITH_RULE = 30
+_MOST_FOOTER_LINES = 6
 _WHEEL_LINES = 3
 _LINK_SEARCH_LINES = 2000
 _WHEEL_UP, _WHEEL_DOWN = 4, 5
@@ -49,7 +50,7 @@ class View:
 
     @property
     def _header_height(self) -> int:
-        return 2 if self.rows >= _SHORTEST_WITH_MENU else 1
+        return 1 + (self.rows >= _SHORTEST_WITH_MENU) + (self.rows >= _SHORTEST_WITH_RULE)
 
     @property
     def _page(self) -> Page:
@@ -59,7 +60,7 @@ class View:
         """Take in a command's answer: the shell's current page, or else a remark under it."""
         self._focus = None
         if output is not self._page.output:
-            self.remarks += output.lines[:_MOST_FOOTER_ROWS]
+            self.remarks += output.lines[:_MOST_FOOTER_LINES]
         elif self._page.found is not None and self._page.pattern:
             line = self._page.output.lines[self._page.found].text
             if match := self._page.pattern.search(line):
@@ -74,9 +75,11 @@ class View:
             self._focus = None
         menu, focus = self._focused(_MENU, self._menu()), self._focus
         menu_left = max(focus.link.end_cell + 1 - self.columns, 0) if focus and focus.line == _MENU else 0
-        header = [RichLine(" ", squeezed(self.title, self.screen.width)), window(menu, menu_left, self.columns)][
-            : self._header_height
-        ]
+        header = [
+            RichLine(" ", squeezed(self.title, self.columns - 2)),
+            window(menu, menu_left, self.columns),
+            self._rule(),
+        ][: self._header_height]
         footer = self._footer()
         self._body_rows = range(len(header), len(header) + self.screen.height - len(footer))
         body = self._body(len(self._body_rows))
@@ -89,6 +92,9 @@ class View:
         rows = [*self._drawn[:-2], RichLine(" ", activity), RichLine(Span(PROMPT, Style.DIM))]
         rows[-2:-2] = [RichLine()] * (self.rows - len(rows))
         return [window(row, 0, self.columns) for row in rows[-self.rows :]]
+
+    def _rule(self) -> RichLine:
+        return RichLine(Span("─" * self.columns, Style.DIM))
 
     def _menu(self) -> RichLine:
         pages, menu = self.shell.pages, self._page.output.menu or self.shell.menu
@@ -109,7 +115,7 @@ class View:
             line = self._focused(number, page.line(number)) if number < count else RichLine()
             mark = Span("›", Style.WARNING) if number == page.found else " "
             bar = Span("┃") if row in thumb else Span("│" if thumb else " ", Style.DIM)
-            rows.append(RichLine(mark, window(line, page.left, self.screen.width), bar))
+            rows.append(RichLine(mark, window(line, page.left, self.screen.width), " ", bar))
         return rows
 
     def _focused(self, number: int, line: RichLine) -> RichLine:
@@ -120,12 +126,13 @@ class View:
         )
 
     def _footer(self) -> list[RichLine]:
-        room = min(self.screen.height, _MOST_FOOTER_ROWS)
+        width, height = self.screen.width, self.screen.height
         if self.editor.choices:
-            rows = _choice_rows(self.editor.choices, self.screen.width, room)
+            rows = _choice_rows(self.editor.choices, width, min(height, _MOST_FOOTER_LINES))
         else:
-            rows = list(islice((row for line in self.remarks for row in wrapped(line, self.screen.width)), room))
-        rule = [RichLine(Span("─" * self.columns, Style.DIM))] if rows and len(rows) < self.screen.height else []
+            latest = self.remarks[-_MOST_FOOTER_LINES:]
+            rows = list(islice((row for line in latest for row in wrapped(line, width)), height))
+        rule = [self._rule()] if rows and len(rows) < height else []
         return [*rule, *(RichLine(" ", row) for row in rows)]
 
     def _status(self) -> RichLine:
@@ -140,6 +147,8 @@ class View:
             parts += ["Tab completes" if self.editor.text else "Tab picks a link"]
             parts += ["/ finds the next" if page.pattern else "/ searches"]
             parts += [] if self.shell.settings.mouse_mode else ["mouse off"]
+            while len(parts) > 1 and cell_width(" · ".join(parts)) > self.screen.width:
+                parts.pop()
             room = self.screen.width - cell_width(" · ".join(parts)) - 3
             parts[:0] = [fit(page.command, room).rstrip()] if page.command and room >= 8 else []
         return RichLine(Span(" · ".join(parts), Style.DIM))

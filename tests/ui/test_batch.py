@@ -91,6 +91,15 @@ def test_stream_that_cannot_encode_a_name_gets_a_placeholder():
     assert b"showing <?>" in stream.buffer.getvalue()
 
 
+def test_stream_that_fails_detaches_and_says_why(capsys):
+    stream = io.StringIO()
+    stream.close()
+    frontend = open_frontend("batch", ["show a"], stream=stream)
+    stop_twice(frontend)
+    assert frontend.failed
+    assert capsys.readouterr().err.count("tfdbg is detaching") == 1
+
+
 def test_line_mode_without_a_terminal_cuts_long_output(monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.StringIO("count\n"))
     stop_twice(open_frontend("readline"))

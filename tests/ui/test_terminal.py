@@ -22,13 +22,13 @@ def test_full_screen_by_mouse_and_keyboard():
         terminal.type("show my ot\t\r")
         terminal.wait_for("showing <my other input>")
         terminal.enter("count")
-        terminal.wait_for("row 0 at width 78")
+        terminal.wait_for("row 0 at width 77")
         terminal.click_at(10, 10, button=65)
         terminal.wait_for("line 4-")
         terminal.resize(20, 5)
-        terminal.wait_for("at width 18")
+        terminal.wait_for("at width 17")
         terminal.resize(80, 24)
-        terminal.wait_for("at width 78")
+        terminal.wait_for("at width 77")
         terminal.enter("mouse off")
         terminal.wait_until(lambda: not terminal.screen.reports_mouse)
         terminal.enter("chatter")
@@ -50,7 +50,7 @@ def test_ctrl_c_cancels_a_search_in_any_host(host):
         terminal.press("ctrl c")
         terminal.wait_for("Cancelled.")
         terminal.resize(60, 20)
-        terminal.wait_for("at width 58")
+        terminal.wait_for("at width 57")
         terminal.press("ctrl c")
         terminal.wait_for("Type exit")
         terminal.press("ctrl d")
@@ -97,6 +97,13 @@ def test_program_goes_on_after_a_hang_up_with_its_output_redirected(tmp_path, ki
         terminal.wait_for_prompt()
         terminal.hang_up()
         assert output.read() == "the program went on\n"
+
+
+def test_commands_typed_before_the_screen_opens_are_kept():
+    with Terminal(["/bin/sh", "-c", '"$0" -m tests.shell.toy auto < /dev/tty', sys.executable]) as terminal:
+        terminal.type("run\rshow early\r")
+        terminal.wait_for("showing <early>")
+        terminal.wait_for("stop 2")
 
 
 def test_line_mode_completes_recalls_and_cancels():

@@ -110,7 +110,7 @@ def test_long_line_scrolls_sideways(driver):
 def test_resize_lays_the_page_out_again(driver):
     driver.enter("count")
     driver.view.columns = 40
-    assert "row 0 at width 38" in driver.rows[2]
+    assert "row 0 at width 37" in driver.rows[2]
 
 
 def test_candidates_are_shown_and_cycled(driver):

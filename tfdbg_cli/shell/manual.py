@@ -58,7 +58,7 @@ def _explained(flag: Parameter) -> str:
 def _columns(label: RichLine, text: str, indent: int, width: int) -> list[RichLine]:
     """A label with its explanation wrapped beside it, or under it if the label is too wide."""
     indent = indent if width - indent >= 24 else 4
-    rows = textwrap.wrap(text, max(width - indent - 1, 12), break_on_hyphens=False)
+    rows = textwrap.wrap(text, max(width - indent, 12), break_on_hyphens=False)
     beside = rows.pop(0) if rows and len(label) + 2 <= indent else ""
     first = label + " " * (indent - len(label)) + beside if beside else label
     return [first, *(RichLine(" " * indent, row) for row in rows)]

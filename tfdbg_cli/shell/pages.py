@@ -32,9 +32,12 @@ class Page:
     def line(self, number: int) -> RichLine:
         """A line with the matches of the last search marked."""
         line = self.output.lines[number]
+        marks: dict[int, int] = {}  # from end to start, so that a match joins the one that it touches
         for match in self.pattern.finditer(line.text) if self.pattern else ():
             if match[0]:
-                line = line.restyled(*match.span(), lambda span: replace(span, style=Style.HIGHLIGHT, colors=None))
+                marks[match.end()] = marks.pop(match.start(), match.start())
+        for end, start in marks.items():
+            line = line.restyled(start, end, lambda span: replace(span, style=Style.HIGHLIGHT, colors=None))
         return line
 
     def matches(self, pattern: re.Pattern[str], numbers: Iterable[int]) -> Iterator[int]:

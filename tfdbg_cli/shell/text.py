@@ -66,6 +66,10 @@ class MenuItem:
     content: str
     enabled: bool = True
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.content, str):
+            raise TypeError(f"A MenuItem's content is the command to run, not a {type(self.content).__name__}.")
+
 
 class Menu:
     """The row of commands above a screen."""
