@@ -20,7 +20,7 @@ class Edge:
 
 @dataclass(slots=True)
 class Branch:
-    """A line of a tree. `guides` says of each of its nearest ancestors, then of itself, whether a sibling follows."""
+    """A line of a tree. `guides` says of each of its first ancestors, then of itself, whether a sibling follows."""
 
     edge: Edge
     depth: int
@@ -29,7 +29,7 @@ class Branch:
     cut: bool = False  # its branches are past the depth limit
 
 
-MOST_GUIDES = 12
+MOST_GUIDES = 10  # deeper lines are numbered, and indented no further
 
 
 class Dataflow:
@@ -130,7 +130,7 @@ def walk(root: Edge, neighbours: Callable[[Edge], Sequence[Edge]], most_depth: i
             is_first = id(branch.edge) in opened or id(branch.edge) in frontier
             branch.repeated = branch.edge.node is not None and not is_first and most_depth > 1
             yield branch
-        inherited = branch.guides[1 - MOST_GUIDES :]
+        inherited = branch.guides[: MOST_GUIDES - 1]
         pending += [
             Branch(child, branch.depth + 1, (*inherited, position > 0))
             for position, child in enumerate(reversed(children))

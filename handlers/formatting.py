@@ -4,6 +4,7 @@ import math
 import re
 import textwrap
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from pathlib import PurePath
 
 import numpy as np
@@ -21,9 +22,12 @@ from tfdbg_cli.trace.statistics import Statistics
 BARS = "▁▂▃▄▅▆▇█"
 SPARKLINE_WIDTH = 8
 
+_LEAF_WIDTH = 14
+_MOST_SCOPES = 20
 _DTYPE_PREFIX = re.compile(r"^(bf|f|u|i|c)(?:loat|int|nt|omplex)(?=\d)")
 _EXPONENT = re.compile(r"e\+?(-?)0*(?=\d)")
-_WORD = re.compile(r"[^\W\d_]+")
+_WORD = re.compile(r"([^\W\d_]+)")
+_NUMBERED = re.compile(r"(?:^|[.\[]|(?:layer|block)s?_?)\d+\]?$", re.IGNORECASE)
 _MARK_STYLES = {
     Mark.INJECTED: Style.WARNING,
     Mark.STALE: Style.WARNING,
@@ -68,9 +72,10 @@ def type_and_shape(tensor: Tensor) -> str:
 
 def value_range(stats: Statistics | None) -> str:
     """`-188 … 171`, of the finite elements; empty if there are none."""
-    if stats is None or stats.min is None:
+    if stats is None or stats.min is None or stats.max is None:
         return ""
-    return number(stats.min) if stats.min == stats.max else f"{number(stats.min)} … {number(stats.max)}"
+    low, high = (number(end or 0) if abs(end) < 1e9 else number(float(end)) for end in (stats.min, stats.max))
+    return low if stats.min == stats.max else f"{low} … {high}"
 
 
 def sparkline(stats: Statistics | None, width: int = SPARKLINE_WIDTH) -> str:
@@ -118,18 +123,37 @@ def shortened(name: str, width: int | None) -> str:
     name = escape_controls(name)
     if width is None or cell_width(name) <= width:
         return name
-    scopes, slash, leaf = name.removeprefix("/").removesuffix("_output_0").rpartition("/")
-    if not slash:
-        return fit(name, width).rstrip()
-    for letters in (len(scopes), 8, 6, 5, 4, 3, 2, 1):
-        text = _clip_words(scopes, letters) + "/" + _clip_words(leaf, max(letters * 3, 6)) + "…"
-        if cell_width(text) <= width:
-            return text
-    return fit(text, width).rstrip()
+    stem = name.removeprefix("/").removesuffix("_output_0")
+    scopes, separator, leaf = stem.rpartition("/" if "/" in name else ".")
+    if separator and cell_width(stem) >= width:
+        # The scopes' share does not depend on the leaf, so that neighbours are spelt alike.
+        scopes = _fewer_scopes(scopes, separator, width - min(width // 3, _LEAF_WIDTH) - 1)
+        room = width - cell_width(scopes + separator) - 1
+        stem = scopes + separator + (_clipped(leaf, room, 2) or fit(leaf, room).rstrip())
+    return stem + "…" if cell_width(stem) < width else fit(name, width).rstrip()
 
 
-def _clip_words(text: str, letters: int) -> str:
-    return _WORD.sub(lambda word: word[0][:letters], text)
+def _fewer_scopes(path: str, separator: str, width: int) -> str:
+    """If short words are not enough, outer scopes are left out, those that number a layer last."""
+    scopes = path.split(separator)[-_MOST_SCOPES:]
+    clipped = _clipped(path, width, 2)
+    for position in sorted(range(len(scopes) - 1), key=lambda at: bool(_NUMBERED.search(scopes[at]))):
+        if clipped:
+            break
+        scopes[position] = ""
+        kept = (separator.join(run) if named else "…" for named, run in groupby(scopes, key=bool))
+        clipped = _clipped("".join(kept), width, 3)
+    return clipped or fit(scopes[-1], width).rstrip()
+
+
+def _clipped(text: str, width: int, fewest_letters: int) -> str | None:
+    """With every word cut to the most letters that let the whole fit."""
+    words = _WORD.split(text)  # every other one is made of letters
+    spare = width - cell_width("".join(words[::2]))
+    for letters in (len(text), *range(12, fewest_letters - 1, -1)):
+        if cell_width("".join([word[:letters] for word in words[1::2]])) <= spare:
+            return "".join(word[:letters] if position % 2 else word for position, word in enumerate(words))
+    return None
 
 
 def iteration_label(iteration: Iteration) -> str:

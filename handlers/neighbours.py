@@ -24,7 +24,7 @@ from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import LazyLines, RichLine, Span, Style, cell_width, chain_lines, link
 from tfdbg_cli.shell.tokens import quote
-from tfdbg_cli.trace.model import Role
+from tfdbg_cli.trace.model import Mark, Role
 
 Control = Annotated[bool, Flag("-c", help="Also follow control flow, between a loop or branch and its body.")]
 Depth = Annotated[int | None, Flag("-d", help="How many nodes away to go; it implies -r.")]
@@ -113,7 +113,7 @@ def _line(branch: Branch, verb: str, ops: bool, screen: Screen) -> RichLine:
         facts += [
             link(type_and_shape(tensor), f"pt {tensor_reference(tensor)}", Style.DIM),
             health(tensor),
-            marks(tensor),
+            "" if tensor.marks is Mark.RECOMPUTED else marks(tensor),  # no value is shown
         ]
         facts.append(dim(tensor.role) if not edge.node and tensor.role is not Role.COMPUTED else "")
     if branch.repeated:

@@ -65,8 +65,8 @@ def node_info(
     )
     lines = [*_heading(run, node, executions, screen), RichLine(), *_operands(inputs, outputs, screen), RichLine()]
     makers = list(dict.fromkeys(edge.node for edge in inputs if edge.node))
-    lines += _related("after", _node_links(makers, screen), screen)
-    lines += _related("before", _node_links(readers, screen), screen)
+    lines += _related("reads from", _node_links(makers, screen), screen)
+    lines += _related("read by", _node_links(readers, screen), screen)
     lines += _differentiation(run, node, last.outputs if last else (), screen)
     sections: list[Sequence[RichLine]] = [lines]
     if attributes:

@@ -285,14 +285,14 @@ def _folded(tensors: list[Tensor], fold: Fold, query: _Query, screen: Screen) ->
     def bad(scope: str) -> Span:
         count = _nonfinite_count(groups[scope])
         only_bad = query.command(group=scope, tensor_filter="has_inf_or_nan")
-        return link(f"{count:,} with NaN or Inf" if count else "", only_bad, Style.ERROR)
+        return link(f"{count:,}", only_bad, Style.ERROR) if count else dim("0")
 
     columns: list[Column[str]] = [
         Column("scope", name, least=20, narrow=name),
         Column("tensors", lambda scope: f"{len(groups[scope]):,}", right=True),
         Column("size", lambda scope: byte_size(sum(map(_bytes, groups[scope]))), right=True, optional=True),
         Column("range", overall_range, optional=True),
-        Column("health", bad, least=8),
+        Column("NaN or Inf", bad, right=True),
     ]
     return table(list(groups), columns, screen)
 

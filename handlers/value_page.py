@@ -250,7 +250,7 @@ def _summary_lines(counts: dict[str, int], stats: Statistics, screen: Screen) ->
     moments = {"min": stats.min, "max": stats.max, "mean": stats.mean, "std": stats.std}
     figures = [RichLine(dim(f"{name} "), number(figure, 7)) for name, figure in moments.items() if figure is not None]
     title = RichLine(Span("Numeric summary", Style.BOLD), dim("  min, max, mean and std cover the finite elements"))
-    return [title, *flowed(tallies, screen, indent=2, gap="   "), *flowed(figures, screen, indent=2, gap="   ")]
+    return [title, *flowed(tallies, screen, indent=2), *flowed(figures, screen, indent=2)]
 
 
 def _save(value: Value, path: Path) -> str:
