@@ -100,8 +100,9 @@ def test_every_dtype_reads_as_tensorflow_gave_it(tf, tmp_path):
     fetches = [tf.cast(tf.constant([[0.0, 1, 2]]), dtype, name=dtype) for dtype in dtypes]
     fetches += [tf.identity([b"a", b"\xff\x00"], name="words"), tf.identity(tf.zeros([0, 2]), name="nothing")]
     expected = dump(tf, session_of(tf), tmp_path, fetches)
-    for result, value in zip(open_recording(str(tmp_path)).first_shown.results, expected, strict=True):
-        assert_array_equal(result.value(), value, strict=True)
+    run = open_recording(str(tmp_path)).first_shown
+    for fetch, value in zip(fetches, expected, strict=True):
+        assert_array_equal(run.named(fetch.name)[0].value(), value, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_our_debug_ops_give_what_tensorflows_do(tf, tmp_path, op):
     value = np.float32([[np.nan, -np.inf, -2, -0.5], [0, 1, 3, np.inf]])
     x = tf.placeholder(tf.float32, name="x")
     dump(tf, session_of(tf), tmp_path, tf.add(x, 0.0, name="y"), {x: value}, debug_ops=[op])
-    (path,) = tmp_path.rglob("y_0_*")
+    (path,) = tmp_path.glob("*/y_0_*")
     assert_allclose(
         parse_debug_op(op).apply(value), read_dumped_value(open_folder(path.parent), path.name), strict=True
     )

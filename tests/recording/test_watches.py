@@ -71,7 +71,7 @@ def test_debug_ops_reach_their_url_and_leave_the_result_alone(tmp_path):
     summary = second.named("root_out:DebugNumericSummary")[0].value()
     assert_allclose(summary, [1, 4, 1, 0, 0, 0, 2, 1, 2, 6, 4, 4, 1, 1, 4])
     assert first.named("flip_out")[0].value_or_none() is None
-    assert finding_in(tmp_path / "a")["origin"]["node"] == "root"
+    assert finding_in(tmp_path / "a")["origin"]["run"] == 2
 
 
 def test_each_url_gets_only_its_own_watches(tmp_path):

@@ -13,15 +13,21 @@ from tfdbg_cli.trace.values import is_inexact
 _FEWEST_HIDDEN_BY_STATISTICS = 5
 _FIGURES: Final = ("min", "max", "mean", "std")
 _EXCEPTION_CLASS = re.compile(r"[A-Za-z_]\w*(?=: )")
+_LITERAL = "constant"
 _WITHHELD = "(message withheld)"
 
 
 def withhold_values(head: pb.RunHead, body: pb.RunBody) -> None:
     _withhold_messages(head, body)
+    # A literal may be named by its value.
+    literals = {tensor.name for tensor in body.tensors if tensor.role == "constant" and not tensor.producer_id}
     for node in body.nodes:
         node.ClearField("attributes_json")  # scalar operands and constants
+        node.inputs[:] = [_LITERAL if name in literals else name for name in node.inputs]
     results = set(body.result_ids)
     for number, tensor in enumerate(body.tensors, 1):
+        if tensor.name in literals:
+            tensor.name = _LITERAL
         if tensor.HasField("statistics"):
             is_loss = number in results and tensor.statistics.size == 1 and tensor.role == "computed"
             _blur(tensor.statistics, tensor.dtype, is_loss)

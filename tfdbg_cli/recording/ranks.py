@@ -18,7 +18,7 @@ _MOST_SENDERS = 8
 
 def link_collectives(parts: Sequence[Part], part: Part, head: pb.RunHead, run: Run) -> None:
     """Only bad elements are traced across ranks, so only a tensor that holds some is linked."""
-    if len(parts) < 2:
+    if part.header.world_size < 2:
         return
     for collective in head.collectives:
         execution = by_id(run.executions, collective.execution_id)
@@ -30,7 +30,8 @@ def link_collectives(parts: Sequence[Part], part: Part, head: pb.RunHead, run: R
 def _senders(parts: Sequence[Part], own: Part, run: Run, collective: pb.Collective, received: Tensor) -> list[Alias]:
     """None if every rank sent finite numbers: then the collective itself overflowed."""
     senders: list[tuple[bool, int, Part, RunFile, int]] = []
-    missing = []
+    absent = set(range(min(own.header.world_size, len(parts) + _MOST_SENDERS))) - {part.rank for part in parts}
+    missing = [str(rank) for rank in sorted(absent)]
     for part in parts:
         try:
             found = _find(part, collective, run.number)
@@ -41,7 +42,8 @@ def _senders(parts: Sequence[Part], own: Part, run: Run, collective: pb.Collecti
         elif found[1].sent_nonfinite:
             senders.append((part is not own, _first_fault(part), part, found[0], found[1].execution_id))
     if missing and not senders and not collective.group:
-        run.notice(f"{received.name} may have come from a rank that did not record it: {', '.join(missing[:8])}.")
+        name = f"what rank {' or '.join(missing[:_MOST_SENDERS])} sent (not recorded)"
+        return [Alias(Tensor(name, received.dtype, received.shape, finite=False), exact=False)]
     senders.sort(key=lambda sender: (sender[1], sender[0]))
     return [
         alias

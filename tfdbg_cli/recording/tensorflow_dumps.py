@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
+from operator import itemgetter
 from typing import NamedTuple
 
 from tfdbg_cli.core.errors import BadInput, ValueMissing
@@ -31,9 +32,11 @@ _METADATA = re.compile(r"_tfdbg_core_metadata_(?:sessionrun\d+_)?(\d+)(?:-\d+)?"
 _TENSOR = re.compile(r"(.+)_(\d+)_(Debug[A-Za-z0-9]+)_(\d+)(?:-(\d+))?")
 _GRAPH, _DEVICE = "_tfdbg_graph_", "_tfdbg_device_"
 
+_Time = tuple[int, int]  # microseconds, and a count among files of the same one
+
 
 class _Dump(NamedTuple):
-    time: tuple[int, int]
+    time: _Time
     tensor: str
     debug_op: str
     folder: Folder
@@ -113,7 +116,8 @@ class _Builder:
         self._graph = Graph()
         self.run = Run(_RUNTIME, load_graph=lambda: self._graph, number=number, watched=True, finished=True)
         self._metadata = json.loads(read_event(call.folder, call.metadata).log_message.message) if call.metadata else {}
-        self._made: dict[str, list[tuple[tuple[int, int], Tensor]]] = defaultdict(list)
+        self._made: dict[str, list[tuple[_Time, Tensor]]] = defaultdict(list)
+        self._merged: dict[tuple[str, ...], list[tuple[_Time, Tensor]]] = {}
         self._not_dumped: dict[str, Tensor] = {}
         self._dumped = DumpedGraph(self._read_files(call))
         self._add_executions()
@@ -137,7 +141,9 @@ class _Builder:
             if turn == len(made):
                 made.append((dump.time, Tensor(dump.tensor, "unknown", ())))
             self._describe(made[turn][1], dump)
-        return [graph for time, graph in sorted(graphs, key=lambda entry: entry[0]) if time < call.end]
+        # A graph is dumped once, before its first run.
+        end = max((dump.time[0] for dump in dumps), default=call.end)
+        return [graph for time, graph in sorted(graphs, key=itemgetter(0)) if time <= end]
 
     def _describe(self, tensor: Tensor, dump: _Dump) -> None:
         try:
@@ -157,7 +163,7 @@ class _Builder:
 
     def _add_executions(self) -> None:
         run, fed = self.run, {tensor_name(name) for name in self._metadata.get("input_names", ())}
-        turns: dict[tuple[str, int], list[tuple[tuple[int, int], Tensor]]] = defaultdict(list)
+        turns: dict[tuple[str, int], list[tuple[_Time, Tensor]]] = defaultdict(list)
         for name, made in self._made.items():
             node_name = name.rpartition(":")[0]
             node = self._dumped.nodes.get(node_name)
@@ -166,9 +172,12 @@ class _Builder:
             elif node and node.op in ("Variable", "VariableV2"):
                 made[0][1].role, self._graph.weights[name] = Role.WEIGHT, made[0][1]
             elif not (node and node.op == "VarHandleOp") and not node_name.startswith("_"):
-                for turn, (time, tensor) in enumerate(made):
-                    tensor.iteration = (turn,) if len(made) > 1 else ()
-                    turns[node_name, turn].append((time, tensor))
+                # Each time that a Switch runs, it gives only one of its outputs.
+                every = self._in_order([f"{node_name}:0", f"{node_name}:1"]) if node and node.op == "Switch" else made
+                for turn, (time, tensor) in enumerate(every):
+                    if tensor.name == name:
+                        tensor.iteration = (turn,) if len(every) > 1 else ()
+                        turns[node_name, turn].append((time, tensor))
         for (name, turn), made in sorted(turns.items(), key=lambda entry: min(time for time, _ in entry[1])):
             node = self._dumped.nodes.setdefault(name, Node(name, "Unknown"))
             outputs = sorted((tensor for _, tensor in made), key=lambda tensor: int(tensor.name.rpartition(":")[2]))
@@ -183,19 +192,23 @@ class _Builder:
                 "so a fault may have begun earlier than it seems to."
             )
 
-    def _inputs(self, node: Node, turn: int | None, time: tuple[int, int], output: Tensor) -> Sequence[Tensor]:
+    def _inputs(self, node: Node, turn: int | None, time: _Time, output: Tensor) -> Sequence[Tensor]:
         if node.op == "ReadVariableOp":
             held = Tensor(node.inputs[0], output.dtype, output.shape, Role.WEIGHT, stats=output.stats, load=output.load)
             held.finite = output.finite
             return [self._graph.weights.setdefault(held.name, held)]
         if node.op == "Merge":  # passes on whichever input came
-            arrived = [entry for name in node.inputs for entry in self._made.get(name, ()) if entry[0] <= time]
-            return [max(arrived, key=lambda entry: entry[0])[1]] if arrived else []
+            return [tensor for _, tensor in self._in_order(node.inputs)[turn or 0 :][:1]]
         return [self._input(name, turn, time) for name in node.inputs]
 
-    def _input(self, name: str, turn: int | None, time: tuple[int, int]) -> Tensor:
+    def _in_order(self, names: Sequence[str]) -> list[tuple[_Time, Tensor]]:
+        if (key := tuple(names)) not in self._merged:
+            self._merged[key] = sorted((each for name in names for each in self._made.get(name, ())), key=itemgetter(0))
+        return self._merged[key]
+
+    def _input(self, name: str, turn: int | None, time: _Time) -> Tensor:
         if made := self._made.get(name):
-            latest = max(bisect_right(made, time, key=lambda entry: entry[0]) - 1, 0)
+            latest = max(bisect_right(made, time, key=itemgetter(0)) - 1, 0)
             # Iterations overlap, so the latest value may already be a later turn's.
             return made[latest if turn is None else min(turn, latest)][1]
         if (constant := self._dumped.constant(name)) is not None:
