@@ -1,5 +1,6 @@
 """What opens when the program stops: a title, a menu, and the screen that suits the stop."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tfdbg_cli.analysis.origin.elements import Kind, holds
@@ -57,8 +58,8 @@ def _fault(debugger: Debugger) -> Finding | None:
     return finding if finding and finding.is_fault else None
 
 
-def opening(debugger: Debugger, screen: Screen) -> Output:
-    output = _body(debugger, screen)
+def opening(debugger: Debugger, screen: Screen, body: Callable[[Debugger, Screen], Output] | None = None) -> Output:
+    output = (body or _body)(debugger, screen)
     reason = wrapped(debugger.reason or "", screen, style=Style.HIGHLIGHT)
     return replace(output, lines=chain_lines(reason, output.lines), menu=_menu(debugger))
 

@@ -29,7 +29,7 @@ from tfdbg_cli.shell.declare import command
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
-from tfdbg_cli.trace.model import Execution, Phase
+from tfdbg_cli.trace.model import Execution, Phase, Tensor
 from tfdbg_cli.trace.run import Capability, Run
 from tfdbg_cli.trace.values import widened
 
@@ -106,6 +106,7 @@ def _origin(origin: Origin, run: Run, screen: Screen) -> list[RichLine]:
         *wrapped(origin.cause.text, screen, 2, Style.BOLD),
         *flowed(_element(origin), screen, 2, gap=" "),
         *tensor_rows(operands, screen),
+        *flowed([] if tensor else _sizes_given([source for _, source in operands]), screen, 2),
         *flowed(_path(origin.path), screen, 2, gap=" "),
         *wrapped(f"Try: {origin.cause.advice}", screen, 2),
     ]
@@ -147,18 +148,27 @@ def _element(origin: Origin) -> list[str | Span]:
     if index:
         parts += ["the first is", link(where, f"pt {tensor_reference(tensor)}{where}")]
     if value is not None:
-        parts.append(f"{'=' if index else 'The value is'} {widened(np.asarray(value[index]))}")
+        parts.append(f"{'= ' if index else ''}{widened(np.asarray(value[index]))}")
     operands = operands_at(tensor.producer, index) if tensor.producer else []
     if operands and None not in operands and tensor.producer:
         shown = (number(each, 4) if isinstance(each, float) else str(each) for each in operands)
-        parts.append(f"= {tensor.producer.node.op}({', '.join(shown)})")
+        parts.append(f"{'= ' if parts else ''}{tensor.producer.node.op}({', '.join(shown)})")
     return parts
+
+
+def _sizes_given(inputs: Sequence[Tensor]) -> list[str]:
+    """A short list of integers is a shape, axes or indices, and often the very thing that is wrong."""
+    short = [each for each in inputs if "int" in each.dtype and len(each.shape) == 1 and each.shape[0] <= 8]
+    values = ((each.name, each.value_or_none()) for each in short)
+    return [f"{name} = {format_index(value.tolist())}" for name, value in values if value is not None]
 
 
 def _path(path: Sequence[Trail]) -> list[str | Span | RichLine]:
     if len(path) < 2:
         return []
-    steps = [step for step in path[1:] if step.tensor.producer]
+    made = [(step.tensor.producer.node.name, step) for step in path[1:] if step.tensor.producer]
+    # A loop carries a value through the same nodes many times.
+    steps = list({(name, step.kind): step for name, step in made}.values())
     turn = next((step for step in steps if step.kind is not path[0].kind), None)
     parts: list[str | Span | RichLine] = [dim("then")]
     skipped = 0
@@ -193,7 +203,7 @@ def _harmless_part(harmless: Harmless, in_replay: bool) -> RichLine:
     if harmless.deliberate:
         remark = "on purpose"
     elif in_replay:
-        remark = "true float16 would overflow here" if tensor.dtype == "float16" and what != "NaN" else "unconfirmed"
+        remark = "the real run may not have had it"
     else:
         remark = "reaches no result"
     return RichLine(f"{what} {'at' if tensor.producer else 'in'} ", place, dim(f" ({remark})"))

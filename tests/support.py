@@ -10,12 +10,12 @@ from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.trace.control import Level, Plan
 
 
-def debug(target, commands, call, **options):
+def debug(target, commands, call, runtime=None, **options):
     """Wrap the target and make `call(wrapped)`. Returns its result, and the JSON record of each command."""
     stream = io.StringIO()
     session = Session(Options(commands=commands, json=True, stream=stream, **options))
     try:
-        result = call(decorate(target, session.attach()))
+        result = call(decorate(target, session.attach(), runtime))
     finally:
         session.close()
     records = [json.loads(line) for line in stream.getvalue().splitlines()]

@@ -16,6 +16,7 @@ from tfdbg_cli.handlers.catalog import all_commands
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
 from tfdbg_cli.shell.dispatcher import Shell
+from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.ui.choose import open_frontend
@@ -46,6 +47,8 @@ class Session:
         self.options = options
         self.debugger = debugger or Debugger(goal, Watcher(options.debug_options), options.ignore)
         self.debugger.budget = options.budget
+        self.debugger.open_counterpart = _open_counterpart
+        self.first_page: Callable[[Debugger, Screen], Output] | None = None  # replaces the next stop's own
         self.frontend = open_frontend(options.ui, options.commands, options.json, options.stream)
         self.shell = Shell(self.debugger, all_commands())
         self._controller: Controller | None = None
@@ -64,10 +67,10 @@ class Session:
             self._controller.program_ended()
 
     def interact(self) -> None:
-        debugger = self.debugger
+        debugger, page, self.first_page = self.debugger, self.first_page, None
         try:
             self.frontend.interact(
-                self.shell, lambda screen: stops.opening(debugger, screen), lambda: stops.title(debugger)
+                self.shell, lambda screen: stops.opening(debugger, screen, page), lambda: stops.title(debugger)
             )
         except SystemExit:
             if debugger.exiting:
@@ -100,6 +103,12 @@ class Session:
 
     def register_tab_comp_context(self, context_words: Sequence[str], comp_items: Sequence[str]) -> None:
         self.shell.register_tab_comp_context(context_words, comp_items)
+
+
+def _open_counterpart(run: Run, what: str) -> Run:
+    from tfdbg_cli.app.sides import counterpart
+
+    return counterpart(run, what)
 
 
 def _close(frontend: Frontend, watcher: Watcher) -> None:

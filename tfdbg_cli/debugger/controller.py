@@ -146,7 +146,8 @@ class Controller:
         if goal.level is Level.UNWATCHED:
             return Plan()
         stepping = Capability.STEP in run.runtime.capabilities and bool(goal.at_node or debugger.breakpoints)
-        return Plan(goal.level, stepping, self._strict, goal.profile, goal.selects, debugger.budget)
+        level = Level.VALUES if self._same_feed else goal.level  # it will stop at the end of this run regardless
+        return Plan(level, stepping, self._strict, goal.profile, goal.selects, debugger.budget)
 
     def _breakpoint_hit(self, execution: Execution) -> str | None:
         for each in self.debugger.breakpoints:

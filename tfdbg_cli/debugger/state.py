@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from tfdbg_cli.analysis.origin.finding import Finding
 from tfdbg_cli.analysis.origin.search import find_fault
@@ -17,6 +18,9 @@ from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.run import Capability, Run
 from tfdbg_cli.trace.values import Value
+
+if TYPE_CHECKING:
+    from tfdbg_cli.analysis.diff.comparison import Comparison
 
 _NEEDS_PROGRAM = Capability.LIVE | Capability.STEP | Capability.INJECT | Capability.REVERSE
 _CANNOT = {
@@ -53,6 +57,8 @@ class Debugger:
         self.must_rewind = False  # the runtime has gone past the place shown, or past an edit
         self.exiting = False
         self.sees_whole_program = False  # so later runs may be of other graphs
+        self.comparison: Comparison | None = None  # the last that diff made
+        self.open_counterpart: Callable[[Run, str], Run] | None = None  # a model or recording, on a run's feed
         self._shown: Run | None = None
         self._judged: tuple[list[Tensor], Finding] | None = None
 

@@ -1,0 +1,158 @@
+import json
+import signal
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+from tests.onnx_models import build, countdown, dense, floats, node
+from tests.support import check, run_tfdbg
+from tfdbg_cli.app.cli import main
+
+
+def script(folder, body):
+    """A script with `root(x)`, which runs a model."""
+    build([node("Sqrt", "root", ["x"])], {"x": floats([1])}).save(folder)
+    head = f"""\
+import sys, numpy as np
+from onnxruntime import InferenceSession
+session = InferenceSession({str(folder / "model.onnx")!r})
+def root(x): return session.run(None, {{"x": np.float32([x])}})[0].item()
+"""
+    (folder / "program.py").write_text(head + textwrap.dedent(body))
+    return folder / "program.py"
+
+
+def records_of(done):
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def test_check_names_the_origin_in_at_most_20_lines(tmp_path, capsys):
+    assert main(["check", *map(str, countdown().save(tmp_path))]) == 1
+    assert "NaN was born at sampler/body/root (Sqrt, float32) in iteration 5" in capsys.readouterr().out
+
+    names = [f"root{count}" for count in range(9)]
+    nodes = [*(node("Sqrt", name, ["x"]) for name in names), node("Sum", "total", [name + "_out" for name in names])]
+    assert main(["check", *map(str, build(nodes, {"x": floats([-1])}).save(tmp_path))]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 20
+    assert all(name in lines[0] for name in names)
+
+
+def test_check_passes_a_healthy_model_and_a_known_finding(tmp_path):
+    assert main(["check", *map(str, dense().save(tmp_path))]) == 0
+    assert main(["check", *map(str, countdown().save(tmp_path)), "--ignore", "root"]) == 0
+
+
+@pytest.mark.parametrize("arguments", [["missing.onnx"], ["check", "missing.py"], ["-m", "no_such_module"], ["."]])
+def test_a_missing_target_is_one_message_and_status_2(arguments, capsys):
+    assert main(arguments) == 2
+    assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_a_failed_batch_command_is_status_2_and_later_ones_still_run(tmp_path, capsys):
+    assert main([*map(str, dense().save(tmp_path)), "-x", "pt nothing", "-x", "run"]) == 2
+    assert "add_bias_out" in capsys.readouterr().out.rpartition("tfdbg> run")[2]
+
+
+@pytest.mark.parametrize("commands", [["run -f has_inf_or_nan"], ["break if nan", "continue"], ["run", "continue"]])
+def test_waiting_for_a_fault_in_a_healthy_model_comes_back(commands, tmp_path, capsys):
+    assert main([*map(str, dense().save(tmp_path)), *(word for each in commands for word in ("-x", each))]) == 0
+    assert "the next would get the same feed" in capsys.readouterr().out
+
+
+def test_stop_at_fault_ends_at_once_on_a_healthy_model(tmp_path, capsys):
+    assert main(["--stop", "fault", "--ui", "batch", "-x", "why", *map(str, dense().save(tmp_path))]) == 0
+    assert "No NaN" in capsys.readouterr().out
+
+
+def test_the_demo_has_a_fault_and_reads_commands_from_standard_input():
+    done = run_tfdbg("--json", stdin="\ufeff# find it\r\nrun\r\nwhy\r\n")
+    assert [record["data"]["verdict"] for record in records_of(done)[:2]] == ["nonfinite"] * 2
+
+
+def test_a_script_keeps_its_arguments_and_status_and_json_keeps_standard_output(tmp_path):
+    program = script(tmp_path, "print(root(4), sys.argv[1:], __name__); sys.exit(7)")
+    done = run_tfdbg("--json", "-x", "run", program, "--json", "-x", "a b")
+    assert done.returncode == 7
+    assert "2.0 ['--json', '-x', 'a b'] __main__" in done.stderr
+    assert records_of(done)[0]["data"][0]["name"] == "root_out"
+
+
+def test_exit_runs_a_modules_clean_up(tmp_path):
+    script(tmp_path, "try:\n    root(4)\n    sys.exit(5)\nfinally:\n    print('cleaned')")
+    done = run_tfdbg("-x", "exit", "-m", "program", cwd=tmp_path)
+    assert (done.returncode, "cleaned" in done.stdout) == (0, True)
+
+
+def test_exit_from_a_worker_thread_ends_the_whole_program(tmp_path):
+    body = "import threading, time\nthreading.Thread(target=root, args=[4]).start()\ntime.sleep(200)\nsys.exit(5)"
+    assert run_tfdbg("-x", "exit", script(tmp_path, body)).returncode == 0
+
+
+def test_check_stops_a_script_at_its_first_fault(tmp_path):
+    finding = check(script(tmp_path, "for x in 1, 4, -1:\n    root(x)\nopen(__file__ + '.done', 'w')"))
+    assert (finding["origin"]["node"], finding["origin"]["run"]) == ("root", 3)
+    assert not list(tmp_path.glob("*.done"))
+
+
+def test_an_exception_is_a_fault_only_if_the_script_does_not_catch_it(tmp_path):
+    bad = "session.run(None, {'x': np.zeros((2, 2), 'f')})"
+    assert check(script(tmp_path, f"try:\n    {bad}\nexcept Exception:\n    root(1)"))["verdict"] == "healthy"
+    assert check(script(tmp_path, bad))["verdict"] == "error"
+
+
+def test_a_forked_child_and_a_wrap_inside_the_script_add_no_runs(tmp_path):
+    body = """
+        import os, tfdbg_cli
+        if not (child := os.fork()):
+            os._exit(int(root(9)))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+        session = tfdbg_cli.wrap(session)
+        session.add_tensor_filter("mine", lambda datum, tensor: False)
+        root(1), root(-1)
+    """
+    assert check(script(tmp_path, body))["origin"]["run"] == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_opens_the_debugger_at_the_next_run(number, tmp_path):
+    body = f"import signal\nfor x in range(9):\n    root(x)\n    if x == 4: signal.raise_signal({int(number)})"
+    done = run_tfdbg("--json", "--stop", "fault", "-x", "ri", script(tmp_path, body), preexec_fn=default_ctrl_c)
+    assert (done.returncode, records_of(done)[0]["data"]["run"]) == (0, 6)
+
+
+def default_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell ignores it in background jobs
+
+
+def test_a_debug_block_leaves_no_patch_or_hook_behind(tmp_path):
+    import onnxruntime
+
+    import tfdbg_cli
+
+    def state():
+        return dict(vars(onnxruntime.InferenceSession)), onnxruntime.InferenceSession, list(sys.meta_path)
+
+    before, model = state(), dense()
+    with tfdbg_cli.debug(commands=["inject bias 100", "run"]):
+        edited = model.run(model.session)
+    assert state() == before
+    assert np.min(edited) > 50 > np.max(model.run(model.session))
+
+
+def test_importing_and_help_load_no_runtime_and_no_toolkit():
+    code = "import sys, tfdbg_cli.app.cli as cli\ntry: cli.main(['--help'])\nexcept SystemExit: print(*sys.modules)"
+    loaded = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
+    assert "argparse" in loaded
+    assert not loaded & {"numpy", "onnx", "onnxruntime", "torch", "jax", "tensorflow", "tvm", "urwid", "prompt_toolkit"}
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh"])
+def test_shell_completion_covers_every_form(shell, capsys):
+    with pytest.raises(SystemExit):
+        main(["--print-completion", shell])
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("record", "--no-values", "--stop", "--rtol"))
