@@ -1,0 +1,44 @@
+"""The TensorFlow adapter's way in."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.runtimes.adapter import Attachment, GraphDecorator
+
+try:
+    from tfdbg_cli.runtimes.tensorflow import wrappers
+    from tfdbg_cli.runtimes.tensorflow.call import RUNTIME
+    from tfdbg_cli.runtimes.tensorflow.eager_runs import EagerRuns
+    from tfdbg_cli.runtimes.tensorflow.graphs import Graphs
+except (ImportError, AttributeError) as error:
+    raise Unsupported(
+        f"TensorFlow {tf.__version__} lacks something that tfdbg relies on ({error}). Install TensorFlow 2.22."
+    ) from error
+
+
+class TensorFlowDecorator(GraphDecorator):
+    runtime = RUNTIME
+
+    def decorate(self, target: Any, attachment: Attachment) -> Any:
+        if is_session(target):
+            return wrappers.WrappedSession(target, attachment)
+        if isinstance(target, tf.types.experimental.PolymorphicFunction | tf.types.experimental.ConcreteFunction):
+            return wrappers.WrappedGraphFunction(target, attachment)
+        if callable(target):
+            return wrappers.WrappedCallable(target, attachment)
+        raise Unsupported(f"A {type(target).__name__} cannot be run. Wrap a session, a function or a Keras model.")
+
+    def install(self, attachment: Attachment) -> AbstractContextManager[None]:
+        graphs = Graphs(attachment)
+        return wrappers.watching_program(graphs, EagerRuns(graphs), every_thread=True)
+
+
+def is_session(target: object) -> bool:
+    return hasattr(target, "run") and hasattr(target, "graph")
+
+
+def create_decorator(options: object) -> GraphDecorator:
+    return TensorFlowDecorator()

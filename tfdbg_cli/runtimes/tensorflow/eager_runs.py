@@ -1,0 +1,332 @@
+"""Cuts one thread's eager ops into runs, and says what each run's results are.
+
+A run is a training step: the ops that prepare a batch, a tape, its gradients, the update, and whatever follows until
+the program prepares the next batch. Set-up joins the first step. Between calls of graphs, ops make no run unless the
+program reads a NaN from them, so that the k-th step is run k however it is written.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.runtimes.eager import Recorder
+from tfdbg_cli.runtimes.eager_evidence import Link
+from tfdbg_cli.runtimes.tensorflow import kernels, variables
+from tfdbg_cli.runtimes.tensorflow.call import RUNTIME
+from tfdbg_cli.runtimes.tensorflow.eager_ops import EagerOps, NativeReader, phase_for
+from tfdbg_cli.runtimes.tensorflow.function_call import Invoke, name_of
+from tfdbg_cli.runtimes.tensorflow.graphs import Graphs
+from tfdbg_cli.runtimes.tensorflow.inlining import call_inline
+from tfdbg_cli.runtimes.tensorflow.profiler import count_flops
+from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, Meaning
+from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
+from tfdbg_cli.trace.profile import Profile, Timing
+from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
+from tfdbg_cli.trace.run import Capability
+from tfdbg_cli.trace.tensorflow_ops import meaning_of
+from tfdbg_cli.trace.values import is_inexact
+
+EAGER_RUNTIME = replace(RUNTIME, capabilities=RUNTIME.capabilities & ~(Capability.REVERSE | Capability.REPLAY))
+
+_COMPUTING = (ELEMENTWISE_MEANINGS - {Meaning.CAST}) | {
+    *(Meaning.REDUCE, Meaning.SOFTMAX, Meaning.NORMALIZE, Meaning.MATMUL, Meaning.CONVOLUTION)
+}
+_SET_UP = frozenset(
+    {"random_uniform", "random_normal", "truncated_normal", "build_wrapper", "add_weight", "_variable_call"}
+    | {"stateless_random_uniform", "stateless_random_normal", "stateless_truncated_normal"}
+)
+_HEALTH_TESTS = ("IsFinite", "IsNan", "IsInf")
+_TIMED = "The time of each eager op's call into TensorFlow"
+
+
+@dataclass
+class _Progress:
+    """How far the open run has got."""
+
+    is_call: bool = False  # of a wrapped function: nothing but its return ends it
+    tape_site: tuple[int, ...] | None = None
+    preparation: set[tuple[int, ...]] = field(default_factory=set)  # the sites of the ops before the tape
+    differentiated: bool = False
+    updated: bool = False
+    results: set[Tensor] = field(default_factory=set)
+    timings: list[Timing] = field(default_factory=list)
+    raised: Exception | None = None  # by the latest op that failed
+
+
+class EagerRuns:
+    def __init__(self, graphs: Graphs) -> None:
+        self.recorder = Recorder(EAGER_RUNTIME, graphs.observer, NativeReader())
+        self.ops = EagerOps(self.recorder, graphs)
+        self.forward: Node | None = None  # the op whose gradient is being taken
+        self.last_node: Node | None = None
+        self._graphs = graphs
+        self._progress = _Progress()
+        self._steps = 0
+        self._gradients = 0  # being taken now
+        self._ran = False
+
+    def op(self, op: str, natives: Sequence[Any], attrs: Any, execute: Callable[[Sequence[Any]], Any]) -> Any:
+        recorder, ops = self.recorder, self.ops
+        self.last_node = None
+        if op == "DestroyResourceOp":  # whenever the garbage collector pleases
+            return execute(natives)
+        stack = capture_stack(sys._getframe(2))
+        self._place(op, natives, stack)
+        execution = None
+        try:
+            natives = [ops.current(each) for each in natives]
+            if recorder.watching and self._is_recorded(op, natives):
+                inputs, values = ops.operands(op, natives)
+                execution = Execution(ops.node(op, attrs, values, stack, self.forward), inputs)
+                execution.node.phase = self._phase(inputs, stack)
+        except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+            pass  # a variable that has no value yet
+        except Exception as error:
+            recorder.give_up(error)
+        if execution is None:
+            return execute(natives)
+        start = time.perf_counter()
+        try:
+            results = execute(natives)
+        except Exception as error:
+            self._progress.raised = error
+            ops.add_failure(execution, values, error)
+            raise
+        if recorder.plan.profile:
+            name, took = execution.node.name, time.perf_counter() - start
+            self._progress.timings.append(Timing(name, op, (name,), start * 1e6, took * 1e6))
+        try:
+            if not any(each._datatype_enum() in kernels.OPAQUE_TYPES for each in results or ()):
+                ops.add(execution, attrs, natives, values, results)
+                self.last_node = execution.node
+        except Exception as error:
+            recorder.give_up(error)
+        return results
+
+    def function(self, function: Any, natives: Sequence[Any], invoker: Callable[[Sequence[Any]], Invoke]) -> list[Any]:
+        recorder, progress = self.recorder, self._progress
+        natives = [self.ops.current(each) for each in natives]
+        invoke = invoker(natives)
+        in_step = self.in_step
+        if not in_step and (progress.updated or not recorder.started or recorder.full):
+            prelude = self.make_way()
+            return self._graphs.drive(self._graphs.function_call(function, natives, invoke), prelude)
+        if not recorder.started:
+            self._start("eager ops")
+        name = name_of(function)
+        node = recorder.node(name, "StatefulPartitionedCall", Meaning.OTHER, capture_stack(sys._getframe(2)))
+        call = self._graphs.function_call(function, natives, invoke, f"{node.name}/")
+        try:
+            results = call_inline(call, node, recorder, self.ops) if recorder.watching else call.run()
+        except Exception as error:
+            progress.raised = error
+            raise
+        if recorder.plan.profile:
+            with suppress(Unsupported):
+                progress.timings += call.profile().timings
+        if not in_step and progress.tape_site is None:  # set-up that began to compute, and now the first step
+            recorder.run.label = name
+            self._use(results)
+            self.close()
+        elif not in_step and progress.differentiated:
+            with suppress(Unsupported):
+                progress.updated = bool(call.program().written)
+        return results
+
+    def make_way(self) -> Sequence[Execution]:
+        """Before a graph's run. Returns the ops that led up to it and made no run of their own."""
+        if self._progress.is_call:
+            return ()
+        executions = () if self.recorder.started else self.recorder.run.executions
+        if self.recorder.started or executions:
+            self.close()
+        return executions
+
+    def tape_opens(self) -> None:
+        progress, site = self._progress, capture_stack(sys._getframe(2)).site()
+        if self.in_step:
+            return
+        if progress.differentiated and (progress.updated or site == progress.tape_site):
+            self.close()
+        if self._progress.tape_site is None:
+            self._progress.tape_site = site
+            self._steps += 1
+            self.recorder.run.label = f"training step {self._steps}"
+            if not self.recorder.started:
+                self._start(self.recorder.run.label)
+
+    @contextmanager
+    def differentiating(self, targets: Sequence[Any]) -> Iterator[None]:
+        self._use(targets)
+        self._progress.differentiated = True
+        self._gradients += 1
+        try:
+            yield
+        finally:
+            self._gradients -= 1
+
+    def differentiated(self, sources: Sequence[Any], gradients: Sequence[Any]) -> None:
+        for source, gradient in zip(sources, gradients, strict=True):
+            native = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+            if isinstance(tensor := self.ops.identities.get(native), Tensor) and tensor.producer:
+                of = self.ops.identities.get(source)
+                tensor.role, tensor.gradient_of = Role.GRADIENT, of if isinstance(of, Tensor) else None
+                self._use([native])
+
+    def read(self, native: Any) -> Any:
+        """The program takes a tensor's numbers into Python. Returns the tensor to take them from."""
+        native = self.ops.current(native)
+        if not self._gradients and self.ops.identities.get(native) is not None:
+            self._use([native])
+            if not self.recorder.started and any(each.finite is False for each in self.recorder.run.results):
+                self._start("eager ops")
+                self.close()
+        return native
+
+    def begin_call(self, label: str, arguments: Mapping[str, Any]) -> None:
+        """Start the run of a wrapped function, whose tensor arguments are given by name."""
+        self.make_way()
+        self._progress.is_call = True
+        feeds = {self.ops.tensor_of(native, name, Role.FEED): native for name, native in arguments.items()}
+        self._start(label, feeds)
+
+    def end_call(self, returned: Sequence[Any]) -> None:
+        self._use(returned)
+        tensors = map(self.ops.identities.get, returned)
+        self.recorder.run.fetches = [each.name for each in tensors if isinstance(each, Tensor)]
+        self.close()
+
+    @property
+    def in_step(self) -> bool:
+        return bool(self._progress.is_call or self._gradients or record.could_possibly_record())
+
+    def end(self, error: BaseException | None) -> None:
+        """The program, or the wrapped call, is over: `error` is what ended it."""
+        recorder = self.recorder
+        if error is not None and _stems_from(error, self._progress.raised):
+            recorder.run.fail(error)
+        elif isinstance(error, SystemExit) and type(error) is not SystemExit:  # the observer itself ended it
+            return
+        elif self._progress.tape_site is None and not self._progress.is_call:
+            self._use_leftovers()
+        is_news = recorder.run.executions and not (self._ran or self._graphs.runs)
+        if not recorder.started and (is_news or recorder.run.error or self._is_spoiled()):
+            self._start("eager ops")
+        self.close()
+
+    def close(self) -> None:
+        recorder, ops, progress = self.recorder, self.ops, self._progress
+        run, spoiled = recorder.run, ops.spoiled
+        if not recorder.started and self._is_spoiled():
+            self._start("eager ops")
+        _excuse_skipped_step(run.results, run.executions)
+        run.results += [tensor for tensor in ops.updated.values() if tensor not in progress.results]
+        if recorder.started and recorder.plan.profile:
+            count_flops(run.executions)
+            spent = sum(each.duration_us for each in progress.timings)
+            run.profile = Profile(spent, progress.timings, _TIMED, warm_up=not self._ran)
+        self._ran |= recorder.started
+        self._progress = _Progress()
+        ops.renew()
+        ops.identities.finish(recorder)
+        for native, tensor in spoiled:
+            if isinstance(link := ops.identities.get(native()), Link) and tensor.held is not None:
+                self._graphs.lineage.remember(tensor.name, tensor.held, link)
+
+    def _place(self, op: str, natives: Sequence[Any], stack: RawStack) -> None:
+        """End or start a run, if this op calls for it."""
+        progress, recorder = self._progress, self.recorder
+        if progress.is_call or self._gradients:
+            return
+        prepares_next = progress.differentiated and stack.site() in progress.preparation
+        if prepares_next or (recorder.full and (progress.tape_site is None or progress.updated)):
+            self.close()
+        progress = self._progress
+        if progress.tape_site is not None:
+            progress.updated |= progress.differentiated and variables.writes_variable(op)
+            return
+        progress.preparation.add(stack.site())
+        if not (recorder.started or self._steps or self._graphs.runs) and _begins_work(op, natives, stack):
+            self._start("eager ops")
+
+    def _start(self, label: str, feeds: Mapping[Tensor, Any] | None = None) -> None:
+        self.recorder.run.notices += self._graphs.notices
+        self.recorder.start(label, feeds)
+
+    def _is_recorded(self, op: str, natives: Sequence[Any]) -> bool:
+        """What an iterator gives is a feed, and what a variable starts with is a weight."""
+        if not variables.uses_variable(op):
+            return all(each._datatype_enum() not in kernels.OPAQUE_TYPES for each in natives)
+        if op not in variables.OVERWRITERS or self.ops.identities.get(natives[0]) is not None:
+            return True
+        source = self.ops.identities.get(natives[1])
+        is_spoiled = isinstance(source, Link) or (source and source.producer and source.finite is False)
+        return bool(is_spoiled or self._progress.differentiated)
+
+    def _phase(self, inputs: Sequence[Tensor], stack: RawStack) -> Phase:
+        if self._gradients:
+            return Phase.BACKWARD
+        is_after = self._progress.differentiated and not record.could_possibly_record()
+        return phase_for(inputs, stack) if is_after else Phase.FORWARD
+
+    def _use(self, natives: Sequence[Any]) -> None:
+        for native in map(self.ops.current, natives if self.recorder.watching else ()):
+            tensor = self.ops.tensor_of(native)
+            if tensor not in self._progress.results and tensor.role is not Role.CONSTANT:
+                self._progress.results.add(tensor)
+                self.recorder.result(tensor, native)
+
+    def _use_leftovers(self) -> None:
+        """numpy reads a tensor's memory without our knowledge, so one that no op has read counts as used."""
+        if self.ops.spoiled:
+            read = {tensor for execution in self.recorder.run.executions for tensor in execution.inputs}
+            self.recorder.run.results += [
+                tensor
+                for _, tensor in self.ops.spoiled
+                if tensor not in read and tensor not in self._progress.results and not tensor.version
+            ]
+
+    def _is_spoiled(self) -> bool:
+        return any(tensor.finite is False for tensor in (*self.recorder.run.results, *self.ops.updated.values()))
+
+
+def _begins_work(op: str, natives: Sequence[Any], stack: RawStack) -> bool:
+    """Arithmetic on floats, unless it only draws a variable's first value."""
+    if meaning_of(op) not in _COMPUTING or not any(is_inexact(each.dtype.name) for each in natives):
+        return False
+    return not any(code.co_name in _SET_UP for code in stack[::2])
+
+
+def _excuse_skipped_step(results: list[Tensor], executions: Sequence[Execution]) -> None:
+    """A loss scaler expects gradients to overflow, and tests them. If it then uses them, the variables will tell."""
+    if all(tensor.finite is not False for tensor in results):
+        return
+    tested = (tensor for each in executions if each.node.op in _HEALTH_TESTS for tensor in each.inputs)
+    if any(tensor.finite is False and _follows_gradient(tensor) for tensor in tested):
+        results[:] = [
+            tensor
+            for tensor in results
+            if tensor.finite is not False or not (_follows_gradient(tensor) or _is_scaled_loss(tensor))
+        ]
+
+
+def _follows_gradient(tensor: Tensor) -> bool:
+    return tensor.producer is not None and tensor.producer.node.phase is not Phase.FORWARD
+
+
+def _is_scaled_loss(tensor: Tensor) -> bool:
+    multiplied = tensor.producer is not None and tensor.producer.node.meaning is Meaning.MULTIPLY
+    return multiplied and not tensor.shape and all(source.finite for source in tensor.sources())
+
+
+def _stems_from(error: BaseException | None, cause: Exception | None) -> bool:
+    while error is not None and error is not cause:
+        error = error.__context__
+    return error is not None

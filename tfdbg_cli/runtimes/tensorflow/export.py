@@ -1,0 +1,90 @@
+"""Writes one op and its operands as a script that needs only TensorFlow."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.runtimes.repro_script import write_and_run
+from tfdbg_cli.runtimes.tensorflow import kernels, variables
+from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.run import Reproduction, Run
+from tfdbg_cli.trace.values import Value, widened
+
+_FAULT = "NaN or Inf in the result"
+_SCRIPT = """\
+import sys
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+NODE = {node!r}
+inputs = np.load(Path(__file__).with_name("inputs.npz"))
+{operands}
+result = tf.raw_ops.{op}({arguments})
+results = [np.asarray(each) for each in tf.nest.flatten({results}) if each is not None]
+print(*results, sep="\\n")
+if not all(np.isfinite(each).all() for each in results if each.dtype != object):
+    sys.exit(f"{{NODE}}: {fault}")
+"""
+
+
+def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
+    node = execution.node
+    definition = op_def_registry.get(node.op)
+    alone = definition is not None and node.meaning not in (Meaning.CONTROL, Meaning.STATEFUL, Meaning.CONSTANT)
+    values = [tensor.value() for tensor in execution.inputs]
+    if not alone or node.op in variables.OVERWRITERS or any(map(kernels.opaque_in, values)):
+        raise Unsupported(f"{node.name} ({node.op}) cannot run on its own. Name an op that computes: repro NODE DIR")
+    if any(argument.is_ref for argument in definition.input_arg):
+        raise Unsupported(f"{node.name} updates a reference variable, which only a session has.")
+    operands, arguments, written = [], [], []
+    for argument in definition.input_arg:
+        count = _length(argument, node.attributes)
+        names = [f"x{len(operands) + place}" for place in range(1 if count is None else count)]
+        is_variable = argument.type == tf.resource.as_datatype_enum
+        for name in names:
+            tensor = f'tf.cast(inputs["{name}"], {execution.inputs[len(operands)].dtype!r})'
+            operands.append(f"{name} = tf.Variable({tensor})" if is_variable else f"{name} = {tensor}")
+        written += names if is_variable and variables.writes_variable(node.op) else []
+        given = names[0] + ".handle" * is_variable if count is None else f"[{', '.join(names)}]"
+        arguments.append(f"{argument.name}={given}")
+    inferred = {
+        name for each in definition.input_arg for name in (each.type_attr, each.number_attr, each.type_list_attr)
+    }
+    arguments += [
+        f"{each.name}={_literal(each.type, node.attributes[each.name])}"
+        for each in definition.attr
+        if each.name in node.attributes and each.name not in inferred
+    ]
+    source = _SCRIPT.format(
+        node=node.name,
+        op=definition.name,
+        operands="\n".join(operands),
+        arguments=", ".join(arguments),
+        results=f"[{', '.join(['result', *written])}]",
+        fault=_FAULT,
+    )
+    stored = {f"x{slot}": _storable(value) for slot, value in enumerate(values)}
+    return write_and_run(folder, source, stored, execution.error.partition(":")[0] if execution.error else _FAULT)
+
+
+def _length(argument: Any, attributes: Mapping[str, Any]) -> int | None:
+    """Of an argument that is a list of tensors."""
+    if argument.number_attr:
+        return int(attributes[argument.number_attr])
+    return len(attributes[argument.type_list_attr]) if argument.type_list_attr else None
+
+
+def _literal(kind: str, value: Any) -> str:
+    return f"float({str(value)!r})" if kind == "float" and not np.isfinite(value) else repr(value)
+
+
+def _storable(value: Value) -> Value:
+    return value.astype(bytes) if value.dtype == object else widened(value)

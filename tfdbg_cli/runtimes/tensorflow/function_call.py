@@ -1,0 +1,127 @@
+"""One call of a `tf.function`, made where its arguments and captures have become one flat list."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfdbg_cli.runtimes.tensorflow import kernels, variables
+from tfdbg_cli.runtimes.tensorflow.call import Taps, TensorFlowCall
+from tfdbg_cli.runtimes.tensorflow.program import Program, Step
+from tfdbg_cli.runtimes.tensorflow.reader import Reader, ends_of, is_compiled
+from tfdbg_cli.runtimes.tensorflow.taps import TappedFunction
+from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.values import Value
+
+Invoke = Callable[[bytes, int], Any]  # calls a function, by name, on this call's arguments
+
+_COMPILED = "This function is compiled with XLA, and is replayed without it: the replay may round differently."
+
+
+class FunctionPrograms:
+    """What has been read and made of one traced function."""
+
+    def __init__(self) -> None:
+        self.programs: dict[tuple[str, ...], Program] = {}
+        self.tapped: dict[tuple[str, ...], TappedFunction] = {}
+
+
+class FunctionCall(TensorFlowCall[list[Any]]):
+    def __init__(
+        self,
+        function: Any,
+        known: FunctionPrograms,
+        arguments: Sequence[Any],
+        handles: Mapping[int, str],
+        invoke: Invoke,
+        prefix: str = "",
+    ) -> None:
+        """`handles` names the arguments that are variables, by position. `prefix` goes before every node's name."""
+        super().__init__()
+        self._function, self._known, self._invoke, self._prefix = function, known, invoke, prefix
+        graph = function.graph
+        taken = set(handles.values())
+        self.names = [handles.get(slot) or prefix + each.name for slot, each in enumerate(graph.inputs)]
+        self.names = [
+            f"arg/{name}" if name in taken and slot not in handles else name for slot, name in enumerate(self.names)
+        ]
+        self.arguments = dict(zip(self.names, arguments, strict=True))
+        self.variables = taken
+        self._count = len(function.function_type.flat_outputs)
+        self.output_names = [prefix + each.name for each in graph.outputs[: self._count]]
+        self.label = name_of(function)
+        self.fetches = self.output_names
+        self.notices = [_COMPILED] if is_compiled(function) else []
+        self._program: Program | None = None
+
+    def feeds(self) -> Mapping[str, Value]:
+        return {name: kernels.to_value(each) for name, each in self.arguments.items() if name not in self.variables}
+
+    def load_program(self) -> Program:
+        if self._program is None:
+            key, function = (self._prefix, *self.names), self._function
+            if key not in self._known.programs:
+                inputs = {each.name: name for each, name in zip(function.graph.inputs, self.names, strict=True)}
+                reader = Reader(self.variables, taps_inside=True)
+                self._known.programs[key] = reader.read(
+                    *ends_of(function), inputs, self._prefix, tappable=not is_compiled(function)
+                )
+            self._program = self._known.programs[key]
+        return self._program
+
+    def call(self, tapped: Sequence[Step], taps: Taps) -> list[Any]:
+        if not tapped:
+            return self._invoke(self._function.name, self._count) or []
+        key = tuple(step.lowered for step in tapped)
+        if key not in self._known.tapped:
+            self._known.tapped[key] = TappedFunction(self._function.name.decode(), self.load_program().block, tapped)
+        found: Taps = {}
+        try:
+            return self._known.tapped[key].call(self._invoke, self._count, found)
+        finally:  # the copy may have been made for another Program of this function, with other names
+            by_path = {step.lowered: times for step, times in found.items()}
+            taps.update((step, by_path[step.lowered]) for step in tapped if step.lowered in by_path)
+
+    def can_tap(self, tensor: Any) -> bool:
+        return (
+            bool(tensor.dtype != tf.resource and "Dataset" not in tensor.op.type) or tensor.op.type == "ReduceDataset"
+        )
+
+    def can_fetch_all(self, program: Program) -> bool:
+        # A second copy of the function would start a seeded op's stream again.
+        return not any(step.node.meaning is Meaning.RANDOM for step in program.effects)
+
+    def read_variables(self, names: Sequence[str]) -> dict[str, Value]:
+        values = {}
+        for name in names:
+            handle = self.arguments[name]
+            try:
+                values[name] = kernels.to_value(variables.read(handle, variables.dtype_of(handle)))
+            except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+                continue
+        return values
+
+    def write_variable(self, name: str, value: Value) -> None:
+        variables.assign(self.arguments[name], value)
+
+    def can_perform(self, step: Step) -> bool:
+        return all(map(self.can_tap, step.op.outputs)) and len(step.node.outputs) == len(step.op.outputs)
+
+    def perform(self, step: Step, values: Sequence[Value]) -> Sequence[Value]:
+        return kernels.compute(step.node.op, kernels.flat(step.attributes), len(step.op.outputs), values)
+
+    def values_of(self, result: list[Any]) -> Sequence[Value]:
+        return [kernels.to_value(each) for each in result]
+
+    def result_of(self, values: Sequence[Value]) -> list[Any]:
+        sources = self.load_program().block.outputs
+        return [
+            self.arguments[source] if source in self.variables else kernels.to_native(value)
+            for source, value in zip(sources, values, strict=True)
+        ]
+
+
+def name_of(function: Any) -> str:
+    """`train_step`, from `__inference_train_step_123`."""
+    name: str = function.name.decode()
+    return name.removeprefix("__inference_").removeprefix("__forward_").rpartition("_")[0].lstrip("_") or name

@@ -1,0 +1,282 @@
+"""The places where TensorFlow is patched. A patch lasts while any thread is watched, and leaves other threads alone."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.client.session import BaseSession
+from tensorflow.python.eager import backprop, context, core, execute, imperative_grad
+from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+from tensorflow.python.framework import ops
+
+from tfdbg_cli.runtimes.tensorflow.eager_runs import EagerRuns
+from tfdbg_cli.runtimes.tensorflow.graphs import Graphs, unoptimized
+
+Original = Callable[..., Any]
+
+_UNWATCHED_THREAD = "Eager ops on other threads run unwatched. Wrap the function that the thread runs."
+_PARTIAL_RUN = "Session.partial_run runs unwatched."
+# Functions that TensorFlow makes for its own ends, which are no step of the program.
+_HOUSEKEEPING = (b"__inference_initialize_variables", b"__inference__traced_save", b"__inference__traced_restore")
+
+
+@dataclass(frozen=True)
+class Watch:
+    graphs: Graphs | None = None
+    eager: EagerRuns | None = None
+
+
+_NOTHING = Watch()
+
+
+class _Thread(threading.local):
+    watch: Watch | None = None  # None leaves it to the watch on the whole program
+    function: Any = None  # that is about to be called
+    is_callable_runner = False
+
+
+_thread = _Thread()
+_whole_program: list[Graphs] = []
+
+
+def current_watch() -> Watch:
+    if _thread.watch:
+        return _thread.watch
+    # TensorFlow's own threads run Python for tf.data and py_function, while the program waits for them.
+    is_pythons = _whole_program and not isinstance(threading.current_thread(), threading._DummyThread)
+    return Watch(_whole_program[-1]) if is_pythons else _NOTHING
+
+
+@contextmanager
+def watching(watch: Watch, every_thread: bool = False) -> Iterator[None]:
+    with _patches.applied():
+        previous, _thread.watch = _thread.watch, watch
+        if every_thread and watch.graphs:
+            _whole_program.append(watch.graphs)
+        try:
+            yield
+        finally:
+            _thread.watch = previous
+            if every_thread:
+                _whole_program.pop()
+
+
+def unseen(action: Original, *arguments: Any) -> Any:
+    """What we do, and what the user types at the prompt, is no part of the program."""
+    previous, _thread.watch = _thread.watch, _NOTHING
+    try:
+        return action(*arguments)
+    finally:
+        _thread.watch = previous
+
+
+def make_callable(session: Any, fetches: Any, feed_list: Sequence[Any] | None, accept_options: bool) -> Original:
+    """As Session.make_callable, whose own runners bypass `run`."""
+    if feed_list is not None and not isinstance(feed_list, list | tuple):
+        raise TypeError(f"Argument `feed_list` must be a list or tuple. Received: feed_list={feed_list}")
+
+    def runner(*values: Any, **options: Any) -> Any:
+        if options and not (accept_options or feed_list):
+            raise TypeError("This callable takes no options: make it with accept_options=True.")
+        _thread.is_callable_runner = True
+        try:
+            return session.run(fetches, dict(zip(feed_list or (), values, strict=False)), **options)
+        finally:
+            _thread.is_callable_runner = False
+
+    return runner
+
+
+def _fast_path(original: Original, *arguments: Any) -> Any:
+    """Only on the slow path are an op's inputs tensors, and its outputs ours to replace before a tape sees them."""
+    if _thread.watch and _thread.watch.eager:
+        raise core._FallbackException
+    if _thread.watch is None and (graphs := current_watch().graphs) and _UNWATCHED_THREAD not in graphs.notices:
+        graphs.notices.append(_UNWATCHED_THREAD)
+    return original(*arguments)
+
+
+def _execute(original: Original, handle: Any, device: str, op: Any, inputs: Any, attrs: Any, count: int) -> Any:
+    watch = _thread.watch
+    if not (watch and watch.eager):
+        return original(handle, device, op, inputs, attrs, count)
+    _thread.watch = _NOTHING
+    try:
+        name = op if isinstance(op, str) else op.decode()
+        return watch.eager.op(name, inputs, attrs, lambda given: original(handle, device, op, given, attrs, count))
+    finally:
+        _thread.watch = watch
+
+
+def _call_flat(original: Original, function: Any, *arguments: Any) -> Any:
+    _thread.function = function
+    try:
+        return original(function, *arguments)
+    finally:
+        _thread.function = None
+
+
+def _call_function(original: Original, eager: Any, name: bytes, arguments: Sequence[Any], count: int) -> Any:
+    watch, function = current_watch(), _thread.function
+    graphs = watch.graphs
+    if graphs is None or function is None or function.name != name or name.startswith(_HOUSEKEEPING):
+        return unseen(original, eager, name, arguments, count)
+
+    def invoker(given: Sequence[Any]) -> Callable[[bytes, int], Any]:
+        def invoke(callee: bytes, outputs: int) -> Any:
+            with graphs.call_options():
+                return original(eager, callee, list(given), outputs)
+
+        return invoke
+
+    if watch.eager:
+        return unseen(watch.eager.function, function, arguments, invoker) or None
+    return unseen(graphs.drive, graphs.function_call(function, arguments, invoker(arguments))) or None
+
+
+class _TaggedAttrs(tuple[Any, ...]):
+    """A tape hands an op's attributes to its gradient function, so they can carry the op itself."""
+
+    forward: Any
+
+
+def _record_gradient(original: Original, op: str, inputs: Any, attrs: Any, outputs: Any) -> None:
+    watch = current_watch()
+    if watch.graphs and outputs:
+        attrs = _TaggedAttrs(attrs or ())
+        is_eager = isinstance(outputs[0], ops.EagerTensor)
+        attrs.forward = (watch.eager.last_node if watch.eager else None) if is_eager else outputs[0].op
+    original(op, inputs, attrs, outputs)
+
+
+def _differentiate(op: str, attrs: Any, *arguments: Any) -> Any:
+    forward, eager = getattr(attrs, "forward", None), current_watch().eager
+    gradient = partial(backprop._gradient_function, op, attrs, *arguments)
+    if isinstance(forward, tf.Operation):
+        with ops.get_default_graph()._original_op(forward):
+            return gradient()
+    if eager is None:
+        return gradient()
+    previous, eager.forward = eager.forward, forward
+    try:
+        return gradient()
+    finally:
+        eager.forward = previous
+
+
+def _take_gradient(original: Original, tape: Any, targets: Any, sources: Any, *arguments: Any, **options: Any) -> Any:
+    eager = current_watch().eager
+    if not (eager and tf.executing_eagerly()):
+        return original(tape, targets, sources, *arguments, **options)
+    with eager.differentiating(targets):
+        gradients = original(tape, targets, sources, *arguments, **options)
+    eager.differentiated(sources, gradients)
+    return gradients
+
+
+def _enter_tape(original: Original, tape: Any) -> Any:
+    if (eager := current_watch().eager) and tf.executing_eagerly():
+        unseen(eager.tape_opens)
+    return original(tape)
+
+
+def _read(original: Original, tensor: Any) -> Any:
+    watch = _thread.watch
+    if watch and watch.eager and not _is_asked_by_tensorflow():
+        tensor = unseen(watch.eager.read, tensor)
+    return original(tensor)
+
+
+def _is_asked_by_tensorflow() -> bool:
+    """It looks at eager tensors to work out shapes."""
+    caller = sys._getframe(4)
+    return caller.f_code.co_filename.endswith("tensor_util.py") and caller.f_code.co_name == "constant_value"
+
+
+def _run_session(
+    original: Original, session: Any, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None
+) -> Any:
+    watch = current_watch()
+    if watch.graphs is None:
+        return original(session, fetches, feed_dict, options, run_metadata)
+    if watch.eager:
+        unseen(watch.eager.make_way)
+    run = partial(watch.graphs.run_session, is_callable_runner=_thread.is_callable_runner)
+    return unseen(run, session, original, fetches, feed_dict, options, run_metadata)
+
+
+def _make_callable(
+    original: Original, session: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False
+) -> Any:
+    own = original(session, fetches, feed_list, accept_options)
+    return make_callable(session, fetches, feed_list, accept_options) if current_watch().graphs else own
+
+
+def _partial_run(original: Original, *arguments: Any, **options: Any) -> Any:
+    if current_watch().graphs:
+        print(f"tfdbg: {_PARTIAL_RUN}", file=sys.stderr)
+    return original(*arguments, **options)
+
+
+def _make_session(original: Original, session: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
+    graphs = current_watch().graphs
+    original(session, target, graph, unoptimized(config) if graphs and not graphs.optimize else config)
+
+
+PATCHED: Sequence[tuple[Any, str, Original]] = (
+    (pywrap_tfe, "TFE_Py_FastPathExecute", _fast_path),
+    (pywrap_tfe, "TFE_Py_Execute", _execute),
+    (AtomicFunction, "call_flat", _call_flat),
+    (context.Context, "call_function", _call_function),
+    (execute, "record_gradient", _record_gradient),
+    (imperative_grad, "imperative_grad", _take_gradient),
+    (backprop.GradientTape, "__enter__", _enter_tape),
+    (ops._EagerTensorBase, "_numpy", _read),
+    (BaseSession, "run", _run_session),
+    (BaseSession, "make_callable", _make_callable),
+    (BaseSession, "partial_run_setup", _partial_run),
+    (BaseSession, "__init__", _make_session),
+)
+
+
+class _Patches:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._originals = [(owner, name, getattr(owner, name)) for owner, name, _ in PATCHED]
+        self._hooks = [(owner, name, _hooked(getattr(owner, name), hook)) for owner, name, hook in PATCHED]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        self._count(1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            was_patched, self._users = self._users > 0, self._users + change
+            if was_patched != (self._users > 0):
+                for owner, name, function in self._hooks if self._users else self._originals:
+                    setattr(owner, name, function)
+                pywrap_tfe.TFE_Py_RegisterGradientFunction(
+                    _differentiate if self._users else backprop._gradient_function
+                )
+
+
+def _hooked(original: Original, hook: Original) -> Original:
+    @wraps(original)
+    def hooked(*arguments: Any, **options: Any) -> Any:
+        return hook(original, *arguments, **options)
+
+    return hooked
+
+
+_patches = _Patches()
