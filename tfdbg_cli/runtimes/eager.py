@@ -61,7 +61,7 @@ class Recorder:
         self.evidence = Evidence(self.reader.nbytes, self.reader.copy)
         self.inherited: dict[Tensor, Link] = {}
         self._counts: dict[str, int] = {}
-        self._adopt(self.plan)
+        self._adopt(self.plan if self.plan.level else Plan(Level.CHECK))  # the next run may be watched
 
     def _adopt(self, plan: Plan) -> None:
         self.plan = plan
@@ -74,7 +74,7 @@ class Recorder:
         """Whether an implicit run should end here, so that a long loop does not grow without bound."""
         return len(self.run.executions) >= LONGEST_IMPLICIT_RUN
 
-    def start(self, label: str | None = None, feeds: Mapping[Tensor, Any] | None = None, fetches: Any = None) -> None:
+    def start(self, label: str | None = None, feeds: Mapping[Any, Any] | None = None, fetches: Any = None) -> None:
         """Announce the run. `feeds` maps tensors from `stored` to their natives; the user may edit them now."""
         run, feeds = self.run, feeds or {}
         run.label, run.fetches, self.started = label, fetches, True
@@ -83,7 +83,7 @@ class Recorder:
             tensor.held = self.reader.copy(feeds[tensor])
         self._adopt(self.observer.run_starting(run))
         run.strict, run.watched = self.plan.strict, self.watching
-        for tensor, native in feeds.items():
+        for tensor, native in feeds.items() if self.watching else ():
             self.look(tensor, native)
         for execution in list(run.executions):
             execution.run_number, execution.rank = run.number, run.rank
@@ -135,16 +135,18 @@ class Recorder:
             self.inherited[tensor] = link
         return tensor
 
-    def add(self, execution: Execution, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def add(self, execution: Execution, operands: Sequence[Any], outputs: Sequence[Any]) -> bool:
         """Record an op that has run or raised, given the natives of its inputs and outputs.
 
         A native is None where it is not to be read: overwritten, say. An output's `finite` or `stats` may be set
         beforehand, to spare the check. The observer may pause here, and inject through `Tensor.write`.
+        Returns whether the op raised, or read or made a non-finite value.
         """
         self.run.add(execution)
         suspect = execution.error is not None
         for tensor, native in zip(execution.outputs, outputs, strict=True):
-            self.look(tensor, native)
+            if self.reporting or tensor.finite is None:
+                self.look(tensor, native)
             if tensor.finite is False:
                 suspect = True
         for tensor in execution.inputs:
@@ -154,17 +156,20 @@ class Recorder:
             self.evidence.keep(execution, operands, outputs)
         if self.reporting and self.started:
             self._report(execution, [*operands, *outputs])
+        return suspect
 
     def look(self, tensor: Tensor, native: Any) -> None:
         """Take what the plan asks of a tensor: its health, its statistics, its value."""
-        if native is None or (tensor.marks and Mark.UNINITIALISED in tensor.marks):
+        if self.reporting:
+            tensor.listed = self._selected(tensor)
+        if native is None or (tensor.marks is not Mark.NONE and Mark.UNINITIALISED in tensor.marks):
             return
-        if self.reporting and self._selected(tensor):
-            # Weights are many and large, and are measured when someone asks.
-            if tensor.stats is None and (tensor.producer or tensor.role is Role.FEED):
-                tensor.stats = self.reader.measure(native)
+        if self.reporting and tensor.listed:
             if self.plan.level is Level.VALUES and tensor.held is None:
                 self._keep(tensor, native)
+            # Weights are many and large, and are measured when someone asks.
+            if tensor.stats is None and tensor.role is not Role.WEIGHT:
+                tensor.stats = self.reader.measure(native)
         if tensor.stats is not None:
             tensor.finite = tensor.stats.finite
         elif tensor.finite is None:
@@ -173,6 +178,10 @@ class Recorder:
     def result(self, tensor: Tensor, native: Any) -> None:
         """Note that the program uses this tensor."""
         self.run.results.append(tensor)
+        self.keep_result(tensor, native)
+
+    def keep_result(self, tensor: Tensor, native: Any) -> None:
+        """Keep a result's value if it is bad, for an adapter that fills in `run.results` itself."""
         if tensor.finite is False:
             self.evidence.keep_result(tensor, native)
 
@@ -221,7 +230,7 @@ class Identities:
         entry = self._known.get(id(native))
         return entry[1] if entry and entry[0]() is native else None
 
-    def set(self, native: Any, tensor: Tensor) -> None:
+    def set(self, native: Any, tensor: Tensor | Link) -> None:
         key = id(native)
         self._known[key] = ref(native, partial(self._known.pop, key)), tensor
 

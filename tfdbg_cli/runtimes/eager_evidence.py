@@ -37,6 +37,9 @@ class Evidence:
             # A large weight beside a small bad activation should not cost us the activation.
             self._hold([pair for pair in pairs if pair[0].finite is False], "spread")
 
+    def keep_operands(self, execution: Execution, operands: Sequence[Any]) -> None:
+        self._hold(list(zip(execution.inputs, operands, strict=True)), "birth")
+
     def keep_result(self, tensor: Tensor, native: Any) -> None:
         self._hold([(tensor, native)], "result")
 
@@ -44,8 +47,8 @@ class Evidence:
         """Masks leave evidence in every healthy run, which would otherwise wait for the garbage collector."""
         if not self._kept:
             return
-        needed = set()
-        for tensor in _nonfinite_ancestry(roots):
+        needed: set[Tensor] = set()
+        for tensor in nonfinite_ancestry(roots):
             needed.update((tensor, *tensor.sources()))
         for tensor in self._kept.keys() - needed:
             tensor.held = None
@@ -134,7 +137,8 @@ def _link_behind(start: Tensor, inherited: Mapping[Tensor, Link], found: dict[Te
     return found[start]
 
 
-def _nonfinite_ancestry(roots: Iterable[Tensor]) -> Iterator[Tensor]:
+def nonfinite_ancestry(roots: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The non-finite roots, and what they were made from for as far back as that is non-finite too."""
     pending, seen = list(roots), set()
     while pending:
         tensor = pending.pop()

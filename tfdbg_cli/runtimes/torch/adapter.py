@@ -1,0 +1,145 @@
+"""Debugs a module, a function or a whole script."""
+
+import copyreg
+import functools
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, GraphDecorator, Wrapper
+from tfdbg_cli.runtimes.torch import patches
+from tfdbg_cli.runtimes.torch.mode import Mode
+from tfdbg_cli.runtimes.torch.names import named_arguments, named_tensors, user_variables
+from tfdbg_cli.runtimes.torch.repro import export
+from tfdbg_cli.runtimes.torch.watch import Watch
+from tfdbg_cli.trace.run import Capability, Runtime
+
+RUNTIME = Runtime(
+    "pytorch",
+    Capability.VALUES
+    | Capability.SOURCE
+    | Capability.LIVE
+    | Capability.STEP
+    | Capability.INJECT
+    | Capability.PROFILE
+    | Capability.EXPORT,
+    export,
+)
+_THREAD_NOTICE = "This is not the thread that tfdbg started on, so only its module calls are watched."
+
+
+def create_decorator(options: object) -> GraphDecorator:
+    return TorchDecorator()
+
+
+class TorchDecorator(GraphDecorator):
+    runtime = RUNTIME
+
+    def decorate(self, target: Any, attachment: Attachment) -> Any:
+        if isinstance(target, torch.nn.Module):
+            return _wrap_module(target, attachment)
+        if callable(target):
+            return _Function(target, attachment)
+        raise Unsupported(f"A {type(target).__name__} cannot be run. Wrap a torch.nn.Module or a function.")
+
+    @contextmanager
+    def install(self, attachment: Attachment) -> Iterator[None]:
+        if patches.thread.watch or patches.is_forked():
+            yield
+            return
+        watch = Watch(RUNTIME, attachment.observer, in_script=True)
+        # A debug() block may come after the model and its optimizer were made.
+        kinds = {type(each) for variables in user_variables() for each in variables.values()}
+        watch.has_models = any(issubclass(kind, torch.nn.Module) for kind in kinds)
+        watch.steps.trains = any(issubclass(kind, torch.optim.Optimizer) for kind in kinds)
+        others = _Calls(attachment, [_THREAD_NOTICE])
+        with patches.hooked(watch, lambda module, args, kwargs: others.run(module, module._call_impl, args, kwargs)):
+            try:
+                with Mode(watch):
+                    yield
+            finally:
+                if not patches.is_forked():
+                    watch.safely(watch.finish, True, sys.exception())
+
+
+class _Calls(threading.local):
+    """Makes each call a run. Every thread has its own Watch, which carries a NaN's history from call to call."""
+
+    def __init__(self, attachment: Attachment, notices: Sequence[str] = ()) -> None:
+        self._watch = Watch(RUNTIME, attachment.observer, in_script=False)
+        self._watch.notices += notices
+        self._mode = Mode(self._watch)
+
+    def run(self, target: Any, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if patches.thread.watch or patches.is_forked():  # part of a run that is watched already, or of none
+            return call(*args, **kwargs)
+        watch, error = self._watch, None
+        with patches.hooked(watch):
+            try:
+                watch.safely(self._start, target, args, kwargs)
+                with self._mode if watch.recorder.watching else nullcontext():
+                    result = call(*args, **kwargs)
+                watch.safely(lambda: watch.use([native for _, native in named_tensors("output", result)]))
+                return result
+            except BaseException as raised:
+                error = raised
+                raise
+            finally:
+                if not patches.is_forked():
+                    watch.safely(watch.finish, True, error)
+                del error
+
+    def _start(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        watch = self._watch
+        if hasattr(target, "_torchdynamo_orig_callable") or getattr(target, "_compiled_call_impl", None):
+            watch.recorder.run.notice(patches.COMPILE_NOTICE)
+        if isinstance(target, torch.nn.Module):
+            weights = watch.names.survey(watch.names.root(target, ""))
+            watch.start(f"{type(target).__name__}()", named_arguments(target.forward, args, kwargs), weights)
+        else:
+            name = getattr(target, "__name__", type(target).__name__)
+            watch.start(f"{name}()", named_arguments(target, args, kwargs))
+
+
+class _Function(Wrapper):
+    def __init__(self, function: Callable[..., Any], attachment: Attachment) -> None:
+        super().__init__(function, attachment)
+        functools.update_wrapper(self, function, updated=())
+        self._calls = _Calls(attachment)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._calls.run(self._target, self._target, args, kwargs)
+
+
+def _wrap_module(target: torch.nn.Module, attachment: Attachment) -> Any:
+    """An instance of a subclass that shares the target's attributes, so that the two never differ."""
+    kind, calls = type(target), _Calls(attachment)
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.run(target, target, args, kwargs)
+
+    @functools.wraps(getattr(target.forward, "__func__", torch.nn.Module.forward), updated=())
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.run(target, target.forward, args, kwargs)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        """A copy, or a saved model, is the plain module."""
+        return copyreg._reconstructor, (kind, object, None), target.__getstate__()  # type: ignore[attr-defined]
+
+    members = {
+        "__call__": call,
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "__module__": kind.__module__,
+        "_attachment": attachment,
+    }
+    subclass = types.new_class(kind.__name__, (kind, DebuggerMethods), exec_body=lambda body: body.update(members))
+    wrapper: Any = object.__new__(subclass)
+    object.__setattr__(wrapper, "__dict__", vars(target))
+    return wrapper

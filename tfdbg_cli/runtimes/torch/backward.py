@@ -1,0 +1,124 @@
+"""Ties each op of the backward pass to the forward op that it differentiates."""
+
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tfdbg_cli.runtimes.torch.operands import Operands
+from tfdbg_cli.runtimes.torch.ops import Call
+from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
+from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
+
+_sequence_number = torch.autograd._get_sequence_nr
+_REMEMBERED_RUNS = 64
+_MOST_NODES_OF_ONE_OP = 8
+_STORING_KERNELS = ("detach", "clone", "new_empty_strided")
+
+
+class Backward:
+    def __init__(self, operands: Operands) -> None:
+        self._operands = operands
+        self._recorder = operands.recorder
+        self._sequence = _sequence_number()
+        self._forward: dict[int, Execution] = {}  # by the sequence number of its autograd node
+        self._used: set[int] = set()
+        self._earlier: deque[dict[int, Node]] = deque(maxlen=_REMEMBERED_RUNS)
+        self._stack: RawStack | None = None
+        self._current: Any = None
+        self._first_position = 0
+        self._op = self._prefix = ""
+        self._node: Node | None = None
+        self._outputs: list[Tensor] = []
+        self.leaf: torch.Tensor | None = None  # whose gradient is being stored
+        self.leaves: dict[int, torch.Tensor] = {}  # all that got a gradient in this run
+        self.creates_graph = False
+
+    def note(self, execution: Execution) -> None:
+        """Autograd makes an op's node just before it calls the op."""
+        now = _sequence_number()
+        if now != self._sequence:
+            for number in range(max(self._sequence, now - _MOST_NODES_OF_ONE_OP), now):
+                self._forward[number] = execution
+            self._sequence = now
+
+    def skip(self) -> None:
+        """Leave out the autograd nodes of ops that were not recorded."""
+        self._sequence = _sequence_number()
+
+    def node(self, grad_node: Any, call: Call) -> Node:
+        if grad_node is not self._current:
+            self._enter(grad_node)
+        op, forward = call.op, self._node
+        call.extra = {"kernel": op.name}
+        name = self._recorder.unique(self._prefix + op.short)
+        node = Node(name, self._op, op.meaning, (), (), call, None, Phase.BACKWARD, self._stack, forward)
+        if forward:
+            node.scope_entries = forward.scope_entries
+        return node
+
+    def _enter(self, grad_node: Any) -> None:
+        self._current, self._first_position = grad_node, len(self._recorder.run.executions)
+        self._op = grad_node.name().rpartition("::")[2]
+        self._node, self._outputs, self.leaf = None, [], None
+        if self._op == "AccumulateGrad":
+            leaf = self.leaf = self.leaves[id(grad_node.variable)] = grad_node.variable
+            name = self._operands.name_of(leaf)
+            self._prefix = f"backward/{name}/"
+            if leaf.grad is not None:
+                self._operands.name(leaf.grad, name + ".grad", Role.GRADIENT)
+            return
+        # A write through a view is rebased on a node that is made just after the op.
+        number = grad_node._sequence_nr() - (self._op == "CopySlices")
+        self._used.add(number)
+        if execution := self._forward.get(number):
+            self._node, self._outputs = execution.node, list(execution.outputs)
+        else:
+            self._node = next((nodes[number] for nodes in reversed(self._earlier) if number in nodes), None)
+        if self._node and isinstance(grad_node, torch.autograd.function.BackwardCFunction):
+            self._node, self._outputs = self._function_node(self._node), []
+        self._prefix = f"{self._node.name}.backward/" if self._node else f"backward/{self._op}/"
+
+    def _function_node(self, first: Node) -> Node:
+        """A custom Function's forward op is its `apply`, not the first op inside it."""
+        stack = first.stack if isinstance(first.stack, RawStack) else RawStack()
+        apply = torch.autograd.Function.apply.__func__.__code__
+        place = next((place for place in range(0, len(stack), 2) if stack[place] is apply), 0)
+        op = self._op.removesuffix("Backward")
+        name = first.name[: first.name.rfind("/") + 1] + op
+        return replace(first, name=name, op=op, meaning=Meaning.OTHER, attributes={}, stack=RawStack(stack[place:]))
+
+    def stored_name(self, kernel: str) -> str | None:
+        """The name of an op's output, if it is becoming a weight's gradient."""
+        if self.leaf is None or kernel not in _STORING_KERNELS or self.leaf.grad is not None:
+            return None
+        return self._recorder.unique(self._operands.name_of(self.leaf) + ".grad")
+
+    def tag_incoming(self, inputs: list[Tensor]) -> None:
+        """What an autograd node reads from the nodes before it is the gradient of its forward op's output."""
+        for tensor in inputs if self._outputs else ():
+            maker = tensor.producer
+            if maker and maker.node.phase is Phase.BACKWARD and maker.node.forward is not self._node:
+                output = next((each for each in self._outputs if each.shape == tensor.shape), None)
+                if output and tensor.gradient_of is None:
+                    tensor.role, tensor.gradient_of = Role.GRADIENT, output
+
+    def tag(self, gradient: Tensor, weight: torch.Tensor) -> None:
+        gradient.role, gradient.gradient_of = Role.GRADIENT, self._operands.tensor(weight)
+
+    def begin(self, creates_graph: bool) -> None:
+        self._stack, self.creates_graph = capture_stack(), creates_graph
+
+    def end(self) -> None:
+        self._current = self.leaf = None
+
+    def end_run(self) -> None:
+        """A later run may yet differentiate this one's ops; it gets their nodes, which hold no tensors."""
+        waiting = {number: each.node for number, each in self._forward.items() if number not in self._used}
+        if waiting:
+            self._earlier.append(waiting)
+        self._forward, self._used, self.leaves = {}, set(), {}
+        self._node, self._outputs = None, []
+        self.end()

@@ -1,0 +1,225 @@
+"""The hooks on torch that tell a thread's Watch what the dispatcher cannot. They last as long as any Watch does."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from tfdbg_cli.runtimes.torch.watch import Watch
+
+COMPILE_NOTICE = "Code under torch.compile runs eagerly while it is watched, and compiles again afterwards."
+
+Replacement = tuple[Any, str, Callable[[Callable[..., Any]], Callable[..., Any]]]  # an owner, a name, a decorator
+ModuleCall = Callable[[torch.nn.Module, Any, Any], Any]
+
+
+class _Thread(threading.local):
+    watch: Watch | None = None
+
+
+class _Hooks:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.undo = ExitStack()
+        self.forked = False
+        self.on_other_threads: list[ModuleCall] = []
+
+
+thread, _hooks = _Thread(), _Hooks()
+
+
+def _in_child() -> None:
+    _hooks.forked, _hooks.lock = _hooks.users > 0 or _hooks.forked, threading.Lock()
+    if thread.watch:
+        thread.watch.busy = True
+
+
+os.register_at_fork(after_in_child=_in_child)
+
+
+def is_forked() -> bool:
+    """Whether this process is a child of a watched one, such as a DataLoader's worker."""
+    return _hooks.forked
+
+
+@contextmanager
+def hooked(watch: Watch, on_other_threads: ModuleCall | None = None) -> Iterator[None]:
+    with _hooks.lock:
+        _hooks.users += 1
+        if _hooks.users == 1:
+            _install(_hooks.undo)
+        _hooks.on_other_threads += [on_other_threads] if on_other_threads else []
+    thread.watch = watch
+    try:
+        with ExitStack() as undo:
+            if watch.in_script:
+                _replace(_SCRIPT_REPLACEMENTS, undo)
+            yield
+    finally:
+        thread.watch = None
+        with _hooks.lock:
+            if on_other_threads:
+                _hooks.on_other_threads.remove(on_other_threads)
+            _hooks.users -= 1
+            if not _hooks.users:
+                _hooks.undo.close()
+
+
+def _watch() -> Watch | None:
+    watch = thread.watch
+    return None if watch is None or watch.busy else watch
+
+
+def _replace(replacements: list[Replacement], undo: ExitStack) -> None:
+    for owner, name, replacement in replacements:
+        if name in vars(owner):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            undo.callback(delattr, owner, name)
+        setattr(owner, name, replacement(getattr(owner, name)))
+
+
+def _install(undo: ExitStack) -> None:
+    _replace(_REPLACEMENTS, undo)
+    undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
+    undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+    if "torch._dynamo" in sys.modules:
+        _stop_compiling()
+
+
+def _stop_compiling() -> None:
+    # Left alone, compiled code would give up under a dispatch mode, and stay eager for good.
+    _hooks.undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _call_impl(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        watch = thread.watch
+        if watch is None and _hooks.on_other_threads and not _hooks.forked:
+            return _hooks.on_other_threads[-1](module, args, kwargs)
+        if watch is None or watch.busy:
+            return original(module, *args, **kwargs)
+        if type(module).__name__ == "OptimizedModule":
+            watch.recorder.run.notice(COMPILE_NOTICE)
+        return watch.call_module(original, module, args, kwargs)
+
+    return call_module
+
+
+def _module_init(original: Callable[..., None]) -> Callable[..., None]:
+    @wraps(original)
+    def initialise(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        if watch := _watch():
+            watch.sites.note_constructors(type(module))
+        original(module, *args, **kwargs)
+
+    return initialise
+
+
+def _run_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        watch = _watch()
+        if watch is None:
+            return original(roots, *args, **kwargs)
+        _, _, creates_graph, inputs = args[:4]
+        with watch.backward_pass(roots, creates_graph):
+            gradients = original(roots, *args, **kwargs)
+        if gradients:
+            watch.safely(watch.gradients_returned, inputs, gradients)
+        return gradients
+
+    return run_backward
+
+
+def _reading_out(original: Callable[..., Any]) -> Callable[..., Any]:
+    def read_out(native: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if watch := _watch():
+            watch.safely(watch.read_out, native)
+        return original(native, *args, **kwargs)
+
+    return read_out
+
+
+def _noting(note: Callable[[Watch, Any], None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def replacement(original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            if watch := _watch():
+                note(watch, args[0] if args else None)
+            return original(*args, **kwargs)
+
+        return noted
+
+    return replacement
+
+
+def _note_weight(watch: Watch, module: Any) -> None:
+    watch.has_models = True
+
+
+def _note_optimizer(watch: Watch, optimizer: Any) -> None:
+    watch.steps.trains = True
+
+
+def _note_scaler(watch: Watch, scaler: Any) -> None:
+    watch.results.scales_loss |= scaler.is_enabled()
+
+
+def _note_compile(watch: Watch, target: Any) -> None:
+    if COMPILE_NOTICE not in watch.notices:
+        watch.notices.append(COMPILE_NOTICE)
+        watch.recorder.run.notice(COMPILE_NOTICE)
+    if "torch._dynamo" not in sys.modules or torch._dynamo.eval_frame._stance.stance != "force_eager":
+        _stop_compiling()
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    watch = _watch()
+    if watch is None:
+        return None
+    watch.safely(watch.optimizer_starts, optimizer)
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": _as_closure(watch, kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], _as_closure(watch, args[1]), *args[2:]), kwargs
+    return None
+
+
+def _as_closure(watch: Watch, closure: Callable[..., Any]) -> Callable[..., Any]:
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        was_in_closure, watch.in_closure = watch.in_closure, True
+        try:
+            return closure(*args, **kwargs)
+        finally:
+            watch.in_closure = was_in_closure
+
+    return evaluate
+
+
+def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if watch := _watch():
+        watch.optimizer_ends()
+
+
+_REPLACEMENTS: list[Replacement] = [
+    (torch.nn.Module, "_call_impl", _call_impl),
+    (torch.autograd, "_engine_run_backward", _run_backward),
+    (torch.Tensor, "tolist", _reading_out),
+    (torch.Tensor, "numpy", _reading_out),
+    (torch._tensor_str, "_str", _reading_out),
+    (torch.amp.GradScaler, "scale", _noting(_note_scaler)),
+    (torch, "compile", _noting(_note_compile)),
+]
+# Only a script's runs depend on these.
+_SCRIPT_REPLACEMENTS: list[Replacement] = [
+    (torch.nn.Module, "register_parameter", _noting(_note_weight)),
+    (torch.nn.Module, "__init__", _module_init),
+    (torch.optim.Optimizer, "add_param_group", _noting(_note_optimizer)),
+]

@@ -1,0 +1,62 @@
+"""What is known of the places in a script from which ops are called outside any module."""
+
+import inspect
+import os
+from collections import Counter
+from collections.abc import Hashable
+from types import CodeType
+
+import torch
+
+from tfdbg_cli.trace.raw_stack import RawStack
+from tfdbg_cli.trace.source import is_user_file
+
+_TORCH = os.path.dirname(torch.__file__)
+_SETUP_FILES = (os.path.join(_TORCH, "nn", "init.py"), os.path.join(_TORCH, "serialization.py"), "<frozen importlib")
+_SETUP_FUNCTIONS = frozenset(
+    {"Module._apply", "Module.apply", "Module.load_state_dict", "Tensor.__deepcopy__", "Parameter.__deepcopy__"}
+)
+_SETUP_METHODS = ("from_pretrained", "reset_parameters")
+
+
+class Sites:
+    def __init__(self) -> None:
+        self._constructors: dict[int, CodeType] = {}  # of modules, by identity
+        self._is_setup: dict[Hashable, tuple[bool, RawStack]] = {}  # the stack keeps its site's identities valid
+        self._names: dict[tuple[Hashable, int], str] = {}
+        self._taken: Counter[str] = Counter()
+        self._visits: dict[Hashable, int] = {}
+
+    def note_constructors(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if code := getattr(inspect.unwrap(vars(base).get("__init__", object)), "__code__", None):
+                self._constructors[id(code)] = code
+
+    def is_setup(self, site: Hashable, stack: RawStack) -> bool:
+        """Whether an op builds, initialises, moves or loads a model."""
+        known = self._is_setup.get(site)
+        if known is None:
+            known = self._is_setup[site] = self._looks_like_setup(stack), stack
+        return known[0]
+
+    def _looks_like_setup(self, stack: RawStack) -> bool:
+        in_library = True
+        for code in stack[::2]:
+            if id(code) in self._constructors or code.co_qualname in _SETUP_FUNCTIONS or code.co_name in _SETUP_METHODS:
+                return True
+            in_library = in_library and not is_user_file(code.co_filename)
+            if in_library and code.co_filename.startswith(_SETUP_FILES):
+                return True
+        return False
+
+    def name(self, site: Hashable, short: str) -> str:
+        """By site, not by count: the first step alone follows the ops that made the data, and would be shifted."""
+        visit = self._visits[site] = self._visits.get(site, 0) + 1
+        name = self._names.get((site, visit))
+        if name is None:
+            name = self._names[site, visit] = f"{short}_{self._taken[short]}" if self._taken[short] else short
+            self._taken[short] += 1
+        return name
+
+    def end_run(self) -> None:
+        self._visits = {}

@@ -1,0 +1,125 @@
+"""Reading torch's tensors without changing them, and without being seen by our own dispatch mode."""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from tfdbg_cli.trace.statistics import Statistics, measure
+from tfdbg_cli.trace.values import Value, dtype_name
+
+DTYPE_NAMES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}
+CAN_BE_NAN = frozenset(dtype for dtype in DTYPE_NAMES if dtype.is_floating_point or dtype.is_complex)
+
+_INTEGERS = {1: torch.int8, 2: torch.int16}
+# numpy has these only through ml_dtypes, so they cross as integers of their size.
+_BORROWED = {
+    dtype: np.dtype(getattr(ml_dtypes, name))
+    for dtype, name in DTYPE_NAMES.items()
+    if dtype.is_floating_point and hasattr(ml_dtypes, name)
+}
+_SUMMABLE = (torch.float32, torch.float64, torch.bfloat16)
+_bytes_at: Any = (ctypes.c_char * (1 << 48)).from_address  # of no real length: its users stay within a tensor
+_SCANNED_BYTES = 16384
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def to_value(native: torch.Tensor) -> Value:
+    """A copy. Calling numpy() on the program's own tensor would forbid resizing it ever after."""
+    if (view := _in_place(native)) is not None:
+        return np.array(view, order="C")
+    with unobserved():
+        dense = _dense(native.detach())
+        copy = torch.empty(dense.shape, dtype=dense.dtype, device="cpu").copy_(dense)
+        if copy.dtype in _BORROWED:
+            return np.asarray(torch._C.TensorBase.numpy(copy.view(_INTEGERS[copy.itemsize]))).view(
+                _BORROWED[copy.dtype]
+            )
+        return np.asarray(torch._C.TensorBase.numpy(copy))
+
+
+def to_native(value: Value) -> torch.Tensor:
+    """A copy, on the CPU."""
+    dtype, copy = getattr(torch, dtype_name(value)), np.array(value, order="C")
+    if dtype in _BORROWED:
+        return torch.from_numpy(copy.view(f"i{value.itemsize}")).view(dtype)
+    return torch.from_numpy(copy)
+
+
+_NUMPY_DTYPES = {
+    **{dtype: np.dtype(name) for dtype, name in DTYPE_NAMES.items() if name in np.sctypeDict and not dtype.is_complex},
+    **_BORROWED,
+}
+
+
+def _in_place(native: torch.Tensor) -> Value | None:
+    """A plain CPU tensor's own memory, valid only while the tensor is held."""
+    dtype = _NUMPY_DTYPES.get(native.dtype)
+    if dtype is None or not native.is_cpu or native.layout is not torch.strided or native.is_neg():
+        return None
+    address = native.data_ptr()
+    if not address:
+        return None
+    return np.ndarray(native.shape, dtype, _bytes_at(address), 0, [step * dtype.itemsize for step in native.stride()])
+
+
+def _dense(native: torch.Tensor) -> torch.Tensor:
+    if native.is_quantized:
+        return native.int_repr()
+    return native if native.layout is torch.strided else native.to_dense()
+
+
+class TorchReader:
+    def finite(self, native: torch.Tensor) -> bool:
+        dtype = native.dtype
+        if dtype in _SUMMABLE and native.is_cpu and native.layout is torch.strided:
+            size = native.nbytes
+            if size <= _SCANNED_BYTES and native.is_contiguous() and (start := native.data_ptr()):
+                # The top byte of a NaN or an Inf is all ones but for the sign. Looking is faster than any op.
+                width = dtype.itemsize
+                tops = _bytes_at(start)[width - 1 : size : width]
+                if 0x7F not in tops and 0xFF not in tops:
+                    return True
+        with unobserved():
+            numbers = native.detach()
+            numbers = numbers._values() if numbers.is_sparse else _dense(numbers)
+            # A sum keeps NaN and Inf, but finite values can overflow it: confirm every hit.
+            if dtype in _SUMMABLE and math.isfinite(numbers.sum().item()):
+                return True
+            if not numbers.numel() or numbers.is_complex():
+                return bool(numbers.isfinite().all())
+            extremes = torch.aminmax(numbers.float() if numbers.itemsize == 1 else numbers)
+            return all(math.isfinite(extreme.item()) for extreme in extremes)
+
+    def measure(self, native: torch.Tensor) -> Statistics:
+        view = _in_place(native)
+        if view is None:
+            return measure(to_value(native))
+        if not view.flags.c_contiguous:
+            # Only the place of a bad element depends on the order, and memory's own needs no copy.
+            stats = measure(view.transpose(np.argsort(view.strides)[::-1]))
+            if stats.finite:
+                return stats
+        return measure(view)
+
+    def nbytes(self, native: torch.Tensor) -> int:
+        return int(native.numel() * native.itemsize)
+
+    def copy(self, native: torch.Tensor) -> Value:
+        return to_value(native)
