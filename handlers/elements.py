@@ -144,7 +144,10 @@ class _Layout:
         self._leading, self._length = value.shape[:-1], value.shape[-1]
         self._label_width = len(format_index(size - 1 for size in value.shape))
         fitting = max((width - self._label_width) // (cells.width + _GAP), 1)
-        self._per_line = fitting - fitting % 4 if 8 < fitting < self._length else fitting
+        if self._length <= 2 * fitting:
+            self._per_line = fitting if self._length <= fitting else -(-self._length // 2)
+        else:
+            self._per_line = fitting - fitting % 4 if fitting > 8 else fitting
         self._per_edge = max((width - self._label_width - _GAP - 1) // (cells.width + _GAP) // 2, 1)
         self._lines_per_row = -(-self._length // self._per_line)
 

@@ -218,8 +218,10 @@ def condition_column(tensor_of: Callable[[Row], Tensor], heading: str = "", comm
 
 def _condition_width(tensor: Tensor) -> int:
     """Found without taking statistics, which may need a replay."""
+    if not tensor.marks and (tensor.stats is None or tensor.stats.finite):
+        return SPARKLINE_WIDTH
     notes = _notes(tensor) if tensor.stats else marks(tensor)
-    return SPARKLINE_WIDTH + (len(notes) and len(notes) + 1)
+    return SPARKLINE_WIDTH + 1 + len(notes)
 
 
 def _notes(tensor: Tensor) -> RichLine:

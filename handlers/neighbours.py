@@ -127,7 +127,8 @@ def _line(branch: Branch, verb: str, ops: bool, screen: Screen) -> RichLine:
     if both and edge.node and screen.scrolls and cell_width(edge.node.name + edge.name) + 2 > room:
         both = False
     width = max(room, _LEAST_NAME_WIDTH) if screen.scrolls else None
-    carried = tensor_link(tensor, width) if tensor else link(shortened(edge.name, width), f"ni {quote(edge.name)}")
+    about = f"ni {quote(edge.name)}" if edge.node else None  # a loop's variable has no node, nor yet a value
+    carried = tensor_link(tensor, width) if tensor else Span(shortened(edge.name, width), command=about)
     names = [node_link(edge.node, width), op, carried if both else ""] if edge.node else [carried]
     return RichLine(dim(guides), spaced(*names, *facts, gap="  "))
 

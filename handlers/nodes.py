@@ -23,7 +23,7 @@ from tfdbg_cli.handlers.formatting import (
     wrapped,
 )
 from tfdbg_cli.handlers.neighbours import list_inputs, list_outputs
-from tfdbg_cli.handlers.stack_page import frame_data, stack_lines
+from tfdbg_cli.handlers.stack_page import frames_data, stack_lines
 from tfdbg_cli.handlers.table import Cell, Column, table
 from tfdbg_cli.shell.declare import Flag, command
 from tfdbg_cli.shell.output import Output, Screen
@@ -61,7 +61,9 @@ def node_info(
     inputs = flow.inputs(start)
     last = start.execution
     outputs = (
-        [Edge(each.name, each) for each in last.outputs] if last else [Edge(name) for name in node.outputs if name]
+        [Edge(each.name, each) for each in last.outputs]
+        if last
+        else [Edge(name, None, node) for name in node.outputs if name]
     )
     lines = [*_heading(run, node, executions, screen), RichLine(), *_operands(inputs, outputs, screen), RichLine()]
     makers = list(dict.fromkeys(edge.node for edge in inputs if edge.node))
@@ -95,7 +97,7 @@ def node_info(
         "forward": node.forward.name if node.forward else None,
         "file": frame.file if (frame := node.location()) else None,
         "line": frame.line if frame else None,
-        "traceback": [frame_data(run, each) for each in node.frames()] if traceback else None,
+        "traceback": frames_data(run, node.frames()) if traceback else None,
     }
     return Output(chain_lines(*sections), data)
 
@@ -133,7 +135,8 @@ def _operands(inputs: list[Edge], outputs: list[Edge], screen: Screen) -> list[R
 
     def pending(label: str, edge: Edge) -> RichLine:
         name = shortened(edge.name, screen.width - 24 if screen.scrolls else None)
-        return RichLine(dim(f"  {label:{label_width}}  "), link(name, f"ni {quote(edge.name)}"), dim("  no value"))
+        command = f"ni {quote(edge.node.name)}" if edge.node else None
+        return RichLine(dim(f"  {label:{label_width}}  "), Span(name, command=command), dim("  no value"))
 
     return [next(known) if edge.tensor else pending(label, edge) for label, edge in labelled]
 

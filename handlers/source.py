@@ -16,7 +16,7 @@ from tfdbg_cli.handlers.arguments import NodeName
 from tfdbg_cli.handlers.formatting import dim, flowed, node_link, wrapped
 from tfdbg_cli.handlers.source_map import SourceMap
 from tfdbg_cli.handlers.source_print import print_source
-from tfdbg_cli.handlers.stack_page import frame_data, frame_lines, scope_entries, stack_lines
+from tfdbg_cli.handlers.stack_page import frame_lines, frames_data, scope_entries, stack_lines
 from tfdbg_cli.handlers.table import Column, table
 from tfdbg_cli.shell.declare import Flag, command
 from tfdbg_cli.shell.dispatcher import Shell
@@ -53,9 +53,7 @@ def backtrace(debugger: Debugger, screen: Screen, node: NodeName | None = None) 
         {"name": name, "file": frame and frame.file, "line": frame and frame.line}
         for name, frame in (scope_entries(node) if node else ())
     ]
-    return Output(
-        lines, {"node": node and node.name, "frames": [frame_data(run, each) for each in frames], "scopes": scopes}
-    )
+    return Output(lines, {"node": node and node.name, "frames": frames_data(run, frames), "scopes": scopes})
 
 
 def _node_in_question(debugger: Debugger) -> Node | None:

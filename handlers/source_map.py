@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import did_you_mean
+from tfdbg_cli.handlers.source_text import from_the_program
 from tfdbg_cli.trace.model import Node, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import is_user_file
@@ -26,7 +27,7 @@ class SourceMap:
         self._made: dict[Node, list[Tensor]] = {}
         for node in run.nodes():
             chosen = not names or names.match(node.name)
-            for frame in node.frames():
+            for frame in from_the_program(node.frames()):
                 lines = self.files.setdefault(frame.file, {})
                 line = lines.get(frame.line) or lines.setdefault(frame.line, SourceLine(code=frame.code))
                 if chosen and node not in line.nodes[-1:]:

@@ -31,7 +31,7 @@ from tfdbg_cli.trace.source import is_user_file
 
 _FILE_AND_LINE = re.compile(r"(?P<file>.+):(?P<line>\d{1,9})")
 _MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
-_LEAST_NOTE_WIDTH = 24
+_LONG_NAME = 32
 _LINES_OF_CONTEXT = 4
 
 SourceFile = Annotated[
@@ -195,7 +195,8 @@ class _Listing:
             more = self._more(at, len(tensors) - self._most, len(tensors))
             return [text, *rows, *([RichLine(" " * indent, more)] if more.text else [])]
         column = max(cell_width(text.text) + 2, self._note_column)
-        if self._screen.scrolls and self._screen.width - column < _LEAST_NOTE_WIDTH:
+        first_name = (tensors or nodes)[0].name
+        if self._screen.scrolls and self._screen.width - column < min(len(first_name), _LONG_NAME) + len("▸  NaN +10"):
             column = max(self._note_column, indent)
             return [text, RichLine(" " * column, self._notes(at, tensors or nodes, self._screen.width - column))]
         notes = self._notes(at, tensors or nodes, self._screen.width - column)

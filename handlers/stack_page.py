@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from tfdbg_cli.core.names import scopes_of
 from tfdbg_cli.handlers.formatting import dim, flowed, node_link, source_link, spaced, wrapped
-from tfdbg_cli.handlers.source_text import code_at, highlighted
+from tfdbg_cli.handlers.source_text import code_at, from_the_program, highlighted
 from tfdbg_cli.handlers.table import Column, cut, table
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
@@ -40,6 +40,7 @@ def scope_entries(node: Node) -> Sequence[tuple[str, Frame | None]]:
 
 def frame_lines(run: Run, frames: Sequence[Frame], screen: Screen) -> list[RichLine]:
     """Outermost first, with an arrow at the user's innermost line. A library's frames get one line each."""
+    frames = from_the_program(frames)
     blamed = user_frame(frames)
     blamed_at = max(position for position, frame in enumerate(frames) if frame is blamed)
     width = screen.width if screen.scrolls else None
@@ -60,5 +61,8 @@ def frame_lines(run: Run, frames: Sequence[Frame], screen: Screen) -> list[RichL
     return lines
 
 
-def frame_data(run: Run, frame: Frame) -> dict[str, object]:
-    return {"file": frame.file, "line": frame.line, "function": frame.function, "code": code_at(run, frame) or None}
+def frames_data(run: Run, frames: Sequence[Frame]) -> list[dict[str, object]]:
+    return [
+        {"file": frame.file, "line": frame.line, "function": frame.function, "code": code_at(run, frame) or None}
+        for frame in from_the_program(frames)
+    ]

@@ -30,7 +30,7 @@ from tfdbg_cli.shell.declare import Flag, command
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
 from tfdbg_cli.shell.tokens import quote
-from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.statistics import Statistics
 
@@ -126,12 +126,16 @@ def list_tensors(
 
 
 def _candidates(run: Run, stored: bool) -> list[Tensor]:
-    made = [tensor for tensor in run.tensors if tensor.listed] if run.tensors else run.results
-    return [*run.stored(), *made] if stored else list(made)
+    made = [tensor for tensor in run.tensors or run.results if tensor.listed]
+    return [*run.stored(), *made] if stored else made
 
 
 def _op(tensor: Tensor) -> str:
-    return tensor.producer.node.op if tensor.producer else str(tensor.role)
+    if tensor.producer:
+        return tensor.producer.node.op
+    if tensor.role is Role.COMPUTED:
+        return "argument" if tensor.aliases else "result"  # of a loop's body, or of an unwatched run
+    return str(tensor.role)
 
 
 def _node_name(tensor: Tensor) -> str:
@@ -239,8 +243,9 @@ def _nothing(run: Run, candidates: list[Tensor], query: _Query, screen: Screen) 
 
 
 def _columns(query: _Query, screen: Screen) -> list[Column[Tensor]]:
-    def op(tensor: Tensor) -> Span:
-        return link(_op(tensor), f"ni {quote(_node_name(tensor))}", Style.KEYWORD)
+    def op(tensor: Tensor, width: int | None = None) -> Span:
+        text = _op(tensor) if width is None else _op(tensor).rpartition(".")[2]  # without its namespace
+        return link(text, f"ni {quote(_node_name(tensor))}", Style.KEYWORD)
 
     def figure(name: Literal["mean", "std"]) -> Column[Tensor]:
         return Column(
@@ -256,8 +261,12 @@ def _columns(query: _Query, screen: Screen) -> list[Column[Tensor]]:
     )
     return [
         name_column(lambda tensor: tensor, **query.heading("tensor", "tensor_name")),
-        Column(**query.heading("op", "op_type"), cell=op, least=7),
-        Column(**query.heading("shape", "dump_size"), cell=type_and_shape),
+        Column(**query.heading("op", "op_type"), cell=op, least=7, narrow=op, measure=lambda tensor: len(_op(tensor))),
+        Column(
+            **query.heading("shape", "dump_size"),
+            cell=type_and_shape,
+            measure=lambda tensor: len(type_and_shape(tensor)),
+        ),
         Column(
             **query.heading("range", "magnitude"),
             cell=lambda tensor: value_range(tensor.statistics()),

@@ -124,7 +124,7 @@ def _provenance(selection: Selection, screen: Screen) -> list[RichLine]:
             (caption, at) for caption, at in (("earlier", place - 1), ("later", place + 1)) if 0 <= at < len(found)
         ]
         links = (link(caption, f"pt {tensor_reference(found[at])}{selection.brackets}") for caption, at in steps)
-        parts.append(spaced(dim(f"-n {place} of 0 to {len(found) - 1}:"), *links))
+        parts.append(spaced(dim(f"one of {len(found):,} values:"), *links))
     return flowed(parts, screen)
 
 
