@@ -1,6 +1,6 @@
 """The JAX adapter."""
 
-from importlib.metadata import version
+import jax
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.adapter import GraphDecorator
@@ -9,7 +9,7 @@ SUPPORTED_VERSION = "0.10"
 
 
 def create_decorator(options: object) -> GraphDecorator:
-    found = version("jax")
+    found = jax.__version__
     if not found.startswith(f"{SUPPORTED_VERSION}."):
         raise Unsupported(
             f"tfdbg works with JAX {SUPPORTED_VERSION}, and this is {found}. "

@@ -36,17 +36,20 @@ _PLUMBING = {*MOVING_MEANINGS, Meaning.CAST, Meaning.CONSTANT}
 
 class ArrayReader:
     def finite(self, native: Any) -> bool:
-        return all_finite(self.copy(native))
+        return all_finite(_view(native))
 
     def measure(self, native: Any) -> Statistics:
-        return measure(self.copy(native))
+        return measure(_view(native))
 
     def nbytes(self, native: Any) -> int:
         return int(getattr(native, "nbytes", 0))
 
     def copy(self, native: Any) -> Value:
-        value = to_value(native, jax.typeof(native))
-        return value if isinstance(native, jax.Array) else value.copy()
+        return _view(native).copy()  # a view that is kept would stop the program from donating the array
+
+
+def _view(array: Any) -> Value:
+    return to_value(array, jax.typeof(array))
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ def _is_arithmetic(eqn: Any) -> bool:
 def tensor_like(name: str, array: Any, role: Role) -> Tensor:
     aval = jax.typeof(array)
     if is_key(aval.dtype) or aval.dtype == jax.dtypes.float0:
-        return Tensor.of(name, to_value(array, aval), role)
+        return Tensor.of(name, _view(array).copy(), role)
     return Tensor(name, aval.dtype.name, aval.shape, role)
 
 

@@ -88,7 +88,6 @@ class Patches:
     def _apply(self) -> None:
         hooks = self._hooks
         run_python, run_bound, infer = pjit._run_python_pjit, pjit.jit_p.impl, pjit._infer_params
-        numbers = array.ArrayImpl._value
 
         def call_function(traced: Any, flat: Any, function: Any, args: Any, kwargs: Any) -> Any:
             params = traced.params
@@ -119,17 +118,21 @@ class Patches:
                     hooks.tracing_failed(error)
                 raise
 
-        def read(self: Any) -> Any:
-            if is_intercepting():
-                with intercepting(False):
-                    hooks.read_out(self)
-            return numbers.fget(self)
+        def reading(method: Callable[..., Any]) -> Callable[..., Any]:
+            def read(self: Any, *args: Any) -> Any:
+                if is_intercepting():
+                    with intercepting(False):
+                        hooks.read_out(self)
+                return method(self, *args)
+
+            return read
 
         for owner, name, replacement in (
             (pjit, "_run_python_pjit", call_function),
             (pjit, "_infer_params", trace),
             (pjit.jit_p, "impl", call_bound),
-            (array.ArrayImpl, "_value", property(read)),
+            (array.ArrayImpl, "_value", property(reading(array.ArrayImpl._value.fget))),
+            (array.ArrayImpl, "item", reading(array.ArrayImpl.item)),
         ):
             self._undo.enter_context(mock.patch.object(owner, name, replacement))
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Node, Phase
 
+REMAT_SCOPE = "rematted_computation"
+
 
 @dataclass(frozen=True, slots=True)
 class Flow:
@@ -39,6 +41,12 @@ def _mark_derivatives(flows: Sequence[Flow], results: Collection[Hashable]) -> N
     for flow in forward:
         if flow.node and flow.differentiated and flow.writes and primal.isdisjoint(flow.writes):
             flow.node.phase = Phase.BACKWARD
+    # What remat computes again leads only into the backward pass too, but repeats a forward node.
+    nodes = [flow.node for flow in forward if flow.node]
+    originals = {(node.op, node.stack) for node in nodes if node.phase is Phase.FORWARD}
+    for node in nodes:
+        if REMAT_SCOPE in node.name and (node.op, node.stack) in originals:
+            node.phase = Phase.FORWARD
 
 
 def _mark_updates(flows: Sequence[Flow]) -> None:

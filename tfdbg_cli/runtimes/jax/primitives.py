@@ -52,7 +52,7 @@ _LONGEST_ATTRIBUTE = 200
 
 def meaning_of(eqn: Any) -> Meaning:
     op = eqn.primitive.name
-    if op == "dot_general" and not _is_numpy_matmul(eqn):
+    if op == "dot_general" and transposed_of(eqn) is None:
         return Meaning.OTHER
     if op == "select_n" and len(eqn.invars) != 3:
         return Meaning.ELEMENTWISE
@@ -65,15 +65,17 @@ def meaning_of(eqn: Any) -> Meaning:
     return _MEANINGS.get(op, Meaning.OTHER)
 
 
-def _is_numpy_matmul(eqn: Any) -> bool:
+def transposed_of(eqn: Any) -> tuple[bool, bool] | None:
+    """Which operands' last two axes to swap for a dot_general to be numpy's matmul; None if that is not enough."""
+    if eqn.primitive.name != "dot_general":
+        return None
     (left_sums, right_sums), (left_batch, right_batch) = eqn.params["dimension_numbers"]
     left, right = (var.aval.ndim for var in eqn.invars[:2])
     batch = tuple(range(right - 2))
-    return (
-        (tuple(left_sums), tuple(right_sums)) == ((left - 1,), (max(right - 2, 0),))
-        and tuple(left_batch) == tuple(right_batch) == batch
-        and (left == right or not batch)
-    )
+    if len(left_sums) != 1 or not tuple(left_batch) == tuple(right_batch) == batch or (batch and left != right):
+        return None
+    swapped = left_sums[0] != left - 1, right_sums[0] != max(right - 2, 0)
+    return swapped if not swapped[0] or left == len(batch) + 2 else None
 
 
 def axes_of(eqn: Any) -> tuple[int, ...] | None:

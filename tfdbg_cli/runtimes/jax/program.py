@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +12,8 @@ from jax.extend.core import ClosedJaxpr, Literal
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.jax import internals, primitives, stacks
 from tfdbg_cli.runtimes.jax.arrays import is_array_type, to_value
-from tfdbg_cli.runtimes.jax.phases import Flow
+from tfdbg_cli.runtimes.jax.phases import REMAT_SCOPE, Flow
+from tfdbg_cli.runtimes.unique_names import UniqueNames
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Compute, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.values import Value
@@ -91,25 +91,10 @@ class Context:
 
     @property
     def phase(self) -> Phase:
-        if "transpose" in self.transforms and "rematted_computation" not in self.scopes:
+        if "transpose" in self.transforms and REMAT_SCOPE not in self.scopes:
             return Phase.BACKWARD
         files = [code.co_filename for code, _ in self.site if _OPTAX in code.co_filename]
         return Phase.OPTIMIZER if files and not self.differentiated and "losses" not in files[0] else Phase.FORWARD
-
-
-class Names:
-    """Hands out names that are unique in a run."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-
-    def claim(self, wanted: str) -> str:
-        name = wanted
-        while name in self._counts:
-            self._counts[wanted] += 1
-            name = f"{wanted}_{self._counts[wanted]}"
-        self._counts[name] = 0
-        return name
 
 
 def bodies_of(eqn: Any) -> dict[str, Any]:
@@ -148,7 +133,7 @@ class Program:
         self.by_path: dict[Path, Node] = {}
         self.flows: list[Flow] = []
         self.has_prints = False
-        self._claim = claim or Names().claim
+        self._claim = claim or UniqueNames().claim
         self._steps: list[Step] = []
         for name in (*input_names, *output_names) if claim is None else ():
             self._claim(name)
@@ -208,6 +193,7 @@ class Program:
             meaning,
             attributes=primitives.attributes_of(eqn),
             axes=primitives.axes_of(eqn),
+            transposed=primitives.transposed_of(eqn) or (False, False),
             phase=context.phase,
             stack=stacks.SiteStack(context.site),
         )

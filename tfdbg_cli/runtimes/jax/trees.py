@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from tfdbg_cli.runtimes.jax.program import Names
+from tfdbg_cli.runtimes.unique_names import UniqueNames
 
 OUTPUT = "output"
 _WORD = re.compile(r"[^\s\[\]'\".<>]+")
@@ -35,7 +35,7 @@ def argument_names(function: Callable[..., Any], args: Sequence[Any], kwargs: Ma
 
 
 def unique(names: Sequence[str]) -> list[str]:
-    return list(map(Names().claim, names))
+    return list(map(UniqueNames().claim, names))
 
 
 def plain(tree: Any) -> Any:
