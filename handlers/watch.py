@@ -1,5 +1,6 @@
 """watch, unwatch, history, runs and save."""
 
+import time
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -198,6 +199,7 @@ def runs(
         Column("", lambda at: Span("→", Style.CURRENT) if kept.identity(at) == current else "", measure=lambda at: 1),
         Column("run", lambda at: _run_link(*kept.identity(at))),
         Column("runtime", lambda at: kept.outline(at).runtime, optional=True),
+        Column("", lambda at: dim(_clock(kept.outline(at).ended)), optional=True),
         Column("what", lambda at: kept.outline(at).label or "", least=12),
         Column("outcome", lambda at: _outcome(kept.outline(at)), least=20),
     ]
@@ -224,6 +226,10 @@ def _run_link(number: int, rank: int | None) -> Span:
     if rank is None:
         return link(f"#{number}", f"runs {number}")
     return link(f"#{number} rank {rank}", f"runs {number} -r {rank}")
+
+
+def _clock(seconds: float | None) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(seconds)) if seconds and 0 < seconds < 1e11 else ""
 
 
 def _outcome(outline: Outline) -> Span:

@@ -3,6 +3,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -22,23 +23,27 @@ def line_of(text, script):
     return next(number for number, line in enumerate(script.read_text().splitlines(), 1) if text in line)
 
 
-def torchrun(ranks, folder, script):
-    pytest.importorskip("torch")
+def torchrun(ranks, port):
+    launcher = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    return ["-m", *launcher, f"--master-port={port}", "-m", "tfdbg_cli"]
+
+
+def fork(ranks, port):
+    return [Path(__file__).with_name("fork_ranks.py"), str(ranks), str(port)]
+
+
+def record_job(launcher, ranks, folder, script):
+    if not find_spec("torch"):
+        pytest.skip("needs torch")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launcher = [
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    command = [sys.executable, "-m", *launcher, "-m", "tfdbg_cli", "record", "-o", folder, script]
+    command = [sys.executable, *launcher(ranks, port), "record", "-o", folder, script]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     return subprocess.run(command, capture_output=True, text=True, timeout=280, env=environment)
 
 
 def test_why_on_any_rank_follows_the_all_reduce_to_the_rank_and_line(tmp_path):
-    done = torchrun(4, tmp_path, EXAMPLE)
+    done = record_job(fork, 4, tmp_path, EXAMPLE)
     assert done.returncode == 0, done.stderr
     assert "step 3: loss nan" not in done.stdout
     assert "step 4: loss nan" in done.stdout
@@ -55,7 +60,7 @@ def test_why_on_any_rank_follows_the_all_reduce_to_the_rank_and_line(tmp_path):
 def test_rank_that_raises_is_blamed_and_leaves_none_hanging(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(EXAMPLE.read_text().replace("prices[5] = -20", "prices = prices[:3]"))
-    done = torchrun(2, tmp_path / "night", script)
+    done = record_job(torchrun, 2, tmp_path / "night", script)
     assert done.returncode == 1
     finding = finding_in(tmp_path / "night")
     assert (finding["verdict"], finding["origin"]["rank"]) == ("error", 1)

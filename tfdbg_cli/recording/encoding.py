@@ -146,7 +146,7 @@ class Encoding:
             meaning=node.meaning.value,
             inputs=map(clean, node.inputs) if node.inputs else None,
             outputs=map(clean, node.outputs) if node.outputs else None,
-            attributes_json=_json(dict(node.attributes)) if node.attributes else None,
+            attributes_json=_json(attributes) if (attributes := dict(node.attributes)) else None,
             has_axes=node.axes is not None,
             axes=node.axes,
             left_transposed=node.transposed[0],

@@ -1,6 +1,8 @@
 """Opens a recording, or a folder that TensorFlow's tfdbg v1 dumped."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -72,8 +74,7 @@ def _open(folder: Folder, names: list[str]) -> Recording:
 
 def _first_shown(runs: RecordedRuns) -> Run:
     if faults := [(part, file) for part, file in runs.entries if file.is_fault]:
-        earliest = [entry for entry in faults if entry[1].number == faults[0][1].number]
-        part, file = min(earliest, key=lambda entry: _distance_from_origin(*entry)) if earliest[1:] else earliest[0]
+        part, file = _first_fault(faults)
         return part.run(file)
     damage: list[BadInput] = []
     newest_first = sorted(runs.entries, key=lambda entry: -entry[1].number)
@@ -94,12 +95,20 @@ def _first_shown(runs: RecordedRuns) -> Run:
     return unfinished
 
 
-def _distance_from_origin(part: Part, file: layout.RunFile) -> tuple[bool, int]:
-    """Among ranks that went wrong together, the one that first sent the others a bad number comes first."""
-    try:
-        head = part.head(file)
-    except layout.Damaged:
-        return True, 1 << 62
-    sent = [collective.sequence for collective in head.collectives if collective.sent_nonfinite]
-    # A rank that raises joins fewer collectives than those that then fail for want of it.
-    return not sent, min(sent, default=len(head.collectives))
+def _first_fault(faults: Sequence[tuple[Part, layout.RunFile]]) -> tuple[Part, layout.RunFile]:
+    """Of the ranks' own first faults, the one that the others follow from."""
+    heads = {}
+    for part, file in faults:
+        with suppress(layout.Damaged):
+            heads[part, file] = part.head(file)
+    if not heads:
+        return faults[0]
+
+    def order(entry: tuple[Part, layout.RunFile]) -> tuple[int, float]:
+        sent = (collective.sequence for collective in heads[entry].collectives if collective.sent_nonfinite)
+        return entry[1].number, min(sent, default=math.inf)
+
+    first = min(heads, key=order)
+    # When one rank raises, the others raise later, for want of it.
+    raised = [entry for entry, head in heads.items() if head.HasField("error")]
+    return min(raised, key=lambda entry: heads[entry].ended) if first in raised else first

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from contextlib import suppress
 
 from tfdbg_cli.core.names import counted
@@ -49,7 +50,9 @@ class FlightRecorder:
         watched = self._watcher.finish(run)
         with self._lock:
             try:
-                self._writer.write(run, [*watched, *values_at_hand(run)])
+                # With no replay behind it, loading a value only reads a view or the program's memory.
+                cheap = run.replay is None and not self._writer.values.outgrown
+                self._writer.write(run, [*watched, *values_at_hand(run, recompute=cheap)], time.time())
             except Exception as error:
                 self._failures += 1
                 if self._failures == 1:

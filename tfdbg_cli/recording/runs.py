@@ -20,6 +20,7 @@ class Outline:
     finished: bool
     error: str | None
     trouble: str  # "NaN in loss"
+    ended: float | None = None  # seconds since 1970
 
 
 class Runs(Sequence[Run]):
@@ -97,7 +98,8 @@ class RecordedRuns(Runs):
     def outline(self, position: int) -> Outline:
         part, file = self.entries[position]
         head = part.head(file)
-        return Outline(head.runtime, optional(head, "label"), head.finished, optional(head, "error"), head.trouble)
+        label, error, ended = (optional(head, field) for field in ("label", "error", "ended"))
+        return Outline(head.runtime, label, head.finished, error, head.trouble, ended)
 
     def statistics(self, position: int, name: str) -> Statistics | None:
         part, file = self.entries[position]

@@ -1,5 +1,6 @@
 """Publishing watched runs to debug URLs."""
 
+import time
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -32,7 +33,7 @@ class _RecordingState:
 
     def publish(self, run: Run, watched: Sequence[Tensor]) -> None:
         self._used = True
-        self._writer.write(run, watched)
+        self._writer.write(run, watched, time.time())
 
     def close(self) -> None:
         if not self._used:

@@ -14,8 +14,9 @@ from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value
 
-# Rewriting the whole budget at every step of a large program would cost more than its statistics do.
-_SHARE_OF_AN_OVERSIZED_RUN = 1 / 64
+# Of the budget, for a run that is larger than all of it. Rewriting the budget at every step would be slow, and the
+# first such run leaves room so that the next does not at once push it out.
+_FIRST_SHARE, _LATER_SHARE = 7 / 8, 1 / 64
 
 
 @dataclass
@@ -98,8 +99,8 @@ class ValueKeeper:
     def _allowance(self, run: Run) -> int:
         self.outgrown = sum(map(bytes_on_disk, (*run.tensors, *run.stored()))) > self._budget
         room = self._budget - sum(file.size for file in self._files.values() if file.last_run == run.number)
-        if self.outgrown and self._ever_outgrown:
-            room = min(room, int(self._budget * _SHARE_OF_AN_OVERSIZED_RUN))
+        if self.outgrown:
+            room = min(room, int(self._budget * (_LATER_SHARE if self._ever_outgrown else _FIRST_SHARE)))
         self._ever_outgrown |= self.outgrown
         return room
 

@@ -72,10 +72,10 @@ class Writer:
         self._source_files: dict[str, str] = {}
         self._weight_statistics: dict[int, tuple[weakref.ref[Value], Statistics | None]] = {}
 
-    def write(self, run: Run, wanted: Sequence[Tensor]) -> None:
+    def write(self, run: Run, wanted: Sequence[Tensor], ended: float | None = None) -> None:
         """Commit a run with the wanted values that fit. An OSError means that the run or its values were lost."""
         self._measure(run)
-        head = self._head(run)
+        head = self._head(run, ended)
         suspect = self.first_fault is None and is_suspect(run)
         evidence = gather_evidence(run, self._is_fault) if suspect else Evidence()
         if evidence.is_fault and self._policy.values:
@@ -135,7 +135,7 @@ class Writer:
             self._recent_bytes -= size
             self.values.forget(file.number)
 
-    def _head(self, run: Run) -> pb.RunHead:
+    def _head(self, run: Run, ended: float | None) -> pb.RunHead:
         head = pb.RunHead(
             number=run.number,
             runtime=run.runtime.name,
@@ -143,6 +143,7 @@ class Writer:
             finished=run.finished,
             error=run.error and clean(run.error),
             trouble=clean(trouble_of(run)),
+            ended=ended,
         )
         for number, execution in enumerate(run.executions, 1):
             if execution.node.meaning is Meaning.COLLECTIVE:
@@ -221,5 +222,7 @@ def values_at_hand(run: Run, *, recompute: bool = False) -> list[Tensor]:
     """A run's tensors whose values can be had, the most useful first."""
     others = [*run.graph.weights.values(), *run.tensors]
     others += [tensor for execution in run.executions for tensor in execution.inputs if not tensor.producer]
-    kept = [tensor for tensor in others if tensor.held is not None or (recompute and tensor.load)]
+    kept = [tensor for tensor in others if tensor.held is not None]
+    if recompute:
+        kept += [tensor for tensor in others if tensor.held is None and tensor.load]
     return [*(each for each in (*run.feeds.values(), *run.results) if each.held is not None or each.load), *kept]

@@ -33,7 +33,7 @@ class Header(_message.Message):
     def __init__(self, writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., values_withheld: _Optional[bool] = ..., source_withheld: _Optional[bool] = ...) -> None: ...
 
 class RunHead(_message.Message):
-    __slots__ = ("number", "runtime", "label", "finished", "error", "trouble", "collectives")
+    __slots__ = ("number", "runtime", "label", "finished", "error", "trouble", "collectives", "ended")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RUNTIME_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class RunHead(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
     COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
     number: int
     runtime: str
     label: str
@@ -48,7 +49,8 @@ class RunHead(_message.Message):
     error: str
     trouble: str
     collectives: _containers.RepeatedCompositeFieldContainer[Collective]
-    def __init__(self, number: _Optional[int] = ..., runtime: _Optional[str] = ..., label: _Optional[str] = ..., finished: _Optional[bool] = ..., error: _Optional[str] = ..., trouble: _Optional[str] = ..., collectives: _Optional[_Iterable[_Union[Collective, _Mapping]]] = ...) -> None: ...
+    ended: float
+    def __init__(self, number: _Optional[int] = ..., runtime: _Optional[str] = ..., label: _Optional[str] = ..., finished: _Optional[bool] = ..., error: _Optional[str] = ..., trouble: _Optional[str] = ..., collectives: _Optional[_Iterable[_Union[Collective, _Mapping]]] = ..., ended: _Optional[float] = ...) -> None: ...
 
 class Collective(_message.Message):
     __slots__ = ("group", "sequence", "execution_id", "sent_nonfinite")
