@@ -4,6 +4,7 @@ import fcntl
 import os
 import selectors
 import sys
+from collections.abc import Hashable
 from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any, Literal, cast
@@ -24,6 +25,13 @@ _UNDO = "\x1b[?1000l\x1b[?1002l\x1b[?1006l\x1b[0m\x1b[?25h\x1b[?1049l"
 _BASIC_COLORS = ("black", "dark red", "dark green", "brown", "dark blue", "dark magenta", "dark cyan", "light gray")
 
 
+class _QuietScreen(Screen):
+    """Asks the terminal nothing: over a slow link, the answer would come after we left, into the program's input()."""
+
+    def _is_real_terminal(self) -> bool:
+        return False
+
+
 class Display:
     """The alternate screen, from construction until `close`. It draws on the terminal that standard input reads."""
 
@@ -39,17 +47,10 @@ class Display:
             self.typed_ahead = _typed_ahead(terminal)
             self.stray = StrayOutput()
             stack.callback(self.stray.release)
-            stack.callback(TerminalGuard(terminal, _UNDO, self.stray.release).dismiss)
-            # With every mode stated, urwid asks the terminal less; a late answer would reach the program's input().
-            self._screen = Screen(
-                reader,
-                writer,
-                bracketed_paste_mode=False,
-                focus_reporting=False,
-                in_band_resize=False,
-                install_signal_handlers=on_main_thread(),
-            )
-            self._screen.set_terminal_properties(cast(Any, self._depth), bright_is_bold=False, underline_styles=False)
+            self._guard = TerminalGuard(terminal, _UNDO, self.stray.release)
+            stack.callback(self._guard.dismiss)
+            self._screen = _QuietScreen(reader, writer, install_signal_handlers=on_main_thread())
+            self._screen.set_terminal_properties(cast(Any, self._depth), bright_is_bold=False)
             self._screen.start()
             stack.callback(self._screen.stop)
             if not on_main_thread():
@@ -58,7 +59,8 @@ class Display:
             self._undo = stack.pop_all()
 
     def close(self) -> None:
-        self._undo.close()
+        if not self._guard.has_restored:  # as it has when the program exits under a daemon thread's prompt
+            self._undo.close()
 
     def size(self) -> tuple[int, int]:
         columns, rows = self._screen.get_cols_rows()
@@ -73,14 +75,17 @@ class Display:
 
     def draw(self, rows: list[RichLine], columns: int, cursor: int | None) -> None:
         """The first row is the title bar, and the cursor is in the last."""
-        canvases = []
+        encoding = urwid.util.get_encoding()
+        texts: list[bytes] = []
+        runs: list[list[tuple[Hashable, int]]] = []
         for number, row in enumerate(rows):
             look = look_of if number else bar_look_of
-            markup: list[Any] = [(_attribute(look(span, self._depth)), span.text) for span in row.spans]
-            canvases.append((urwid.Text(markup, wrap="clip").render((columns,)), None, False))
-        canvas = urwid.CanvasCombine(canvases)
-        if cursor is not None:
-            canvas.cursor = (cursor, len(rows) - 1)
+            pieces = [(span, span.text.encode(encoding, "replace")) for span in row.spans if span.text]
+            texts.append(b"".join(piece for _, piece in pieces))
+            runs.append([(_attribute(look(span, self._depth)), len(piece)) for span, piece in pieces])
+        # The rows already fit, so urwid's widgets and text layout, which double the time, are left out.
+        place = None if cursor is None else (cursor, len(rows) - 1)
+        canvas = urwid.TextCanvas(texts, runs, cursor=place, maxcol=columns, check_width=False)
         self._screen.draw_screen((columns, len(rows)), canvas)
 
     def read(self, wait: float) -> list[Event]:

@@ -28,6 +28,7 @@ class TerminalGuard:
         self._terminal, self._undo, self._afterwards = terminal, undo, afterwards
         self._modes = termios.tcgetattr(terminal)
         self._process = os.getpid()
+        self.has_restored = False
         self._watcher: subprocess.Popen[bytes] | None = None
         if on_main_thread():
             # A handler of the program's own stays: if it raises, the terminal is restored on the way out.
@@ -44,8 +45,9 @@ class TerminalGuard:
 
     def dismiss(self) -> None:
         atexit.unregister(self._restore)
-        if self._watcher:
-            self._watcher.communicate(b"\n")
+        watcher, self._watcher = self._watcher, None
+        if watcher:
+            watcher.communicate(b"\n")
         for number in _FATAL_SIGNALS:
             if on_main_thread() and signal.getsignal(number) == self._die:
                 signal.signal(number, signal.SIG_DFL)
@@ -53,6 +55,7 @@ class TerminalGuard:
     def _restore(self) -> None:
         # Straight to the descriptor: a signal may have cut into a write to any stream.
         if os.getpid() == self._process:
+            self.has_restored = True
             with suppress(OSError, termios.error):
                 os.write(self._terminal, self._undo.encode())
                 termios.tcsetattr(self._terminal, termios.TCSAFLUSH, self._modes)

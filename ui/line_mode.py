@@ -9,6 +9,7 @@ from typing import TextIO
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style
+from tfdbg_cli.ui.cells import squeezed
 from tfdbg_cli.ui.frontend import PROMPT, Frontend
 from tfdbg_cli.ui.plain import is_terminal, print_lines, screen_of
 
@@ -37,7 +38,7 @@ class LineMode(Frontend):
             for problem in shell.settings.problems:
                 self.notify(problem)
         output = shell.open(opening, self._screen())
-        self._print([self._title()])
+        self._print([squeezed(self._title(), self._screen().width)])
         self._show(output)
         if output.menu:
             self._print([RichLine(Span("Next: ", Style.DIM), output.menu.as_line())])

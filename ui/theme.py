@@ -1,15 +1,14 @@
 """How each style looks. The colours are mid-tones, which read on a light background and on a dark one."""
 
 import os
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tfdbg_cli.shell.text import Rgb, Span, Style
 
 TRUE_COLOR = 2**24
 
 
-@dataclass(frozen=True)
-class Look:
+class Look(NamedTuple):
     """Colours are numbers of the terminal's palette, or exact on a true-colour terminal."""
 
     foreground: int | Rgb | None = None
@@ -70,7 +69,7 @@ def look_of(span: Span, depth: int) -> Look:
 def bar_look_of(span: Span, depth: int) -> Look:
     """A span's look in the title bar."""
     look = Look(*_BAR_COLORS[span.style]) if span.style in _BAR_COLORS else _BAR
-    return replace(look if depth >= 256 else Look(reverse=True), bold=span.style in _BOLD)
+    return (look if depth >= 256 else Look(reverse=True))._replace(bold=span.style in _BOLD)
 
 
 def _nearest(color: Rgb) -> int:

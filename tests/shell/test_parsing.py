@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.shell.toy import SCREEN, text_of
 from tfdbg_cli.shell.declare import command
-from tfdbg_cli.shell.output import Output
+from tfdbg_cli.shell.output import Output, Typed
 from tfdbg_cli.shell.tokens import quote, tokenize
 
 seeded = settings(
@@ -49,6 +49,7 @@ def test_no_line_reaches_a_bug(shell, start, rest):
         ("show -- -a", {"name": "-a", "all": False}),
         ("show x -ar", {"all": True, "reverse": True}),
         ("show x -rd7", {"reverse": True, "depth": 7}),
+        ("show x -d 1 --max_depth 2", {"depth": 2}),
         ("show x -d -1", {"depth": -1}),
         ("show x -max_depth 4", {"depth": 4}),
         ("show --max-depth=5 x --all", {"depth": 5, "all": True}),
@@ -120,6 +121,15 @@ def test_bad_line_gets_a_message(shell, line, message):
 def test_long_repetitive_lines_are_answered(shell, piece):
     for start in ("eval `x` > ", "@"):
         assert "Traceback" not in text_of(shell.execute(start + piece * 50_000 + "!", SCREEN))
+
+
+def test_command_can_ask_for_its_line(shell):
+    @command()
+    def echo(debugger, typed: Typed, words: list[str]):
+        return Output(data=typed.line)
+
+    shell.registry.add(echo)
+    assert shell.execute("echo 'a > b'  c > out", SCREEN).data == "echo 'a > b'  c"
 
 
 def test_unknown_type_fails_at_declaration():

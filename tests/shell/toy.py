@@ -1,9 +1,10 @@
 """A debugger with no runtime and a few commands, to test the shell and the front ends by themselves.
 
-As a program it stops twice: `python -m tests.shell.toy UI [thread|asyncio] [-x COMMAND]...`.
+As a program it stops twice: `python -m tests.shell.toy UI [thread|daemon|asyncio] [-x COMMAND]...`.
 """
 
 import asyncio
+import atexit
 import itertools
 import re
 import sys
@@ -162,6 +163,10 @@ def main(kind, *options):
         worker = threading.Thread(target=stop_twice, args=[frontend])
         worker.start()
         worker.join()
+    elif "daemon" in options:
+        atexit.register(frontend.close)
+        threading.Thread(target=stop_twice, args=[frontend], daemon=True).start()
+        threading.Event().wait()
     elif "asyncio" in options:
         asyncio.run(host())
     else:

@@ -1,6 +1,7 @@
 """Both prompts in a real pseudo-terminal, as guests in a small program."""
 
 import os
+import re
 import signal
 import sys
 
@@ -69,6 +70,15 @@ def test_sigterm_leaves_the_terminal_usable(arguments):
         terminal.wait_until(lambda: terminal.is_restored and b"status 143" in terminal.transcript)
 
 
+def test_main_thread_dying_under_a_daemon_threads_prompt_shows_its_traceback():
+    with Terminal([*TOY, "curses", "daemon"]) as terminal:
+        terminal.wait_for_prompt()
+        terminal.child.kill(signal.SIGINT)
+        assert terminal.wait_for_exit() == -signal.SIGINT
+        assert terminal.text.strip().endswith("KeyboardInterrupt")
+        assert terminal.is_restored
+
+
 def test_command_can_borrow_the_terminal_and_exit_restores_it():
     with Terminal([*TOY, "curses"], env={"NO_COLOR": "1"}) as terminal:
         terminal.wait_for_prompt()
@@ -84,6 +94,7 @@ def test_command_can_borrow_the_terminal_and_exit_restores_it():
         terminal.enter("exit")
         assert terminal.wait_for_exit() == 0
         assert "went on" not in terminal.text
+        assert not re.search(rb"\x1b\[[?>\d]*(c|n|t|\$p)", terminal.transcript), "the terminal was asked something"
         assert terminal.is_restored
 
 

@@ -69,7 +69,7 @@ def command(
 ) -> Callable[[Callable[..., Output]], Command]:
     """Declare a command. The docstring is its help, and the first parameter takes the debugger.
 
-    Positional parameters are arguments and keyword-only ones are flags; a `Screen` or `Shell` is supplied.
+    Positional parameters are arguments and keyword-only ones are flags; a `Screen`, `Shell` or `Typed` is supplied.
     A command that takes the `Screen` is run again when the terminal is resized, unless it resumed the program or was
     given a path: it must have no other effect.
     """

@@ -16,7 +16,7 @@ from tfdbg_cli.shell import manual
 from tfdbg_cli.shell.completion import Completions, complete
 from tfdbg_cli.shell.declare import Command
 from tfdbg_cli.shell.kinds import parse_path
-from tfdbg_cli.shell.output import GuardedLines, Output, Screen, Supplied, failure
+from tfdbg_cli.shell.output import GuardedLines, Output, Screen, Supplied, Typed, failure
 from tfdbg_cli.shell.pages import Page, Pages
 from tfdbg_cli.shell.parser import BadUsage, convert, sort_words
 from tfdbg_cli.shell.registry import Handler, Registry, user_command
@@ -109,7 +109,9 @@ class Shell(Supplied):
             return Output([*failure(error).lines, hint], ok=False)
 
         def call(screen: Screen) -> Output:
-            supplied = {name: screen if kind is Screen else self for name, kind in command.supplied.items()}
+            typed = Typed(line[: found.redirection.start].rstrip() if found.redirection else line)
+            on_offer = {Screen: screen, Shell: self, Typed: typed}
+            supplied = {name: on_offer[kind] for name, kind in command.supplied.items()}
             return command.function(self.debugger, **values, **supplied)
 
         if found.redirection:

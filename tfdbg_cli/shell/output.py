@@ -23,6 +23,13 @@ class Screen(Supplied):
 
 
 @dataclass(frozen=True)
+class Typed(Supplied):
+    """The command line, less any `> file`. A link may add a flag to it, since the last of two wins."""
+
+    line: str
+
+
+@dataclass(frozen=True)
 class Output:
     """A command's answer.
 

@@ -47,6 +47,7 @@ class Word:
 class Redirection:
     path: str
     append: bool
+    start: int
 
 
 def tokenize(line: str) -> list[Word]:
@@ -83,9 +84,9 @@ def quote(name: str) -> str:
 def trailing_redirection(words: list[Word]) -> tuple[list[Word], Redirection | None]:
     """Take `> file`, `>file` or `>> file` off the end."""
     if len(words) >= 2 and words[-2].redirects and words[-2].text in (">", ">>"):
-        return words[:-2], Redirection(words[-1].text, append=words[-2].text == ">>")
+        return words[:-2], Redirection(words[-1].text, words[-2].text == ">>", words[-2].start)
     if words and words[-1].redirects and (path := words[-1].text.lstrip(">")):
-        return words[:-1], Redirection(path, append=words[-1].text.startswith(">>"))
+        return words[:-1], Redirection(path, words[-1].text.startswith(">>"), words[-1].start)
     return words, None
 
 
