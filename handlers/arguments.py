@@ -37,6 +37,7 @@ class Selection:
     tensor: Tensor
     index: Index | None = None
     brackets: str = ""  # the index as it was typed
+    other_run: int | None = None  # the number of the run that it belongs to, if another is shown
 
     def value(self) -> Value:
         value = self.tensor.value()
@@ -138,7 +139,7 @@ def _find_in(
             number, rank = (made.run_number, made.rank) if made else (run.number, run.rank)
             wanted = [(place["run"], number), (place["rank"], rank), (place["version"], tensor.version)]
             if iteration in (None, tensor.iteration) and all(not typed or int(typed) == it for typed, it in wanted):
-                return Selection(run, tensor)
+                return Selection(run, tensor, other_run=None if number == shown.number else number)
     return None
 
 

@@ -14,7 +14,7 @@ from tfdbg_cli.handlers.table import Column, Row, table
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, cell_width, escape_controls, fit, link
 from tfdbg_cli.shell.tokens import quote
-from tfdbg_cli.trace.model import Iteration, Mark, Node, Tensor
+from tfdbg_cli.trace.model import Execution, Iteration, Mark, Node, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import Frame
 from tfdbg_cli.trace.statistics import Statistics
@@ -167,11 +167,15 @@ def tensor_label(tensor: Tensor, width: int | None = None) -> str:
     return shortened(tensor.name, width and max(width - len(suffix), 1)) + suffix
 
 
-def tensor_reference(tensor: Tensor) -> str:
-    """The word that names exactly this value in a command, whichever run is shown."""
+def tensor_reference(tensor: Tensor, seen_in: Run | Execution | None = None) -> str:
+    """The word that names exactly this value in a command, whichever run is shown.
+
+    A feed or a weight does not know its run: it is that of `seen_in`, or else the one that is shown.
+    """
     place = ""
-    if producer := tensor.producer:
-        place = f"@run{producer.run_number}" + ("" if producer.rank is None else f"@rank{producer.rank}")
+    if home := tensor.producer or seen_in:
+        place = f"@run{home.number if isinstance(home, Run) else home.run_number}"
+        place += "" if home.rank is None else f"@rank{home.rank}"
     return f"{quote(tensor.name)}{place}{_iteration_suffix(tensor)}#{tensor.version}"
 
 
@@ -179,8 +183,10 @@ def _iteration_suffix(tensor: Tensor) -> str:
     return "@" + ",".join(map(str, tensor.iteration)) if tensor.iteration else ""
 
 
-def tensor_link(tensor: Tensor, width: int | None = None, style: Style = Style.PLAIN) -> Span:
-    return link(tensor_label(tensor, width), f"pt {tensor_reference(tensor)}", style)
+def tensor_link(
+    tensor: Tensor, width: int | None = None, style: Style = Style.PLAIN, seen_in: Execution | None = None
+) -> Span:
+    return link(tensor_label(tensor, width), f"pt {tensor_reference(tensor, seen_in)}", style)
 
 
 def node_link(node: Node, width: int | None = None, style: Style = Style.PLAIN) -> Span:
@@ -193,25 +199,29 @@ def source_link(frame: Frame) -> Span:
     return link(text, f"ps {quote(frame.file)} -b {frame.line}")
 
 
-def name_column(tensor_of: Callable[[Row], Tensor], heading: str = "", command: str | None = None) -> Column[Row]:
+def name_column(
+    tensor_of: Callable[[Row], Tensor], heading: str = "", command: str | None = None, seen_in: Execution | None = None
+) -> Column[Row]:
     return Column(
         heading,
-        lambda row: tensor_link(tensor_of(row)),
+        lambda row: tensor_link(tensor_of(row), seen_in=seen_in),
         command=command,
         least=22,
-        narrow=lambda row, width: tensor_link(tensor_of(row), width),
+        narrow=lambda row, width: tensor_link(tensor_of(row), width, seen_in=seen_in),
         measure=lambda row: cell_width(tensor_label(tensor_of(row))),
     )
 
 
-def condition_column(tensor_of: Callable[[Row], Tensor], heading: str = "", command: str | None = None) -> Column[Row]:
+def condition_column(
+    tensor_of: Callable[[Row], Tensor], heading: str = "", command: str | None = None, seen_in: Execution | None = None
+) -> Column[Row]:
     """The sparkline, health and marks, for the end of a row. Where they do not all fit, bad news comes first."""
     return Column(
         heading,
-        lambda row: _condition(tensor_of(row)),
+        lambda row: _condition(tensor_of(row), seen_in),
         command=command,
         least=SPARKLINE_WIDTH,
-        narrow=lambda row, width: _brief_condition(tensor_of(row), width),
+        narrow=lambda row, width: _brief_condition(tensor_of(row), width, seen_in),
         measure=lambda row: _condition_width(tensor_of(row)),
     )
 
@@ -228,31 +238,34 @@ def _notes(tensor: Tensor) -> RichLine:
     return spaced(health(tensor), marks(tensor))
 
 
-def _spark(tensor: Tensor) -> Span:
-    return link(sparkline(tensor.statistics()), f"plot {tensor_reference(tensor)}", Style.NUMBER)
+def _spark(tensor: Tensor, seen_in: Execution | None) -> Span:
+    return link(sparkline(tensor.statistics()), f"plot {tensor_reference(tensor, seen_in)}", Style.NUMBER)
 
 
-def _condition(tensor: Tensor) -> RichLine:
-    spark = _spark(tensor)
+def _condition(tensor: Tensor, seen_in: Execution | None) -> RichLine:
+    spark = _spark(tensor, seen_in)
     notes = _notes(tensor) if tensor.stats else spaced(_notes(tensor), dim("not kept"))
     return spaced(spark, notes)
 
 
-def _brief_condition(tensor: Tensor, width: int) -> RichLine:
+def _brief_condition(tensor: Tensor, width: int, seen_in: Execution | None) -> RichLine:
     if not health(tensor).text and tensor.marks in Mark.RECOMPUTED and tensor.stats:
-        return RichLine(_spark(tensor))
+        return RichLine(_spark(tensor, seen_in))
     notes = _notes(tensor)
     return notes if len(notes) <= width else spaced(health(tensor, brief=True), marks(tensor))
 
 
 def tensor_rows(labelled: Sequence[tuple[str, Tensor]], screen: Screen, indent: int = 2) -> list[RichLine]:
     """Aligned one-line summaries: label, name, dtype and shape, range, sparkline, health and marks."""
+    # Where the rows are a node's inputs and then its outputs, a feed among them belongs to that node's run.
+    last = labelled[-1][1].producer if labelled else None
+    seen_in = last if last and labelled[0][1] in last.inputs else None
     columns: list[Column[tuple[str, Tensor]]] = [
         Column("", lambda row: dim(row[0])),
-        name_column(lambda row: row[1]),
+        name_column(lambda row: row[1], seen_in=seen_in),
         Column("", lambda row: type_and_shape(row[1])),
         Column("", lambda row: value_range(row[1].statistics()), optional=True),
-        condition_column(lambda row: row[1]),
+        condition_column(lambda row: row[1], seen_in=seen_in),
     ]
     return list(table(labelled, columns, screen, headings=False, indent=indent))
 

@@ -21,6 +21,7 @@ from tfdbg_cli.handlers.formatting import (
 )
 from tfdbg_cli.handlers.source_map import SourceLine, SourceMap
 from tfdbg_cli.handlers.source_text import file_lines, highlighted
+from tfdbg_cli.handlers.table import Cell
 from tfdbg_cli.shell.declare import Flag, Kind, command
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, cell_width, link
@@ -196,28 +197,46 @@ class _Listing:
             return [text, *rows, *([RichLine(" " * indent, more)] if more.text else [])]
         column = max(cell_width(text.text) + 2, self._note_column)
         first_name = (tensors or nodes)[0].name
-        if self._screen.scrolls and self._screen.width - column < min(len(first_name), _LONG_NAME) + len("▸  NaN +10"):
+        if not self._screen.scrolls:
+            return self._unclickable(text, column, at, tensors or nodes)
+        if self._screen.width - column < min(len(first_name), _LONG_NAME) + len("▸  NaN +10"):
             column = max(self._note_column, indent)
             return [text, RichLine(" " * column, self._notes(at, tensors or nodes, self._screen.width - column))]
         notes = self._notes(at, tensors or nodes, self._screen.width - column)
         return [RichLine(text, " " * (column - cell_width(text.text)), notes)]
+
+    def _unclickable(self, text: RichLine, column: int, at: int, made: Sequence[Tensor | Node]) -> list[RichLine]:
+        """Whole names, under the line if they do not fit beside it."""
+        notes: list[Cell] = [
+            dim("▸"),
+            *map(_note, made[: self._most]),
+            self._more(at, len(made) - self._most, len(made)),
+        ]
+        beside = flowed(notes, self._screen, column)
+        if len(beside) > 1:
+            return [text, *flowed(notes, self._screen, self._gutter_width + 2)]
+        return [RichLine(text, " " * (column - cell_width(text.text)), *beside[0].spans[1:])]
 
     def _notes(self, at: int, made: Sequence[Tensor | Node], room: int) -> RichLine:
         """As many links as fit, and always one."""
         room -= len(f" +{len(made):,}") if len(made) > 1 else 0
         shown: list[RichLine] = []
         for each in made[: self._most]:
-            state = health(each, brief=True) if isinstance(each, Tensor) else RichLine()
-            width = max(room - len(state) - 3, 8) if self._screen.scrolls and not shown else None
-            note = spaced(tensor_link(each, width) if isinstance(each, Tensor) else node_link(each, width), state)
+            note = _note(each, None if shown else room - len("▸ "))
             room -= cell_width(note.text) + 2
-            if shown and room < 0 and self._screen.scrolls:
+            if shown and room < 0:
                 break
             shown.append(note)
         return spaced(dim("▸"), spaced(*shown, gap="  "), self._more(at, len(made) - len(shown), len(made)))
 
     def _more(self, at: int, hidden: int, total: int) -> Span:
         return link(f"+{hidden:,}" if hidden > 0 else "", f"ps {quote(self._path)} -t -b {at} -m {total}", Style.DIM)
+
+
+def _note(made: Tensor | Node, room: int | None = None) -> RichLine:
+    state = health(made, brief=True) if isinstance(made, Tensor) else RichLine()
+    width = None if room is None else max(room - len(state) - 1, 8)
+    return spaced(tensor_link(made, width) if isinstance(made, Tensor) else node_link(made, width), state)
 
 
 def _interest(tensor: Tensor) -> tuple[bool, bool, int]:

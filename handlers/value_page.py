@@ -58,7 +58,8 @@ class Shown:
     @property
     def word(self) -> str | None:
         """What names it in a command, if anything does."""
-        return tensor_reference(self.selection.tensor) + self.selection.brackets if self.selection else None
+        part = self.selection
+        return tensor_reference(part.tensor, part.run) + part.brackets if part else None
 
     @cached_property
     def described(self) -> Tensor:
@@ -109,13 +110,15 @@ def _provenance(selection: Selection, screen: Screen) -> list[RichLine]:
     room = screen.width - 22 if screen.scrolls else None
     parts: list[Cell] = []
     if selection.index is not None:
-        parts.append(RichLine(dim("part of "), link(type_and_shape(tensor), f"pt {tensor_reference(tensor)}")))
+        parts.append(
+            RichLine(dim("part of "), link(type_and_shape(tensor), f"pt {tensor_reference(tensor, selection.run)}"))
+        )
     if made := tensor.producer:
         parts.append(RichLine(dim("from "), node_link(made.node, room), dim(f" ({made.node.op})")))
-        parts.append(f"in run #{made.run_number}" if made.run_number != selection.run.number else "")
         parts.append(source_link(frame) if (frame := made.node.location()) else "")
     if tensor.gradient_of:
         parts.append(RichLine(dim("gradient of "), tensor_link(tensor.gradient_of, room)))
+    parts.append("" if selection.other_run is None else f"in run #{selection.other_run}")
     parts.append(iteration_label(tensor.iteration))
     found = selection.occurrences()
     if len(found) > 1 and tensor in found:
@@ -123,7 +126,10 @@ def _provenance(selection: Selection, screen: Screen) -> list[RichLine]:
         steps = [
             (caption, at) for caption, at in (("earlier", place - 1), ("later", place + 1)) if 0 <= at < len(found)
         ]
-        links = (link(caption, f"pt {tensor_reference(found[at])}{selection.brackets}") for caption, at in steps)
+        links = (
+            link(caption, f"pt {tensor_reference(found[at], selection.run)}{selection.brackets}")
+            for caption, at in steps
+        )
         parts.append(spaced(dim(f"one of {len(found):,} values:"), *links))
     return flowed(parts, screen)
 

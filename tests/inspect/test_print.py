@@ -171,6 +171,13 @@ def test_iterations_versions_and_earlier_runs_can_be_named():
     assert "from 0 to 2" in viewer.error("pt s -n 3") and "no value at @7" in viewer.error("pt s@7")
 
 
+def test_links_to_an_earlier_runs_feed_stay_in_that_run():
+    earlier, run = new_run({"x": np.array([1, 2])}), new_run({"x": np.array([3, 4])}, number=2)
+    viewer = Viewer(run, earlier=[earlier])
+    assert "in run #1" in viewer.text("pt x@run1")
+    assert viewer.data(viewer.links("pt x@run1")["[summary]"])["values"] == [1, 2]
+
+
 def test_a_dropped_value_says_so_and_shows_what_is_known():
     run = run_of(x=np.arange(5.0))
     run.tensors[0].held, run.tensors[0].marks = None, Mark.STALE
@@ -184,7 +191,7 @@ def test_errors_name_the_way_on():
     assert "Cannot write" in viewer.error("pt logits -w /no/such/folder/x.npy")
 
 
-@seeded
+@settings(seeded, max_examples=40)
 @given(st.text("ab/:0 []'\"`\\>-#@$\n\x1b\u202e中", min_size=1, max_size=10))
 def test_a_name_stays_text_and_its_links_lead_only_to_it(name):
     run = new_run({"feed": np.zeros(1)})
