@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tfdbg_cli.core.errors import BadInput
-from tfdbg_cli.core.names import did_you_mean
 from tfdbg_cli.runtimes.call import GraphCall
 from tfdbg_cli.runtimes.onnx.host import Feed, Host, Invoke
 from tfdbg_cli.runtimes.tracer import Tracer
@@ -52,12 +50,8 @@ class OnnxCall(GraphCall[Sequence[Any]]):
         from tfdbg_cli.runtimes.onnx.interpreter import Interpreter
 
         # No node is to blame for a call that the runtime refuses.
-        self.host.check_feed(self._values)
-        outputs = Interpreter(self.host.engine, tracer, self._number).run()
-        for name in self._names:
-            if name not in outputs:
-                raise BadInput(f'The model has no output "{name}".{did_you_mean(name, outputs)}')
-        return {name: outputs[name] for name in self._names}
+        self.host.check_call(self._names, self._values)
+        return Interpreter(self.host.engine, tracer, self._number, self._names).run()
 
     def package(self, outputs: Mapping[str, Value]) -> Sequence[Any]:
         return [self.host.from_value(name, outputs[name]) for name in self._names]

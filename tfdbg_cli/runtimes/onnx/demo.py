@@ -21,7 +21,7 @@ def open_demo() -> OpenedModel:
     else:
         host = ReferenceHost(cache(lambda: load_evaluator(Model(source))), source)
     feed = {"tokens": np.array([[3, 1, 4, 15, 9, 2]], np.int64)}
-    return OpenedModel(host, feed, ["This is the demo: a small transformer that returns NaN. Type run to find why."])
+    return OpenedModel(host, feed, ["This is the demo: a small transformer that returns NaN."])
 
 
 def build_demo() -> ModelProto:

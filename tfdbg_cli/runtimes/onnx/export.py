@@ -19,11 +19,6 @@ _FAULT = "FAULT"
 _MOST_STORED_BYTES = 512 << 20  # a model is at most 2 GB
 _NUMPY_SAVEZ_PARAMETERS = ("file", "allow_pickle")
 
-_ON_ONNX_RUNTIME = (
-    "import onnxruntime",
-    "onnxruntime.InferenceSession(str(here / 'model.onnx'), providers={providers!r})",
-)
-_ON_REFERENCE = ("from onnx.reference import ReferenceEvaluator", "ReferenceEvaluator(str(here / 'model.onnx'))")
 _SCRIPT = '''"""Runs the node in model.onnx on inputs.npz. Exits with 1 if it raises or gives a NaN or an Inf."""
 
 import sys
@@ -50,25 +45,30 @@ print(f"{{node}} ran, and its outputs are finite")
 
 
 def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
-    host = run.subject.host
-    engine = host.engine
+    engine = run.subject.host.engine
     step = engine.program.steps[execution.node.name]
-    tensors = _read_by(step, execution, run)
+    tensors = read_by(step, execution, run)
     model = engine.kernels.model_around(step, GraphProto(name="repro"))
     feed: dict[str, Value] = {}
     for name, tensor in tensors.items():
-        _add_input(model.graph, name, tensor.value(), tensor.role is Role.WEIGHT, feed)
+        add_input(model.graph, name, tensor.value(), tensor.role is Role.WEIGHT, feed)
     model.graph.node.append(engine.model.self_contained(step.proto))
     _add_outputs(model.graph, execution)
-    onnx.save(_with_output_types(model), folder / "model.onnx")
-    imports, session = _ON_REFERENCE if run.runtime.name == REFERENCE.name else _ON_ONNX_RUNTIME
-    if session is not _ON_REFERENCE[1]:
-        session = session.format(providers=host.session.get_providers())
-    source = _SCRIPT.format(imports=imports, session=session.replace("'", '"'), node=step.node.name, fault=_FAULT)
+    onnx.save(with_output_types(model), folder / "model.onnx")
+    imports, session = session_source(run)
+    source = _SCRIPT.format(imports=imports, session=session, node=step.node.name, fault=_FAULT)
     return write_and_run(folder, source, feed, _FAULT)
 
 
-def _read_by(step: Step, execution: Execution, run: Run) -> Mapping[str, Tensor]:
+def session_source(run: Run) -> tuple[str, str]:
+    """For a script: the import of the run's runtime, and an expression that loads `here / "model.onnx"` into it."""
+    if run.runtime.name == REFERENCE.name:
+        return "from onnx.reference import ReferenceEvaluator", 'ReferenceEvaluator(str(here / "model.onnx"))'
+    providers = run.subject.host.providers
+    return "import onnxruntime", f'onnxruntime.InferenceSession(str(here / "model.onnx"), providers={providers!r})'
+
+
+def read_by(step: Step, execution: Execution, run: Run) -> Mapping[str, Tensor]:
     """By their names in the protobuf."""
     tensors = dict(zip([*filter(None, step.proto.input), *step.captured], execution.inputs, strict=False))
     for name, ours in step.captured.items():
@@ -77,11 +77,11 @@ def _read_by(step: Step, execution: Execution, run: Run) -> Mapping[str, Tensor]
     return tensors
 
 
-def _add_input(graph: GraphProto, name: str, value: Value, is_weight: bool, feed: dict[str, Value]) -> None:
+def add_input(graph: GraphProto, name: str, value: Value, is_weight: bool, feed: dict[str, Value]) -> None:
     if is_sequence(value):
         items = [f"{name}.{position}" for position in range(len(value))]
         for item, content in zip(items, value, strict=True):
-            _add_input(graph, item, content, is_weight, feed)
+            add_input(graph, item, content, is_weight, feed)
         graph.node.append(helper.make_node("SequenceConstruct" if items else "SequenceEmpty", items, [name]))
     elif value.dtype == object and not all(isinstance(item, str | bytes) for item in value.flat):
         raise Unsupported(f"{name} is a map or an empty optional, which a file of inputs cannot hold.")
@@ -104,6 +104,6 @@ def _add_outputs(graph: GraphProto, execution: Execution) -> None:
         graph.output.add(name=name)
 
 
-def _with_output_types(model: onnx.ModelProto) -> onnx.ModelProto:
+def with_output_types(model: onnx.ModelProto) -> onnx.ModelProto:
     """Runtimes infer them, but the checker and most viewers want them declared."""
     return onnx.shape_inference.infer_shapes(model)

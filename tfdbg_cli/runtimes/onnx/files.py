@@ -46,11 +46,11 @@ def open_model(
     inputs = inputs_of(model.proto)
     notices: list[str] = []
     given = read_feeds(feeds, inputs, notices)
-    host = _open_host(model, optimize, reference)
+    host = open_host(model, optimize, reference)
     # Trial runs would move the generators of the session that is to be watched.
     draws = any(is_random(node.op_type) for graph in graphs_in(model.proto.graph) for node in graph.node)
     feed = complete_feed(
-        model, given, shapes, notices, lambda: _open_host(model, optimize, reference) if draws else host
+        model, given, shapes, notices, lambda: open_host(model, optimize, reference) if draws else host
     )
     check_feed(inputs, feed)
     return OpenedModel(host, feed, notices)
@@ -60,7 +60,7 @@ def has_onnxruntime() -> bool:
     return find_spec("onnxruntime") is not None
 
 
-def _open_host(model: Model, optimize: bool, reference: bool) -> Host:
+def open_host(model: Model, optimize: bool, reference: bool) -> Host:
     if has_onnxruntime() and not reference:
         return open_on_onnxruntime(model.source, optimize)
     evaluator = load_evaluator(model)

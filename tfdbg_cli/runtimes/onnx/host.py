@@ -68,8 +68,8 @@ class Host(ABC):
         """Run for all the outputs, whatever their dtypes."""
 
     @abstractmethod
-    def check_feed(self, feed: Mapping[str, Value]) -> None:
-        """Raise BadInput if the runtime refuses the feed before it runs any node."""
+    def check_call(self, names: Sequence[str], feed: Mapping[str, Value]) -> None:
+        """Raise BadInput if the runtime refuses a call before it runs any node."""
 
     def to_value(self, name: str, data: Any) -> Value:
         """An input or an output, as the program has it, as a value."""
@@ -106,7 +106,7 @@ class ReferenceHost(Host):
             lists = {name: self.from_value(name, value) for name, value in feed.items()}
             return list(self._evaluator().run(None, lists))
 
-    def check_feed(self, feed: Mapping[str, Value]) -> None:
+    def check_call(self, names: Sequence[str], feed: Mapping[str, Value]) -> None:
         from tfdbg_cli.runtimes.onnx.signature import check_names
 
         check_names(self.engine.inputs, {name: None for name in feed if name in self.engine.inputs})

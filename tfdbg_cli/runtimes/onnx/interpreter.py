@@ -21,9 +21,10 @@ Output = tuple[Callable[[], Value], Sequence[Alias]]
 
 
 class Interpreter:
-    """One pass over a program."""
+    """One pass over a program. Like both runtimes, it runs every node, whether the fetches need it or not."""
 
-    def __init__(self, engine: Engine, tracer: Tracer, call_number: int) -> None:
+    def __init__(self, engine: Engine, tracer: Tracer, call_number: int, fetches: Sequence[str]) -> None:
+        self._fetches = dict.fromkeys(fetches)
         self._engine = engine
         self._tracer = tracer
         self._call_number = call_number
@@ -36,7 +37,7 @@ class Interpreter:
             if name not in self._tracer.run.feeds:
                 self._tensors[name] = self._tracer.bind(name, as_value(None))
         self._steps(main, ())
-        return {name: self._tensor(name) for name in main.outputs}
+        return {name: self._tensor(name) for name in self._fetches}
 
     def _tensor(self, name: str) -> Tensor:
         return self._tensors.get(name) or self._tracer.stored(name)
@@ -50,7 +51,7 @@ class Interpreter:
 
     def _release(self, names: Iterable[str]) -> None:
         for name in names:
-            if tensor := self._tensors.pop(name, None):
+            if name not in self._fetches and (tensor := self._tensors.pop(name, None)):
                 self._tracer.release(tensor)
                 self._wide.forget(tensor)
 

@@ -1,7 +1,7 @@
 """An ONNX model as read from its source: the graph in protobuf, and the weights in numpy."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,13 @@ from tfdbg_cli.runtimes.onnx.wire import parse_without_weights
 from tfdbg_cli.trace.tensor_files import refuse_placeholder
 from tfdbg_cli.trace.values import Value
 
+MOST_NODES = 2_000_000
+MOST_DEPTH = 32
 _MOST_SPARSE_ELEMENTS = 1 << 31
 
 
 class Model:
-    """Raises BadInput if the source is not a whole ONNX model."""
+    """Raises BadInput if the source is not a whole ONNX model, or is past the limits."""
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
@@ -37,6 +39,10 @@ class Model:
         self.opsets = opsets_of(self.proto.opset_import)
         if not self.opsets:
             raise BadInput(f"{source.name} names no operator set, so it may be cut short. Export or fetch it again.")
+        self.functions = {(domain_of(each), each.name, each.overload): each for each in self.proto.functions}
+        self._sizes: dict[tuple[str, str, str], int] = {}
+        if self._size(self.proto.graph.node, 0) > MOST_NODES:
+            raise BadInput(f"{source.name} has more than {MOST_NODES:,} nodes, which is the limit.")
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Value:
         """A tensor of this model, wherever its data is."""
@@ -77,6 +83,19 @@ class Model:
         for tensor in tensors:
             if tensor.data_location == TensorProto.EXTERNAL:
                 tensor.CopyFrom(numpy_helper.from_array(self.read(tensor), tensor.name))
+
+    def _size(self, nodes: Sequence[NodeProto], depth: int) -> int:
+        """How many steps these nodes make, found without expanding their calls."""
+        if depth > MOST_DEPTH:
+            raise BadInput(f"{self.source.name} nests bodies or functions past the limit of {MOST_DEPTH} deep.")
+        size = len(nodes)
+        for node in nodes:
+            size += sum(self._size(body.node, depth + 1) for _, body in bodies_of(node))
+            if self.functions and (key := function_key(node)) in self.functions:
+                if key not in self._sizes:
+                    self._sizes[key] = self._size(self.functions[key].node, depth + 1)
+                size += self._sizes[key]
+        return size
 
     def _dense(self, tensor: TensorProto) -> Value:
         if tensor.data_location == TensorProto.EXTERNAL:
@@ -127,6 +146,10 @@ def opsets_of(imports: Any) -> dict[str, int]:
 
 def domain_of(message: Any) -> str:
     return "" if message.domain == "ai.onnx" else str(message.domain)
+
+
+def function_key(node: NodeProto) -> tuple[str, str, str]:
+    return domain_of(node), node.op_type, node.overload
 
 
 def bodies_of(node: NodeProto) -> list[tuple[str, GraphProto]]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfdbg_cli.core.errors import BadInput
+from tfdbg_cli.core.names import did_you_mean
 from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, Feed, Host, Invoke
 from tfdbg_cli.runtimes.onnx.ort import DATA_FOLDER_KEY, UNOPTIMIZED, session_like
 from tfdbg_cli.runtimes.onnx.ort_values import from_python, run_values
@@ -29,6 +30,7 @@ class OrtHost(Host):
         super().__init__()
         self.session = session
         self.source = source or _source_of(session)
+        self.providers: list[str] = session.get_providers()
         self._probes: Probes | None = None
         self._may_probe = True
         self._output_names = [info.name for info in session.get_outputs()]
@@ -51,10 +53,13 @@ class OrtHost(Host):
     def run_values(self, feed: Mapping[str, Value]) -> Sequence[Any]:
         return run_values(self.session, None, feed)
 
-    def check_feed(self, feed: Mapping[str, Value]) -> None:
+    def check_call(self, names: Sequence[str], feed: Mapping[str, Value]) -> None:
         from tfdbg_cli.runtimes.onnx.signature import check_feed
 
         check_feed(self.engine.inputs, feed)
+        for name in names:
+            if name not in self._output_names:
+                raise BadInput(f'The model has no output "{name}".{did_you_mean(name, self._output_names)}')
 
     def to_value(self, name: str, data: Any) -> Value:
         return from_python(data, self._types.get(name, ""))

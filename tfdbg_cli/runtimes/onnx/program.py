@@ -13,13 +13,11 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.runtimes.onnx.meanings import AxesRule, axes_rule, meaning_of
 from tfdbg_cli.runtimes.onnx.metadata import attributes_of, stack_of, text
-from tfdbg_cli.runtimes.onnx.model import Model, bodies_of, domain_of, graphs_in, opsets_of
+from tfdbg_cli.runtimes.onnx.model import Model, bodies_of, domain_of, function_key, graphs_in, opsets_of
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Node
 from tfdbg_cli.trace.values import Value
 
-MOST_NODES = 2_000_000
-MOST_DEPTH = 32
 CALL = "call"  # the key of a local function's body among a step's bodies
 
 Scope = ChainMap[str, str]  # from a name in the protobuf to ours; to "" for an input that a call left out
@@ -50,35 +48,18 @@ class Body:
 
 
 class Program:
-    """Raises BadInput for a graph that cannot be run in any order, or that is past the limits."""
+    """Raises BadInput for a graph that cannot be run in any order."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self.steps: dict[str, Step] = {}  # by node name, a body before the step that holds it
         self.weights: dict[str, Value] = {}
-        self._functions = {(domain_of(each), each.name, each.overload): each for each in model.proto.functions}
         self._node_names, self._tensor_names = _Names(), _Names()
-        self._sizes: dict[tuple[str, str, str], int] = {}
-        if self._size(model.proto.graph.node, 0) > MOST_NODES:
-            raise BadInput(f"{model.source.name} has more than {MOST_NODES:,} nodes, which is the limit.")
         try:
             self.main = self._graph(model.proto.graph, "", ChainMap(), model.opsets)
         except (ValueError, TypeError, KeyError) as error:
             raise BadInput(f"{model.source.name} has a damaged node: {error}. Export it again.") from None
         self.nodes = [step.node for step in self.steps.values()]
-
-    def _size(self, nodes: Sequence[NodeProto], depth: int) -> int:
-        """How many steps these nodes make, found without expanding their calls."""
-        if depth > MOST_DEPTH:
-            raise BadInput(f"{self.model.source.name} nests bodies or functions past the limit of {MOST_DEPTH} deep.")
-        size = len(nodes)
-        for node in nodes:
-            size += sum(self._size(body.node, depth + 1) for _, body in bodies_of(node))
-            if self._functions and (key := _function_key(node)) in self._functions:
-                if key not in self._sizes:
-                    self._sizes[key] = self._size(self._functions[key].node, depth + 1)
-                size += self._sizes[key]
-        return size
 
     def _graph(self, graph: GraphProto, prefix: str, outer: Scope, opsets: Mapping[str, int]) -> Body:
         scope = outer.new_child()
@@ -112,9 +93,10 @@ class Program:
     ) -> Body:
         self._declare([name for node in nodes for name in node.output if name], prefix, scope)
         self._require(outputs, scope, "The graph returns")
-        names = self._node_names.claim(
-            [_join(prefix, text(node.name) or f"{text(node.op_type)}_{index}") for index, node in enumerate(nodes)]
-        )
+        spelt = [_join(prefix, text(node.name)) for node in nodes if node.name]
+        made_up = [_join(prefix, f"{text(node.op_type)}_{index}") for index, node in enumerate(nodes) if not node.name]
+        given, invented = iter(self._node_names.claim(spelt)), iter(self._node_names.claim(made_up))
+        names = [next(given if node.name else invented) for node in nodes]
         places = list(accumulate((node.op_type != "Constant" for node in nodes), initial=0))
         steps = []
         for index in self._running_order(nodes):
@@ -137,7 +119,7 @@ class Program:
         inputs = [scope[each] for each in proto.input if each]
         meaning = meaning_of(domain, op, attributes, len(inputs))
         bodies = {}
-        if function := self._functions.get(_function_key(proto)):
+        if function := self.model.functions.get(function_key(proto)):
             meaning, bodies = Meaning.CONTROL, {CALL: self._call(proto, function, f"{name}/{op}", scope)}
         elif meaning is Meaning.CONTROL and (op != "Scan" or opsets.get("", 0) > 8):
             bodies = {key: self._graph(body, f"{name}/{key}", scope, opsets) for key, body in bodies_of(proto)}
@@ -202,10 +184,6 @@ class _Names:
 
 def _join(prefix: str, name: str) -> str:
     return f"{prefix}/{name.removeprefix('/')}" if prefix else name
-
-
-def _function_key(node: NodeProto) -> tuple[str, str, str]:
-    return domain_of(node), node.op_type, node.overload
 
 
 def _names_read(node: NodeProto) -> list[str]:

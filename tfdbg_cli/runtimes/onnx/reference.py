@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, defs
 
 from tfdbg_cli.runtimes.onnx.kernels import Loader
 from tfdbg_cli.runtimes.onnx.model import opsets_of
@@ -20,7 +20,8 @@ def new_evaluator(model: ModelProto, new_ops: Sequence[Any] = ()) -> Any:
 
     # Most quantised models are older, and the op meant the same then.
     if opsets_of(model.opset_import).get("", 0) < _FIRST_OPSET_IT_DEQUANTIZES:
-        new_ops = [*new_ops, type("DequantizeLinear", (DequantizeLinear_19,), {"op_domain": ""})]
+        members = {"op_domain": "", "op_schema": defs.get_schema("DequantizeLinear", _FIRST_OPSET_IT_DEQUANTIZES)}
+        new_ops = [*new_ops, type("DequantizeLinear", (DequantizeLinear_19,), members)]
     return ReferenceEvaluator(model, new_ops=list(new_ops))
 
 

@@ -38,9 +38,7 @@ class HeldFile:
         return self.copy(offset, length)
 
     def copy(self, offset: int, length: int) -> Value:
-        self._require_unchanged()
-        self._file.seek(offset)
-        return np.fromfile(self._file, np.uint8, length)
+        return np.frombuffer(self.view(), np.uint8, length, offset).copy()
 
     def is_in_place(self) -> bool:
         """Whether its path still leads to the same bytes."""
@@ -72,9 +70,9 @@ class ModelSource:
         self.name = "The model" if isinstance(model, bytes) else os.fspath(model)
         self._files: dict[Path, HeldFile] = {}
         if self.path:
-            for suffix in ("", *_DATA_SUFFIXES):
+            for path in (Path(f"{self.path}{suffix}") for suffix in ("", *_DATA_SUFFIXES)):
                 with suppress(BadInput):
-                    self._held(Path(f"{self.path}{suffix}"), self.name)
+                    self._files[path] = self._held(path, self.name)
 
     def view(self) -> memoryview:
         return memoryview(self._bytes) if self._bytes is not None else self._model_file().view()
@@ -93,12 +91,16 @@ class ModelSource:
     def data_file(self, location: str) -> HeldFile:
         """A file of external data, which must lie in the model's folder."""
         path = self.folder / location
-        if path not in self._files and not self._is_inside(location):
+        if not self._is_inside(location):
             raise BadInput(
                 f'{self.name} keeps weights in "{location}", which is outside its folder. '
                 "Save the model again with its data beside it."
             )
-        return self._held(path, f'"{location}", which holds the weights of {self.name},')
+        file = self._held(path, f'"{location}", which holds weights of {self.name},')
+        # Some models have a file for each weight, which is more than a process may keep open.
+        if file.size >= _MAPPED_FROM_BYTES:
+            self._files[path] = file
+        return file
 
     def _is_inside(self, location: str) -> bool:
         if "\0" in location or PureWindowsPath(location).anchor:
@@ -113,11 +115,11 @@ class ModelSource:
         return self._held(self.path, self.name)
 
     def _held(self, path: Path, description: str) -> HeldFile:
-        if path not in self._files:
-            try:
-                if not path.is_file():
-                    raise BadInput(f"{description} {'is not a file' if path.exists() else 'does not exist'}.")
-                self._files[path] = HeldFile(path)
-            except OSError as error:
-                raise BadInput(f"{description} cannot be read: {error.strerror}.") from None
-        return self._files[path]
+        if path in self._files:
+            return self._files[path]
+        try:
+            if not path.is_file():
+                raise BadInput(f"{description} {'is not a file' if path.exists() else 'does not exist'}.")
+            return HeldFile(path)
+        except OSError as error:
+            raise BadInput(f"{description} cannot be read: {error.strerror}.") from None
