@@ -161,14 +161,14 @@ class TensorFlowCall(GraphCall[Result]):
 
     def effect(self, run: Run, step: Step, inputs: Sequence[Tensor], iteration: Iteration, turn: int) -> Compute:
         """How a pass gets the outputs of a step that it is meeting for the `turn`-th time."""
+        has_taps = any(map(self.can_tap, step.op.outputs))
         if self._outcome is None and self._can_perform_all():
-            if not step.op.outputs:  # put off, since the user may yet inject
-                return lambda values: []
-            if self._performed or run.edits:
+            # One that gives no values is put off, since the user may yet inject.
+            if has_taps and (self._performed or run.edits):
                 return partial(self._perform, step, iteration)
         elif run.edits and _depends_on_edit(inputs):
             run.notice(f"{step.node.name} runs only once, in the program's own call: it does not get injected values.")
-        if step.op.outputs or step.node.outputs:
+        if (has_taps or len(step.node.outputs) > len(step.op.outputs)) and not self._performed:
             self._own_call()
         changed = [self._after[name] for name in step.node.outputs[len(step.op.outputs) :] if name in self._after]
         if (failure := self._failure) and self._failed_step() is step:
@@ -177,11 +177,11 @@ class TensorFlowCall(GraphCall[Result]):
             return lambda values: [*times[turn], *changed]
         if step.node.meaning is Meaning.RANDOM:
             return partial(kernels.compute, step.node.op, kernels.flat(step.attributes), len(step.op.outputs))
-        if not any(map(self.can_tap, step.op.outputs)):
+        if not has_taps:
             return lambda values: [*(kernels.opaque(each.dtype.name) for each in step.op.outputs), *changed]
         if self._failure:
             raise Unreachable
-        return partial(_raise, Unsupported(f"The program's own call did not run {step.node.name} this many times."))
+        return partial(_raise, Unsupported(f"The program's own call gave no value for this run of {step.node.name}."))
 
     def can_tap(self, tensor: Any) -> bool:
         return tensor.dtype.as_datatype_enum not in kernels.OPAQUE_TYPES

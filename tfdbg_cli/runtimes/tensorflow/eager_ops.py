@@ -99,10 +99,12 @@ class EagerOps:
         pairs = [self.variable(each) if each.dtype is tf.resource else (self.tensor_of(each), each) for each in natives]
         return [tensor for tensor, _ in pairs], [value for _, value in pairs]
 
-    def node(self, op: str, attrs: Any, values: Sequence[Any], stack: RawStack, forward: Node | None) -> Node:
+    def node(
+        self, name: str, op: str, attrs: Any, values: Sequence[Any], stack: RawStack, forward: Node | None
+    ) -> Node:
         scope = f"gradient_tape/{forward.name}/" if forward else context.context().scope_name
         meaning = Meaning.RESHAPE if op in variables.OVERWRITERS else meaning_of(op)
-        node = self._recorder.node(scope + op, op, meaning, stack)
+        node = self._recorder.node(scope + name, op, meaning, stack)
         node.attributes, node.forward = _Attributes(op, attrs or ()), forward
         if meaning in (Meaning.REDUCE, Meaning.SOFTMAX):
             nodes.set_axes(node, kernels.to_value(values[1]) if len(values) > 1 else None)

@@ -66,6 +66,7 @@ class EagerRuns:
         self.ops = EagerOps(self.recorder, graphs)
         self.forward: Node | None = None  # the op whose gradient is being taken
         self.last_node: Node | None = None
+        self.naming: Sequence[Any] = (None, None)  # an op that is about to run, and the name that the program gave it
         self._graphs = graphs
         self._progress = _Progress()
         self._steps = 0
@@ -84,7 +85,7 @@ class EagerRuns:
             natives = [ops.current(each) for each in natives]
             if recorder.watching and self._is_recorded(op, natives):
                 inputs, values = ops.operands(op, natives)
-                execution = Execution(ops.node(op, attrs, values, stack, self.forward), inputs)
+                execution = Execution(ops.node(self._name_for(op), op, attrs, values, stack, self.forward), inputs)
                 execution.node.phase = self._phase(inputs, stack)
         except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
             pass  # a variable that has no value yet
@@ -255,6 +256,10 @@ class EagerRuns:
         progress.preparation.add(stack.site())
         if not (recorder.started or self._steps or self._graphs.runs) and _begins_work(op, natives, stack):
             self._start("eager ops")
+
+    def _name_for(self, op: str) -> str:
+        named, name = self.naming
+        return name.strip("/") or op if named == op and isinstance(name, str) else op
 
     def _start(self, label: str, feeds: Mapping[Tensor, Any] | None = None) -> None:
         self.recorder.run.notices += self._graphs.notices

@@ -1,6 +1,7 @@
 """One call of a `tf.function`, made where its arguments and captures have become one flat list."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
@@ -70,11 +71,12 @@ class FunctionCall(TensorFlowCall[list[Any]]):
         return self._program
 
     def call(self, tapped: Sequence[Step], taps: Taps) -> list[Any]:
-        if not tapped:
-            return self._invoke(self._function.name, self._count) or []
         key = tuple(step.lowered for step in tapped)
+        if tapped and key not in self._known.tapped:
+            with suppress(Exception):  # the call goes on without taps, and the replay says what it lacks
+                self._known.tapped[key] = TappedFunction(self._function.name.decode(), self.program().block, tapped)
         if key not in self._known.tapped:
-            self._known.tapped[key] = TappedFunction(self._function.name.decode(), self.load_program().block, tapped)
+            return self._invoke(self._function.name, self._count) or []
         found: Taps = {}
         try:
             return self._known.tapped[key].call(self._invoke, self._count, found)
@@ -123,5 +125,7 @@ class FunctionCall(TensorFlowCall[list[Any]]):
 
 def name_of(function: Any) -> str:
     """`train_step`, from `__inference_train_step_123`."""
-    name: str = function.name.decode()
-    return name.removeprefix("__inference_").removeprefix("__forward_").rpartition("_")[0].lstrip("_") or name
+    name: str = function.name.decode().removeprefix("__inference_").removeprefix("__forward_").rpartition("_")[0]
+    if name.startswith("__backward_"):
+        return "gradient_tape/" + name.removeprefix("__backward_").rpartition("_")[0].strip("_<>")
+    return name.strip("_<>") or "function"

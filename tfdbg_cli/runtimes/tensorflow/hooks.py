@@ -14,6 +14,7 @@ from tensorflow.python.client.session import BaseSession
 from tensorflow.python.eager import backprop, context, core, execute, imperative_grad
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework import ops
+from tensorflow.python.ops import gradients_util
 
 from tfdbg_cli.runtimes.tensorflow.eager_runs import EagerRuns
 from tfdbg_cli.runtimes.tensorflow.graphs import Graphs, unoptimized
@@ -96,6 +97,7 @@ def make_callable(session: Any, fetches: Any, feed_list: Sequence[Any] | None, a
 def _fast_path(original: Original, *arguments: Any) -> Any:
     """Only on the slow path are an op's inputs tensors, and its outputs ours to replace before a tape sees them."""
     if _thread.watch and _thread.watch.eager:
+        _thread.watch.eager.naming = arguments[1:3]
         raise core._FallbackException
     if _thread.watch is None and (graphs := current_watch().graphs) and _UNWATCHED_THREAD not in graphs.notices:
         graphs.notices.append(_UNWATCHED_THREAD)
@@ -170,6 +172,12 @@ def _differentiate(op: str, attrs: Any, *arguments: Any) -> Any:
         eager.forward = previous
 
 
+def _differentiate_graph(original: Original, scope: str, op: Any, *arguments: Any) -> Any:
+    """TensorFlow notes the forward op itself only where both are in one graph, which leaves out loops and calls."""
+    with ops.get_default_graph()._original_op(op):
+        return original(scope, op, *arguments)
+
+
 def _take_gradient(original: Original, tape: Any, targets: Any, sources: Any, *arguments: Any, **options: Any) -> Any:
     eager = current_watch().eager
     if not (eager and tf.executing_eagerly()):
@@ -235,6 +243,7 @@ PATCHED: Sequence[tuple[Any, str, Original]] = (
     (AtomicFunction, "call_flat", _call_flat),
     (context.Context, "call_function", _call_function),
     (execute, "record_gradient", _record_gradient),
+    (gradients_util, "_MaybeCompile", _differentiate_graph),
     (imperative_grad, "imperative_grad", _take_gradient),
     (backprop.GradientTape, "__enter__", _enter_tape),
     (ops._EagerTensorBase, "_numpy", _read),

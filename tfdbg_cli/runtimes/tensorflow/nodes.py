@@ -1,5 +1,7 @@
 """What an op means, where it came from, and which pass of training it belongs to."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -15,6 +17,7 @@ from tfdbg_cli.trace.source import Frame, is_own_file
 _GRADIENT_FILES = ("imperative_grad.py", "gradients_util.py")
 _OPTIMIZER_FILES = ("optimizer.py", "optimizer_v2.py")
 _TAPE_SCOPE = "gradient_tape/"
+_GRADIENT_NAME = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 
 
 class GraphStack:
@@ -81,10 +84,13 @@ def explain(made: Sequence[tuple[Node, Any]]) -> None:
         node.phase = phase_of([frame.file for frame in frames])
         if _TAPE_SCOPE in node.name or "_grad/" in node.name:  # an imported graph has no stacks
             node.phase = Phase.BACKWARD
-        if node.phase is Phase.BACKWARD:
-            forward = op._original_op or _guess_forward(op, frames)
-            if forward is not None:
-                node.forward = by_op.get(forward) or Node(forward.name, forward.type, stack=GraphStack(forward))
+    backward = [(node, op) for node, op in made if node.phase is Phase.BACKWARD]
+    guesses = _guess_forwards(backward)
+    by_name = {op.name: op for node, op in made if node.phase is Phase.FORWARD}
+    for node, op in backward:
+        named = _GRADIENT_NAME.search(op.name)
+        if (forward := op._original_op or (named and by_name.get(named[1])) or guesses.get(op)) is not None:
+            node.forward = by_op.get(forward) or Node(forward.name, forward.type, stack=GraphStack(forward))
     for node, _ in made:
         if node.phase is Phase.FORWARD and any(phases.get(name) for name in node.inputs):
             node.phase = Phase.OPTIMIZER
@@ -100,28 +106,62 @@ def _restore_penalties(made: Sequence[tuple[Node, Any]]) -> None:
             node.forward.phase = Phase.FORWARD
 
 
-def _guess_forward(op: Any, frames: Sequence[Frame]) -> Any:
-    """For a function traced before we came: the tape names a gradient op after the scope of its forward op."""
-    callers = [frame.function for frame in frames]
-    if "_gradient_function" not in callers[:-1] or _TAPE_SCOPE not in op.name:
-        return None
-    gradient_function = callers[len(callers) - callers[::-1].index("_gradient_function")]
-    path = op.name.rpartition(_TAPE_SCOPE)[2]
-    candidates = [
-        each
-        for each in op.graph.get_operations()
-        if each._id < op._id and _gradient_name(each) == gradient_function and _TAPE_SCOPE not in each.name
-    ]
-    read = {tensor.name for tensor in op.inputs}
+def _guess_forwards(backward: Sequence[tuple[Node, Any]]) -> dict[Any, Any]:
+    """For a function traced before we came. A tape goes through the forward ops from last to first, and names the
+    ops of each one's gradient function after its scope."""
+    guesses: dict[Any, Any] = {}
+    candidates: dict[Any, dict[str | None, list[Any]]] = {}
+    latest = math.inf
+    for function, group in _gradient_calls(backward):
+        graph, path = group[0].graph, group[0].name.rpartition(_TAPE_SCOPE)[2]
+        if graph not in candidates:
+            candidates[graph] = {}
+            for op in graph.get_operations():
+                candidates[graph].setdefault(_gradient_name(op), []).append(op)
+        read = {tensor.name for op in group for tensor in op.inputs}
+        ranked = [
+            (
+                path.startswith(op.name.rpartition("/")[0]),
+                op._id < latest,
+                any(tensor.name in read for tensor in (*op.inputs, *op.outputs)),
+                op._id,
+                op,
+            )
+            for op in candidates[graph].get(function, ())
+            if op._id < group[0]._id and _TAPE_SCOPE not in op.name
+        ]
+        if ranked:
+            *_, latest, forward = max(ranked)
+            guesses.update(dict.fromkeys(group, forward))
+    return guesses
 
-    def likeness(candidate: Any) -> tuple[bool, int, bool]:
-        scope = candidate.name.rpartition("/")[0]
-        shared = sum(tensor.name in read for tensor in (*candidate.inputs, *candidate.outputs))
-        return path.startswith(candidate.name + "/"), shared, bool(scope) and path.startswith(scope + "/")
 
-    ranked = sorted(candidates, key=likeness, reverse=True)
-    tied = len(ranked) > 1 and likeness(ranked[0]) == likeness(ranked[1])
-    return ranked[0] if ranked and not tied else None
+def _gradient_calls(backward: Sequence[tuple[Node, Any]]) -> list[tuple[str, list[Any]]]:
+    """The name of the gradient function, and the ops that it made. A place seen twice means a second call."""
+    calls: list[tuple[str, list[Any]]] = []
+    places: set[tuple[Frame, ...]] = set()
+    for node, op in backward:
+        frames = node.stack.frames() if node.stack else ()
+        depths = [depth for depth, frame in enumerate(frames[:-1]) if frame.function == "_gradient_function"]
+        if depths and op._original_op is None and op.type != "Const":
+            place = tuple(frames[depths[-1] + 1 :])
+            scope = op.name.rpartition("/")[0]
+            if (
+                not calls
+                or calls[-1][0] != place[0].function
+                or place in places
+                or not _shares_scope(calls[-1][1], scope)
+            ):
+                calls.append((place[0].function, []))
+                places = set()
+            calls[-1][1].append(op)
+            places.add(place)
+    return calls
+
+
+def _shares_scope(group: Sequence[Any], scope: str) -> bool:
+    first = group[0].name.rpartition("/")[0]
+    return bool(first.startswith(scope) or scope.startswith(first))
 
 
 def _gradient_name(op: Any) -> str | None:

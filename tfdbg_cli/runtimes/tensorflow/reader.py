@@ -97,6 +97,8 @@ class Reader:
         handles = [each for each in op.inputs if scope.of(each) in self._variables]
         step.gates = [f"^{scope.of_op(each)}" for each in op.control_inputs if each.type != "Placeholder"]
         step.gates += [f"^{scope.of_op(each.op)}:{each.value_index}" for each in handles if each.op.inputs]
+        if op.type == "ControlTrigger":  # it waits for them, dead or alive
+            step.gates = []
         if op.type != "Const":
             step.attributes = kernels.attributes_of(op)
             node.attributes = {key: nodes.displayed(value) for key, value in sorted(step.attributes.items())}

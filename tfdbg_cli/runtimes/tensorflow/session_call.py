@@ -40,7 +40,7 @@ class SessionCall(TensorFlowCall[list[Any]]):
         super().__init__()
         self._session, self._known = session, known
         self._targets, self._fetched, self._feeds, self._options = targets, list(fetches), feeds, options
-        self._fed = {key.deref().name: value for key, value in feeds.items()}
+        self._fed = {key.deref().name: _as_fed(key.deref(), value) for key, value in feeds.items()}
         self.output_names = [tensor.name for tensor in fetches]
         self._program: Program | None = None
 
@@ -94,8 +94,6 @@ class SessionCall(TensorFlowCall[list[Any]]):
 
     def perform(self, step: Step, values: Sequence[Value]) -> Sequence[Value]:
         op = step.op
-        if not all(map(self.can_tap, op.outputs)):  # the session makes a queue's handle whenever an op needs it
-            return [kernels.opaque(each.dtype.name) for each in op.outputs]
         feeds = {each.ref(): value for each, value in zip(op.inputs, values, strict=False) if self.can_tap(each)}
         return [kernels.as_array(each) for each in self._session._do_run(None, [op], op.outputs, feeds, None, None)]
 
@@ -119,3 +117,8 @@ class SessionCall(TensorFlowCall[list[Any]]):
         if not plain:
             raise Unsupported(f"The graph has no op that reads or sets {name} alone.")
         return min(plain, key=lambda op: op._id)
+
+
+def _as_fed(tensor: Any, value: Value) -> Value:
+    """TensorFlow's strings are bytes, whatever the program gave."""
+    return kernels.to_value(kernels.to_native(value)) if tensor.dtype == tf.string and value.size else value

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
@@ -21,9 +22,10 @@ class TappedFunction:
 
     def __init__(self, name: str, block: Block, tapped: Sequence[Step]) -> None:
         self._suffix = f"_tapped{next(_numbers)}_"
-        self._areas = {step: f"{self._suffix}{step.node.name}" for step in tapped if step.kind is Kind.EFFECT}
+        self._areas = {
+            step: f"tfdbg{self._suffix}{place}" for place, step in enumerate(tapped) if step.kind is Kind.EFFECT
+        }
         self._returned = [step for step in tapped if step not in self._areas]
-        self._once = set(block.steps)
         self._registered: list[str] = []
         self._original = name
         self._name = self._rewrite(name, block, self._returned)
@@ -31,25 +33,23 @@ class TappedFunction:
 
     def call(self, invoke: Callable[[bytes, int], Any], count: int, taps: Taps) -> list[Any]:
         """`invoke` calls a function by name, given the number of its outputs."""
-        failed = True
         try:
             outputs = invoke(self._name.encode(), count + sum(len(step.op.outputs) for step in self._returned)) or []
-            failed = False
         except tf.errors.OpError as error:
             error._message = error.message.replace(self._name, self._original)
             raise
         finally:
-            for step in self._areas:
-                taps[step] = self._drain(step, ran_once=step in self._once and not failed)
+            with suppress(tf.errors.OpError):  # the replay then says what it lacks
+                taps.update((step, self._drain(step)) for step in self._areas)
         extra = map(kernels.to_value, outputs[count:])
         for step in self._returned:
             taps[step] = [[next(extra) for _ in step.node.outputs]]
         return list(outputs[:count])
 
-    def _drain(self, step: Step, ran_once: bool) -> list[Sequence[Any]]:
+    def _drain(self, step: Step) -> list[Sequence[Any]]:
         dtypes = [each.dtype for each in step.op.outputs]
         attrs = ("dtypes", dtypes, "shared_name", self._areas[step])
-        times = 1 if ran_once else int(kernels.compute("StageSize", attrs, 1, [])[0])
+        times = int(kernels.compute("StageSize", attrs, 1, [])[0])
         return [kernels.compute("Unstage", attrs, len(dtypes), []) for _ in range(times)]
 
     def _rewrite(self, name: str, block: Block, returned: Sequence[Step] = ()) -> str:
