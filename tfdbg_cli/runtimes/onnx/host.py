@@ -13,7 +13,7 @@ import numpy as np
 from tfdbg_cli.core.errors import BadInput, TfdbgError, Unsupported
 from tfdbg_cli.runtimes.call import GRAPH_CAPABILITIES
 from tfdbg_cli.runtimes.onnx.source import ModelSource
-from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.run import Capability, Reproduction, Run, Runtime
 from tfdbg_cli.trace.values import Value, as_value, is_sequence
@@ -31,9 +31,17 @@ def _export(run: Run, execution: Execution, folder: Path) -> Reproduction:
     return export(run, execution, folder)
 
 
+def _export_difference(
+    run: Run, executions: Sequence[Execution], output: Tensor, expected: Value, folder: Path
+) -> Reproduction:
+    from tfdbg_cli.runtimes.onnx.export_difference import export_difference
+
+    return export_difference(run, executions, output, expected, folder)
+
+
 _CAPABILITIES = GRAPH_CAPABILITIES | Capability.SOURCE | Capability.EXPORT
-ONNX_RUNTIME = Runtime("onnxruntime", _CAPABILITIES | Capability.PROFILE, _export)
-REFERENCE = Runtime("onnx reference", _CAPABILITIES, _export)
+ONNX_RUNTIME = Runtime("onnxruntime", _CAPABILITIES | Capability.PROFILE, _export, _export_difference)
+REFERENCE = Runtime("onnx reference", _CAPABILITIES, _export, _export_difference)
 
 
 class Host(ABC):

@@ -1,0 +1,97 @@
+"""Walks along a run's data flow."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tfdbg_cli.analysis.diff.layout import size_of
+from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.model import Execution, Role, Tensor
+from tfdbg_cli.trace.values import Value, is_inexact
+
+
+def copied_from(tensor: Tensor) -> Tensor | None:
+    """The tensor whose numbers this one repeats in the same order, perhaps in another floating-point format."""
+    source = None
+    if len(tensor.aliases) == 1:
+        source = tensor.aliases[0].tensor if tensor.aliases[0].exact else None
+    elif tensor.producer and tensor.producer.inputs and not (tensor.slot or tensor.aliases):
+        first, meaning = tensor.producer.inputs[0], tensor.producer.node.meaning
+        recast = meaning is Meaning.CAST and (first.dtype == tensor.dtype or is_inexact(tensor.dtype))
+        source = first if meaning is Meaning.RESHAPE or (recast and is_inexact(first.dtype)) else None
+    return source if source and size_of(source) == size_of(tensor) else None
+
+
+class Roots(dict[Tensor, Tensor]):
+    """For each tensor, the first of the copies that it is one of."""
+
+    def __missing__(self, tensor: Tensor) -> Tensor:
+        chain = [tensor]
+        while chain[-1] not in self and (source := copied_from(chain[-1])):
+            chain.append(source)
+        root = self.get(chain[-1], chain[-1])
+        self.update(dict.fromkeys(chain, root))
+        return root
+
+
+def is_given(tensor: Tensor) -> bool:
+    """A weight or a literal. These belong to the node that reads them."""
+    if tensor.producer:
+        return tensor.producer.node.meaning in (Meaning.CONSTANT, Meaning.UNINITIALISED)
+    return tensor.role in (Role.WEIGHT, Role.CONSTANT) and not tensor.aliases
+
+
+@dataclass(frozen=True)
+class Segment:
+    """What lies between a tensor and the nearest known ones that it was made from."""
+
+    target: Tensor
+    made: Sequence[Tensor]  # sources first, ending in the target
+    edge: Sequence[Tensor]  # the known ones
+    givens: Sequence[Tensor]
+
+    @property
+    def executions(self) -> list[Execution]:
+        makers = (tensor.producer for tensor in self.made if tensor.producer and not tensor.aliases)
+        return sorted(dict.fromkeys(makers), key=lambda execution: execution.position)
+
+    def evaluate(self, value_at_edge: Callable[[Tensor], Value]) -> Value | None:
+        """The target, computed from other values; None if the runtime cannot do that."""
+        if not all(_can_repeat(tensor) for tensor in self.made):
+            return None
+        try:
+            values = {tensor: value_at_edge(tensor) for tensor in self.edge}
+            for tensor in self.made:
+                if tensor in values:
+                    continue
+                inputs = [values[each] if each in values else each.value() for each in tensor.sources()]
+                if tensor.aliases:
+                    values[tensor] = inputs[0].reshape(tensor.shape)
+                elif tensor.producer and tensor.producer.rerun:
+                    values.update(zip(tensor.producer.outputs, tensor.producer.rerun(inputs), strict=False))
+            result = values[self.target] if self.target in values else self.target.value()
+        except Exception:  # an op may refuse the other side's values in any way
+            return None
+        return result if result.shape == self.target.shape else None
+
+
+def _can_repeat(tensor: Tensor) -> bool:
+    return bool(copied_from(tensor) if tensor.aliases else tensor.producer and tensor.producer.rerun)
+
+
+def segment_of(target: Tensor, is_known: Callable[[Tensor], bool]) -> Segment:
+    made: dict[Tensor, None] = {}
+    edge, givens, seen = [], [], set()
+    pending = [(target, False)]
+    while pending:
+        tensor, ready = pending.pop()
+        if ready:
+            made[tensor] = None
+        elif tensor not in seen:
+            seen.add(tensor)
+            if is_known(tensor):
+                edge.append(tensor)
+            elif is_given(tensor) or not (tensor.producer or tensor.aliases):
+                givens.append(tensor)
+            else:
+                pending += [(tensor, True), *((source, False) for source in reversed(tensor.sources()))]
+    return Segment(target, list(made), edge, givens)

@@ -1,0 +1,71 @@
+"""How much difference counts as ordinary rounding."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tfdbg_cli.core.errors import BadArguments
+from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.model import Execution, Tensor
+
+
+class Rounding(NamedTuple):
+    """Relative errors that a number format explains. Coarser formats sort later."""
+
+    typical: float  # of storing a tensor once
+    node: float  # the most that one node may add
+    run: float  # the most that a whole run may gather
+    name: str
+
+
+FLOAT64 = Rounding(1e-16, 1e-11, 1e-8, "float64")
+FLOAT32 = Rounding(5e-8, 2e-5, 1e-3, "float32")
+FLOAT16 = Rounding(3e-4, 5e-3, 2e-2, "float16")
+BFLOAT16 = Rounding(2e-3, 3e-2, 6e-2, "bfloat16")
+EIGHT_BITS = Rounding(1e-2, 8e-2, 8e-2, "8-bit")
+
+_BY_DTYPE = {each.name: each for each in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
+_BY_DTYPE |= {"complex64": FLOAT32, "complex128": FLOAT64}
+_QUANTISED = ("int8", "uint8", "int4", "uint4", "qint", "quint", "float8", "float4")
+
+
+def is_quantised(tensor: Tensor) -> bool:
+    return tensor.dtype.startswith(_QUANTISED)
+
+
+def quantises(execution: Execution) -> bool:
+    """An 8-bit image or mask is not quantisation, but arithmetic on 8-bit weights is."""
+    meaning = execution.node.meaning
+    if meaning in (Meaning.QUANTIZE, Meaning.DEQUANTIZE):
+        return True
+    computes = meaning in (Meaning.MATMUL, Meaning.CONVOLUTION, Meaning.OTHER)
+    return computes and any(is_quantised(each) and len(each.shape) > 1 for each in execution.inputs[1:])
+
+
+def rounding_of_tensors(tensors: Iterable[Tensor]) -> Rounding:
+    """That of the coarsest floating-point dtype among them."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    if any(dtype.startswith(("float8", "float4")) for dtype in dtypes):
+        return EIGHT_BITS
+    return max((_BY_DTYPE[dtype] for dtype in dtypes if dtype in _BY_DTYPE), default=FLOAT32)
+
+
+def rounding_of(executions: Iterable[Execution], tensors: Iterable[Tensor] = ()) -> Rounding:
+    executions = list(executions)
+    if any(map(quantises, executions)):
+        return EIGHT_BITS
+    return rounding_of_tensors([*tensors, *(tensor for each in executions for tensor in (*each.inputs, *each.outputs))])
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What the user set. Each element may be off by `atol`, and what is left may be `rtol` of the tensor's size."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and (math.isnan(value) or value < 0):
+                raise BadArguments(f"{name} must be 0 or more, not {value}.")
