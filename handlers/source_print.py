@@ -1,10 +1,10 @@
 """print_source."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
+from tfdbg_cli.analysis.profile.costs import Metric, costs_of
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
@@ -59,8 +59,7 @@ def print_source(
 
     FILE is a path or the end of one, and may be followed by :LINE. Without it, the file is that of the node where the
     run stands. A line that calls a function is credited with all that the call made; tensors that hold NaN or Inf come
-    first, and their line is marked with a cross. After a profiled run each line has its time, and a fused kernel's is
-    shared evenly among its nodes.
+    first, and their line is marked with a cross. After a profiled run each line has its time.
     """
     run = debugger.run
     if (cost_type or time_unit) and run.profile is None:
@@ -130,11 +129,11 @@ def _code(run: Run, path: str, made: dict[int, SourceLine]) -> tuple[dict[int, R
 
 def _times(run: Run, made: dict[int, SourceLine]) -> dict[int, float]:
     """Microseconds by line."""
-    by_node: dict[str, float] = defaultdict(float)
-    for timing in run.profile.timings if run.profile else ():
-        for name in timing.nodes:
-            by_node[name] += timing.duration_us / len(timing.nodes)
-    return {at: sum(by_node[node.name] for node in line.nodes) for at, line in made.items()} if by_node else {}
+    if run.profile is None:
+        return {}
+    costs = costs_of([run])
+    by_node = dict(zip((node.name for node in costs.nodes), costs.figures[:, Metric.MICROS].tolist(), strict=True))
+    return {at: sum(by_node.get(node.name, 0) for node in line.nodes) for at, line in made.items()}
 
 
 def _line_data(at: int, code: RichLine | None, sources: SourceMap, line: SourceLine) -> dict[str, object]:

@@ -9,12 +9,13 @@ from tfdbg_cli.analysis.origin.search import may_have_fault
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.goal import Stop
 from tfdbg_cli.handlers.formatting import dim, spaced, wrapped
+from tfdbg_cli.handlers.profile import profile
 from tfdbg_cli.handlers.run import run_info
 from tfdbg_cli.handlers.run_intro import get_run_short_description
 from tfdbg_cli.handlers.stepper_screen import stepper_screen
 from tfdbg_cli.handlers.tensor_list import list_tensors
 from tfdbg_cli.handlers.why import why
-from tfdbg_cli.shell.output import Output, Screen
+from tfdbg_cli.shell.output import Output, Screen, Typed
 from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, Span, Style, chain_lines
 from tfdbg_cli.trace.run import Capability
 
@@ -71,6 +72,8 @@ def _body(debugger: Debugger, screen: Screen) -> Output:
         return stepper_screen(debugger, screen)
     if _fault(debugger):
         return why.function(debugger, screen)
+    if debugger.goal.profile and debugger.run.profile:
+        return profile.function(debugger, screen, Typed("profile"))
     search = debugger.goal.search
     return list_tensors.function(debugger, screen, tensor_filter=search.name if search and search.passed else None)
 

@@ -91,7 +91,7 @@ def finding_lines(
 
 def _origin_link(origin: Origin) -> Span:
     if origin.tensor and not origin.tensor.producer:
-        return tensor_link(origin.tensor, _NAME_WIDTH)
+        return tensor_link(origin.tensor, _NAME_WIDTH, seen_in=origin.execution)
     assert origin.execution
     return node_link(origin.execution.node, _NAME_WIDTH)
 
@@ -115,7 +115,10 @@ def _origin(origin: Origin, run: Run, screen: Screen) -> list[RichLine]:
 def _headline(origin: Origin) -> list[str | Span]:
     execution, tensor = origin.execution, origin.tensor
     if tensor and not tensor.producer:
-        start = [Span(f"{origin.kind} came from the {tensor.role}", Style.ERROR), tensor_link(tensor, style=Style.BOLD)]
+        start = [
+            Span(f"{origin.kind} came from the {tensor.role}", Style.ERROR),
+            tensor_link(tensor, style=Style.BOLD, seen_in=execution),
+        ]
         return [*start, "first read by", node_link(execution.node), f"({execution.node.op})"] if execution else [*start]
     assert execution
     node = node_link(execution.node, style=Style.BOLD)

@@ -53,6 +53,8 @@ def _difference(real: Value, replayed: Value) -> str | None:
     if not np.array_equal(finite, np.isfinite(theirs)):
         return "is finite only in the real run" if finite.all() else "has its NaN or Inf elsewhere"
     if not finite.all():
+        if not np.array_equal(np.isnan(ours), np.isnan(theirs)):
+            return "has NaN and Inf in other places"
         ours, theirs = ours[finite], theirs[finite]
     with np.errstate(all="ignore"):
         gap, scale = float(np.abs(ours - theirs).max(initial=0)), float(np.abs(ours).max(initial=0))

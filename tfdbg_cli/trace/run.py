@@ -47,6 +47,13 @@ class Exporter(Protocol):
         """Write the smallest program that repeats an execution into an empty folder, and run it."""
 
 
+class DifferenceExporter(Protocol):
+    def __call__(
+        self, run: Run, executions: Sequence[Execution], output: Tensor, expected: Value, folder: Path, /
+    ) -> Reproduction:
+        """Write a program that repeats these executions and holds their output against another side's, and run it."""
+
+
 @dataclass(frozen=True)
 class Runtime:
     """An adapter's declaration. A run may have fewer capabilities than its runtime."""
@@ -54,6 +61,7 @@ class Runtime:
     name: str
     capabilities: Capability
     export: Exporter | None = None
+    export_difference: DifferenceExporter | None = None
 
 
 @dataclass

@@ -8,7 +8,8 @@ import numpy as np
 from tfdbg_cli.trace.values import Value, dtype_name, is_sequence, widened
 
 _CHUNK = 32768
-_ONES = np.ones(_CHUNK)
+_ROW = 8192  # OpenBLAS hands a longer dot product to its threads, which costs far more than it saves
+_ONES = np.ones(_ROW)
 SAMPLE_SIZE = 256
 # Multiples of the golden ratio spread evenly and never fall in step with a tensor's rows.
 _SAMPLE_POINTS = np.arange(SAMPLE_SIZE) * 0.6180339887498949 % 1
@@ -62,8 +63,13 @@ def measure(value: Value) -> Statistics:
                     continue
                 low, high = chunk.min().item(), chunk.max().item()
             moments.add(chunk, low, high)
-    sample = _real(flat[(_SAMPLE_POINTS * flat.size).astype(np.intp)] if flat.size > SAMPLE_SIZE else flat.copy())
+    sample = _real(flat[sample_places(flat.size)])
     return Statistics(flat.size, nan, posinf, neginf, *moments.summary(), first_nonfinite, sample)
+
+
+def sample_places(size: int) -> Value:
+    """The flat indices of the elements that `Statistics.sample` holds."""
+    return (_SAMPLE_POINTS * size).astype(np.intp) if size > SAMPLE_SIZE else np.arange(size)
 
 
 def _numbers(value: Value) -> Value | None:
@@ -79,6 +85,16 @@ def _real(chunk: Value) -> Value:
     if chunk.dtype.kind == "c":
         return np.where(np.isnan(chunk), np.nan, np.abs(chunk.astype(np.complex128)))
     return chunk.astype(np.uint8) if chunk.dtype == bool else widened(chunk)
+
+
+def _sums(numbers: Value) -> tuple[float, float]:
+    """Of the numbers, and of their squares."""
+    total = squares = 0.0
+    for start in range(0, numbers.size, _ROW):
+        row = numbers[start : start + _ROW]
+        total += row.dot(_ONES[: row.size])
+        squares += row.dot(row)
+    return float(total), float(squares)
 
 
 class _Moments:
@@ -103,15 +119,16 @@ class _Moments:
         if self.unit != 1.0:
             numbers /= self.unit
         count = numbers.size
-        mean = float(numbers @ _ONES[:count]) / count
-        squares = float(numbers @ numbers) - count * mean * mean
+        mean, squares = _sums(numbers)
+        mean /= count
+        squares -= count * mean * mean
         # The shortcut above cancels when the mean dwarfs the spread; only then take a second pass.
         if squares < 1e-3 * count * mean * mean:
             if low == high:
                 mean, squares = float(numbers[0]), 0.0
             else:
                 numbers -= mean
-                squares = float(numbers @ numbers)
+                squares = _sums(numbers)[1]
         total = self.count + count
         gap = mean - self.mean
         self.squares += squares + gap * gap * self.count * count / total

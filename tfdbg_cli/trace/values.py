@@ -1,5 +1,8 @@
 """Values are numpy arrays, whatever runtime made them. A sequence is a 1-D object array of values."""
 
+import math
+import re
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -67,6 +70,13 @@ def all_finite(value: Value) -> bool:
     if value.dtype == object:
         return all(all_finite(item) for item in value.flat if isinstance(item, np.ndarray))
     return not is_inexact(dtype_name(value)) or bool(np.isfinite(widened(value)).all())
+
+
+@lru_cache(maxsize=4096)
+def dense_bytes(dtype: str, shape: tuple[int, ...]) -> int:
+    """What such a tensor takes in a runtime's memory. Strings and sequences count for nothing."""
+    bits = re.search(r"\d+", dtype)
+    return math.ceil(math.prod(shape) * (int(bits[0]) if bits else 8 if dtype == "bool" else 0) / 8)
 
 
 def size_in_bytes(value: Value) -> int:

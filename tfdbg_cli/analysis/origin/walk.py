@@ -97,6 +97,11 @@ class Walk:
             rest = self._pass_on(rest, Kind.INF, infinities)
             if rest is None:
                 return
+        # A compiler may give Inf where the replay gives NaN, as by turning a product with 0 into a select.
+        twins = [alias.tensor for alias in tensor.aliases if not alias.exact and holds(alias.tensor, Kind.NAN)]
+        if twins and tensor.producer is None:
+            self._pass_on(rest, Kind.NAN, list(map(Contribution, twins)))
+            return
         if tensor.producer is None and tensor.role in (Role.COMPUTED, Role.GRADIENT):
             self.untraced.append(tensor)
         elif kind is Kind.INF and is_deliberate(tensor):

@@ -1,0 +1,198 @@
+"""A profile on the screen: a tree whose rows fold, a comparison, or the peak of memory."""
+
+import heapq
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from tfdbg_cli.analysis.profile.costs import RUNTIME_SCOPE, Metric
+from tfdbg_cli.analysis.profile.memory import peak_memory
+from tfdbg_cli.analysis.profile.report import Change, Report, changes
+from tfdbg_cli.analysis.profile.views import ROOT, View
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.core.names import counted
+from tfdbg_cli.handlers.formatting import (
+    byte_size,
+    dim,
+    flowed,
+    name_column,
+    node_link,
+    shortened,
+    source_link,
+    type_and_shape,
+)
+from tfdbg_cli.handlers.profile_text import FIGURE_COLUMNS, duration, share_bar, summary
+from tfdbg_cli.handlers.table import Column, table
+from tfdbg_cli.shell.output import Output, Screen
+from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
+from tfdbg_cli.shell.tokens import quote
+from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.run import Run
+
+_DEEPEST_INDENT = 8
+_MOST_NODES_FOR_A_QUICK_PEAK = 20_000
+_SLOWEST_SHOWN = 3
+_SORTABLE = ("bytes", "params", "float_ops", "occurrence")
+
+
+@dataclass(frozen=True)
+class TreeScreen:
+    report: Report
+    screen: Screen
+    typed: str  # the command, to which a link adds a flag
+    columns: Sequence[str]
+    toggled: Sequence[int]
+
+    def output(self) -> tuple[Sequence[RichLine], int | None]:
+        """The lines, and the one to scroll to."""
+        report = self.report
+        unfolded = self._unfolded()
+        rows: list[tuple[int, int]] = []
+        pending = [(ROOT, 0)]
+        while pending:
+            row, depth = pending.pop()
+            rows.append((row, depth))
+            pending += [(child, depth + 1) for child in reversed(report.children(row))] if row in unfolded else ()
+        head = [*summary(report.tree.costs, self.screen), *self._slowest(), *self._views()]
+        clicked = next((at for at, (row, _) in enumerate(rows) if row in self.toggled[-1:]), 0) + len(head)
+        scroll_to = clicked - 3 if clicked > self.screen.height - 5 else None
+        return chain_lines(head, table(rows, self._columns(unfolded), self.screen)), scroll_to
+
+    def _unfolded(self) -> set[int]:
+        """With no depth asked for, the heaviest rows open until the screen is full."""
+        report = self.report
+        if report.options.max_depth is not None:
+            unfolded = set(range(len(report.tree.names)))
+        else:
+            unfolded, room, heaviest = set(), self.screen.height - 6, [(0.0, ROOT)]
+            while heaviest and room > 0:
+                row = heapq.heappop(heaviest)[1]
+                unfolded.add(row)
+                children = report.children(row)
+                room -= len(children) if len(children) > 1 or report.tree.view == "graph" else 0
+                for child in children[: self.screen.height]:
+                    heapq.heappush(heaviest, (-report.total[child, Metric.MICROS], child))
+        for row in self.toggled:
+            unfolded ^= {row}
+        return unfolded
+
+    def _slowest(self) -> list[RichLine]:
+        report = self.report
+        own = report.own[:, Metric.MICROS] * report.shown
+        rows = [row for row in np.argsort(-own)[:_SLOWEST_SHOWN].tolist() if own[row]]
+        width = max(self.screen.width // _SLOWEST_SHOWN - 15, 12) if self.screen.scrolls else None
+        parts = [
+            RichLine(self._link(row, shortened(report.tree.names[row], width)), f" {duration(own[row])}")
+            for row in rows
+        ]
+        return flowed([Span("Slowest:", Style.BOLD), *parts], self.screen) if rows else []
+
+    def _views(self) -> list[RichLine]:
+        tree = self.report.tree
+        views = [
+            link(view, f"profile {view}", Style.BOLD if view == tree.view else Style.PLAIN) for view in get_args(View)
+        ]
+        run = tree.costs.runs[-1]
+        peak = peak_memory(run) if len(run.executions) <= _MOST_NODES_FOR_A_QUICK_PEAK else None
+        memory = link("peak memory" + (f" {byte_size(peak.size)}" if peak else ""), "profile memory")
+        return flowed([dim("View:"), *views, link("flat", "list_profile"), memory], self.screen)
+
+    def _link(self, row: int, text: str) -> Span:
+        tree = self.report.tree
+        if row in tree.frames:
+            return Span(text, command=source_link(tree.frames[row]).command)
+        if (node := tree.node(row)) and not node.name.startswith(RUNTIME_SCOPE):
+            return Span(text, command=node_link(node).command)
+        if tree.view == "op" and row != ROOT:
+            return link(text, f"list_profile -t {quote(re.escape(tree.names[row]) + '$')}")
+        return Span(text, command=f"{self.typed} --toggle {row}" if self.report.children(row) else None)
+
+    def _name(self, row: int, depth: int, unfolded: set[int], width: int | None = None) -> RichLine:
+        tree = self.report.tree
+        name = tree.names[row]
+        if tree.view == "scope" and row != ROOT and self.report.shown[tree.parents[row]]:
+            name = name.removeprefix(tree.names[tree.parents[row]] + "/")
+        indent = " " * min(depth, _DEEPEST_INDENT)
+        has_children = self.report.children(row)
+        fold = link("▾" if row in unfolded else "▸", f"{self.typed} --toggle {row}") if has_children else " "
+        return RichLine(indent, fold, " ", self._link(row, shortened(name, width and width - len(indent) - 2)))
+
+    def _columns(self, unfolded: set[int]) -> list[Column[tuple[int, int]]]:
+        report = self.report
+        whole = report.total[ROOT, Metric.MICROS]
+
+        def order(key: str) -> str:
+            return f"{self.typed} -order_by {key}"
+
+        def figure(name: str) -> Column[tuple[int, int]]:
+            heading, cell = FIGURE_COLUMNS[name]
+            sort = order(name) if name in _SORTABLE else None
+            return Column(heading, lambda row: cell(report.total[row[0]]), right=True, command=sort, optional=True)
+
+        times: list[Column[tuple[int, int]]] = [
+            Column("total", lambda row: duration(report.total[row[0], Metric.MICROS]), True, order("micros")),
+            Column("share", lambda row: share_bar(report.total[row[0], Metric.MICROS], whole)),
+            Column("self", lambda row: duration(report.own[row[0], Metric.MICROS]), True, order("self")),
+        ]
+        details: dict[str, Column[tuple[int, int]]] = {
+            "op_types": Column("op", lambda row: node.op if (node := report.tree.node(row[0])) else "", optional=True),
+            "input_shapes": Column("inputs", lambda row: self._input_shapes(row[0]), least=12),
+        }
+        return [
+            Column(
+                "name",
+                lambda row: self._name(*row, unfolded),
+                command=order("name"),
+                least=20,
+                narrow=lambda row, width: self._name(*row, unfolded, width),
+            ),
+            *(times if "micros" in self.columns else ()),
+            *(details.get(name) or figure(name) for name in self.columns if name != "micros"),
+        ]
+
+    def _input_shapes(self, row: int) -> str:
+        node = self.report.tree.node(row)
+        executions = self.report.tree.costs.runs[-1].executions_of(node) if node else []
+        return " ".join(map(type_and_shape, executions[-1].inputs)) if executions else ""
+
+
+def comparison_screen(before: Report, after: Report, label: str, screen: Screen) -> Output:
+    found = changes(before, after)
+    old, new = (float(report.total[ROOT, Metric.MICROS]) for report in (before, after))
+
+    def change(row: Change) -> Span:
+        gap = row.after_us - row.before_us
+        return Span(("+" if gap > 0 else "") + duration(gap), Style.ERROR if gap > 0 else Style.GOOD)
+
+    columns: list[Column[Change]] = [
+        Column("name", lambda row: row.name, least=20, narrow=lambda row, width: shortened(row.name, width)),
+        Column("change", change, right=True),
+        Column("before", lambda row: duration(row.before_us) if row.before_us else "-", right=True),
+        Column("now", lambda row: duration(row.after_us) if row.after_us else "-", right=True),
+    ]
+    title = RichLine(Span(f"Self times against {label}: {duration(old)} before, {duration(new)} now", Style.TITLE))
+    data = [{"name": row.name, "before_us": row.before_us, "after_us": row.after_us} for row in found]
+    return Output(chain_lines([title], table(found, columns, screen)), data)
+
+
+def memory_screen(run: Run, screen: Screen) -> Output:
+    peak = peak_memory(run)
+    if peak is None:
+        raise Unsupported(f"Run #{run.number} made no tensor.")
+    columns: list[Column[tuple[Tensor, int]]] = [
+        name_column(lambda row: row[0], "alive then"),
+        Column("", lambda row: type_and_shape(row[0])),
+        Column("size", lambda row: byte_size(row[1]), right=True),
+        Column("share", lambda row: share_bar(row[1], peak.size)),
+    ]
+    title = Span(f"Peak of {byte_size(peak.size)} in {counted(len(peak.alive), 'tensor')}, at", Style.TITLE)
+    head = [
+        *flowed([title, node_link(peak.execution.node, screen.width)], screen, gap=" "),
+        RichLine(dim("From shapes, each tensor freed after its last reader; without feeds and weights.")),
+    ]
+    alive = [{"name": tensor.name, "bytes": size} for tensor, size in peak.alive]
+    data = {"bytes": peak.size, "node": peak.execution.node.name, "alive": alive}
+    return Output(chain_lines(head, table(peak.alive, columns, screen)), data)

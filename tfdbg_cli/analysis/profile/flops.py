@@ -1,0 +1,32 @@
+"""Floating-point operations, from shapes. A multiply-add is two."""
+
+from math import prod
+
+from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, MOVING_MEANINGS, Meaning
+from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.values import is_inexact
+
+_PER_OUTPUT = dict.fromkeys(ELEMENTWISE_MEANINGS, 1) | {
+    **dict.fromkeys([*MOVING_MEANINGS, Meaning.CAST, Meaning.SELECT, Meaning.CONSTANT, Meaning.UNINITIALISED], 0),
+    Meaning.CONTROL: 0,  # its body's nodes count for themselves
+    Meaning.SOFTMAX: 5,  # maximum, subtract, exp, sum, divide
+    Meaning.NORMALIZE: 7,  # two sums, subtract, square, divide, scale, shift
+}
+
+
+def flops_of(execution: Execution) -> int | None:
+    """The runtime's own count if it has one; None if unknown."""
+    if execution.flops is not None or not execution.outputs:
+        return execution.flops
+    node, inputs, output = execution.node, execution.inputs, execution.outputs[0]
+    if (each := _PER_OUTPUT.get(node.meaning)) is not None:
+        return each * prod(output.shape) if is_inexact(output.dtype) else 0
+    if node.meaning is Meaning.MATMUL and inputs and (left := inputs[0].shape):
+        return 2 * prod(output.shape) * left[-2 if node.transposed[0] and len(left) > 1 else -1]
+    if node.meaning is Meaning.CONVOLUTION and len(inputs) > 1 and inputs[1].shape[:1] == output.shape[1:2]:
+        return 2 * prod(output.shape) * prod(inputs[1].shape[1:])
+    if node.meaning is Meaning.REDUCE and inputs:
+        return prod(inputs[0].shape) if is_inexact(inputs[0].dtype) else 0
+    # An op that gives only a few indices or flags is bookkeeping.
+    is_bookkeeping = all(each.dtype in ("int64", "bool") for each in execution.outputs) and output.shape[1:] == ()
+    return 0 if is_bookkeeping else None

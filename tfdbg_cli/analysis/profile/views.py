@@ -1,0 +1,143 @@
+"""Four ways to arrange the same nodes as a tree: by scope, by data flow, by call stack and by op type."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import PurePath
+from typing import Literal
+
+import numpy as np
+
+from tfdbg_cli.analysis.profile.costs import Costs, Figures
+from tfdbg_cli.trace.model import Node, Phase, Tensor
+from tfdbg_cli.trace.source import Frame
+
+View = Literal["scope", "graph", "code", "op"]
+ROOT = 0
+
+
+@dataclass
+class Tree:
+    """Rows are numbers, and a parent's is below its children's. Plain lists keep 100,000 rows quick to build."""
+
+    view: View
+    costs: Costs
+    names: list[str] = field(default_factory=lambda: ["(total)"])
+    parents: list[int] = field(default_factory=lambda: [ROOT])
+    homes: list[int] = field(default_factory=list)  # for each of the costs' nodes, the row that counts it
+    frames: dict[int, Frame] = field(default_factory=dict)
+
+    @property
+    def has_node_rows(self) -> bool:
+        return self.view in ("scope", "graph")
+
+    def add(self, name: str, parent: int) -> int:
+        self.names.append(name)
+        self.parents.append(parent)
+        return len(self.names) - 1
+
+    @cached_property
+    def _members(self) -> Callable[[int], list[int]]:
+        return grouped(self.homes, len(self.names))
+
+    def members(self, row: int) -> list[int]:
+        """The costs' rows of the nodes that are a row's own."""
+        return self._members(row)
+
+    def node(self, row: int) -> Node | None:
+        members = self.members(row) if self.has_node_rows else []
+        return self.costs.nodes[members[0]] if members else None
+
+    def own_figures(self, counted: Figures) -> Figures:
+        """`counted` has a row for each node, with zeros for those that do not count."""
+        homes = np.array(self.homes, np.intp)
+        return np.stack([np.bincount(homes, column, len(self.names)) for column in counted.T], axis=1).astype(float)
+
+    def totals(self, own: Figures) -> Figures:
+        parents = np.array(self.parents)
+        is_leaf = np.bincount(parents, minlength=len(parents)) == 0
+        total = own.copy()
+        np.add.at(total, parents[is_leaf], own[is_leaf])
+        inner = np.flatnonzero(~is_leaf)[:0:-1].tolist()
+        for metric in range(total.shape[1]):
+            column = total[:, metric].tolist()
+            for row in inner:
+                column[self.parents[row]] += column[row]
+            total[:, metric] = column
+        return total
+
+
+def grouped(keys: Sequence[int], count: int) -> Callable[[int], list[int]]:
+    """Finds the positions that hold a key. Negative keys are left out."""
+    array = np.array(keys, np.intp)
+    order = np.argsort(array, kind="stable")
+    bounds = np.searchsorted(array[order], np.arange(count + 1))
+    return lambda key: list(order[bounds[key] : bounds[key + 1]].tolist())
+
+
+def build_tree(view: View, costs: Costs) -> Tree:
+    tree = Tree(view, costs)
+    {"scope": _by_scope, "graph": _by_data_flow, "code": _by_code, "op": _by_op}[view](tree)
+    return tree
+
+
+def _by_scope(tree: Tree) -> None:
+    rows = {"": ROOT}
+
+    def row_of(path: str) -> int:
+        """A loop is a node and the scope of its body at once."""
+        if (row := rows.get(path)) is None:
+            row = rows[path] = tree.add(path, row_of(path.rpartition("/")[0]))
+        return row
+
+    tree.homes = [row_of(node.name) for node in tree.costs.nodes]
+
+
+def _by_data_flow(tree: Tree) -> None:
+    """Each node hangs under the last of its readers, so that a shared ancestor is counted once."""
+    rows: dict[str, int] = {}
+    readers: dict[str, int] = {}
+    for run in tree.costs.runs:
+        for execution in reversed(run.executions):
+            name = execution.node.name
+            if (row := rows.get(name)) is None:
+                row = rows[name] = tree.add(name, readers.get(name, ROOT))
+            pending: list[Tensor] = [*execution.inputs]
+            for tensor in execution.outputs:
+                pending += tensor.sources() if tensor.aliases else ()
+            while pending:
+                if producer := (tensor := pending.pop()).producer:
+                    readers.setdefault(producer.node.name, row)
+                elif tensor.aliases:
+                    pending += tensor.sources()
+    tree.homes = [rows.get(node.name) or tree.add(node.name, ROOT) for node in tree.costs.nodes]
+
+
+def _by_code(tree: Tree) -> None:
+    rows: dict[int, dict[Frame | str, int]] = defaultdict(dict)
+
+    def child(parent: int, key: Frame | str) -> int:
+        if (row := rows[parent].get(key)) is None:
+            row = rows[parent][key] = tree.add(key if isinstance(key, str) else _frame_name(key), parent)
+            if isinstance(key, Frame):
+                tree.frames[row] = key
+        return row
+
+    for node in tree.costs.nodes:
+        row = ROOT
+        for frame in node.frames():
+            row = child(row, frame)
+        if row == ROOT:
+            row = child(ROOT, "(no source)")
+        tree.homes.append(child(row, "(backward)") if node.phase is Phase.BACKWARD and node.forward else row)
+
+
+def _frame_name(frame: Frame) -> str:
+    start = f" (from line {frame.first_line})" if frame.first_line and frame.function != "<module>" else ""
+    return f"{PurePath(frame.file).name}:{frame.line} {frame.function}{start}".rstrip()
+
+
+def _by_op(tree: Tree) -> None:
+    rows = {op: tree.add(op, ROOT) for op in dict.fromkeys(node.op for node in tree.costs.nodes)}
+    tree.homes = [rows[node.op] for node in tree.costs.nodes]
