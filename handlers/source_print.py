@@ -19,6 +19,7 @@ from tfdbg_cli.handlers.formatting import (
     tensor_rows,
     wrapped,
 )
+from tfdbg_cli.handlers.profile_text import MICROS_IN, TimeUnit
 from tfdbg_cli.handlers.source_map import SourceLine, SourceMap
 from tfdbg_cli.handlers.source_text import file_lines, highlighted
 from tfdbg_cli.handlers.table import Cell
@@ -31,7 +32,6 @@ from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import is_user_file
 
 _FILE_AND_LINE = re.compile(r"(?P<file>.+):(?P<line>\d{1,9})")
-_MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
 _LONG_NAME = 32
 _LINES_OF_CONTEXT = 4
 
@@ -53,7 +53,7 @@ def print_source(
     cost_type: Annotated[
         Literal["exec_time", "op_time"] | None, Flag(help="Show each line's time; both are that of its kernels.")
     ] = None,
-    time_unit: Annotated[Literal["us", "ms", "s"] | None, Flag(help="The unit of each line's time.")] = None,
+    time_unit: Annotated[TimeUnit | None, Flag(help="The unit of each line's time.")] = None,
 ) -> Output:
     """Show a source file, with the tensors that each line made beside it.
 
@@ -160,7 +160,7 @@ class _Listing:
     ) -> None:
         slowest = max(times.values(), default=0)
         unit = unit or ("s" if slowest >= 1e7 else "ms" if slowest >= 1e4 else "us")
-        self._costs = {at: f"{number(time / _MICROSECONDS[unit])} {unit} " for at, time in times.items() if time}
+        self._costs = {at: f"{number(time / MICROS_IN[unit])} {unit} " for at, time in times.items() if time}
         self._cost_width = max(map(len, self._costs.values()), default=0)
         self._number_width = len(str(max(code)))
         widths = (self._gutter_width + cell_width(code[at].text) + 2 for at in made if at in code)

@@ -1,6 +1,5 @@
 """list_tensors."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -33,6 +32,7 @@ from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.statistics import Statistics
+from tfdbg_cli.trace.values import dense_bytes
 
 SortKey = Literal[
     "timestamp", "tensor_name", "op_type", "dtype", "dump_size", "magnitude", "min", "max", "mean", "std", "nan", "inf"
@@ -179,8 +179,7 @@ def _sorted(tensors: list[Tensor], query: _Query) -> list[Tensor]:
 
 
 def _bytes(tensor: Tensor) -> int:
-    bits = re.search(r"\d+", tensor.dtype)
-    return math.prod(tensor.shape) * max(int(bits[0]) // 8 if bits else 1, 1)
+    return dense_bytes(tensor.dtype, tensor.shape)
 
 
 def _magnitude(tensor: Tensor) -> float | None:

@@ -1,7 +1,7 @@
 """tfdbg: a terminal debugger for tensor programs.
 
-The names here are the public API, and every submodule is private. Each loads on first use, so that importing this
-package loads no runtime and no screen toolkit.
+The names here, in `plugin` and in `testing` are the public API; every other submodule is private. Each name loads on
+first use, so that importing this package loads no runtime and no screen toolkit.
 """
 
 from importlib import import_module
@@ -9,6 +9,7 @@ from typing import Any
 
 _NAMES_BY_MODULE = {
     "app.wrap": "wrap debug",
+    "app.comparison": "diff",
     "app.plugins": "DebugGraphDecoratorRegistry DebuggerStateRegistry",
     "app.tensorflow_compat": "LocalCLIDebugWrapperSession",
     "core.errors": "TfdbgError",

@@ -1,5 +1,6 @@
 """Registers our own adapters and debug URL schemes, and picks the adapter for an object."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -7,10 +8,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from fsspec.registry import known_implementations
-
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.core.registries import DebuggerStateRegistry, DebugGraphDecoratorRegistry
+from tfdbg_cli.core.registries import DebuggerStateRegistry, DebugGraphDecoratorRegistry, Factory
 
 __all__ = ["DebugGraphDecoratorRegistry", "DebuggerStateRegistry"]
 
@@ -38,10 +37,18 @@ def _create_state(options: object) -> Any:
     return import_module("tfdbg_cli.recording.states").create_state(options)
 
 
-for _package in BUILT_IN:
-    DebugGraphDecoratorRegistry._register_default(_package, partial(_create_decorator, _package))
-for _scheme in known_implementations:
-    DebuggerStateRegistry._register_default(_scheme, _create_state)
+def _adapters() -> dict[str, Factory]:
+    return {package: partial(_create_decorator, package) for package in BUILT_IN}
+
+
+def _url_schemes() -> dict[str, Factory]:
+    import fsspec
+
+    return dict.fromkeys(fsspec.available_protocols(), _create_state)
+
+
+DebugGraphDecoratorRegistry._built_in = _adapters
+DebuggerStateRegistry._built_in = _url_schemes
 
 
 def watchable_packages() -> list[str]:
@@ -51,28 +58,26 @@ def watchable_packages() -> list[str]:
 
 def runtime_of(target: object) -> str | None:
     """By the package of its class, or of a class that it derives from."""
-    packages = [kind.__module__.partition(".")[0] for kind in type(target).__mro__]
+    packages = _packages_of(target)
     if "keras" in packages:
         packages.insert(0, sys.modules["keras"].backend.backend())
-    named = (_PART_OF.get(package, package) for package in packages if package != "builtins")
-    return next((package for package in named if DebugGraphDecoratorRegistry._find(package)), None)
+    return next((package for package in packages if DebugGraphDecoratorRegistry._find(package)), None)
 
 
 def runtime_of_call(function: Any, arguments: object) -> str:
     """For a plain function: by its arguments, then by what its code refers to, then by what is imported."""
     for value in (*_leaves(arguments), *_referents(function)):
-        package = value.__name__.partition(".")[0] if isinstance(value, type(sys)) else _framework_of(value)
-        if package in _EAGER:
+        packages = [value.__name__.partition(".")[0]] if inspect.ismodule(value) else _packages_of(value)
+        for package in filter(_EAGER.__contains__, packages):
             return package
-    for package in _EAGER:
-        if package in sys.modules:
-            return package
+    for package in filter(sys.modules.__contains__, _EAGER):
+        return package
     raise Unsupported(f"{function!r} uses none of {', '.join(_EAGER)}. Wrap the session or model that it calls.")
 
 
-def _framework_of(value: object) -> str | None:
-    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
-    return next((name for package in packages if (name := _PART_OF.get(package, package)) in _EAGER), None)
+def _packages_of(value: object) -> list[str]:
+    packages = (str(kind.__module__).partition(".")[0] for kind in type(value).__mro__)
+    return [_PART_OF.get(package, package) for package in packages if package != "builtins"]
 
 
 def _leaves(nested: object) -> Iterator[object]:
@@ -84,8 +89,6 @@ def _leaves(nested: object) -> Iterator[object]:
 
 
 def _referents(function: Any) -> list[object]:
-    import inspect
-
     plain = inspect.unwrap(function.func if isinstance(function, partial) else function)
     if not (inspect.isfunction(plain) or inspect.ismethod(plain)):
         return []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -19,10 +19,11 @@ class _Registry:
 
     entry_point_group: ClassVar[str]
     _factories: ClassVar[dict[str, Factory]]
-    _defaults: ClassVar[dict[str, Factory]]
+    # Ours are listed on demand, and apart, so that they never replace one that the user registered first.
+    _built_in: ClassVar[Callable[[], Mapping[str, Factory]]] = dict
 
     def __init_subclass__(cls) -> None:
-        cls._factories, cls._defaults = {}, {}
+        cls._factories = {}
 
     @classmethod
     def register_factory(cls, key: str, factory: Factory) -> None:
@@ -32,13 +33,8 @@ class _Registry:
         cls._factories[key] = factory
 
     @classmethod
-    def _register_default(cls, key: str, factory: Factory) -> None:
-        """Ours load late, and must not replace one that the user has registered by then."""
-        cls._defaults[key] = factory
-
-    @classmethod
     def _keys(cls) -> list[str]:
-        return list(dict.fromkeys([*cls._factories, *cls._defaults, *cls._entry_points()]))
+        return list(dict.fromkeys([*cls._factories, *cls._built_in(), *cls._entry_points()]))
 
     @classmethod
     def _entry_points(cls) -> dict[str, Any]:
@@ -48,14 +44,13 @@ class _Registry:
 
     @classmethod
     def _find(cls, key: str) -> Factory | None:
-        if known := cls._factories.get(key) or cls._defaults.get(key):
-            return known
-        if point := cls._entry_points().get(key):
+        factory = cls._factories.get(key) or cls._built_in().get(key)
+        if factory is None and (point := cls._entry_points().get(key)):
             try:
-                cls._defaults[key] = point.load()
+                factory = cls._factories[key] = point.load()
             except Exception as error:
                 raise Unsupported(f'The plug-in for "{key}" failed to load: {describe_exception(error)}') from error
-        return cls._defaults.get(key)
+        return factory
 
 
 class DebugGraphDecoratorRegistry(_Registry):
