@@ -42,6 +42,7 @@ def _paging(nodes: list[onnx.NodeProto], weights: list[TensorProto], command: st
         onnx.save(helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)]), path)
         with Terminal(["tfdbg", "--no-optimize", "-x", "run", "-x", command, path], 120, 40, timeout=600) as terminal:
             terminal.wait_for_prompt()
+            assert f"{command} · line" in terminal.text, terminal.text
             return statistics.median(_page_down(terminal) for _ in range(PAGES)) * 1e3
 
 
