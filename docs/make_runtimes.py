@@ -1,0 +1,43 @@
+"""Rewrites the table in runtimes.md from the adapters' own declarations. Needs every runtime installed."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+from tfdbg_cli.trace.run import Capability
+
+PAGE = Path(__file__).with_name("runtimes.md")
+
+_ROWS = {
+    "[ONNX Runtime](onnx.md)": "onnx.host:ONNX_RUNTIME",
+    "[ONNX reference evaluator](onnx.md)": "onnx.host:REFERENCE",
+    "[PyTorch](pytorch.md)": "torch.adapter:RUNTIME",
+    "[JAX](jax.md), transformed": "jax.call:RUNTIME",
+    "[JAX](jax.md), eager": "jax.watcher:EAGER_RUNTIME",
+    "[TensorFlow](tensorflow.md), graphs": "tensorflow.call:RUNTIME",
+    "[TensorFlow](tensorflow.md), eager": "tensorflow.eager_runs:EAGER_RUNTIME",
+    "[TVM](tvm.md)": "tvm.call:RUNTIME",
+}
+_COLUMNS = {
+    Capability.VALUES: "values",
+    Capability.SOURCE: "source lines",
+    Capability.STEP: "step",
+    Capability.INJECT: "inject",
+    Capability.REVERSE: "go back",
+    Capability.REPLAY: "replay",
+    Capability.PROFILE: "profile",
+    Capability.EXPORT: "repro",
+}
+
+
+def table() -> str:
+    lines = [["Runtime", *_COLUMNS.values()], ["---"] * (len(_COLUMNS) + 1)]
+    for label, place in _ROWS.items():
+        module, _, name = place.partition(":")
+        declared = getattr(import_module(f"tfdbg_cli.runtimes.{module}"), name).capabilities
+        lines.append([label, *("yes" if capability in declared else "no" for capability in _COLUMNS)])
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(re.sub(r"(?m)(?:^\|.*\n)+", table(), PAGE.read_text(), count=1))
