@@ -96,7 +96,7 @@ def _safetensors(file: IO[bytes]) -> Content:
     import safetensors
 
     try:
-        entries = safetensors.deserialize(file.read())
+        entries = safetensors.deserialize(file.read())  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise ValueError(error) from None
 

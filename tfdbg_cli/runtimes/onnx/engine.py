@@ -20,6 +20,6 @@ class Engine:
         self.widened: Mapping[Step, Widening] = {}
 
     def uses_float16(self) -> bool:
-        dtypes = [each.dtype for each in (*self.inputs.values(), *self.program.weights.values())]
+        dtypes = [each.dtype for each in self.inputs.values()] + [each.dtype for each in self.program.weights.values()]
         casts = [node.attributes.get("to") for node in self.program.nodes if node.op == "Cast"]
         return "float16" in dtypes or TensorProto.FLOAT16 in casts

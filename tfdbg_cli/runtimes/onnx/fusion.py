@@ -10,8 +10,7 @@ from tfdbg_cli.runtimes.onnx.optimized import WIDENED
 from tfdbg_cli.runtimes.onnx.program import CALL, Program, Step
 from tfdbg_cli.trace.meaning import Meaning
 
-_BLOCKED_DOMAIN = "com.microsoft.nchwc"
-# Such a kernel is named after a tensor, and all the tensors around it are renamed.
+# A kernel for the blocked layout of channels is named after a tensor, and all the tensors around it are renamed.
 _BLOCKED_SUFFIX = re.compile(r"(_bn|_mul)?_nchwc(_token_\d+)?$")
 
 
@@ -32,6 +31,7 @@ class KernelMap:
         self._named = [self._named_after(kernel) for kernel in kernels]
         self._taken = set(filter(None, self._named))
         covered = [self._cover(kernel, step) for kernel, step in zip(kernels, self._named, strict=True)]
+        self._add_followers([steps for kernel, steps in zip(kernels, covered, strict=True) if _is_blocked(kernel)])
         _share_with_helpers(kernels, covered)
         order = {step: position for position, step in enumerate(self._steps.values())}
         self._by_name: dict[str, tuple[str, ...]] = {}
@@ -50,7 +50,7 @@ class KernelMap:
         return self._by_name[kernel]
 
     def _named_after(self, kernel: NodeProto) -> Step | None:
-        if kernel.domain == _BLOCKED_DOMAIN:
+        if _is_blocked(kernel):
             return self._makers.get(_BLOCKED_SUFFIX.sub("", kernel.name))
         name = kernel.name
         while name and name not in self._steps:  # a fusion adds its own name after a slash
@@ -74,10 +74,23 @@ class KernelMap:
                 pending += self._vanished_before(step, kernel)
         return steps or [self._makers[name] for name in outputs[:1] if name in self._makers]
 
+    def _add_followers(self, blocked: list[list[Step]]) -> None:
+        """A blocked convolution takes in the sum and the activation after it, and keeps its own name."""
+        places = {step: place for place, steps in enumerate(blocked) for step in steps}
+        for step in self._steps.values():
+            makers = [self._makers.get(name) for name in step.proto.input]
+            if step not in self._taken and (known := [places[maker] for maker in makers if maker in places]):
+                places[step] = max(known)
+                blocked[max(known)].append(step)
+
     def _vanished_before(self, step: Step, kernel: NodeProto) -> list[Step | None]:
-        if kernel.domain == _BLOCKED_DOMAIN and step.node.op == kernel.op_type:
+        if _is_blocked(kernel) and step.node.op == kernel.op_type:
             return []
         return [self._makers.get(name) for name in step.proto.input if name and name not in self._left]
+
+
+def _is_blocked(kernel: NodeProto) -> bool:
+    return kernel.domain == "com.microsoft.nchwc"
 
 
 def _share_with_helpers(kernels: list[NodeProto], covered: list[list[Step]]) -> None:

@@ -179,7 +179,7 @@ def element_type(value: Value) -> int:
 
 def _contents(value: Value) -> Hashable:
     item = value.flat[0] if value.size else None
-    return type(item), getattr(item, "dtype", None), value.shape == (0,)
+    return type(item).__name__, getattr(item, "dtype", None), value.shape == (0,)
 
 
 def _optional_content(inputs: Sequence[Value]) -> Sequence[Value]:

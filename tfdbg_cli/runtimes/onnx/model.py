@@ -26,7 +26,7 @@ class Model:
         self.source = source
         data = source.view()
         refuse_placeholder(source.name, data[:64].tobytes())
-        if data[4:8] == b"ORTM":
+        if data[4:8].tobytes() == b"ORTM":
             raise BadInput(f"{source.name} is in ONNX Runtime's .ort format. Use the .onnx file that it was made from.")
         try:
             self.proto, self._spans = parse_without_weights(data)

@@ -1,5 +1,6 @@
 """Loads one-node models into ONNX Runtime, on the providers of the program's own session."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from tfdbg_cli.runtimes.onnx.ort_values import is_exotic, run_values
 from tfdbg_cli.trace.model import Compute
 from tfdbg_cli.trace.values import Value
 
-# Every session has its own pool of threads, so only ops that gain much from one get it.
+# Every session has its own pool of threads, so only ops that gain much from one get it, and a small one.
+_MOST_THREADS = 4
 _THREADED = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU")
 _BUILT_IN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 # An arena would keep the largest output of each kind of node for ever.
@@ -22,7 +24,8 @@ def ort_loader(session: Any) -> Loader:
     def load(model: ModelProto) -> Compute:
         node = model.graph.node[-1]
         threaded = any(word in node.op_type for word in _THREADED)
-        threads = session.get_session_options().intra_op_num_threads if threaded else 1
+        wanted = session.get_session_options().intra_op_num_threads or os.cpu_count() or 1
+        threads = min(wanted, _MOST_THREADS) if threaded else 1
         if node.domain not in _BUILT_IN_DOMAINS:
             return _compute(session_like(session, model.SerializeToString(), {}, **_SETTINGS))
         options = new_options(intra_op_num_threads=threads, **_SETTINGS)

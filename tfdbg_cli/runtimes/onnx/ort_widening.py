@@ -35,11 +35,10 @@ def find_widened(host: OrtHost, program: Program) -> Mapping[Step, Widening]:
         outputs = [WIDENED + name for name in node.output if name]
         if node.op_type == "Cast":
             wide = [step.node.attributes.get("to") == TensorProto.FLOAT16 and outputs[0] not in cast_up]
+            reads_wide = inputs_of.get(node.name) != list(node.input)  # it may have been dropped as redundant
         else:
             wide = [name in widened and name not in cast_up for name in outputs]
-        changed = inputs_of.get(node.name) != list(node.input)
-        # A node that is missing was a redundant Cast, or was expanded to others.
-        reads_wide = changed and (node.name in inputs_of or node.op_type == "Cast" or any(wide))
+            reads_wide = any(wide) or any(name in widened for name in inputs_of.get(node.name, ()))
         if reads_wide or any(wide):
             found[step] = Widening(reads_wide, wide)
     return found

@@ -69,7 +69,7 @@ def _types(host: OrtHost, model: ModelProto, names: Sequence[str]) -> dict[str, 
 
 
 def _add_sums(graph: GraphProto, types: Mapping[str, str]) -> list[str]:
-    sums = []
+    sums: list[str] = []
 
     def probe(names: Sequence[str]) -> list[onnx.NodeProto]:
         nodes = []

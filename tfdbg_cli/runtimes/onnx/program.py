@@ -103,9 +103,10 @@ class Program:
             steps.append(self._step(nodes[index], names[index], scope, opsets))
             steps[-1].place = places[index]
         body = Body(inputs, steps, [scope[name] for name in outputs])
+        returned = set(body.outputs)
         last_reader = {name: step for step in steps for name in (*step.reads(), *step.node.outputs)}
         for name in dict.fromkeys([*inputs, *(name for step in steps for name in step.node.outputs)]):
-            if name in last_reader and name not in body.outputs:
+            if name in last_reader and name not in returned:
                 last_reader[name].last_reads.append(name)
         return body
 

@@ -11,7 +11,7 @@ from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
 from tfdbg_cli.runtimes.driver import drive
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
 from tfdbg_cli.runtimes.onnx.fetches import flatten, is_flat, nest
-from tfdbg_cli.runtimes.onnx.host import Feed, Host
+from tfdbg_cli.runtimes.onnx.host import Feed, Host, Invoke
 from tfdbg_cli.trace.control import Observer
 
 # They leave their results in buffers, or give them to another thread, where there is nothing to check or to edit.
@@ -35,6 +35,11 @@ def claim() -> Iterator[None]:
 
 
 class _OrtValuesCall(OnnxCall):
+    def __init__(self, host: Any, names: Sequence[str], feed: Feed, invoke: Invoke) -> None:
+        if any(info.name in names and not info.type.startswith("tensor(") for info in host.session.get_outputs()):
+            raise ValueError("only an OrtValue that is a tensor can be read")
+        super().__init__(host, names, feed, invoke)
+
     def package(self, outputs: Any) -> Sequence[Any]:
         from tfdbg_cli.runtimes.onnx.ort_values import to_ort_value
 
@@ -62,7 +67,7 @@ def watch(
             call = (_OrtValuesCall if returns_ort_values else OnnxCall)(host, names, feed, lambda: invoke(asked))
         except Exception as error:
             result = invoke(asked)  # most likely refuses the arguments, in the runtime's own words
-            warn_unwatched(f"this call's inputs cannot be read ({describe_exception(error)})")
+            warn_unwatched(f"this call's values cannot be read ({describe_exception(error)})")
         else:
             call.fetches, call.is_callable_runner = names if flat else fetches, is_callable_runner
             call.is_plain = run_options is None and not returns_ort_values
@@ -86,7 +91,7 @@ class _SessionWrapper(Wrapper):
         self._host = host
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """Makes `isinstance` true of the session's class."""
         return type(self._target)
 
