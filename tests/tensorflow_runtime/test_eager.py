@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
-
-tf = pytest.importorskip("tensorflow")
 
 from tests.support import Collector, debug
 from tests.tensorflow_runtime.programs import (
@@ -178,3 +177,22 @@ def test_higher_derivatives_and_custom_gradients_are_as_unwrapped():
     for ours, theirs in zip(wrapped(tf.constant([1.0, 2.0])), derivatives(tf.constant([1.0, 2.0])), strict=True):
         assert_array_equal(ours, theirs)
     assert_faithful(runs[0])
+
+
+def test_the_output_of_a_module_is_a_result():
+    class Root(tf.Module):
+        def __call__(self, x):
+            return tf.sqrt(x)  # origin
+
+    origin = check(lambda: int(tf.argmax(Root()(tf.constant([1.0, -1.0])))))["origin"]
+    assert origin["line"] == marked_line(Root)
+
+
+def test_set_up_that_computes_joins_the_first_call_of_a_function():
+    def program():
+        data = tf.constant([[4.0], [1.0], [-1.0]]) / 2
+        root = tf.function(lambda x: tf.sqrt(x))
+        for row in data:
+            root(row * 2)
+
+    assert check(program)["origin"]["run"] == 3

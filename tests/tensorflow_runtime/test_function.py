@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
-
-tf = pytest.importorskip("tensorflow")
 
 from tests.support import debug
 from tests.tensorflow_runtime.programs import assert_faithful, check, marked_line, succeeded, watched
@@ -234,3 +233,40 @@ def test_a_loaded_model_is_watched(tmp_path):
     assert_array_equal(wrapped(x=tf.ones(2))["output_0"], [1, 2])
     assert_faithful(runs[0])
     assert "Mul" in [each.node.op for each in runs[0].executions]
+
+
+@pytest.mark.parametrize("limit", [100.0, 2.0])
+def test_a_loop_over_a_dataset_is_seen_inside(limit):
+    w = tf.Variable(0.0, name="w")
+
+    @tf.function
+    def epoch(batches):
+        total = 0.0
+        for x, y in batches:
+            total += w.assign_add(x) * y
+            if total > limit:
+                break
+        return total
+
+    wrapped, runs = watched(epoch)
+    total = wrapped(tf.data.Dataset.from_tensor_slices(([1.0, 2.0, 3.0], [1.0, 1.0, 2.0])))
+    assert (float(total), float(w)) == ((16, 6) if limit > 16 else (4, 3))
+    assert_faithful(runs[0])
+    assert [tensor.iteration for tensor in runs[0].named("w:0")][1:3] == [(0,), (1,)]
+
+
+def test_a_fault_in_a_loop_over_a_dataset_names_its_iteration():
+    def program():
+        w = tf.Variable(1.0)
+
+        @tf.function
+        def epoch():
+            for x in tf.data.Dataset.from_tensor_slices([4.0, 1.0, -1.0, 9.0]):
+                with tf.GradientTape() as tape:
+                    loss = w * tf.sqrt(x)  # origin
+                w.assign_sub(tape.gradient(loss, w))
+
+        epoch()
+
+    origin = check(program)["origin"]
+    assert (origin["op"], origin["line"], origin["iteration"]) == ("Sqrt", marked_line(program), 2)

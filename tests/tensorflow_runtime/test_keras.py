@@ -1,9 +1,8 @@
+import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
-
-tf = pytest.importorskip("tensorflow")
-keras = pytest.importorskip("keras")
 
 from tests.support import debug
 from tests.tensorflow_runtime.programs import assert_faithful, check, collect, marked_line, succeeded, watched

@@ -4,9 +4,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
-
-tf = pytest.importorskip("tensorflow")
 
 import tfdbg_cli
 from tests.support import debug
@@ -285,3 +284,11 @@ def test_tensorflows_wrapper_is_replaced_by_a_change_of_import(session, monkeypa
     assert not list(tmp_path.iterdir())
     with pytest.raises(TypeError, match="session"):
         tfdbg_cli.LocalCLIDebugWrapperSession("model")
+
+
+def test_a_rewrite_that_keeps_the_program_finite_survives_watching(session):
+    x = v1.placeholder(tf.float32, [2])
+    total = tf.reduce_sum(tf.math.log(tf.nn.softmax(x)))
+    wrapped, runs = watched(session)
+    assert [wrapped.run(total, {x: [0, scale]}) for scale in (1, 200, 300)][1:] == [-200, -300]
+    assert "finite only in the real run" in runs[2].disagreement

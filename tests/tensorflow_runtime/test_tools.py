@@ -6,8 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-
-tf = pytest.importorskip("tensorflow")
+import tensorflow as tf
 
 from tests.tensorflow_runtime.programs import collect, watched
 from tfdbg_cli.core.errors import Unsupported

@@ -81,7 +81,10 @@ class TensorFlowCall(GraphCall[Result]):
     def result_of(self, values: Sequence[Value]) -> Result: ...
 
     def can_fetch_all(self, program: Program) -> bool:
-        return not program.has_references
+        return bool(program.fetchable)
+
+    def unshare(self, names: Sequence[str]) -> None:
+        """Before a profile, which is not to include copies that our snapshots cause."""
 
     def program(self) -> Program:
         try:
@@ -123,7 +126,7 @@ class TensorFlowCall(GraphCall[Result]):
         outside = _Pass(self, run)
         is_first = run is self._run and not self._traced
         if is_first and self._fetches_all(program):
-            self._own_call([step for step in program.block.steps if _is_worth_fetching(step)])
+            self._own_call(program.fetchable)
             outside.values = {step: times[0] for step, times in self._taps.items() if step.kind is Kind.PURE}
             tracer.defer_statistics = True
         interpreter = Interpreter(tracer, stored, {*program.read, *program.written}, outside)
@@ -135,7 +138,8 @@ class TensorFlowCall(GraphCall[Result]):
         outputs = {name: interpreter.live[source] for name, source in wanted.items()}
         if run is self._run:
             self._traced = outputs
-            program.value_bytes = sum(each.held.nbytes for each in run.tensors if each.held is not None)
+            if not outside.values and _all_values_fit(run):
+                program.small_feeds.add(self._feed_shapes())
             if self.plan.profile:
                 count_flops(run.executions)
         return outputs
@@ -183,6 +187,10 @@ class TensorFlowCall(GraphCall[Result]):
             raise Unreachable
         return partial(_raise, Unsupported(f"The program's own call gave no value for this run of {step.node.name}."))
 
+    def times_run(self, step: Step) -> int:
+        self._own_call()
+        return len(self._taps.get(step, ()))
+
     def can_tap(self, tensor: Any) -> bool:
         return tensor.dtype.as_datatype_enum not in kernels.OPAQUE_TYPES
 
@@ -199,6 +207,8 @@ class TensorFlowCall(GraphCall[Result]):
         watched = program if self.plan.level > Level.UNWATCHED else None
         if watched:
             self._before = self.read_variables([name for name in watched.written if name in watched.read])
+            if self.plan.profile:
+                self.unshare(list(self._before))
         try:
             with KernelTrace() if self.plan.profile else nullcontext() as self._kernels:
                 result = self.call(tapped, self._taps)
@@ -214,9 +224,11 @@ class TensorFlowCall(GraphCall[Result]):
         if self._outcome or plan.level < Level.STATISTICS or plan.stepping or plan.profile:
             return False
         assert self._run
-        budget = min(_MOST_FETCHED_BYTES, self._run.store.budget)
-        fits = program.value_bytes is not None and program.value_bytes <= budget and not self._run.store.used
-        return fits and not self._run.edits and self.can_fetch_all(program)
+        fits = self._feed_shapes() in program.small_feeds and self._run.store.budget >= _MOST_FETCHED_BYTES
+        return fits and not (self._run.edits or self._run.executions) and self.can_fetch_all(program)
+
+    def _feed_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(value.shape for value in self.feeds().values())
 
     def _can_perform_all(self) -> bool:
         return all(map(self.can_perform, self.program().effects))
@@ -259,12 +271,13 @@ class _Pass:
         self._turns[step] += 1
         return self._call.effect(self._run, step, inputs, iteration, self._turns[step] - 1)
 
+    def runs_again(self, step: Step) -> bool:
+        return self._turns[step] < self._call.times_run(step)
 
-def _is_worth_fetching(step: Step) -> bool:
-    if step.kind is not Kind.PURE or not step.tappable or step.compute is list or step.node.op == "Const":
-        return False
-    outputs = step.op.outputs
-    return len(outputs) == len(step.node.outputs) > 0 and all(each.dtype.is_numpy_compatible for each in outputs)
+
+def _all_values_fit(run: Run) -> bool:
+    values = [tensor.held for tensor in run.tensors if tensor.held is not None]
+    return len(values) == len(run.tensors) and sum(value.nbytes for value in values) <= _MOST_FETCHED_BYTES
 
 
 def _depends_on_edit(inputs: Sequence[Tensor]) -> bool:

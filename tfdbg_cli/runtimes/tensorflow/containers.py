@@ -100,7 +100,7 @@ class _Array:
 
     def handle(self) -> Value:
         handle = kernels.opaque("resource")
-        handle[()].contents = self
+        handle.item().contents = self
         return handle
 
 
@@ -109,7 +109,7 @@ def _play(
 ) -> tuple[Sequence[Value], Aliases]:
     if op in ("TensorArrayV3", "StackV2"):
         return ([_Array(0).handle()] if op == "StackV2" else [_Array(int(values[0])).handle(), _FLOW]), []
-    array: _Array = values[0][()].contents
+    array: _Array = values[0].item().contents
     match op:
         case "TensorArrayGradV3":
             gradient = _Array(array.size, lambda index: np.zeros_like(array.read(index)))

@@ -25,6 +25,7 @@ from tfdbg_cli.runtimes.tensorflow.function_call import Invoke, name_of
 from tfdbg_cli.runtimes.tensorflow.graphs import Graphs
 from tfdbg_cli.runtimes.tensorflow.inlining import call_inline
 from tfdbg_cli.runtimes.tensorflow.profiler import count_flops
+from tfdbg_cli.runtimes.tensorflow.results import excuse_skipped_step, module_outputs, unread
 from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.profile import Profile, Timing
@@ -42,7 +43,6 @@ _SET_UP = frozenset(
     {"random_uniform", "random_normal", "truncated_normal", "build_wrapper", "add_weight", "_variable_call"}
     | {"stateless_random_uniform", "stateless_random_normal", "stateless_truncated_normal"}
 )
-_HEALTH_TESTS = ("IsFinite", "IsNan", "IsInf")
 _TIMED = "The time of each eager op's call into TensorFlow"
 
 
@@ -186,8 +186,7 @@ class EagerRuns:
         native = self.ops.current(native)
         if not self._gradients and self.ops.identities.get(native) is not None:
             self._use([native])
-            if not self.recorder.started and any(each.finite is False for each in self.recorder.run.results):
-                self._start("eager ops")
+            if self.ops.spoiled and self._is_implicit() and self._is_spoiled():
                 self.close()
         return native
 
@@ -213,10 +212,8 @@ class EagerRuns:
         recorder = self.recorder
         if error is not None and _stems_from(error, self._progress.raised):
             recorder.run.fail(error)
-        elif isinstance(error, SystemExit) and type(error) is not SystemExit:  # the observer itself ended it
-            return
-        elif self._progress.tape_site is None and not self._progress.is_call:
-            self._use_leftovers()
+        elif self._is_implicit() and not recorder.run.results:
+            recorder.run.results += unread([tensor for _, tensor in self.ops.spoiled], recorder.run.executions)
         is_news = recorder.run.executions and not (self._ran or self._graphs.runs)
         if not recorder.started and (is_news or recorder.run.error or self._is_spoiled()):
             self._start("eager ops")
@@ -225,9 +222,12 @@ class EagerRuns:
     def close(self) -> None:
         recorder, ops, progress = self.recorder, self.ops, self._progress
         run, spoiled = recorder.run, ops.spoiled
+        if spoiled:
+            outputs = module_outputs([tensor for _, tensor in spoiled], run.executions)
+            run.results += [tensor for tensor in outputs if tensor not in run.results and not progress.is_call]
         if not recorder.started and self._is_spoiled():
             self._start("eager ops")
-        _excuse_skipped_step(run.results, run.executions)
+        excuse_skipped_step(run.results, run.executions)
         run.results += [tensor for tensor in ops.updated.values() if tensor not in progress.results]
         if recorder.started and recorder.plan.profile:
             count_flops(run.executions)
@@ -288,15 +288,8 @@ class EagerRuns:
                 self._progress.results.add(tensor)
                 self.recorder.result(tensor, native)
 
-    def _use_leftovers(self) -> None:
-        """numpy reads a tensor's memory without our knowledge, so one that no op has read counts as used."""
-        if self.ops.spoiled:
-            read = {tensor for execution in self.recorder.run.executions for tensor in execution.inputs}
-            self.recorder.run.results += [
-                tensor
-                for _, tensor in self.ops.spoiled
-                if tensor not in read and tensor not in self._progress.results and not tensor.version
-            ]
+    def _is_implicit(self) -> bool:
+        return self._progress.tape_site is None and not self._progress.is_call
 
     def _is_spoiled(self) -> bool:
         return any(tensor.finite is False for tensor in (*self.recorder.run.results, *self.ops.updated.values()))
@@ -307,28 +300,6 @@ def _begins_work(op: str, natives: Sequence[Any], stack: RawStack) -> bool:
     if meaning_of(op) not in _COMPUTING or not any(is_inexact(each.dtype.name) for each in natives):
         return False
     return not any(code.co_name in _SET_UP for code in stack[::2])
-
-
-def _excuse_skipped_step(results: list[Tensor], executions: Sequence[Execution]) -> None:
-    """A loss scaler expects gradients to overflow, and tests them. If it then uses them, the variables will tell."""
-    if all(tensor.finite is not False for tensor in results):
-        return
-    tested = (tensor for each in executions if each.node.op in _HEALTH_TESTS for tensor in each.inputs)
-    if any(tensor.finite is False and _follows_gradient(tensor) for tensor in tested):
-        results[:] = [
-            tensor
-            for tensor in results
-            if tensor.finite is not False or not (_follows_gradient(tensor) or _is_scaled_loss(tensor))
-        ]
-
-
-def _follows_gradient(tensor: Tensor) -> bool:
-    return tensor.producer is not None and tensor.producer.node.phase is not Phase.FORWARD
-
-
-def _is_scaled_loss(tensor: Tensor) -> bool:
-    multiplied = tensor.producer is not None and tensor.producer.node.meaning is Meaning.MULTIPLY
-    return multiplied and not tensor.shape and all(source.finite for source in tensor.sources())
 
 
 def _stems_from(error: BaseException | None, cause: Exception | None) -> bool:

@@ -44,7 +44,8 @@ def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
         raise Unsupported(f"{node.name} ({node.op}) cannot run on its own. Name an op that computes: repro NODE DIR")
     if any(argument.is_ref for argument in definition.input_arg):
         raise Unsupported(f"{node.name} updates a reference variable, which only a session has.")
-    operands, arguments, written = [], [], []
+    operands: list[str] = []
+    arguments, written = [], []
     for argument in definition.input_arg:
         count = _length(argument, node.attributes)
         names = [f"x{len(operands) + place}" for place in range(1 if count is None else count)]

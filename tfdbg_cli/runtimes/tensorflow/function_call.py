@@ -91,7 +91,8 @@ class FunctionCall(TensorFlowCall[list[Any]]):
 
     def can_fetch_all(self, program: Program) -> bool:
         # A second copy of the function would start a seeded op's stream again.
-        return not any(step.node.meaning is Meaning.RANDOM for step in program.effects)
+        draws = any(step.node.meaning is Meaning.RANDOM for step in program.effects)
+        return not draws and super().can_fetch_all(program)
 
     def read_variables(self, names: Sequence[str]) -> dict[str, Value]:
         values = {}
@@ -106,8 +107,17 @@ class FunctionCall(TensorFlowCall[list[Any]]):
     def write_variable(self, name: str, value: Value) -> None:
         variables.assign(self.arguments[name], value)
 
+    def unshare(self, names: Sequence[str]) -> None:
+        for name in names:
+            variables.unshare(self.arguments[name])
+
     def can_perform(self, step: Step) -> bool:
-        return all(map(self.can_tap, step.op.outputs)) and len(step.node.outputs) == len(step.op.outputs)
+        op = step.op
+        return (
+            op.type != "Placeholder"
+            and all(map(self.can_tap, op.outputs))
+            and len(step.node.outputs) == len(op.outputs)
+        )
 
     def perform(self, step: Step, values: Sequence[Value]) -> Sequence[Value]:
         return kernels.compute(step.node.op, kernels.flat(step.attributes), len(step.op.outputs), values)

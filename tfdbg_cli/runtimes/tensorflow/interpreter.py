@@ -25,6 +25,9 @@ class Outside(Protocol):
     def effect(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> Compute:
         """May raise Unreachable."""
 
+    def runs_again(self, step: Step) -> bool:
+        """Whether the program's own call ran an effect more times than this pass has."""
+
 
 class Interpreter:
     """A tensor or a gate that is not in `live` is dead, as behind a Switch, and so is every step that needs it."""
@@ -45,6 +48,7 @@ class Interpreter:
             Kind.CALL: self._branch,
             Kind.BRANCH: self._branch,
             Kind.WHILE: self._while,
+            Kind.EACH: self._each,
             Kind.SWITCH: self._switch,
         }
 
@@ -121,6 +125,17 @@ class Interpreter:
             if not _is_true(going_on.value()):
                 break
             self._enter(body, values, inner)
+            state = [self.live.get(name) for name in body.outputs]
+            count += 1
+        return self._hand_on(step, inputs, state, iteration)
+
+    def _each(self, step: Step, inputs: list[Tensor], iteration: Iteration) -> Sequence[Tensor]:
+        (body,) = step.bodies
+        element = next(each for each in body.steps if each.node.op == "Placeholder")
+        state: Sequence[Tensor | None] = inputs[: len(body.state)]
+        count = 0
+        while None not in state and self._outside.runs_again(element):
+            self._enter(body, [(tensor, tensor.value()) for tensor in state if tensor], (*iteration, count))
             state = [self.live.get(name) for name in body.outputs]
             count += 1
         return self._hand_on(step, inputs, state, iteration)

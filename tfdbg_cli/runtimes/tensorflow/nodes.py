@@ -79,7 +79,7 @@ def explain(made: Sequence[tuple[Node, Any]]) -> None:
     """Give nodes, in running order and each with its op, their phases and the ops that they differentiate."""
     by_op = {op: node for node, op in made}
     phases: dict[str, Phase] = {}  # of tensors
-    for node, op in made:
+    for node, _ in made:
         frames = node.stack.frames() if node.stack else ()
         node.phase = phase_of([frame.file for frame in frames])
         if _TAPE_SCOPE in node.name or "_grad/" in node.name:  # an imported graph has no stacks

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from tfdbg_cli.runtimes.tensorflow import nodes
+from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Compute, Node
 
 
@@ -20,6 +21,7 @@ class Kind(Enum):
     CALL = auto()
     BRANCH = auto()
     WHILE = auto()
+    EACH = auto()  # a `for` loop over a dataset: its body starts with an effect for each part of the element
     FRAME = auto()  # a loop made of Switch and Merge
     SWITCH = auto()
     MERGE = auto()
@@ -71,7 +73,7 @@ class Program:
     notices: Sequence[str]
     has_references: bool  # a reference variable is updated in place, under tensors that were read from it
     calls: int = 0
-    value_bytes: int | None = None  # of all its tensors, in the last watched run
+    small_feeds: set[tuple[tuple[int, ...], ...]] = field(default_factory=set)  # shapes for which all values fit
 
     @cached_property
     def steps(self) -> Sequence[Step]:
@@ -82,7 +84,23 @@ class Program:
         return [step for step in self.steps if step.kind is Kind.EFFECT]
 
     @cached_property
+    def fetchable(self) -> Sequence[Step]:
+        """The steps whose outputs a call may give out as well. None, if that could change more than rounding: it stops
+        TensorFlow from fusing kernels, which widens float16, and from making log(softmax(x)) and its like stable."""
+        steps = [step for step in self.block.steps if _is_worth_fetching(step)]
+        is_narrow = any(each.dtype.is_floating and each.dtype.size < 4 for step in steps for each in step.op.outputs)
+        is_delicate = any(step.node.meaning in (Meaning.LOG, Meaning.EXP) for step in self.steps)
+        return () if self.has_references or is_narrow or is_delicate else steps
+
+    @cached_property
     def nodes(self) -> Sequence[Node]:
         shown = [step for step in self.steps if step.kind not in (Kind.TOKEN, Kind.FRAME)]
         nodes.explain([(step.node, step.op) for step in shown])
         return [step.node for step in shown]
+
+
+def _is_worth_fetching(step: Step) -> bool:
+    if step.kind is not Kind.PURE or not step.tappable or step.compute is list or step.node.op == "Const":
+        return False
+    outputs = step.op.outputs
+    return len(outputs) == len(step.node.outputs) > 0 and all(each.dtype.is_numpy_compatible for each in outputs)

@@ -104,6 +104,8 @@ class Reader:
             node.attributes = {key: nodes.displayed(value) for key, value in sorted(step.attributes.items())}
         node.meaning = meaning_of(op.type)
         nodes.refine(node, step.attributes, [each.shape.rank for each in op.inputs])
+        if step.tappable and self._taps_inside and (loop := _dataset_loop(op)):
+            return self._read_dataset_loop(step, scope, loop)
         written = self._classify(step, scope, handles)
         passed = [each for each in op.outputs if scope.of(each) in self._variables]
         own = [each for each in op.outputs if each.name not in scope.names or each.name in scope.fed]
@@ -135,7 +137,7 @@ class Reader:
         elif handles and (op.type in _COPIES or step.kind is Kind.SWITCH) and _passes_handle(op):
             if len(handles) < len(op.inputs) and step.kind is not Kind.SWITCH:
                 raise Unsupported(f"{step.node.name} copies both variables' handles and other tensors.")
-            for output, handle in zip(op.outputs, handles * len(op.outputs), strict=False):
+            for output, handle in zip(op.outputs, [*handles] * len(op.outputs), strict=False):
                 scope.names[output.name] = scope.of(handle)
             if step.kind is Kind.SWITCH:
                 step.node.inputs = step.node.inputs[1:]
@@ -147,7 +149,7 @@ class Reader:
             step.compute = partial(_constant, cache(lambda: tf.make_ndarray(op.get_attr("value"))))
         elif op.type in _COPIES:
             step.compute = list
-        elif step.kind is Kind.PURE and _is_effect(op):
+        elif step.kind is Kind.PURE and (_is_effect(op) or (op.type == "Placeholder" and scope.lowered)):
             return self._effect(step, [scope.of(each) for each in handles if each.dtype == tf.resource])
         else:
             step.compute = partial(kernels.compute, op.type, kernels.flat(step.attributes), len(op.outputs))
@@ -227,18 +229,45 @@ class Reader:
         invariants = [node.inputs[slot] for slot in others if node.inputs[slot] not in self._variables]
         node.inputs = [node.inputs[slot] for slot in carried] + invariants
 
+    def _read_dataset_loop(self, step: Step, scope: _Scope, loop: Any) -> Step:
+        """The scan holds the body. The ops after it only pull on it, and hand on its last state."""
+        op, node, count = step.op, step.node, len(loop.get_attr("Tstate"))
+        step.tokens, results = [f"^{node.name}"], [f"{scope.of_op(loop)}:{slot}" for slot in range(count)]
+        if op is not loop:
+            step.kind, node.inputs = Kind.TOKEN, []
+            if op.type == "ReduceDataset":
+                scope.names.update(zip((each.name for each in op.outputs), results, strict=True))
+            return step
+        state, captured = node.inputs[1 : 1 + count], node.inputs[1 + count :]
+        parts = len(op.graph._get_function(step.attributes["f"]).graph.inputs) - count - len(captured)
+        body = self._body(step, scope, "body", step.attributes["f"], [*state, *[None] * parts, *captured], range(count))
+        body.outputs = body.outputs[:count]
+        step.kind, step.bodies, node.meaning, node.outputs = Kind.EACH, [body], Meaning.CONTROL, results
+        node.inputs = [name for name in (*state, *captured) if name not in self._variables]
+        return step
+
     def _body(
-        self, step: Step, scope: _Scope, label: str, name: str, arguments: Sequence[str], carried: Sequence[int] = ()
+        self,
+        step: Step,
+        scope: _Scope,
+        label: str,
+        name: str,
+        arguments: Sequence[str | None],
+        carried: Sequence[int] = (),
     ) -> Block:
+        """An argument of None is given by the op that calls the body, and has to be tapped."""
         function = step.op.graph._get_function(name)
         graph, folder = function.graph, f"{label}/" if label else ""
         tappable = scope.tappable and self._taps_inside and not is_compiled(function)
         holder = f"{step.op.name}/" if label else ""
         inner = _Scope({}, f"{step.node.name}/{folder}", f"{step.lowered}/{folder}", holder, tappable)
         for slot, (tensor, argument) in enumerate(zip(graph.inputs, arguments, strict=True)):
-            inner.names[tensor.name] = inner.of(tensor) if slot in carried else argument
+            if argument is not None:
+                inner.names[tensor.name] = inner.of(tensor) if slot in carried else argument
         state = [inner.of(graph.inputs[slot]) for slot in carried]
-        return self._block(*ends_of(function), inner, state)
+        outputs, targets = ends_of(function)
+        given = [tensor.op for tensor in graph.inputs if tensor.name not in inner.names]
+        return self._block(outputs, [*given, *targets], inner, state)
 
     def _frame(self, loop: Loop, scope: _Scope) -> Step:
         steps = [self._step(each, scope, in_frame=True) for each in loop.members]
@@ -261,6 +290,13 @@ def ends_of(function: Any) -> tuple[list[Any], list[Any]]:
 def is_compiled(function: Any) -> bool:
     attributes = function.cached_definition.attr
     return "_XlaMustCompile" in attributes and bool(attributes["_XlaMustCompile"].b)
+
+
+def _dataset_loop(op: Any) -> Any:
+    """The scan that AutoGraph made of a `for` loop over a dataset, if the op is that scan or follows from it."""
+    while op.type in ("ReduceDataset", "TakeWhileDataset"):
+        op = op.inputs[0].op
+    return op if op.type == "ScanDataset" and not op.get_attr("use_default_device") else None
 
 
 def _constant(value: Any, inputs: Sequence[Value]) -> list[Value]:

@@ -84,7 +84,12 @@ class TappedFunction:
 
     def _stage(self, definition: Any, step: Step) -> None:
         name = f"{step.op.name}/tapped"
-        references = _references(step.op)
+        if step.op.type == "Placeholder":
+            slot = next(slot for slot, each in enumerate(step.op.graph.inputs) if each.op is step.op)
+            references = [definition.signature.input_arg[slot].name]
+        else:
+            references = _references(step.op)
+        definition.signature.is_stateful = True
         for reader in definition.node_def:  # so that the tap runs before anything that may fail on its values
             if not set(references).isdisjoint(reader.input):
                 reader.input.append(f"^{name}")

@@ -58,6 +58,13 @@ def assign(handle: Any, value: Value) -> None:
     kernels.execute("AssignVariableOp", [handle, native], ("dtype", native._datatype_enum()), 0)
 
 
+def unshare(handle: Any) -> None:
+    """Give the variable memory of its own, so that its next update need not copy it first."""
+    attrs = ("dtype", dtype_of(handle))
+    copy = kernels.execute("DeepCopy", [read(handle, attrs[1])], ("T", attrs[1]), 1)
+    kernels.execute("AssignVariableOp", [handle, *copy], attrs, 0)
+
+
 def as_function(op: str, attributes: Mapping[str, Any], slots: Sequence[int], outputs: int) -> Compute:
     """Takes each variable's value in its handle's slot, and returns the op's outputs, then any new values."""
     if op in ("ReadVariableOp", "AssignVariableOp"):
