@@ -8,7 +8,7 @@ from tests.recording.support import commands_on, finding_in
 from tfdbg_cli.core.errors import TfdbgError
 from tfdbg_cli.recording.debug_ops import parse_debug_op
 from tfdbg_cli.recording.folder import open_folder
-from tfdbg_cli.recording.opening import is_recording, open_recording
+from tfdbg_cli.recording.opening import open_recording
 from tfdbg_cli.recording.tensorflow_events import read_dumped_value
 
 
@@ -52,7 +52,6 @@ def test_dumping_wrappers_runs_open_at_the_faulty_one(tf, tmp_path):
     wrapped = DumpingDebugWrapperSession(session, str(tmp_path))
     for feed in ([1, 1, 1], [1, -1, 1], [2, 2, 2]):
         wrapped.run(loss, {x: feed})
-    assert is_recording(str(tmp_path))
     origin = finding_in(tmp_path)["origin"]
     assert (origin["node"], origin["run"], origin["index"]) == ("head/log", 2, [1])
     runs = open_recording(str(tmp_path)).runs

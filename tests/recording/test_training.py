@@ -1,9 +1,10 @@
 """A runtime that cannot replay, whose faults may begin runs before they show."""
 
+import numpy as np
 import pytest
 
 from tests.recording.support import bytes_in, commands_on, finding_in, recorder_for
-from tests.support import Collector
+from tests.support import Collector, debug
 from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.recording.opening import open_recording
 from tfdbg_cli.runtimes.adapter import Attachment
@@ -54,3 +55,33 @@ def test_source_travels_with_the_recording_unless_withheld(tmp_path):
     for secret in (b"confidential", b".py", b"test_training", b"site-packages", b"1.732"):
         assert secret not in content
     assert finding_in(tmp_path / "without")["origin"]["op"].endswith("sqrt")
+
+
+def test_history_sees_a_gradient_explode_before_it_overflows():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    x, y, largest = torch.randn(16, 4), torch.randn(16, 1), []
+
+    def train_step(x, rate):
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
+        (model(x) - y).square().mean().backward()
+        optimizer.step()
+
+    def fit(wrapped):
+        for step in range(40):
+            wrapped(x, 0.01 if step < 15 else 1e3)
+            largest.append(float(np.abs(model.weight.grad.numpy()).max()))
+
+    commands = [
+        "watch model.weight.grad",
+        "watch model.weight -o DebugNanCount",
+        "run -t 40",
+        "history model.weight.grad",
+        "watch model.wieght",
+    ]
+    _, (*_, history, misspelt) = debug(train_step, commands, fit)
+    assert history["data"]["left_band"][0] == 17 < history["data"]["first_nonfinite"]
+    assert [point["value"] for point in history["data"]["points"][:18]] == largest[:18]
+    assert "Did you mean model.weight" in misspelt["text"]

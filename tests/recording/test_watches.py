@@ -7,14 +7,19 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.onnx_models import dense
-from tests.recording.support import commands_on, finding_in, levels, rooted
+from tests.recording.support import commands_on, finding_in, is_fault, levels, rooted
 from tests.support import debug
 from tfdbg_cli import DebuggerStateRegistry
+from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.core.errors import BadInput, TfdbgError
 from tfdbg_cli.core.protos.debug_pb2 import DebugOptions, DebugTensorWatch
 from tfdbg_cli.core.watches import read_watches, summarize_debug_tensor_watches
 from tfdbg_cli.recording.debug_ops import parse_debug_op
 from tfdbg_cli.recording.opening import open_recording
+from tfdbg_cli.recording.recorder import FlightRecorder
+from tfdbg_cli.recording.watcher import Watcher
+from tfdbg_cli.recording.writer import Policy
+from tfdbg_cli.runtimes.adapter import Attachment
 
 
 def options(name, *ops, urls=(), slot=0, tolerate=False):
@@ -147,3 +152,12 @@ def test_history_sees_a_watched_tensor_explode_before_it_overflows(tmp_path):
     assert f"{4 * steady[2]:.3f}"[:-1] in printed["text"]
     assert saved["data"]["runs"] == 24
     assert commands_on(tmp_path / "r", "history scale -w 5")[0]["data"] == history["data"]
+
+
+def test_tolerant_watch_waits_for_the_graph_that_has_its_node(tmp_path):
+    watcher, first, second = Watcher(options("root", urls=[str(tmp_path)], tolerate=True)), dense(), rooted()
+    attachment = Attachment(FlightRecorder(str(tmp_path.with_suffix(".all")), Policy(), is_fault, watcher))
+    with pytest.warns(RuntimeWarning, match="no such node"):
+        first.run(decorate(first.session, attachment))
+    second.run(decorate(second.session, attachment))
+    assert_array_equal(open_recording(str(tmp_path)).first_shown.named("root_out")[0].value(), [2] * 4)

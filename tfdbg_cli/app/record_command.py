@@ -25,8 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     try:
         status = launch(arguments, recorder)
-    except BaseException:
-        recorder.abandon()
-        raise
-    recorder.close()
+    finally:
+        recorder.close()
+    recorder.report()
     return status

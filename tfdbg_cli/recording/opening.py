@@ -23,18 +23,6 @@ class Recording:
     first_shown: Run  # the faulty run, or else the last whole one
 
 
-def is_recording(path_or_url: str) -> bool:
-    """Any URL counts, so that opening it says what is wrong with it."""
-    if "://" in path_or_url:
-        return True
-    try:
-        folder = open_folder(path_or_url)
-        names = folder.names()
-        return _is_ours(names) or is_dump(folder, names)
-    except (OSError, BadInput):
-        return False
-
-
 def open_recording(path_or_url: str) -> Recording:
     folder = open_folder(path_or_url)
     try:

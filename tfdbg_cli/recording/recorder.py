@@ -1,6 +1,7 @@
 """The observer behind `tfdbg record`: it never stops the program, and never lets a failure of its own reach it."""
 
 import os
+import shlex
 import sys
 import threading
 import time
@@ -29,7 +30,7 @@ class FlightRecorder:
         self._extras = extras or Plan()
         self._process = os.getpid()
         self._lock = threading.RLock()
-        self._started = self._failures = 0
+        self._started = self._recorded = self._failures = 0
 
     def run_starting(self, run: Run) -> Plan:
         if os.getpid() != self._process:  # a fork, such as a data loader's worker, would write over our files
@@ -47,34 +48,36 @@ class FlightRecorder:
     def run_finished(self, run: Run) -> None:
         if os.getpid() != self._process:
             return
-        watched = self._watcher.finish(run)
         with self._lock:
             try:
+                watched = self._watcher.finish(run)
                 # With no replay behind it, loading a value only reads a view or the program's memory.
                 cheap = run.replay is None and not self._writer.values.outgrown
-                self._writer.write(run, [*watched, *values_at_hand(run, recompute=cheap)], time.time())
+                self._writer.write(run, values_at_hand(run, recompute=cheap), watched, time.time())
+                self._recorded += 1
             except Exception as error:
                 self._failures += 1
                 if self._failures == 1:
                     self._say(f"run #{run.number} could not be recorded in full: {reason(error)}. The job goes on.")
             if self._writer.first_fault == run.number:
-                self._say(f"run #{run.number} went wrong. To see why: tfdbg {self._location}")
+                self._say(f"run #{run.number} went wrong. To see why: tfdbg {shlex.quote(self._location)}")
 
     def close(self) -> None:
+        if os.getpid() == self._process:
+            self._watcher.close()
+            self._writer.close()
+
+    def report(self) -> None:
+        """One line on how it went. Of many ranks that did well, only the first speaks."""
         if os.getpid() != self._process:
             return
-        self._watcher.close()
         if self._failures:
-            self._say(f"{self._failures:,} of {counted(self._started, 'run')} could not be recorded in full.")
-        elif not self._started:
-            self._say("the program ran no tensor op that could be recorded.")
+            total = counted(self._recorded + self._failures, "run")
+            self._say(f"{self._failures:,} of {total} could not be recorded in full.")
+        elif not self._recorded:
+            self._say("nothing was recorded: this process finished no run on a runtime that tfdbg knows.")
         elif not self._place.rank:
-            self._say(f"recorded {counted(self._started, 'run')} in {self._location}")
-
-    def abandon(self) -> None:
-        """Give the folder back if no run began, so that the corrected command can use it."""
-        if not self._started and os.getpid() == self._process:
-            self._writer.release()
+            self._say(f"recorded {counted(self._recorded, 'run')} in {self._location}")
 
     def _say(self, text: str) -> None:
         rank = "" if self._place.rank is None else f" (rank {self._place.rank})"

@@ -29,15 +29,12 @@ class _RecordingState:
 
         policy = Policy(budget=_MOST_BYTES, keep=UNLIMITED)
         self._writer = Writer(url, policy, has_nan_or_error, Place.of_this_process())
-        self._used = False
 
     def publish(self, run: Run, watched: Sequence[Tensor]) -> None:
-        self._used = True
-        self._writer.write(run, watched, time.time())
+        self._writer.write(run, (), watched, time.time())
 
     def close(self) -> None:
-        if not self._used:
-            self._writer.release()
+        self._writer.close()
 
 
 def create_state(options: DebugOptions) -> DebuggerState:

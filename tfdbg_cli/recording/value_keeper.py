@@ -1,9 +1,13 @@
 """Chooses which of a run's values go to disk, and drops older ones to stay within the budget."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from typing import NamedTuple
 
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.recording.arrays import CannotStore, bytes_on_disk, create_value_file
@@ -22,9 +26,13 @@ _FIRST_SHARE, _LATER_SHARE = 7 / 8, 1 / 64
 @dataclass
 class _File:
     size: int
-    last_run: int
-    # For a graph's weights, which are the same arrays in every run: where each is, by its id.
-    arrays: dict[int, tuple[weakref.ref[Value], pb.Value]] = field(default_factory=dict)
+    last_run: int  # to use it
+
+
+class _Weight(NamedTuple):
+    array: weakref.ref[Value]
+    file: str
+    stored: pb.Value
 
 
 class ValueKeeper:
@@ -33,8 +41,10 @@ class ValueKeeper:
         self._folder = folder
         self._budget = budget
         self._ever_outgrown = False
-        self._files: dict[str, _File] = {}  # least recently used first
-        self._frozen: dict[str, _File] = {}
+        self._files: OrderedDict[str, _File] = OrderedDict()  # least recently used first
+        self._used = 0  # by those
+        self._frozen: set[str] = set()
+        self._weights: dict[int, _Weight] = {}  # a graph's weights are the same arrays in every run: by their ids
 
     def store_evidence(self, run: Run, encoding: Encoding, evidence: Evidence, *, budgeted: bool) -> None:
         """Whole, whatever its size."""
@@ -54,85 +64,85 @@ class ValueKeeper:
         encoding.body.values.extend(stored)
         encoding.body.reruns.extend(reruns)
         if budgeted:
-            self._files[name] = _File(sum(map(bytes_on_disk, evidence.values)), run.number)
+            self._count(name, evidence.values, run)
 
-    def store(self, run: Run, encoding: Encoding, wanted: Sequence[Tensor]) -> None:
-        """As many of the wanted values as there is room for, the first of them first."""
+    def store(self, run: Run, encoding: Encoding, wanted: Sequence[Tensor], watched: Sequence[Tensor]) -> None:
+        """As many of the values as there is room for, the first of them first."""
         done = {encoding.tensors.items[stored.tensor_id - 1] for stored in encoding.body.values}
         weights = set(run.graph.weights.values()) if run.graph.nodes else set()
         fresh = [
             tensor
-            for tensor in dict.fromkeys(wanted)
-            if tensor not in done and not (tensor in weights and self._reuse(run, encoding, tensor))
+            for tensor in dict.fromkeys((*watched, *wanted))
+            if tensor in encoding.tensors.ids
+            and tensor not in done
+            and not (tensor in weights and self._reuse(run, encoding, tensor))
         ]
-        chosen = within(fresh, self._allowance(run))
+        in_use = takewhile(lambda file: file.last_run == run.number, reversed(self._files.values()))
+        room = self._budget - sum(file.size for file in in_use)
+        chosen = within(fresh, min(room, self._share(run) + sum(map(bytes_on_disk, watched))))
         self.shrink_to(self._budget - sum(map(bytes_on_disk, chosen)), sparing=run.number)
         self._write(run, encoding, "weights", [tensor for tensor in chosen if tensor in weights])
         self._write(run, encoding, "values", [tensor for tensor in chosen if tensor not in weights])
 
     def freeze(self) -> None:
         """What is on disk now stays, and later runs share what is left of the budget."""
-        self._budget -= sum(file.size for file in self._files.values())
-        self._frozen |= self._files
-        self._files = {}
+        self._budget, self._used = self._budget - self._used, 0
+        self._frozen.update(self._files)
+        self._files.clear()
 
     def forget(self, number: int) -> None:
         """Drop what only this run, the oldest, used."""
-        for name, file in list(self._files.items()):
-            if file.last_run != number:
-                break
-            self._remove(name)
+        while self._files and self._oldest().last_run == number:
+            self._remove_oldest()
 
     def shrink_to(self, size: int, sparing: int | None = None) -> None:
-        used = sum(file.size for file in self._files.values())
-        for name, file in list(self._files.items()):
-            if used <= size:
-                break
-            if file.last_run != sparing:
-                used -= file.size
-                self._remove(name)
+        while self._files and self._used > size and self._oldest().last_run != sparing:
+            self._remove_oldest()
 
-    def _remove(self, name: str) -> None:
-        self._folder.remove(name)
-        del self._files[name]
+    def _oldest(self) -> _File:
+        return next(iter(self._files.values()))
 
-    def _allowance(self, run: Run) -> int:
+    def _remove_oldest(self) -> None:
+        self._folder.remove(next(iter(self._files)))
+        self._used -= self._files.popitem(last=False)[1].size
+
+    def _count(self, name: str, tensors: Iterable[Tensor], run: Run) -> None:
+        if name not in self._files:
+            self._files[name] = _File(sum(map(bytes_on_disk, tensors)), run.number)
+            self._used += self._files[name].size
+
+    def _share(self, run: Run) -> int:
         self.outgrown = sum(map(bytes_on_disk, (*run.tensors, *run.stored()))) > self._budget
-        room = self._budget - sum(file.size for file in self._files.values() if file.last_run == run.number)
-        if self.outgrown:
-            room = min(room, int(self._budget * (_LATER_SHARE if self._ever_outgrown else _FIRST_SHARE)))
+        share = (_LATER_SHARE if self._ever_outgrown else _FIRST_SHARE) if self.outgrown else 1
         self._ever_outgrown |= self.outgrown
-        return room
+        return int(self._budget * share)
 
     def _reuse(self, run: Run, encoding: Encoding, weight: Tensor) -> bool:
-        for files in (self._frozen, self._files):
-            for name in reversed(files):
-                known = files[name].arrays.get(id(weight.held))
-                if known and known[0]() is weight.held:
-                    encoding.body.values.add(tensor_id=encoding.tensors.ids[weight], file=name, value=known[1])
-                    files[name] = files.pop(name)
-                    files[name].last_run = run.number
-                    return True
-        return False
+        known = self._weights.get(id(weight.held))
+        if known is None or not (known.file in self._files or known.file in self._frozen):
+            return False
+        encoding.body.values.add(tensor_id=encoding.tensors.ids[weight], file=known.file, value=known.stored)
+        if known.file in self._files:
+            self._files.move_to_end(known.file)
+            self._files[known.file].last_run = run.number
+        return True
 
     def _write(self, run: Run, encoding: Encoding, kind: str, tensors: Sequence[Tensor]) -> None:
         if not tensors:
             return
-        name, file = f"{kind}-{run.number:08d}.npz", _File(sum(map(bytes_on_disk, tensors)), run.number)
-        stored = []
+        name, stored = f"{kind}-{run.number:08d}.npz", {}
         with create_value_file(self._folder, name) as writer:
             # Last first: recomputing a value also brings back those just before it.
             for tensor in reversed(tensors):
-                if (value := tensor.value_or_none()) is None:
-                    continue
-                with suppress(CannotStore):
-                    number = encoding.tensors.ids[tensor]
-                    message = writer.add(f"t{number}", value)
-                    stored.append(pb.StoredValue(tensor_id=number, file=name, value=message))
-                    if kind == "weights":
-                        file.arrays[id(value)] = weakref.ref(value), message
-        self._files[name] = file
-        encoding.body.values.extend(stored)
+                if (value := tensor.value_or_none()) is not None:
+                    with suppress(CannotStore):
+                        stored[tensor] = writer.add(f"t{encoding.tensors.ids[tensor]}", value)
+        self._count(name, stored, run)
+        for tensor, message in stored.items():
+            encoding.body.values.add(tensor_id=encoding.tensors.ids[tensor], file=name, value=message)
+            if kind == "weights" and (array := tensor.held) is not None:
+                gone = partial(self._weights.pop, id(array))
+                self._weights[id(array)] = _Weight(weakref.ref(array, gone), name, message)
 
 
 def within(tensors: Iterable[Tensor], room: int) -> list[Tensor]:

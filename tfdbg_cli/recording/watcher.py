@@ -3,8 +3,9 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from tfdbg_cli.core.errors import BadInput, TfdbgError, describe_exception
@@ -15,7 +16,7 @@ from tfdbg_cli.core.watches import summarize_debug_tensor_watches
 from tfdbg_cli.recording.debug_ops import IDENTITY, DebugOp, parse_debug_op
 from tfdbg_cli.recording.states import DebuggerState
 from tfdbg_cli.trace.control import Level, Plan
-from tfdbg_cli.trace.model import Execution, Node, Tensor
+from tfdbg_cli.trace.model import Execution, Node, Role, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value
 
@@ -25,11 +26,11 @@ _UNWATCHED = Plan()
 
 @dataclass(eq=False)
 class _Tap:
-    """A watch that is ready to run."""
+    """A watch that is ready to run. It has no ops if it could not be set."""
 
     watch: DebugTensorWatch
     ops: Sequence[DebugOp]
-    found: bool = False  # in some run; a program may run several graphs
+    accounted_for: bool = False  # it has seen its tensor, or the user has been told that it has not
 
     def is_on(self, node: Node | None, tensor: Tensor) -> bool:
         name, slot = self.watch.node_name, self.watch.output_slot
@@ -69,28 +70,20 @@ class Watcher:
         self.watches = list(
             DebugOptions.FromString(options.SerializeToString()).debug_tensor_watch_opts if options else ()
         )
-        self._selections: dict[str, _Selection] = {}
+        self._taps: dict[str, _Tap] = {}  # by the summary of their one watch
+        self._selections: dict[str, _Selection] = {}  # by the summary of all
         self._states: dict[str, DebuggerState] = {}
         self._catches: WeakKeyDictionary[Run, _Catch] = WeakKeyDictionary()
         self._warned: set[str] = set()
         self._process = os.getpid()
         self._lock = threading.RLock()
 
-    @property
-    def options(self) -> DebugOptions:
-        return DebugOptions(debug_tensor_watch_opts=self.watches)
-
     def add(self, watch: DebugTensorWatch, run: Run | None) -> str | None:
-        """From the next run on, or from this one if it has not begun. Returns why a tolerant watch cannot be set."""
-        try:
-            self._check(watch, run)
-        except TfdbgError as error:
-            if not watch.tolerate_debug_op_creation_failures:
-                raise
-            return str(error)
-        if watch not in self.watches:
+        """From the next run on, or from this one if it has not begun. Returns a tolerant watch's warning, if any."""
+        problems: list[str] = []
+        if self._tap(watch, run, problems.append).ops and watch not in self.watches:
             self.watches.append(watch)
-        return None
+        return " ".join(problems) or None
 
     def run_starting(self, run: Run) -> Plan:
         if not self.watches or os.getpid() != self._process:
@@ -98,7 +91,8 @@ class Watcher:
         key = summarize_debug_tensor_watches(self.watches)
         with self._lock:
             if key not in self._selections:
-                self._selections = {key: _Selection(filter(None, (self._tap(watch, run) for watch in self.watches)))}
+                taps = [self._tap(watch, run, partial(self._warn, run)) for watch in self.watches]
+                self._selections = {key: _Selection(tap for tap in taps if tap.ops)}
             selection = self._selections[key]
             if not selection.taps:
                 return _UNWATCHED
@@ -107,19 +101,29 @@ class Watcher:
 
     def node_finished(self, run: Run, execution: Execution) -> None:
         if self.watches and (catch := self._catches.get(run)):
+            for tensor in execution.inputs:
+                if tensor.role is Role.WEIGHT and tensor.producer is None:  # before an update writes over it
+                    self._apply(run, catch, None, tensor)
             for tensor in execution.outputs:
                 self._apply(run, catch, execution.node, tensor)
 
     def run_finished(self, run: Run) -> None:
-        self.finish(run)
+        for tensor in self.finish(run):
+            if tensor.producer and tensor.held is not None:
+                run.store.keep(tensor, tensor.held)  # where old runs' values are counted and dropped
 
     def finish(self, run: Run) -> list[Tensor]:
         """Add what the debug ops gave to the run, publish it, and return it."""
         catch = self._catches.pop(run, None) if self._selections else None
         if catch is None:
             return []
-        for tensor in run.stored():
+        for tensor in (*run.stored(), *(tensor for tensor in run.tensors if tensor.producer is None)):
             self._apply(run, catch, None, tensor)
+        for tap in catch.selection.taps:
+            if not tap.accounted_for and not run.error:
+                tap.accounted_for = True
+                near = did_you_mean(tap.watch.node_name, run.tensor_names())
+                self._warn(run, f"The watch on {watch_target(tap.watch)} saw nothing in run #{run.number}.{near}")
         current = {*run.tensors, *run.stored()}  # a run that was rewound has made its tensors anew
         outputs = [
             (_output(run, tensor, op, value), urls)
@@ -137,34 +141,36 @@ class Watcher:
     def close(self) -> None:
         if os.getpid() != self._process:
             return
-        for selection in self._selections.values():
-            for tap in selection.taps:
-                if not tap.found and tap.watch in self.watches:
-                    self._warn(None, f"The watch on {watch_target(tap.watch)} saw nothing: no run had such a node.")
-        self._selections = {}
+        self._taps, self._selections = {}, {}
         while self._states:
             self._states.popitem()[1].close()
 
-    def _tap(self, watch: DebugTensorWatch, run: Run) -> _Tap | None:
-        earlier = (tap for selection in self._selections.values() for tap in selection.taps if tap.watch == watch)
-        try:
-            return next(earlier, None) or _Tap(watch, self._check(watch, run))
-        except TfdbgError as error:
-            if not watch.tolerate_debug_op_creation_failures:
-                raise
-            self._warn(run, str(error))
-            return None
+    def _tap(self, watch: DebugTensorWatch, run: Run | None, warn: Callable[[str], None]) -> _Tap:
+        """Check a watch the first time that it is met, against that run's graph."""
 
-    def _check(self, watch: DebugTensorWatch, run: Run | None) -> list[DebugOp]:
+        def refuse(error: TfdbgError) -> None:
+            message = f"Cannot watch {watch_target(watch)}. {error}"
+            if not watch.tolerate_debug_op_creation_failures:
+                raise BadInput(message) from None
+            warn(message)
+
+        key, tap = summarize_debug_tensor_watches([watch]), _Tap(watch, ())
+        if key in self._taps:
+            return self._taps[key]
+        try:
+            _check_target(watch, run)
+        except TfdbgError as error:
+            refuse(error)
+            tap.accounted_for = True  # it stays set, since the program may run another graph that has the node
         try:
             ops = [parse_debug_op(spelling) for spelling in watch.debug_ops or [IDENTITY]]
-            _check_target(watch, run)
             for url in watch.debug_urls:
                 if url not in self._states:
                     self._states[url] = DebuggerStateRegistry.create_state(self._options_for(url, watch))
+            tap.ops, self._taps[key] = ops, tap
         except TfdbgError as error:
-            raise BadInput(f"Cannot watch {watch_target(watch)}. {error}") from None
-        return ops
+            refuse(error)
+        return tap
 
     def _options_for(self, url: str, newest: DebugTensorWatch) -> DebugOptions:
         watches = self.watches if newest in self.watches else [*self.watches, newest]
@@ -175,7 +181,7 @@ class Watcher:
 
     def _apply(self, run: Run, catch: _Catch, node: Node | None, tensor: Tensor) -> None:
         for tap in catch.selection.on(node, tensor):
-            tap.found = True
+            tap.accounted_for = True
             for op in tap.ops:
                 try:
                     if (tensor, op) not in catch.values and (value := op.apply(tensor.value())) is not None:
@@ -185,9 +191,8 @@ class Watcher:
                 if (tensor, op) in catch.values:
                     catch.values[tensor, op][1].extend(tap.watch.debug_urls)
 
-    def _warn(self, run: Run | None, text: str) -> None:
-        if run:
-            run.notice(text)
+    def _warn(self, run: Run, text: str) -> None:
+        run.notice(text)
         if text not in self._warned:
             self._warned.add(text)
             warnings.warn(f"tfdbg: {text}", RuntimeWarning, stacklevel=2)
@@ -202,13 +207,14 @@ def _check_target(watch: DebugTensorWatch, run: Run | None) -> None:
     name, slot = watch.node_name, watch.output_slot
     if not name or slot < EVERY_SLOT:
         raise BadInput("A watch needs a node_name, and an output_slot of -1 or more.")
-    if run is None or name == EVERY_NODE or not (nodes := run.graph.nodes):
+    if run is None or name == EVERY_NODE or not (run.graph.nodes or (run.finished and run.executions)):
         return
+    nodes = run.nodes()
     if node := next((node for node in nodes if node.name == name), None):
-        if slot >= len(node.outputs):
+        if 0 < len(node.outputs) <= slot:
             raise BadInput(f"The last output of {name} is slot {len(node.outputs) - 1}.")
         return
-    tensors = [*(output for node in nodes for output in node.outputs), *run.feeds, *run.graph.weights]
+    tensors = [*(output for node in nodes for output in node.outputs), *run.tensor_names()]
     if name not in tensors:
         raise BadInput(f"The graph has no such node.{did_you_mean(name, [node.name for node in nodes] + tensors)}")
 

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
 from tfdbg_cli.core.errors import BadInput
@@ -72,8 +73,10 @@ class Writer:
         self._source_files: dict[str, str] = {}
         self._weight_statistics: dict[int, tuple[weakref.ref[Value], Statistics | None]] = {}
 
-    def write(self, run: Run, wanted: Sequence[Tensor], ended: float | None = None) -> None:
-        """Commit a run with the wanted values that fit. An OSError means that the run or its values were lost."""
+    def write(
+        self, run: Run, wanted: Sequence[Tensor], watched: Sequence[Tensor] = (), ended: float | None = None
+    ) -> None:
+        """Commit a run with the values that fit, the watched ones first. An OSError means that not all was."""
         self._measure(run)
         head = self._head(run, ended)
         suspect = self.first_fault is None and is_suspect(run)
@@ -83,27 +86,35 @@ class Writer:
                 if (value := tensor.value_or_none()) is not None:
                     evidence.values[tensor] = value
         try:
-            self._commit(run, head, evidence, wanted)
+            self._commit(run, head, evidence, wanted, watched)
         except OSError:
             # On a full disk, old values make room for this run, and failing that its own do.
             self.values.shrink_to(0)
             try:
-                self._commit(run, head, evidence, ())
+                self._commit(run, head, evidence)
             except OSError:
                 self.folder.remove(f"evidence-{run.number:08d}.npz")
-                self._commit(run, head, Evidence(evidence.is_fault), ())
+                self._commit(run, head, Evidence(evidence.is_fault))
             raise
 
-    def release(self) -> None:
-        """Undo the claim on a folder to which no run was written."""
-        with suppress(OSError):
-            self.folder.remove(layout.HEADER_FILE)
+    def close(self) -> None:
+        """Give the folder back if no run was written, so that a corrected command can use it."""
+        if not self._recent and self.first_fault is None:
+            with suppress(OSError):
+                self.folder.remove(layout.HEADER_FILE)
 
-    def _commit(self, run: Run, head: pb.RunHead, evidence: Evidence, wanted: Sequence[Tensor]) -> None:
+    def _commit(
+        self,
+        run: Run,
+        head: pb.RunHead,
+        evidence: Evidence,
+        wanted: Sequence[Tensor] = (),
+        watched: Sequence[Tensor] = (),
+    ) -> None:
         encoding = Encoding(run, history=evidence.is_fault or bool(evidence.values))
         if self._policy.values:
             self.values.store_evidence(run, encoding, evidence, budgeted=not evidence.is_fault)
-            self.values.store(run, encoding, [tensor for tensor in wanted if tensor in encoding.tensors.ids])
+            self.values.store(run, encoding, wanted, watched)
         else:
             withhold_values(head, encoding.body)
         if self._policy.source:
@@ -167,7 +178,7 @@ class Writer:
                 continue
             key = id(array)
             if key not in known:
-                known[key] = weakref.ref(array, lambda _, key=key: known.pop(key)), weight.statistics()  # type: ignore[misc]
+                known[key] = weakref.ref(array, partial(known.pop, key)), weight.statistics()
             weight.stats = known[key][1]
 
     def _store_sources(self, run: Run, body: pb.RunBody) -> None:
