@@ -1,3 +1,4 @@
+import signal
 import threading
 from collections import namedtuple
 
@@ -6,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tfdbg_cli
-from tests.onnx_models import build, dense, floats, node
+from tests.onnx_models import build, countdown, dense, floats, node
 from tests.support import debug
 from tfdbg_cli import RichTextLines, get_run_short_description, get_run_start_intro
 
@@ -198,6 +199,33 @@ def test_threads_that_run_at_once_each_get_their_own_result(options):
 
     debug(session, ["step", "lt", "continue", "run"] * 5, call, **options)
     assert results == {count: [-count] * 10 for count in range(4)}
+
+
+@pytest.mark.parametrize(
+    "broken", ["runtimes.driver.adopt_results", "runtimes.tracer.measure", "debugger.controller.may_have_fault"]
+)
+def test_a_bug_of_ours_is_shown_and_the_program_still_gets_its_result(broken, monkeypatch):
+    monkeypatch.setattr(f"tfdbg_cli.{broken}", lambda *_: 1 / 0)
+    model = dense()
+    result, (record,) = debug(model.session, ["run"], model.run)
+    assert_array_equal(result, model.run(model.session))
+    assert "ZeroDivisionError" in record["text"]
+
+
+def test_ctrl_c_in_a_long_watched_run_stops_at_a_node():
+    model = countdown(trips=50)
+
+    def call(session):
+        interrupt = signal.getsignal(signal.SIGUSR1)
+        session.add_tensor_filter(
+            "x", lambda datum, tensor: datum.node_name == "prepare" and interrupt(signal.SIGINT, None)
+        )
+        return model.run(session)
+
+    result, records = debug(model.session, ["run -f x", "inject prepare_out 0", "step"], call)
+    assert ("Interrupted." in records[0]["text"], records[0]["data"]["node"]) == (True, "prepare")
+    assert records[2]["data"]["iteration"] == 0
+    assert np.isnan(result).all()
 
 
 @pytest.mark.parametrize(("options", "words"), [({"stop": "never"}, "start"), ({"ui": "gui"}, "curses")])

@@ -52,9 +52,11 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         raise SystemExit(0)
     running = [each for each in controllers if each.debugger.goal.level > Level.UNWATCHED and not each.debugger.paused]
     if number == signal.SIGINT:
-        running = [each for each in running if each.debugger.goal.is_open_ended and not each.interrupted]
+        running = [each for each in running if each.is_busy and not each.interrupted]
         if not running:
+            for each in controllers:
+                each.release_terminal()
             raise KeyboardInterrupt
-        os.write(2, b"\ntfdbg: stopping at the next run. Ctrl-C again interrupts the program.\n")
+        os.write(2, b"\ntfdbg: stopping as soon as it can. Ctrl-C again interrupts the program.\n")
     for each in running:
         each.interrupted = True

@@ -2,7 +2,9 @@
 
 import os
 import threading
+from dataclasses import dataclass
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 from tfdbg_cli.analysis.origin.search import find_fault, may_have_fault
 from tfdbg_cli.core.errors import describe_exception
@@ -12,6 +14,8 @@ from tfdbg_cli.debugger.state import Debugger
 from tfdbg_cli.trace.control import Level, Plan, Rewind
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Capability, Run
+
+_INTERRUPTED = "Interrupted."
 
 
 class Host(Protocol):
@@ -26,6 +30,14 @@ class Host(Protocol):
         """The program has the terminal again."""
 
 
+@dataclass(slots=True)
+class _UnderWay:
+    level: Level  # as the debugger itself wants it; a companion may want more
+    stepping: bool
+    catch_up: int = -1  # the last position that a rewound run passes without stopping
+    has_ended: bool = False  # once already, before it was rewound
+
+
 class Controller:
     """Threads run freely, and take turns at the prompt."""
 
@@ -33,17 +45,22 @@ class Controller:
         """`same_feed` says that every run gets the same input, so waiting for a different outcome is futile."""
         self.debugger = debugger
         self.interrupted = False
+        self.process = os.getpid()
         self._host = host
         self._strict = strict
         self._same_feed = same_feed
         self._lock = threading.RLock()
-        self.process = os.getpid()
         self._count = 0
         self._kept: list[Run] = []
-        self._levels: dict[Run, Level] = {}  # of the runs under way, as the debugger itself wants them
-        self._catch_up: dict[Run, int] = {}  # positions that a rewound run passes without stopping
+        self._under_way: WeakKeyDictionary[Run, _UnderWay] = WeakKeyDictionary()
         self._holds_terminal = False
         debugger.runs = self._kept
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the person is waiting for a stop that may be long in coming."""
+        watching = any(state.level > Level.CHECK for state in list(self._under_way.values()))
+        return watching or self.debugger.goal.is_open_ended
 
     def run_starting(self, run: Run) -> Plan:
         if os.getpid() != self.process:  # a forked worker shares our terminal, and perhaps a held lock
@@ -54,27 +71,29 @@ class Controller:
                 return Plan()
             self._count += 1
             run.number = self._count
-            if self.interrupted:
-                self._pause(run, Stop.RUN_START, "Interrupted.")
-            elif debugger.goal.at_start and not debugger.goal.unwatched_runs:
-                self._pause(run, Stop.RUN_START)
+            if self.interrupted or (debugger.goal.at_start and not debugger.goal.unwatched_runs):
+                self._pause(run, Stop.RUN_START, _INTERRUPTED if self.interrupted else None)
             plan = self._plan(run)
-            self._levels[run] = plan.level
+            self._under_way[run] = _UnderWay(plan.level, plan.stepping)
             if plan.level > Level.CHECK:
                 make_room(self._kept)
             else:
-                self._release()
-        for companion in debugger.companions:
-            plan |= companion.run_starting(run)
+                self.release_terminal()
+        try:
+            for companion in debugger.companions:
+                plan |= companion.run_starting(run)
+        except BaseException:
+            self.release_terminal()
+            raise
         return plan
 
     def node_finished(self, run: Run, execution: Execution) -> None:
-        if run not in self._levels:
+        state = self._under_way.get(run)
+        if state is None or execution.position <= state.catch_up:
             return
-        if run not in self._kept:
-            for companion in self.debugger.companions:
-                companion.node_finished(run, execution)
-        if self._levels[run] <= Level.CHECK or execution.position <= self._catch_up.get(run, -1):
+        for companion in () if state.has_ended else self.debugger.companions:
+            companion.node_finished(run, execution)
+        if state.level <= Level.CHECK:
             return
         with self._lock:
             goal = self.debugger.goal
@@ -82,61 +101,71 @@ class Controller:
                 return
             if goal.search and not goal.search.passed:
                 self._search(goal.search, execution)
-            reason = self._breakpoint_hit(execution) if goal.breakpoints else None
+            reason = self._breakpoint_hit(execution)
+            if self.interrupted and (state.stepping or Capability.REVERSE in run.runtime.capabilities):
+                # A run that was not stepping may have computed ahead, and would not see an edit.
+                self.debugger.must_rewind = not state.stepping
+                reason = _INTERRUPTED
             if reason or (goal.at_node and (execution.error or goal.at_node(execution))):
                 self._pause(run, Stop.NODE, reason, execution)
             else:
-                total = len(run.graph.nodes)
+                total, self._holds_terminal = len(run.graph.nodes), True
                 self._host.progress("Running", execution.position, total if execution.position < total else None)
 
     def run_finished(self, run: Run) -> None:
-        level = self._levels.get(run)
-        if level is None:
+        if (state := self._under_way.get(run)) is None:
             return
-        rewound = False
-        try:
-            self._finish(run, level)
-        except Rewind:
-            rewound = True
-            raise
-        finally:
-            if not rewound:
-                del self._levels[run]
-                self._catch_up.pop(run, None)
-                with self._lock:
-                    self._release()
+        if not state.has_ended:
+            for companion in self.debugger.companions:
+                companion.run_finished(run)
+        faulty = state.level > Level.UNWATCHED and self._is_faulty(run)
+        with self._lock:
+            if not state.has_ended and (faulty or state.level > Level.CHECK or self.debugger.watcher.watches):
+                if state.level <= Level.CHECK:
+                    make_room(self._kept)
+                self._kept.append(run)
+            state.has_ended = True
+            if state.level > Level.UNWATCHED and self.debugger.goal.level > Level.UNWATCHED:
+                self._stop_if_due(run, state.level > Level.CHECK, faulty)
+            del self._under_way[run]
+            self.release_terminal()
 
     def program_ended(self) -> None:
         """Offer a last look if the person is still waiting for a stop."""
         debugger = self.debugger
         with self._lock:
-            if debugger.goal.level > Level.CHECK and self._kept and self._kept[-1] is not debugger.current_run:
+            if debugger.goal.level > Level.CHECK and self._kept and not self._has_shown_the_end_of(self._kept[-1]):
                 self._pause(self._kept[-1], Stop.NO_PROGRAM, "The program ended before the next stop.")
-            self._release()
+            self.release_terminal()
 
-    def _finish(self, run: Run, level: Level) -> None:
-        debugger = self.debugger
-        if run not in self._kept:
-            for companion in debugger.companions:
-                companion.run_finished(run)
-        faulty = level > Level.UNWATCHED and may_have_fault(run) and find_fault(run, debugger.ignore).is_fault
-        with self._lock:
-            goal = debugger.goal
-            if run not in self._kept and (faulty or level > Level.CHECK or debugger.watcher.watches):
-                if level <= Level.CHECK:
-                    make_room(self._kept)
-                self._kept.append(run)
-            if level is Level.UNWATCHED or goal.level is Level.UNWATCHED:
-                return
-            reason = self._search_outcome(goal.search, run) if goal.search else None
-            if reason or run.error or (faulty and goal.at_fault):
-                self._pause(run, Stop.RUN_END, reason)
-            elif goal.watched_runs:
-                goal.watched_runs -= 1
-            elif goal.at_end and level > Level.CHECK:
-                self._pause(run, Stop.RUN_END)
-            elif self._same_feed:
-                self._pause(run, Stop.RUN_END, "Nothing stopped this run, and the next would get the same feed.")
+    def release_terminal(self) -> None:
+        if self._holds_terminal:
+            self._holds_terminal = False
+            self._host.release()
+
+    def _has_shown_the_end_of(self, run: Run) -> bool:
+        return self.debugger.live_run is run and self.debugger.stop is Stop.RUN_END
+
+    def _is_faulty(self, run: Run) -> bool:
+        try:
+            return may_have_fault(run) and find_fault(run, self.debugger.ignore).is_fault
+        except Exception as error:
+            run.notice(f"The search for a fault failed: {describe_exception(error)}")
+            return True
+
+    def _stop_if_due(self, run: Run, watched: bool, faulty: bool) -> None:
+        goal = self.debugger.goal
+        reason = self._search_outcome(goal.search, run) if goal.search else None
+        if watched and self.interrupted:
+            reason = reason or _INTERRUPTED
+        if reason or (faulty and (goal.at_fault or run.error)):
+            self._pause(run, Stop.RUN_END, reason)
+        elif goal.watched_runs:
+            goal.watched_runs -= 1
+        elif goal.at_end and watched:
+            self._pause(run, Stop.RUN_END)
+        elif self._same_feed and not goal.at_start:
+            self._pause(run, Stop.RUN_END, "Nothing stopped this run, and the next would get the same feed.")
 
     def _plan(self, run: Run) -> Plan:
         debugger, goal = self.debugger, self.debugger.goal
@@ -161,16 +190,15 @@ class Controller:
         return None
 
     def _search(self, search: FilterSearch, execution: Execution) -> None:
-        selects = self.debugger.goal.selects
         if search.exclude and search.exclude.match(execution.node.name):
             return
         for tensor in execution.outputs:
-            if selects is None or selects(execution.node, tensor):
-                try:
+            try:
+                if tensor.listed:
                     search.passed |= self.debugger.passes(search.name, tensor)
                     search.worked = True
-                except Exception as error:
-                    search.error = f"The filter {search.name} raised on {tensor.name}: {describe_exception(error)}"
+            except Exception as error:
+                search.error = f"The filter {search.name} raised on {tensor.name}: {describe_exception(error)}"
 
     @staticmethod
     def _search_outcome(search: FilterSearch, run: Run) -> str | None:
@@ -194,18 +222,13 @@ class Controller:
             self._host.interact()
         except BaseException:
             debugger.resume(Goal.detached())
-            self._release()
             raise
-        if debugger.goal.level is Level.UNWATCHED:
-            self._release()
+        finally:
+            if debugger.goal.level is Level.UNWATCHED:
+                self.release_terminal()
         if debugger.must_rewind:
             debugger.must_rewind = False
-            done = [each for each in run.executions if not each.error]
-            self._catch_up[run] = len(done) - 1
-            self._levels[run] = Level.VALUES
+            state = self._under_way[run]
+            state.level, state.stepping = Level.VALUES, True
+            state.catch_up = sum(not each.error for each in run.executions) - 1
             raise Rewind
-
-    def _release(self) -> None:
-        if self._holds_terminal:
-            self._holds_terminal = False
-            self._host.release()

@@ -41,7 +41,6 @@ class Goal:
     search: FilterSearch | None = None
     selects: Callable[[Node, Tensor], bool] | None = None
     profile: bool = False
-    breakpoints: bool = True
 
     @classmethod
     def until_fault(cls) -> "Goal":
@@ -49,7 +48,7 @@ class Goal:
 
     @classmethod
     def detached(cls) -> "Goal":
-        return cls(Level.UNWATCHED, at_end=False, at_fault=False, breakpoints=False)
+        return cls(Level.UNWATCHED, at_end=False, at_fault=False)
 
     @property
     def is_open_ended(self) -> bool:

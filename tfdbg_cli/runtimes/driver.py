@@ -1,5 +1,6 @@
 """Takes one call of a graph through run-start, watching and run-end, whatever the runtime."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Generic
 
@@ -49,9 +50,9 @@ class _Driver(Generic[Result]):
         run.strict = plan.strict
         while True:
             try:
-                edited = self._carry_out(plan)
+                edited = self._carry_out_safely(plan)
                 run.finished = True
-                self._observer.run_finished(run)
+                self._report_end()
                 break
             except Rewind:
                 run.truncate(0)
@@ -61,6 +62,23 @@ class _Driver(Generic[Result]):
         if edited is None:
             return self._result
         return self._call.package({name: tensor.value().copy() for name, tensor in edited.items()})
+
+    def _report_end(self) -> None:
+        try:
+            self._observer.run_finished(self._run)
+        except Exception as error:
+            warnings.warn(f"tfdbg: run #{self._run.number} was not shown: {describe_exception(error)}", stacklevel=2)
+
+    def _carry_out_safely(self, plan: Plan) -> Mapping[str, Tensor] | None:
+        """A bug of ours must not cost the program its result."""
+        try:
+            return self._carry_out(plan)
+        except Exception as error:
+            self._run.notice(f"This run's results could not be checked: {describe_exception(error)}")
+            self._call_once(strict=False)
+            if self._raised:
+                self._run.fail(self._raised)
+            return None
 
     def _carry_out(self, plan: Plan) -> Mapping[str, Tensor] | None:
         """Returns the traced outputs if they, not the program's own, are the result."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from tfdbg_cli.trace.values import Value, dtype_name, is_sequence, widened
 
-_CHUNK = 32768
-_ROW = 8192  # OpenBLAS hands a longer dot product to its threads, which costs far more than it saves
+_CHUNK = 65536
+_ROW = 2048  # OpenBLAS hands a longer dot product to its threads, which costs far more than it saves
 _ONES = np.ones(_ROW)
 SAMPLE_SIZE = 256
 # Multiples of the golden ratio spread evenly and never fall in step with a tensor's rows.
@@ -49,7 +49,7 @@ def measure(value: Value) -> Statistics:
     with np.errstate(all="ignore"):
         for start in range(0, flat.size, _CHUNK):
             chunk = _real(flat[start : start + _CHUNK])
-            low, high = np.minimum.reduce(chunk).item(), np.maximum.reduce(chunk).item()
+            low, high = chunk.item(chunk.argmin()), chunk.item(chunk.argmax())  # faster than min and max
             # The extremes reveal NaN and Inf, so only such a chunk pays for counting them.
             if not (math.isfinite(low) and math.isfinite(high)):
                 finite = np.isfinite(chunk)
@@ -89,11 +89,14 @@ def _real(chunk: Value) -> Value:
 
 def _sums(numbers: Value) -> tuple[float, float]:
     """Of the numbers, and of their squares."""
+    whole = numbers.size - numbers.size % _ROW
     total = squares = 0.0
-    for start in range(0, numbers.size, _ROW):
-        row = numbers[start : start + _ROW]
-        total += row.dot(_ONES[: row.size])
-        squares += row.dot(row)
+    if whole:
+        rows = numbers[:whole].reshape(-1, _ROW)
+        total, squares = sum(np.vecdot(rows, _ONES).tolist()), sum(np.vecdot(rows, rows).tolist())
+    if whole < numbers.size:
+        rest = numbers[whole:]
+        total, squares = total + rest.dot(_ONES[: rest.size]), squares + rest.dot(rest)
     return float(total), float(squares)
 
 
