@@ -85,6 +85,39 @@ def test_injection_into_a_jitted_call_under_eager_grad_changes_the_gradient():
     assert_array_equal(result, [5, 5])
 
 
+def test_pytree_class_that_checks_its_fields_is_left_alone():
+    @jax.tree_util.register_pytree_node_class
+    class Checked:
+        def __init__(self, array):
+            assert array.ndim == 2
+            self.array = array
+
+        def tree_flatten(self):
+            return [self.array], None
+
+        @classmethod
+        def tree_unflatten(cls, _, children):
+            return cls(*children)
+
+    function, runs = watch(jax.jit(lambda x: Checked(-x)))
+    assert_array_equal(function(X).array, -X)
+    assert [tensor.name for tensor in runs[0].results] == ["output/0"]
+
+
+def test_gradient_of_an_integer_is_passed_on():
+    function, runs = watch(jax.jit(jax.grad(lambda n, x: n * x, (0, 1), allow_int=True)))
+    of_integer, of_float = function(3, 2.0)
+    assert (of_integer.dtype, of_float, runs[0].notices) == (jax.dtypes.float0, 3, [])
+
+
+def test_use_after_donation_raises_as_it_does_unwatched():
+    function, _ = watch(jax.jit(jnp.negative, donate_argnums=0))
+    x = jnp.ones(2)
+    function(x)
+    with pytest.raises(RuntimeError, match="deleted"):
+        function(x)
+
+
 def test_nothing_is_traced_or_printed_twice():
     events = []
 

@@ -67,6 +67,12 @@ def derivative_of_a_root_at_zero_without_jit():
     jax.grad(length)(jnp.zeros(3))
 
 
+@faulty("div", "backward")
+def eager_backward_op_that_was_first_used_on_another_line():
+    jax.grad(lambda x: lax.log(x).sum())(jnp.ones(5))
+    jax.grad(lambda x: lax.log(x).sum())(jnp.zeros(5))  # origin
+
+
 @faulty("div", "backward", (2,))
 def derivative_inside_a_scan():
     jax.jit(jax.grad(lambda xs: lax.scan(lambda total, x: (total + length(x), None), 0.0, xs)[0]))(

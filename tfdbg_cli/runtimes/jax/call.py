@@ -1,6 +1,6 @@
 """One call of a jitted function."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -39,11 +39,13 @@ class _Signature:
 
     def __init__(self, dispatch: Dispatch) -> None:
         given = [trees.readable(name) or "input" for name in dispatch.argument_names]
-        inputs = ["captured"] * (len(dispatch.arguments) - len(given)) + given
-        tree = dispatch.result_tree
-        names = trees.unique([*inputs, *trees.leaf_names(trees.OUTPUT, tree.unflatten(range(tree.num_leaves)))])
+        inputs = ["captured"] * (len(dispatch.arguments) - len(given))
+        inputs += trees.with_nnx_paths(given, dispatch.argument_tree)
+        paths = dispatch.jaxpr.jaxpr.debug_info.safe_result_paths(dispatch.result_tree.num_leaves)
+        outputs = [trees.readable("output" + path.removeprefix("result")) for path in paths]
+        names = trees.unique([*inputs, *trees.with_nnx_paths(outputs, dispatch.result_tree)])
         self.inputs, self.outputs = names[: len(inputs)], names[len(inputs) :]
-        self.fetches = trees.plain(tree.unflatten(self.outputs))
+        self.fetches = trees.nested(dispatch.result_tree, iter(self.outputs))
         self.programs: dict[stacks.Site, _Compiled] = {}
 
 
@@ -64,8 +66,8 @@ _signatures: WeakKeyDictionary[Any, _Signature] = WeakKeyDictionary()
 class JitCall(GraphCall[Sequence[Any]]):
     runtime = RUNTIME
 
-    def __init__(self, dispatch: Dispatch, link_of: Any, optimize: bool) -> None:
-        """`link_of(array)` gives the Link of a non-finite array that an earlier run made, or None."""
+    def __init__(self, dispatch: Dispatch, link_of: Callable[[Any], Link | None], optimize: bool) -> None:
+        """`link_of(array)` finds a non-finite array that an earlier run made."""
         jaxpr = dispatch.jaxpr
         if jaxpr not in _signatures:
             _signatures[jaxpr] = _Signature(dispatch)
@@ -73,9 +75,14 @@ class JitCall(GraphCall[Sequence[Any]]):
         self._dispatch: Dispatch | None = dispatch
         self._jaxpr, self._link_of, self._optimize = jaxpr, link_of, optimize
         self._site = stacks.current_site()
-        self._donated = dispatch.donated
         self._sharded = any(map(is_sharded, dispatch.arguments))
         self._links = dict(zip(signature.inputs, map(link_of, dispatch.arguments), strict=True))
+        inputs = zip(signature.inputs, dispatch.arguments, jaxpr.in_avals, dispatch.donated, strict=True)
+        self._feeds = {
+            name: to_value(array, aval).copy() if donated else to_value(array, aval)
+            for name, array, aval, donated in inputs
+            if is_array_type(aval) and not self._sharded
+        }
         self._batched: bool | None = None
         self.fetches, self.label = signature.fetches, f"jit({dispatch.name})"
         self.notices = [f"This run cannot be watched: {SHARDED}"] if self._sharded else []
@@ -87,14 +94,7 @@ class JitCall(GraphCall[Sequence[Any]]):
         return self._signature.outputs
 
     def feeds(self) -> Mapping[str, Value]:
-        if self._dispatch is None or self._sharded:
-            return {}
-        inputs = zip(self._signature.inputs, self._dispatch.arguments, self._jaxpr.in_avals, self._donated, strict=True)
-        return {
-            name: to_value(array, aval).copy() if donated else to_value(array, aval)
-            for name, array, aval, donated in inputs
-            if is_array_type(aval)
-        }
+        return self._feeds
 
     @cached_property
     def _compiled(self) -> _Compiled:
@@ -121,7 +121,8 @@ class JitCall(GraphCall[Sequence[Any]]):
         dispatch, self._dispatch = self._dispatch, None  # the run outlives the call, and should not hold its arrays
         results = dispatch.run() if self._optimize else jaxpr_as_fun(self._jaxpr)(*dispatch.arguments)
         for result in results:  # an error of the computation surfaces here
-            result.block_until_ready()
+            if isinstance(result, jax.Array):
+                result.block_until_ready()
         return results
 
     def outputs(self, result: Sequence[Any]) -> Mapping[str, Value]:

@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,7 +29,7 @@ from tfdbg_cli.trace.model import Alias, Execution, Node, Role, Tensor
 from tfdbg_cli.trace.profile import Timing
 from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.statistics import Statistics, measure
-from tfdbg_cli.trace.values import Value, all_finite, is_inexact, nonfinite_mask
+from tfdbg_cli.trace.values import Value, all_finite, is_inexact, nonfinite_mask, widened
 
 _PLUMBING = {*MOVING_MEANINGS, Meaning.CAST, Meaning.CONSTANT}
 
@@ -101,11 +101,16 @@ def _is_arithmetic(eqn: Any) -> bool:
     return makes_floats and eqn.primitive.name != "select_n"
 
 
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name
+
+
 def tensor_like(name: str, array: Any, role: Role) -> Tensor:
     aval = jax.typeof(array)
     if is_key(aval.dtype) or aval.dtype == jax.dtypes.float0:
         return Tensor.of(name, _view(array).copy(), role)
-    return Tensor(name, aval.dtype.name, aval.shape, role)
+    return Tensor(name, _name_of(aval.dtype), aval.shape, role)
 
 
 class EagerOps:
@@ -143,7 +148,7 @@ class EagerOps:
         if not all(finite) or (opened and recorder.reporting):
             outputs = self._open(dispatch, context, inputs, results)
         if outputs is None:
-            outputs = self._as_one_node(dispatch, context, inputs, results)
+            outputs = self._as_one_node(dispatch, context, inputs, results, finite)
         for array, tensor in zip(results, outputs, strict=True):
             self._identities.set(array, tensor)
         if recorder.plan.profile:
@@ -151,7 +156,7 @@ class EagerOps:
             self.timings.append(Timing(dispatch.name, summary.op, nodes, started * 1e6, duration * 1e6))
 
     def _as_one_node(
-        self, dispatch: Dispatch, context: Context, inputs: Sequence[Tensor], results: list[Any]
+        self, dispatch: Dispatch, context: Context, inputs: Sequence[Tensor], results: list[Any], finite: Sequence[bool]
     ) -> Sequence[Tensor]:
         recorder, summary = self._recorder, summarise(dispatch)
         name = recorder.unique(context.name_for(summary.op))
@@ -161,8 +166,9 @@ class EagerOps:
             tensor_like(name if len(results) == 1 else f"{name}:{slot}", array, Role.COMPUTED)
             for slot, array in enumerate(results)
         ]
-        for slot, tensor in enumerate(outputs if recorder.plan.stepping else ()):
-            tensor.write = partial(_replace, results, slot)
+        for slot, tensor in enumerate(outputs):
+            tensor.finite = finite[slot]
+            tensor.write = partial(_replace, results, slot) if recorder.plan.stepping else None
         self.flows.append(Flow(inputs, outputs, node, context.differentiated))
         try:
             recorder.add(Execution(node, inputs, outputs, flops=summary.flops), dispatch.arguments, list(results))
@@ -217,7 +223,7 @@ class EagerOps:
 
     def _as_really_computed(self, replayed: Tensor, array: Any) -> Tensor:
         real = self._recorder.reader.copy(array)
-        if np.array_equal(nonfinite_mask(real), nonfinite_mask(replayed.value())):
+        if _same_nonfinite(real, replayed.value()):
             if replayed.producer:
                 set_value(replayed, real)
                 replayed.finite = all_finite(real)
@@ -243,6 +249,11 @@ class _EditableTracer(Tracer):
 
 def _inside(context: Context, dispatch: Dispatch) -> Context:
     return context if dispatch.inline or len(dispatch.jaxpr.eqns) == 1 else context.in_function(dispatch.name)
+
+
+def _same_nonfinite(one: Value, other: Value) -> bool:
+    bad = nonfinite_mask(one)
+    return np.array_equal(bad, nonfinite_mask(other)) and np.array_equal(widened(one[bad]), widened(other[bad]), True)
 
 
 def _replace(results: list[Any], slot: int, value: Value) -> None:

@@ -29,6 +29,7 @@ class Dispatch:
     function: Callable[..., Any] | None = None  # None where grad or vmap has rewritten it
     inline: bool = False
     argument_names: Sequence[str] = ()
+    argument_tree: Any = None
     result_tree: Any = None
 
 
@@ -100,7 +101,7 @@ class Patches:
                 return run_bound(*flat, **params)
 
             with intercepting(False):
-                results = hooks.dispatch(_dispatch(params, flat, run, function, traced.arg_names, traced.out_tree))
+                results = hooks.dispatch(_dispatch(params, flat, run, function, traced))
             # With no executable in the reply, the C++ cache stays empty.
             return traced.out_tree.unflatten(results), results, traced.out_tree, flat, params["jaxpr"], None, None, []
 
@@ -141,10 +142,10 @@ def _is_tracer(argument: Any) -> bool:
     return isinstance(argument, jax.core.Tracer)
 
 
-def _dispatch(params: Any, flat: Any, run: Any, function: Any = None, names: Any = (), tree: Any = None) -> Dispatch:
-    return Dispatch(
-        params["name"], params["jaxpr"], flat, params["donated_invars"], run, function, params["inline"], names, tree
-    )
+def _dispatch(params: Any, flat: Any, run: Any, function: Any = None, traced: Any = None) -> Dispatch:
+    trees = (traced.arg_names, traced.in_tree, traced.out_tree) if traced else ()
+    jaxpr, donated = params["jaxpr"], params["donated_invars"]
+    return Dispatch(params["name"], jaxpr, flat, donated, run, function, params["inline"], *trees)
 
 
 def current_source() -> Any:

@@ -9,6 +9,8 @@ from tfdbg_cli.trace.model import Node, Phase
 
 REMAT_SCOPE = "rematted_computation"
 
+_PLUMBING = {*MOVING_MEANINGS, Meaning.CAST}
+
 
 @dataclass(frozen=True, slots=True)
 class Flow:
@@ -26,7 +28,7 @@ def settle_phases(flows: Sequence[Flow], results: Collection[Hashable]) -> None:
     if any(node.phase is Phase.BACKWARD for node in nodes):
         _mark_derivatives(flows, results)
         _mark_updates(flows)
-        _link_backward_nodes(nodes)
+        _link_backward_nodes(flows)
 
 
 def _mark_derivatives(flows: Sequence[Flow], results: Collection[Hashable]) -> None:
@@ -59,15 +61,18 @@ def _mark_updates(flows: Sequence[Flow]) -> None:
             flow.node.phase = Phase.OPTIMIZER
 
 
-def _link_backward_nodes(nodes: Sequence[Node]) -> None:
-    """A derivative carries the stack of its forward op, which is thus known wherever one op alone has that stack."""
-    forward: dict[object, list[Node]] = {}
-    for node in nodes:
-        if node.phase is Phase.FORWARD and node.meaning not in MOVING_MEANINGS and node.meaning is not Meaning.CAST:
-            forward.setdefault(node.stack, []).append(node)
-    for node in nodes:
-        if node.phase is Phase.BACKWARD and len(candidates := forward.get(node.stack, [])) == 1:
-            node.forward = candidates[0]
+def _link_backward_nodes(flows: Sequence[Flow]) -> None:
+    """A derivative has the stack of its forward op. Among several there, it reads that op's result or input."""
+    forward: defaultdict[object, list[Flow]] = defaultdict(list)
+    for flow in flows:
+        if (node := flow.node) and node.phase is Phase.FORWARD and node.meaning not in _PLUMBING:
+            forward[node.stack].append(flow)
+    for flow in flows:
+        if (node := flow.node) and node.phase is Phase.BACKWARD:
+            candidates, reads = forward[node.stack], set(flow.reads)
+            if len(candidates) > 1:
+                candidates = [each for each in candidates if not reads.isdisjoint((*each.reads, *each.writes))]
+            node.forward = candidates[0].node if len(candidates) == 1 else None
 
 
 def _reachable(

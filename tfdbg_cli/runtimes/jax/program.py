@@ -67,6 +67,8 @@ class Context:
     def inside(self, source: Any) -> Context:
         named, transforms = internals.scopes_and_transforms(source.name_stack)
         site = stacks.site_of(source.traceback)
+        if site and self.site and site[0][0] is self.site[0][0]:
+            site = ()  # a whole stack, left in a cached jaxpr by the eager backward pass that first used it
         has_named_scope = self.has_named_scope or bool(named)
         scopes = named if has_named_scope else stacks.module_classes(site)
         composite = stacks.composite_of(source.traceback)

@@ -55,7 +55,7 @@ def composite_of(traceback: Any) -> str | None:
     for code, _ in reversed(internals.raw_frames(traceback)):
         if _is_shown(code.co_filename):
             return called
-        if code.co_filename.startswith(_COMPOSITE_FILES):
+        if code.co_filename.startswith(_COMPOSITE_FILES) and code.co_name.isidentifier():
             called = code.co_name.lstrip("_")
     return None
 

@@ -2,14 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
 
 from tfdbg_cli.runtimes.unique_names import UniqueNames
 
-OUTPUT = "output"
 _WORD = re.compile(r"[^\s\[\]'\".<>]+")
 
 
@@ -18,7 +19,7 @@ def readable(path: str) -> str:
     return "/".join(_WORD.findall(path.replace("flat index", "")))
 
 
-def leaf_names(root: str, tree: Any) -> list[str]:
+def _leaf_names(root: str, tree: Any) -> list[str]:
     return [readable(root + jax.tree_util.keystr(path)) or root for path, _ in jax.tree.leaves_with_path(tree)]
 
 
@@ -31,19 +32,36 @@ def argument_names(function: Callable[..., Any], args: Sequence[Any], kwargs: Ma
     positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     roots = [positional[n] if n < len(positional) else f"args[{n}]" for n in range(len(args))]
     named = [*zip(roots, args, strict=True), *sorted(kwargs.items())]
-    return unique([name for root, tree in named for name in leaf_names(root, tree)])
+    return unique([name for root, tree in named for name in _leaf_names(root, tree)])
+
+
+def with_nnx_paths(names: Sequence[str], structure: Any) -> list[str]:
+    """Flax NNX hands a module to jit as a bare list of arrays; its graph definition knows their attributes."""
+    nnx, better = sys.modules.get("flax.nnx"), list(names)
+    if nnx is None or not any("/states/" in name for name in names):
+        return better
+    with suppress(Exception):  # as for variables shared with an earlier argument: the numbers then stay
+        numbered = structure.unflatten(range(structure.num_leaves))
+        for module in jax.tree.leaves(numbered, lambda node: isinstance(node, nnx.NodeStates)):
+            if isinstance(module, nnx.NodeStates) and module.states:
+                for path, variable in nnx.to_flat_state(
+                    nnx.state(nnx.graph.unflatten(module.graphdef, *module.states))
+                ):
+                    (position,) = jax.tree.leaves(variable)
+                    better[position] = "/".join(map(str, (names[position].partition("/states/")[0], *path)))
+    return better
 
 
 def unique(names: Sequence[str]) -> list[str]:
     return list(map(UniqueNames().claim, names))
 
 
-def plain(tree: Any) -> Any:
-    """A pytree of names in lists and dicts alone, which any screen or file can hold."""
-    if isinstance(tree, str) or tree is None:
-        return tree
-    if type(tree) in (tuple, list):
-        return type(tree)(map(plain, tree))
-    if isinstance(tree, Mapping):
-        return {str(key): plain(value) for key, value in tree.items()}
-    return jax.tree.leaves(tree)
+def nested(structure: Any, names: Iterator[str]) -> Any:
+    """Leaves' names in lists and dicts alone, which any screen or file can hold. No class of the program's is built."""
+    if structure.node_data() is None:
+        return next(names)
+    kind, keys = structure.node_data()
+    children = {at: nested(child, names) for at, child in enumerate(structure.children()) if child.num_leaves}
+    if kind is dict:
+        return {str(keys[at]): child for at, child in children.items()}
+    return list(children.values())

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.driver import drive
 from tfdbg_cli.runtimes.eager import Identities, Recorder
@@ -24,6 +25,7 @@ from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.run import Capability
+from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.values import Value, all_finite
 
 EAGER_RUNTIME = replace(RUNTIME, capabilities=RUNTIME.capabilities & ~(Capability.REVERSE | Capability.REPLAY))
@@ -63,7 +65,12 @@ class Watcher:
     def run_jitted(self, dispatch: Dispatch) -> Sequence[Any]:
         self._finish()
         self._reported = True
-        call = JitCall(dispatch, self._link_of, self._attachment.optimize)
+        try:
+            call = JitCall(dispatch, self._link_of, self._attachment.optimize)
+        except Exception as error:
+            results = dispatch.run()  # which raises if the fault is the program's, as with a deleted array
+            self._recorder.run.notice(f"{dispatch.name} ran unwatched: {describe_exception(error)}")
+            return results
         results = drive(call, self._attachment.observer)
         run = call.traced
         if run and len(run.results) == len(results) and any(tensor.is_nonfinite() for tensor in run.results):
@@ -129,7 +136,7 @@ class Watcher:
             self._fail(error)
         elif recorder.watching:
             for array, _ in self._unread.values():
-                if not array.is_deleted():
+                if _is_readable(array):
                     recorder.result(self._ops.tensor_of(array), array)
         self._unread.clear()
         if recorder.run.executions and not (self._reported or recorder.started):
@@ -222,9 +229,10 @@ class Watcher:
     def _finish(self) -> None:
         """End the run under way. Set-up code that no run has claimed is announced only if something in it is wrong."""
         recorder, run, ops = self._recorder, self._recorder.run, self._ops
-        if not (recorder.started or run.executions or run.feeds):
+        if not (recorder.started or run.executions or run.feeds or run.notices):
             return
-        if not recorder.started and (run.error or run.results or any(t.finite is False for t in run.tensors)):
+        is_wrong = run.error or run.results or run.notices or any(tensor.finite is False for tensor in run.tensors)
+        if is_wrong and not recorder.started:
             recorder.start(_EAGER_LABEL)
         self._reported |= recorder.started
         settle_phases(ops.flows, run.results)
@@ -249,13 +257,10 @@ def _is_library_op(dispatch: Dispatch) -> bool:
     function = dispatch.function
     while isinstance(function, partial):
         function = function.func
-    source = dispatch.jaxpr.jaxpr.debug_info.func_src_info or ""
-    package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return (
-        dispatch.inline
-        or package in ("jax", "optax")
-        or (not function and stacks.is_jax_file(source.partition(" at ")[2]))
-    )
+    if (getattr(function, "__module__", None) or "").partition(".")[0] in ("jax", "optax"):
+        return True
+    file = (dispatch.jaxpr.jaxpr.debug_info.func_src_info or "").partition(" at ")[2]
+    return not is_user_file(file) if dispatch.inline else function is None and stacks.is_jax_file(file)
 
 
 def _is_transfer(dispatch: Dispatch) -> bool:

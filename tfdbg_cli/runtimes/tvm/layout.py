@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tvm
 
 from tfdbg_cli.runtimes.tvm import kernels
 from tfdbg_cli.runtimes.tvm.launches import Launch, Place, place_of, read
@@ -133,6 +134,8 @@ class Walk:
             shape = tuple(outputs[0].shape) if outputs else ()
             layout.kernels[key] = Kernel(launch.symbol, inputs, [Wire() for _ in outputs], shape, node)
             layout.bytes += sum(4 * math.prod(tensor.shape) for tensor in outputs)
+            if not launch.symbol.startswith(("vm.", "tvm.")) and tvm.get_global_func(launch.symbol, allow_missing=True):
+                layout.notices.append(f"Each replay calls the packed function {launch.symbol} again.")
             if layout.is_named:
                 layout.complete(layout.kernels[key])
         return layout.kernels[key]

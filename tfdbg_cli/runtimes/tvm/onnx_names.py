@@ -92,7 +92,7 @@ def recent_graphs() -> deque[ImportedGraph]:
 
 def models_in_scope() -> list[Any]:
     """The ONNX models that the calling code holds, for a VM that was built before tfdbg was watching."""
-    found = {}
+    found: dict[int, Any] = {}
     frame: FrameType | None = sys._getframe()
     while frame:
         if is_user_file(frame.f_code.co_filename):
@@ -142,8 +142,8 @@ def _read_graph(function: Any, graph: Any, expressions: dict[str, Any]) -> Impor
             binding.tensors.setdefault(0, name)
     for node in graph.node:
         for name in node.output:
-            binding, slot = known.get(_address(expressions.get(name)), (None, 0))
-            if binding and binding.op and slot not in binding.tensors:
+            binding, slot = known.get(_address(expressions.get(name)), (Binding(), 0))
+            if binding.op and slot not in binding.tensors:
                 binding.tensors[slot] = name
                 _claim(binding, node.name or name, node.op_type)
     return ImportedGraph(inputs, bindings, weight_names)
