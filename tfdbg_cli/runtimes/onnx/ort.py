@@ -20,6 +20,7 @@ class OwnSession(onnxruntime.InferenceSession):
 
     __init__ = onnxruntime.InferenceSession.__init__
     run = onnxruntime.InferenceSession.run
+    run_with_iobinding = onnxruntime.InferenceSession.run_with_iobinding
     run_with_ort_values = onnxruntime.InferenceSession.run_with_ort_values
 
 

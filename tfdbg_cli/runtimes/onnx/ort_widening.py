@@ -38,6 +38,8 @@ def find_widened(host: OrtHost, program: Program) -> Mapping[Step, Widening]:
             reads_wide = inputs_of.get(node.name) != list(node.input)  # it may have been dropped as redundant
         else:
             wide = [name in widened and name not in cast_up for name in outputs]
+            if node.name not in inputs_of and not all(wide):
+                continue  # it was expanded to others, some of which round
             reads_wide = any(wide) or any(name in widened for name in inputs_of.get(node.name, ()))
         if reads_wide or any(wide):
             found[step] = Widening(reads_wide, wide)
