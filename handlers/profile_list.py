@@ -20,6 +20,7 @@ from tfdbg_cli.handlers.profile_text import (
     duration,
     share_bar,
     summary,
+    view_links,
 )
 from tfdbg_cli.handlers.table import Column, table
 from tfdbg_cli.shell.declare import Flag, Kind, command
@@ -92,7 +93,7 @@ def list_profile(
     by_time = by_time[(execution_time[0] <= micros[by_time]) & (micros[by_time] <= execution_time[1])]
     rows: list[int] = [row for row in by_time.tolist() if is_wanted(nodes[row])]
     if sort_by == "start_time":
-        rows.sort(key=costs.starts_us.__getitem__)
+        rows.sort(key=costs.starts_us.tolist().__getitem__)
     elif sort_by == "line":
         rows.sort(key=lambda row: (place(nodes[row]).file, place(nodes[row]).line))
     elif sort_by in ("node", "op_type"):
@@ -113,13 +114,13 @@ def list_profile(
 
     whole = float(micros.sum())
     columns: list[Column[int]] = [
-        Column("node", name, command=f"{typed.line} -s node", least=22, narrow=name),
+        Column("node", name, command=f"{typed.line} -s node", least=32, narrow=name),
         Column("op", lambda row: nodes[row].op, command=f"{typed.line} -s op_type", least=8),
         Column("time", lambda row: duration(micros[row], time_unit), right=True, command=f"{typed.line} -s exec_time"),
         Column("share", lambda row: share_bar(micros[row], whole)),
         *map(figure, ("float_ops", "gflops", "bytes")),
         Column("", lambda row: source_link(frame) if (frame := nodes[row].location()) else "", optional=True),
-        Column("", lambda row: dim("fused") if row in costs.kernels else "", optional=True),
+        Column("", lambda row: dim("fused") if nodes[row].name in costs.kernels else "", optional=True),
     ]
 
     def data() -> list[dict[str, object]]:
@@ -132,9 +133,10 @@ def list_profile(
                 "flops": known_flops(figures[row]),
                 "params": round(figures[row, Metric.PARAMS]),
                 "bytes": round(figures[row, Metric.BYTES]),
-                "kernel": costs.kernels.get(row),
+                "kernel": costs.kernels.get(nodes[row].name),
             }
             for row in rows
         ]
 
-    return Output(chain_lines(summary(costs, screen), table(rows, columns, screen)), data)
+    head = [*summary(costs, screen), *(view_links(costs.runs[-1], "flat", screen) if screen.scrolls else [])]
+    return Output(chain_lines(head, table(rows, columns, screen)), data)

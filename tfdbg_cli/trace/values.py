@@ -2,7 +2,7 @@
 
 import math
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ def dtype_name(value: Value) -> str:
 _DTYPE_NAMES: dict[np.dtype[Any], str] = {}
 
 
+@cache
 def is_inexact(dtype: str) -> bool:
     """Whether values of this dtype can hold a NaN."""
     return dtype.startswith(("float", "bfloat", "complex"))

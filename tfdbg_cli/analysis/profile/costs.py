@@ -1,10 +1,12 @@
 """What each node cost, averaged over profiled runs. Every view is a way of adding these rows up."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from math import prod
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,8 +43,8 @@ class Costs:
     runs: Sequence[Run]
     nodes: Sequence[Node]  # in running order
     figures: Figures  # a row for each node
-    kernels: dict[int, str]  # by row, of nodes that share a fused kernel
-    starts_us: Sequence[float]
+    kernels: dict[str, str]  # by name, of nodes that share a fused kernel
+    starts_us: Figures
 
     @cached_property
     def profiles(self) -> list[Profile]:
@@ -69,51 +71,77 @@ def _kind(run: Run) -> tuple[object, ...]:
     return run.runtime.name, run.rank, run.fetches, list(run.feeds)
 
 
+@dataclass(frozen=True)
+class _RunCosts:
+    profile: Profile | None
+    nodes: list[Node]
+    figures: Figures
+    kernels: dict[str, str]
+    starts_us: Figures
+
+
+# Each click on a profile runs the command anew.
+_known: WeakKeyDictionary[Run, _RunCosts] = WeakKeyDictionary()
+
+
 def costs_of(runs: Sequence[Run]) -> Costs:
     """A node that did not run in any of them is left out."""
-    rows: dict[str, int] = {}
-    nodes: list[Node] = []
-    kernels: dict[int, str] = {}
-    starts: dict[int, float] = {}
-
-    def row_of(node: Node) -> int:
-        row = rows.setdefault(node.name, len(nodes))
-        if row == len(nodes):
-            nodes.append(node)
-        return row
-
-    tables = []
     for run in runs:
-        work_rows = [row_of(execution.node) for execution in run.executions]
-        seen: set[str] = set()
-        work = np.array([_work(execution, seen) for execution in run.executions], np.float64).reshape(-1, len(Metric))
-        flops = np.bincount(work_rows, work[:, Metric.FLOPS], len(nodes)).tolist() if work_rows else []
-        timed_rows, micros = [], []
-        for timing in run.profile.timings if run.profile else ():
-            owners = [row for name in timing.nodes if (row := rows.get(name)) is not None]
-            if not owners:
-                owners = [row_of(Node(f"{RUNTIME_SCOPE}/{timing.kernel}", timing.op))]
-            timed_rows += owners
-            starts.setdefault(owners[0], timing.start_us)
-            if len(owners) == 1:
-                micros.append(timing.duration_us)
-            else:
-                micros += _shares(timing.duration_us, [flops[row] if row < len(flops) else 0 for row in owners])
-                kernels |= dict.fromkeys(owners, timing.kernel)
-                starts |= {row: timing.start_us for row in owners if row not in starts}
-        tables.append((work_rows, work, timed_rows, micros))
-
-    figures = np.zeros((len(nodes), len(Metric) + len(runs)))
-    for number, (work_rows, work, timed_rows, micros) in enumerate(tables):
-        for metric in Metric:
-            figures[:, metric] += _sums(work_rows, work[:, metric], len(nodes)) / len(runs)
-        figures[:, len(Metric) + number] = _sums(timed_rows, micros, len(nodes))
-    figures[:, Metric.MICROS] = figures[:, len(Metric) :].mean(axis=1)
-    return Costs(runs, nodes, figures, kernels, [starts.get(row, np.inf) for row in range(len(nodes))])
+        if run not in _known or _known[run].profile is not run.profile:
+            _known[run] = _costs_of_one(run)
+    each = [_known[run] for run in runs]
+    if len(each) == 1:
+        nodes, places = each[0].nodes, [np.arange(len(each[0].nodes))]
+    else:
+        nodes = list({node.name: node for one in each for node in one.nodes}.values())
+        rows = {node.name: row for row, node in enumerate(nodes)}
+        places = [np.array([rows[node.name] for node in one.nodes], np.intp) for one in each]
+    figures, starts_us = np.zeros((len(nodes), len(Metric) + len(runs))), np.full(len(nodes), np.inf)
+    for number, (one, place) in enumerate(zip(each, places, strict=True)):
+        figures[place, : len(Metric)] += one.figures / len(runs)
+        figures[place, len(Metric) + number] = one.figures[:, Metric.MICROS]
+        starts_us[place] = one.starts_us
+    return Costs(
+        runs, nodes, figures, {name: kernel for one in each for name, kernel in one.kernels.items()}, starts_us
+    )
 
 
-def _sums(rows: Sequence[int], amounts: Sequence[float] | Figures, length: int) -> Figures:
-    return np.bincount(np.asarray(rows, np.intp), amounts, length).astype(np.float64)
+def _costs_of_one(run: Run) -> _RunCosts:
+    """Written column by column, since a Python call for each node and figure would take seconds on a large graph."""
+    executions, timings = run.executions, run.profile.timings if run.profile else ()
+    by_name = {execution.node.name: execution.node for execution in executions}
+    nodes, rows = list(by_name.values()), dict(zip(by_name, itertools.count()))
+    homes = np.array([rows[execution.node.name] for execution in executions], np.intp)
+    work = {metric: np.bincount(homes, column, len(nodes)) for metric, column in _work(executions).items()}
+    flops = work[Metric.FLOPS].tolist()
+
+    timed: list[int] = []
+    micros: list[float] = []
+    began: list[float] = []
+    kernels: dict[str, str] = {}
+    for timing in timings:
+        if len(timing.nodes) == 1 and (row := rows.get(timing.nodes[0])) is not None:
+            timed.append(row)
+            micros.append(timing.duration_us)
+            began.append(timing.start_us)
+            continue
+        if owners := [rows[name] for name in timing.nodes if name in by_name]:
+            kernels |= {nodes[row].name: timing.kernel for row in owners}
+            micros += _shares(timing.duration_us, [flops[row] for row in owners])
+        else:
+            name = f"{RUNTIME_SCOPE}/{timing.kernel}"
+            owners = [rows.setdefault(name, len(nodes))]
+            nodes += [Node(name, timing.op)] if owners[0] == len(nodes) else []
+            micros.append(timing.duration_us)
+        timed += owners
+        began += [timing.start_us] * len(owners)
+
+    figures, starts_us = np.zeros((len(nodes), len(Metric))), np.full(len(nodes), np.inf)
+    for metric, sums in work.items():
+        figures[: len(sums), metric] = sums
+    figures[:, Metric.MICROS] = np.bincount(np.array(timed, np.intp), micros, len(nodes))
+    np.minimum.at(starts_us, np.array(timed, np.intp), began)
+    return _RunCosts(run.profile, nodes, figures, kernels, starts_us)
 
 
 def _shares(micros: float, flops: Sequence[float]) -> list[float]:
@@ -122,18 +150,27 @@ def _shares(micros: float, flops: Sequence[float]) -> list[float]:
     return [micros * each / total if total else micros / len(flops) for each in flops]
 
 
-def _work(execution: Execution, seen_weights: set[str]) -> tuple[int, ...]:
-    """In the order of Metric. A weight belongs to its first reader."""
-    node = execution.node
-    if node.meaning is Meaning.CONTROL:  # its body's nodes read and write the data
-        return 0, 1, 0, 0, 0, 0, 0
-    made = read = params = 0
-    for tensor in execution.outputs:
-        made += dense_bytes(tensor.dtype, tensor.shape)
-    for tensor in execution.inputs:
-        read += dense_bytes(tensor.dtype, tensor.shape)
-        if tensor.role is Role.WEIGHT and tensor.name not in seen_weights and node.phase is Phase.FORWARD:
-            seen_weights.add(tensor.name)
-            params += 0 if tensor.dtype in _NOT_PARAMETERS else prod(tensor.shape)
-    flops = flops_of(execution)
-    return 0, 1, made, read, params, flops or 0, flops is None
+def _work(executions: Sequence[Execution]) -> dict[Metric, Figures]:
+    """For each execution. A weight belongs to its first reader."""
+    made, read, params = [0] * len(executions), [0] * len(executions), [0] * len(executions)
+    seen: set[str] = set()
+    control, weight, forward = Meaning.CONTROL, Role.WEIGHT, Phase.FORWARD
+    for at, execution in enumerate(executions):
+        if execution.node.meaning is control:  # its body's nodes read and write the data
+            continue
+        for tensor in execution.outputs:
+            made[at] += dense_bytes(tensor.dtype, tensor.shape)
+        for tensor in execution.inputs:
+            read[at] += dense_bytes(tensor.dtype, tensor.shape)
+            if tensor.role is weight and tensor.name not in seen and execution.node.phase is forward:
+                seen.add(tensor.name)
+                params[at] += 0 if tensor.dtype in _NOT_PARAMETERS else prod(tensor.shape)
+    flops = np.array(list(map(flops_of, executions)), np.float64)  # None becomes NaN
+    return {
+        Metric.COUNT: np.ones(len(executions)),
+        Metric.BYTES: np.array(made, np.float64),
+        Metric.READ_BYTES: np.array(read, np.float64),
+        Metric.PARAMS: np.array(params, np.float64),
+        Metric.FLOPS: np.nan_to_num(flops),
+        Metric.UNKNOWN_FLOPS: np.isnan(flops).astype(np.float64),
+    }

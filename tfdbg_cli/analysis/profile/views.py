@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from tfdbg_cli.analysis.profile.costs import Costs, Figures
-from tfdbg_cli.trace.model import Node, Phase, Tensor
+from tfdbg_cli.trace.model import Node, Tensor
 from tfdbg_cli.trace.source import Frame
 
 View = Literal["scope", "graph", "code", "op"]
@@ -60,7 +60,7 @@ class Tree:
         total = own.copy()
         np.add.at(total, parents[is_leaf], own[is_leaf])
         inner = np.flatnonzero(~is_leaf)[:0:-1].tolist()
-        for metric in range(total.shape[1]):
+        for metric in np.flatnonzero(own.any(axis=0)):
             column = total[:, metric].tolist()
             for row in inner:
                 column[self.parents[row]] += column[row]
@@ -130,7 +130,7 @@ def _by_code(tree: Tree) -> None:
             row = child(row, frame)
         if row == ROOT:
             row = child(ROOT, "(no source)")
-        tree.homes.append(child(row, "(backward)") if node.phase is Phase.BACKWARD and node.forward else row)
+        tree.homes.append(child(row, "(backward)") if node.forward else row)
 
 
 def _frame_name(frame: Frame) -> str:
