@@ -4,37 +4,38 @@ import heapq
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import get_args
+from pathlib import PurePath
 
 import numpy as np
 
 from tfdbg_cli.analysis.profile.costs import RUNTIME_SCOPE, Metric
 from tfdbg_cli.analysis.profile.memory import peak_memory
 from tfdbg_cli.analysis.profile.report import Change, Report, changes
-from tfdbg_cli.analysis.profile.views import ROOT, View
+from tfdbg_cli.analysis.profile.views import ROOT
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.formatting import (
     byte_size,
-    dim,
     flowed,
     name_column,
     node_link,
     shortened,
     source_link,
     type_and_shape,
+    wrapped,
 )
-from tfdbg_cli.handlers.profile_text import FIGURE_COLUMNS, duration, share_bar, summary
+from tfdbg_cli.handlers.profile_text import FIGURE_COLUMNS, duration, share_bar, summary, view_links
 from tfdbg_cli.handlers.table import Column, table
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, fit, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.source import is_user_file
 
 _DEEPEST_INDENT = 8
-_MOST_NODES_FOR_A_QUICK_PEAK = 20_000
 _SLOWEST_SHOWN = 3
+_SLOWEST_WIDTH = 38  # the least room for one of them, with its time
 _SORTABLE = ("bytes", "params", "float_ops", "occurrence")
 
 
@@ -55,11 +56,33 @@ class TreeScreen:
         while pending:
             row, depth = pending.pop()
             rows.append((row, depth))
-            pending += [(child, depth + 1) for child in reversed(report.children(row))] if row in unfolded else ()
-        head = [*summary(report.tree.costs, self.screen), *self._slowest(), *self._views()]
-        clicked = next((at for at, (row, _) in enumerate(rows) if row in self.toggled[-1:]), 0) + len(head)
+            pending += [(child, depth + 1) for child in reversed(self._children(row))] if row in unfolded else ()
+        costs, view = report.tree.costs, report.tree.view
+        head = [*summary(costs, self.screen), *self._slowest(), *view_links(costs.runs[-1], view, self.screen)]
+        if view == "code" and not report.tree.frames:
+            head += wrapped("These nodes carry no source lines. The scope view has their names.", self.screen)
+        just_toggled = [row for row in self.toggled[-1:] if self.typed.endswith(f"--toggle {row}")]
+        clicked = next((at for at, (row, _) in enumerate(rows) if row in just_toggled), 0) + len(head)
         scroll_to = clicked - 3 if clicked > self.screen.height - 5 else None
         return chain_lines(head, table(rows, self._columns(unfolded), self.screen)), scroll_to
+
+    def _children(self, row: int) -> list[int]:
+        """A library's frame that only passes the call on, such as a module's __call__, gets no row."""
+        children, pending = [], self.report.children(row)[::-1]
+        while pending:
+            child = pending.pop()
+            if self._passes_call_on(child):
+                pending += reversed(self.report.children(child))
+            else:
+                children.append(child)
+        return children
+
+    def _passes_call_on(self, row: int) -> bool:
+        frames = self.report.tree.frames
+        if row not in frames or is_user_file(frames[row].file) or self.report.tree.members(row):
+            return False
+        below = self.report.children(row)
+        return len(below) == 1 or any(each in frames and is_user_file(frames[each].file) for each in below)
 
     def _unfolded(self) -> set[int]:
         """With no depth asked for, the heaviest rows open until the screen is full."""
@@ -67,12 +90,13 @@ class TreeScreen:
         if report.options.max_depth is not None:
             unfolded = set(range(len(report.tree.names)))
         else:
-            unfolded, room, heaviest = set(), self.screen.height - 6, [(0.0, ROOT)]
+            unfolded, room, heaviest = set(), self.screen.height - 10, [(0.0, ROOT)]
             while heaviest and room > 0:
                 row = heapq.heappop(heaviest)[1]
                 unfolded.add(row)
-                children = report.children(row)
-                room -= len(children) if len(children) > 1 or report.tree.view == "graph" else 0
+                children = self._children(row)
+                if row != ROOT:  # light rows at the top level may go off the screen
+                    room -= len(children) if len(children) > 1 or report.tree.view == "graph" else 0
                 for child in children[: self.screen.height]:
                     heapq.heappush(heaviest, (-report.total[child, Metric.MICROS], child))
         for row in self.toggled:
@@ -82,23 +106,24 @@ class TreeScreen:
     def _slowest(self) -> list[RichLine]:
         report = self.report
         own = report.own[:, Metric.MICROS] * report.shown
-        rows = [row for row in np.argsort(-own)[:_SLOWEST_SHOWN].tolist() if own[row]]
-        width = max(self.screen.width // _SLOWEST_SHOWN - 15, 12) if self.screen.scrolls else None
+        most, width = _SLOWEST_SHOWN, None
+        if self.screen.scrolls:
+            most = min(max(self.screen.width // _SLOWEST_WIDTH, 1), most)
+            width = max((self.screen.width - len("Slowest:")) // most - len("   99.9 ms"), 12)
+        rows = [row for row in np.argsort(-own)[:most].tolist() if own[row]]
         parts = [
-            RichLine(self._link(row, shortened(report.tree.names[row], width)), f" {duration(own[row])}")
+            RichLine(self._link(row, self._label(row, report.tree.names[row], width)), f" {duration(own[row])}")
             for row in rows
         ]
         return flowed([Span("Slowest:", Style.BOLD), *parts], self.screen) if rows else []
 
-    def _views(self) -> list[RichLine]:
-        tree = self.report.tree
-        views = [
-            link(view, f"profile {view}", Style.BOLD if view == tree.view else Style.PLAIN) for view in get_args(View)
-        ]
-        run = tree.costs.runs[-1]
-        peak = peak_memory(run) if len(run.executions) <= _MOST_NODES_FOR_A_QUICK_PEAK else None
-        memory = link("peak memory" + (f" {byte_size(peak.size)}" if peak else ""), "profile memory")
-        return flowed([dim("View:"), *views, link("flat", "list_profile"), memory], self.screen)
+    def _label(self, row: int, name: str, width: int | None) -> str:
+        frame = self.report.tree.frames.get(row)
+        if frame is None or width is None or len(name) <= width:
+            return shortened(name, width)
+        place = f"{PurePath(frame.file).name}:{frame.line}"
+        labels = (f"{place} {frame.function}", f"{place} {frame.function.rpartition('.')[2]}")
+        return next((label for label in labels if len(label) <= width), fit(place, width)).rstrip()
 
     def _link(self, row: int, text: str) -> Span:
         tree = self.report.tree
@@ -118,7 +143,7 @@ class TreeScreen:
         indent = " " * min(depth, _DEEPEST_INDENT)
         has_children = self.report.children(row)
         fold = link("▾" if row in unfolded else "▸", f"{self.typed} --toggle {row}") if has_children else " "
-        return RichLine(indent, fold, " ", self._link(row, shortened(name, width and width - len(indent) - 2)))
+        return RichLine(indent, fold, " ", self._link(row, self._label(row, name, width and width - len(indent) - 2)))
 
     def _columns(self, unfolded: set[int]) -> list[Column[tuple[int, int]]]:
         report = self.report
@@ -132,10 +157,13 @@ class TreeScreen:
             sort = order(name) if name in _SORTABLE else None
             return Column(heading, lambda row: cell(report.total[row[0]]), right=True, command=sort, optional=True)
 
+        def own_time(row: int) -> str:
+            return duration(report.own[row, Metric.MICROS]) if report.tree.members(row) else ""
+
         times: list[Column[tuple[int, int]]] = [
             Column("total", lambda row: duration(report.total[row[0], Metric.MICROS]), True, order("micros")),
             Column("share", lambda row: share_bar(report.total[row[0], Metric.MICROS], whole)),
-            Column("self", lambda row: duration(report.own[row[0], Metric.MICROS]), True, order("self")),
+            Column("self", lambda row: own_time(row[0]), True, order("self")),
         ]
         details: dict[str, Column[tuple[int, int]]] = {
             "op_types": Column("op", lambda row: node.op if (node := report.tree.node(row[0])) else "", optional=True),
@@ -146,7 +174,7 @@ class TreeScreen:
                 "name",
                 lambda row: self._name(*row, unfolded),
                 command=order("name"),
-                least=20,
+                least=40 if report.tree.view in ("graph", "code") else 28,  # these two indent deeply
                 narrow=lambda row, width: self._name(*row, unfolded, width),
             ),
             *(times if "micros" in self.columns else ()),
@@ -191,7 +219,8 @@ def memory_screen(run: Run, screen: Screen) -> Output:
     title = Span(f"Peak of {byte_size(peak.size)} in {counted(len(peak.alive), 'tensor')}, at", Style.TITLE)
     head = [
         *flowed([title, node_link(peak.execution.node, screen.width)], screen, gap=" "),
-        RichLine(dim("From shapes, each tensor freed after its last reader; without feeds and weights.")),
+        *wrapped("From shapes, if each is freed after its last reader. No feeds or weights.", screen, style=Style.DIM),
+        *(view_links(run, "memory", screen) if screen.scrolls else []),
     ]
     alive = [{"name": tensor.name, "bytes": size} for tensor, size in peak.alive]
     data = {"bytes": peak.size, "node": peak.execution.node.name, "alive": alive}

@@ -1,23 +1,27 @@
 """The figures of a profile as text: units, columns, and the lines that head every view."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from tfdbg_cli.analysis.profile.costs import Costs, Figures, Metric, costs_of, profiled_runs
+from tfdbg_cli.analysis.profile.memory import peak_memory
 from tfdbg_cli.analysis.profile.report import known_flops, spread_us
+from tfdbg_cli.analysis.profile.views import View
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
-from tfdbg_cli.handlers.formatting import byte_size, flowed, number, wrapped
+from tfdbg_cli.handlers.formatting import byte_size, dim, flowed, number, wrapped
 from tfdbg_cli.shell.declare import Flag
 from tfdbg_cli.shell.output import Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
+from tfdbg_cli.trace.run import Run
 
 TimeUnit = Literal["us", "ms", "s"]
 MICROS_IN = {"s": 1e6, "ms": 1e3, "us": 1.0}
 
 _EIGHTHS = " ▏▎▍▌▋▊▉█"
 _BAR_WIDTH = 6
+_MOST_NODES_FOR_A_QUICK_PEAK = 20_000
 
 
 def duration(micros: float, unit: TimeUnit | None = None) -> str:
@@ -85,7 +89,18 @@ def summary(costs: Costs, screen: Screen) -> list[RichLine]:
         "It is a first call, which pays for warming up." if costs.profiles[-1].warm_up else "",
         "Nodes of a fused kernel share its time by FLOPs." if costs.kernels else "",
     ]
-    return [*flowed(facts, screen, gap=" · "), *wrapped(" ".join(filter(None, caveats)), screen, style=Style.DIM)]
+    # Rates are also columns of the table, so on a narrow screen they do not get a line of their own.
+    head = flowed(facts, screen, gap=" · ")[: 1 if screen.scrolls else None]
+    return [*head, *wrapped(" ".join(filter(None, caveats)), screen, style=Style.DIM)]
+
+
+def view_links(run: Run, current: str, screen: Screen) -> list[RichLine]:
+    peak = peak_memory(run) if len(run.executions) <= _MOST_NODES_FOR_A_QUICK_PEAK else None
+    views = {view: (view, f"profile {view}") for view in get_args(View)}
+    views["flat"] = "flat", "list_profile"
+    views["memory"] = "peak memory" + (f" {byte_size(peak.size)}" if peak else ""), "profile memory"
+    links = [link(*each, Style.BOLD if view == current else Style.PLAIN) for view, each in views.items()]
+    return flowed([dim("View:"), *links], screen)
 
 
 Step = Annotated[int | None, Flag("-step", help="only this run, by its number")]

@@ -17,6 +17,7 @@ from tfdbg_cli.trace.run import Capability, Run
 
 _NODES_BEFORE, _NODES_AFTER = 4, 3
 _MOST_OPERANDS = 12
+_ARROW = "-->"
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,15 @@ def upcoming_nodes(run: Run) -> Sequence[Node]:
 
 def node_table(rows: Sequence[NodeRow], current: Execution | None, screen: Screen) -> Sequence[RichLine]:
     def style(row: NodeRow) -> Style:
-        return Style.DIM if row.execution is None else Style.BOLD if row.execution is current else Style.PLAIN
+        if row.execution is None or (current and _is_after(row.execution, current)):
+            return Style.DIM
+        return Style.BOLD if row.execution is current else Style.PLAIN
+
+    def arrow(row: NodeRow) -> Span | str:
+        return Span(_ARROW, Style.CURRENT) if current and row.execution is current else ""
 
     columns: list[Column[NodeRow]] = [
-        Column("", lambda row: Span("-->", Style.CURRENT) if row.execution and row.execution is current else ""),
+        Column("", arrow, measure=lambda row: len(_ARROW) if current else 0),
         Column("", lambda row: dim(str(row.execution.position + 1) if row.execution else "")),
         Column(
             "",
@@ -51,6 +57,10 @@ def node_table(rows: Sequence[NodeRow], current: Execution | None, screen: Scree
         Column("", lambda row: _state(row.execution) if row.execution else ""),
     ]
     return table(rows, columns, screen, headings=False, indent=0)
+
+
+def _is_after(execution: Execution, current: Execution) -> bool:
+    return execution.run_number == current.run_number and execution.position > current.position
 
 
 def _state(execution: Execution) -> RichLine:
@@ -69,7 +79,8 @@ def stepper_screen(debugger: Debugger, screen: Screen) -> Output:
     run, execution = debugger.run, debugger.execution
     assert execution, "the debugger is stopped at a node"
     node = execution.node
-    rows = [NodeRow(each.node, each) for each in run.executions[-_NODES_BEFORE - 1 :]]
+    around = run.executions[max(execution.position - _NODES_BEFORE, 0) : execution.position + _NODES_AFTER + 1]
+    rows = [NodeRow(each.node, each) for each in around]
     rows += map(NodeRow, upcoming_nodes(run)[:_NODES_AFTER])
     frame = node.location()
     heading = spaced(
@@ -80,6 +91,7 @@ def stepper_screen(debugger: Debugger, screen: Screen) -> Output:
     )
     operands = [("in", tensor) for tensor in execution.inputs[:_MOST_OPERANDS]]
     operands += [("out", tensor) for tensor in execution.outputs[:_MOST_OPERANDS]]
+    warnings = formatting.notices(run, screen)
     lines = [
         *node_table(rows, execution, screen),
         RichLine(),
@@ -87,7 +99,7 @@ def stepper_screen(debugger: Debugger, screen: Screen) -> Output:
         *wrapped(execution.error or "", screen, 2, Style.ERROR),
         *tensor_rows(operands, screen),
         *_edits(debugger, screen),
-        *formatting.notices(run, screen),
+        *([RichLine(), *warnings] if warnings else []),
     ]
     return Output(lines, _position_json(execution))
 

@@ -41,7 +41,10 @@ def title(debugger: Debugger) -> RichLine:
 def _status(debugger: Debugger) -> Span:
     run = debugger.run
     if not run.finished:
-        return dim(f"node {len(run.executions):,}" if run.executions else "run-start")
+        # An eager runtime may have run a few ops by the time it knows that a run has begun.
+        if debugger.stop is Stop.RUN_START:
+            return dim("run-start")
+        return dim(f"node {debugger.execution.position + 1 if debugger.execution else len(run.executions):,}")
     if finding := _fault(debugger):
         return Span(f"✗ {_symptom(finding)}", Style.ERROR)
     return Span("✓ run-end", Style.GOOD)

@@ -31,7 +31,7 @@ from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
 from tfdbg_cli.trace.run import Capability, Run
-from tfdbg_cli.trace.values import widened
+from tfdbg_cli.trace.values import is_inexact, widened
 
 _MOST_OPERANDS = 5
 _PATH_ENDS = 3  # nodes shown at each end of a long path
@@ -56,14 +56,16 @@ def why(debugger: Debugger, screen: Screen, tensor: LastTensorSlice | None = Non
         subject = "the results" if run.finished else "this node's outputs" if run.executions else "the feeds"
         if not (run.results or run.executions or run.error or finding.is_fault):
             raise Unsupported(f"Nothing of run #{run.number} has been watched yet. (run first)")
-    live = debugger.live_run is run
-    return Output(finding_lines(finding, run, screen, subject, actions=True, live=live), finding.to_json())
+    return Output(finding_lines(finding, run, screen, subject, debugger), finding.to_json())
 
 
 def finding_lines(
-    finding: Finding, run: Run, screen: Screen, subject: str = "the results", actions: bool = False, live: bool = False
+    finding: Finding, run: Run, screen: Screen, subject: str = "the results", debugger: Debugger | None = None
 ) -> list[RichLine]:
-    """The most important lines come first, so that a reader with little room may cut the rest."""
+    """The most important lines come first, so that a reader with little room may cut the rest.
+
+    With a debugger, each origin is followed by links to the commands that would help next.
+    """
     lines: list[RichLine] = []
     if finding.verdict is Verdict.HEALTHY:
         what = "No new fault" if finding.ignored else "No NaN or accidental Inf"
@@ -83,7 +85,7 @@ def finding_lines(
     for count, origin in enumerate(finding.origins):
         lines += [RichLine()] if count else []
         lines += _origin(origin, run, screen)
-        lines += flowed(_actions(origin, run, live), screen, 2) if actions else []
+        lines += flowed(_actions(origin, run, debugger), screen, 2) if debugger else []
         if not count:
             lines += closing
     return lines if finding.origins else lines + closing
@@ -147,16 +149,18 @@ def _element(origin: Origin) -> list[str | Span]:
     parts: list[str | Span] = []
     if count and stats and index:
         parts.append(f"{count:,} of {counted(stats.size, 'element')} {'is' if count == 1 else 'are'} {origin.kind};")
-    where = format_index(index) if index else ""
-    if index:
-        parts += ["the first is", link(where, f"pt {tensor_reference(tensor)}{where}")]
-    if value is not None:
-        parts.append(f"{'= ' if index else ''}{widened(np.asarray(value[index]))}")
+    equal = []
     operands = operands_at(tensor.producer, index) if tensor.producer else []
     if operands and None not in operands and tensor.producer:
         shown = (number(each, 4) if isinstance(each, float) else str(each) for each in operands)
-        parts.append(f"{'= ' if parts else ''}{tensor.producer.node.op}({', '.join(shown)})")
-    return parts
+        equal.append(f"{tensor.producer.node.op}({', '.join(shown)})")
+    if value is not None:
+        equal.append(str(widened(np.asarray(value[index]))))
+    if not index:
+        return [" = ".join(equal)]
+    where = format_index(index)
+    first = link(where, f"pt {tensor_reference(tensor)} --at {where}")
+    return [*parts, "the first is", first, *(f"= {each}" for each in equal)]
 
 
 def _sizes_given(inputs: Sequence[Tensor]) -> list[str]:
@@ -212,16 +216,19 @@ def _harmless_part(harmless: Harmless, in_replay: bool) -> RichLine:
     return RichLine(f"{what} {'at' if tensor.producer else 'in'} ", place, dim(f" ({remark})"))
 
 
-def _actions(origin: Origin, run: Run, live: bool) -> list[Span]:
+def _actions(origin: Origin, run: Run, debugger: Debugger) -> list[Span]:
     execution, capabilities = origin.execution, run.runtime.capabilities
     if execution is None:
         return []
     name, here = quote(execution.node.name), execution.run_number == run.number and execution.rank == run.rank
     actions = []
-    if live and here and Capability.REVERSE in capabilities:
+    if debugger.live_run is run and here and Capability.REVERSE in capabilities:
         actions.append(link("[step here]", f"invoke_stepper {name} -p {execution.position + 1}"))
     if origin.cause.text.startswith("overflow") and origin.tensor and origin.tensor.dtype == "float16":
         actions.append(link("[precision]", "precision float16"))
+    grown = [each for each in execution.inputs if each.producer and is_inexact(each.dtype)]
+    if here and grown and len(debugger.runs) > 1:
+        actions.append(link("[history]", f"history {quote(grown[0].name)}"))
     if here and execution.node.frames():
         actions.append(link("[backtrace]", f"backtrace {name}"))
     if run.runtime.export:
