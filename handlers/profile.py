@@ -37,6 +37,7 @@ _ORDERS = {
     "occurrence": Metric.COUNT,
     "name": None,
 }
+_LEAST = "hide rows whose total is less"
 _COLUMNS = ("micros", *FIGURE_COLUMNS, "op_types", "input_shapes")
 _WRITERS: dict[str, Callable[[Report], bytes]] = {
     "timeline": exports.chrome_trace,
@@ -77,11 +78,13 @@ def profile(
     max_depth: Annotated[int | None, Flag("-d", "-max_depth", "--depth", help="unfold to this depth")] = None,
     order_by: Annotated[Order, Flag("-s", "-order_by", "--order", help=", ".join(_ORDERS))] = "micros",
     select: Annotated[Columns, Flag("-select", "--columns", help=", ".join(_COLUMNS))] = (),
-    min_micros: Annotated[float, Flag("-min_micros", "-min_cpu_micros", "-min_accelerator_micros")] = 0,
-    min_bytes: Annotated[float, Flag("-min_bytes", "-min_output_bytes", "-min_peak_bytes", "-min_residual_bytes")] = 0,
-    min_params: Annotated[float, Flag("-min_params")] = 0,
-    min_float_ops: Annotated[float, Flag("-min_float_ops", "--min-flops")] = 0,
-    min_occurrence: Annotated[float, Flag("-min_occurrence", "--min-count")] = 0,
+    min_micros: Annotated[float, Flag("-min_micros", "-min_cpu_micros", "-min_accelerator_micros", help=_LEAST)] = 0,
+    min_bytes: Annotated[
+        float, Flag("-min_bytes", "-min_output_bytes", "-min_peak_bytes", "-min_residual_bytes", help=_LEAST)
+    ] = 0,
+    min_params: Annotated[float, Flag("-min_params", help=_LEAST)] = 0,
+    min_float_ops: Annotated[float, Flag("-min_float_ops", "--min-flops", help=_LEAST)] = 0,
+    min_occurrence: Annotated[float, Flag("-min_occurrence", "--min-count", help=_LEAST)] = 0,
     start_name_regexes: Annotated[Regexes, Flag("-start_name_regexes", "--start", help="show from these down")] = (),
     trim_name_regexes: Annotated[Regexes, Flag("-trim_name_regexes", "--trim", help="show nothing below these")] = (),
     show_name_regexes: Annotated[Regexes, Flag("-show_name_regexes", "--show", help="show only these")] = (),

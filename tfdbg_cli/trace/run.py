@@ -98,6 +98,7 @@ class Run:
     replay: Replayer | None = None
     subject: Any = None  # the adapter's own handle on the call, for its exporter
     sources: dict[str, Sequence[str]] = field(default_factory=dict)  # files' lines, where a recording holds them
+    indexes: dict[object, Any] = field(default_factory=dict)  # what commands work out from the executions, and keep
     _by_name: dict[str, list[Tensor]] = field(default_factory=dict)
     _indexed: int = 0
 
@@ -123,7 +124,7 @@ class Run:
         self.executions = self.executions[:count]
         last = next((each.outputs[-1] for each in reversed(self.executions) if each.outputs), None)
         self.tensors = self.tensors[: self.tensors.index(last) + 1] if last else []
-        self.results, self._by_name, self._indexed = [], {}, 0
+        self.results, self.indexes, self._by_name, self._indexed = [], {}, {}, 0
         self.error = self.exception = self.disagreement = None
         self.finished = False
         if not count:

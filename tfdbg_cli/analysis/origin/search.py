@@ -86,7 +86,7 @@ def _notes(run: Run) -> list[str]:
 
 def _origin(run: Run, lead: Lead) -> Origin:
     tensor = lead.tensor
-    path = list(Trail(tensor, lead.kind, lead.downstream))
+    path = list(Trail.of(lead))
     index = first_index(tensor, lead.mask)
     execution = tensor.producer or _first_reader(run, tensor, path)
     return Origin(execution, tensor, cause_of(tensor, lead.kind, index), lead.kind, index, path)

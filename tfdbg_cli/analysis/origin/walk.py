@@ -13,6 +13,8 @@ from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.trace.model import Mark, Role, Tensor
 from tfdbg_cli.trace.values import Mask
 
+Moment = tuple[int, int]  # a run's number, and a position in it
+
 
 @dataclass(frozen=True, eq=False)
 class Lead:
@@ -31,6 +33,12 @@ class Trail:
     tensor: Tensor
     kind: Kind
     downstream: "Trail | None"
+    ends_at: Moment  # when the result was made
+
+    @classmethod
+    def of(cls, lead: Lead) -> "Trail":
+        ends_at = lead.downstream.ends_at if lead.downstream else moment_of(lead)
+        return cls(lead.tensor, lead.kind, lead.downstream, ends_at)
 
     def __iter__(self) -> Iterator["Trail"]:
         step: Trail | None = self
@@ -52,7 +60,7 @@ class Walk:
         self.untraced: list[Tensor] = []  # bad, with no record of how they came to be
         self._seen: dict[tuple[Tensor, Kind], Mask | None] = {}
         self._pending: dict[tuple[Tensor, Kind], Lead] = {}
-        self._queue: list[tuple[tuple[int, int], int, Tensor, Kind]] = []
+        self._queue: list[tuple[Moment, int, Tensor, Kind]] = []
         self._arrivals = itertools.count()
         self._turned_to_nan: list[Lead] = []
         self._inf_readers: dict[Tensor, list[Tensor]] = defaultdict(list)
@@ -76,7 +84,9 @@ class Walk:
                 return
         if waiting := self._pending.get(key):
             merged = None if waiting.mask is None or mask is None else waiting.mask | mask
-            self._pending[key] = Lead(lead.tensor, lead.kind, merged, waiting.downstream)
+            # The way to the earliest result reads best: to the loss, not to some gradient of it.
+            nearest = min(waiting, lead, key=lambda each: each.downstream.ends_at if each.downstream else (0, 0))
+            self._pending[key] = Lead(lead.tensor, lead.kind, merged, nearest.downstream)
             return
         self._pending[key] = Lead(lead.tensor, lead.kind, mask, lead.downstream)
         # Latest first, so that all of a tensor's readers have asked before it is looked at.
@@ -117,7 +127,7 @@ class Walk:
 
     def _pass_on(self, lead: Lead, kind: Kind, found: list[Contribution]) -> Lead | None:
         """Queue the sources, and return the elements that none of them explains."""
-        trail = Trail(lead.tensor, lead.kind, lead.downstream)
+        trail = Trail.of(lead)
         for each in found:
             self._add(Lead(each.source, kind, each.used, trail))
             if kind is Kind.INF:
@@ -141,7 +151,7 @@ class Walk:
         self.origins += [lead for lead in self._turned_to_nan if lead.tensor not in accidental]
 
 
-def moment_of(lead: Lead) -> tuple[int, int]:
+def moment_of(lead: Lead) -> Moment:
     """When a tensor was made or, if no node made it, read."""
     tensors = itertools.chain([lead.tensor], (step.tensor for step in lead.downstream or ()))
     execution = next((tensor.producer for tensor in tensors if tensor.producer), None)
