@@ -3,6 +3,7 @@
 import contextlib
 import io
 import statistics
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -33,6 +34,8 @@ if sys.argv[3:]:
     import tfdbg_cli
     session = tfdbg_cli.wrap(session, ui="batch", commands=sys.argv[3:])
 session.run(None, dict(numpy.load(sys.argv[2])))
+# Not ru_maxrss, which starts from the size of the parent process.
+print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1])
 """
 
 
@@ -112,9 +115,8 @@ def whole_processes(folder):
     np.savez(folder / "feed.npz", **feed)
     save_json([feed], str(folder / "feed.json"))
     one_run = [sys.executable, "-c", ONE_RUN, str(minilm()), str(folder / "feed.npz")]
-    plain, watched = process_cost(one_run, 1), process_cost([*one_run, "run", "list_tensors"], 1)
-    assert plain.status == watched.status == 0
-    yield Figure("MiniLM 8x128, watched, peak memory", watched.peak_mib / plain.peak_mib, "x plain", at_most=2)
+    plain, watched = (int(subprocess.check_output([*one_run, *more]).split()[-1]) for more in ([], ["run", "lt"]))
+    yield Figure("MiniLM 8x128, watched, peak memory", watched / plain, "x plain", at_most=2)
 
     faulty = str(plant_nan(folder / "faulty.onnx"))
     ours = process_cost([*TFDBG, "check", faulty, "--feed", str(folder / "feed.npz")])

@@ -237,3 +237,12 @@ def test_failing_node_is_reported_under_its_own_name(tmp_path):
     with pytest.raises(Exception, match="breaks"):
         open_model(path, [str(feed)], []).call(collector)
     assert "Name:'breaks'" in collector.runs[0].executions[-1].error
+
+
+def test_large_output_whose_shape_depends_on_values_is_right_each_time():
+    model = build([node("NonZero", "where", ["x"])], {"x": floats([0])})
+    wrapped, runs = watched(model.session)
+    for count in (100_000, 100_000, 90_000):
+        wrapped.run(None, {"x": floats(np.arange(100_000) < count)})
+        assert runs[-1].disagreement is None
+        assert_array_equal(runs[-1].replay({}).results[0].value(), [np.arange(count)])

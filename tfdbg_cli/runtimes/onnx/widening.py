@@ -70,7 +70,7 @@ class WideValues:
         if not self._noticed and tensor.is_nonfinite() and all_finite(wide):
             self._noticed = True
             self._tracer.run.notice(
-                f"{tensor.name} overflows float16, but this provider widened it to float32, so later nodes read "
-                "finite numbers. A device that really stores float16 would disagree with this run."
+                f"{tensor.name} overflows float16. This provider keeps it widened to float32 for as long as it can, "
+                "so the Inf may come later or never; on a device that really stores float16 it starts here."
             )
         return wide
