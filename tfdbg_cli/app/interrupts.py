@@ -15,6 +15,7 @@ if hasattr(signal, "SIGUSR1"):
 
 # Signal handlers belong to the process, so all of its debuggers share one.
 _listeners: "weakref.WeakSet[Controller]" = weakref.WeakSet()
+_exit_requested = threading.Event()
 
 
 def listen(controller: Controller) -> None:
@@ -39,6 +40,7 @@ def exit_main_thread() -> None:
     """SystemExit ends only the thread that raises it, and `exit` means the program."""
     wake = getattr(signal, "SIGUSR1", None)
     if wake and not _on_main_thread() and signal.getsignal(wake) is _on_signal:
+        _exit_requested.set()
         signal.pthread_kill(threading.main_thread().ident or 0, wake)
 
 
@@ -47,9 +49,10 @@ def _on_main_thread() -> bool:
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
-    controllers = [each for each in _listeners if each.process == os.getpid()]
-    if any(each.debugger.exiting for each in controllers):
+    if _exit_requested.is_set():
+        _exit_requested.clear()
         raise SystemExit(0)
+    controllers = [each for each in _listeners if each.process == os.getpid()]
     running = [each for each in controllers if each.debugger.goal.level > Level.UNWATCHED and not each.debugger.paused]
     if number == signal.SIGINT:
         running = [each for each in running if each.is_busy and not each.interrupted]
