@@ -7,12 +7,13 @@ makes a `node` and its outputs, and calls `add`. A "native" is the framework's o
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
-from weakref import ref
+from weakref import finalize, ref
 
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.core.traceable import TraceableObject
 from tfdbg_cli.runtimes.eager_evidence import Evidence, Link, links_for
+from tfdbg_cli.runtimes.unique_names import UniqueNames
 from tfdbg_cli.trace.control import Level, Observer, Plan
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
@@ -57,10 +58,10 @@ class Recorder:
 
     def _renew(self) -> None:
         self.run = Run(self.runtime)
-        self.started = False
+        self.started = self._met_nonfinite = False
         self.evidence = Evidence(self.reader.nbytes, self.reader.copy)
         self.inherited: dict[Tensor, Link] = {}
-        self._counts: dict[str, int] = {}
+        self.unique = UniqueNames().claim
         self._adopt(self.plan if self.plan.level else Plan(Level.CHECK))  # the next run may be watched
 
     def _adopt(self, plan: Plan) -> None:
@@ -101,19 +102,14 @@ class Recorder:
             evidence.restore()
             if not (self.reporting or run.error or run.strict):
                 evidence.drop_all_but([*run.results, *(link.tensor for link in links.values())])
+            if not (self.reporting or links or self._met_nonfinite):
+                finalize(run, _untie, run.executions).atexit = False
             run.finished = True
             if self.started:
                 self.observer.run_finished(run)
         finally:
             self._renew()
         return links
-
-    def unique(self, name: str) -> str:
-        """`name`, then `name_1`, and so on through the run."""
-        counts = self._counts
-        count = counts.get(name, 0)
-        counts[name] = count + 1
-        return self.unique(f"{name}_{count}") if count else name
 
     def node(self, name: str, op: str, meaning: Meaning, stack: Stack | None) -> Node:
         """A node under the thread's scopes."""
@@ -144,15 +140,16 @@ class Recorder:
         """
         self.run.add(execution)
         suspect = execution.error is not None
-        for tensor, native in zip(execution.outputs, outputs, strict=True):
+        for tensor in execution.outputs:
             if self.reporting or tensor.finite is None:
-                self.look(tensor, native)
+                self.look(tensor, outputs[tensor.slot])
             if tensor.finite is False:
                 suspect = True
         for tensor in execution.inputs:
             if tensor.finite is False:
                 suspect = True
         if suspect:
+            self._met_nonfinite = True
             self.evidence.keep(execution, operands, outputs)
         if self.reporting and self.started:
             self._report(execution, [*operands, *outputs])
@@ -242,6 +239,12 @@ class Identities:
         for key, (native, known) in entries.items():
             if (link := links.get(known) if isinstance(known, Tensor) else known) and native() is not None:
                 self._known[key] = native, link
+
+
+def _untie(executions: Sequence[Execution]) -> None:
+    """Break the cycles of a run that nobody wants, whose garbage would otherwise set off full collections."""
+    for execution in executions:
+        execution.inputs = execution.outputs = ()
 
 
 def _resolve_entries(entries: Sequence[TraceableObject[str]]) -> list[tuple[str, Frame]]:

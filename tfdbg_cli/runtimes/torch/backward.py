@@ -13,6 +13,7 @@ from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 
 _sequence_number = torch.autograd._get_sequence_nr
+_BACKWARD = Phase.BACKWARD
 _REMEMBERED_RUNS = 64
 _MOST_NODES_OF_ONE_OP = 8
 _STORING_KERNELS = ("detach", "clone", "new_empty_strided")
@@ -28,7 +29,6 @@ class Backward:
         self._earlier: deque[dict[int, Node]] = deque(maxlen=_REMEMBERED_RUNS)
         self._stack: RawStack | None = None
         self._current: Any = None
-        self._first_position = 0
         self._op = self._prefix = ""
         self._node: Node | None = None
         self._outputs: list[Tensor] = []
@@ -49,18 +49,33 @@ class Backward:
         self._sequence = _sequence_number()
 
     def node(self, grad_node: Any, call: Call) -> Node:
-        if grad_node is not self._current:
+        """With no autograd node, the op is from a callback at the end of the pass, such as DDP's."""
+        if grad_node is None:
+            self._current = self._node = self.leaf = None
+            self._prefix, self._outputs = "backward/", []
+        elif grad_node is not self._current:
             self._enter(grad_node)
         op, forward = call.op, self._node
-        call.extra = {"kernel": op.name}
+        call.extra = op.as_kernel
         name = self._recorder.unique(self._prefix + op.short)
-        node = Node(name, self._op, op.meaning, (), (), call, None, Phase.BACKWARD, self._stack, forward)
+        node = Node(
+            name,
+            op.name if op.is_collective or grad_node is None else self._op,
+            op.meaning,
+            (),
+            (),
+            call,
+            None,
+            _BACKWARD,
+            self._stack,
+            forward,
+        )
         if forward:
             node.scope_entries = forward.scope_entries
         return node
 
     def _enter(self, grad_node: Any) -> None:
-        self._current, self._first_position = grad_node, len(self._recorder.run.executions)
+        self._current = grad_node
         self._op = grad_node.name().rpartition("::")[2]
         self._node, self._outputs, self.leaf = None, [], None
         if self._op == "AccumulateGrad":

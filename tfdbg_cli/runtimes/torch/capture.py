@@ -15,6 +15,7 @@ from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
 from tfdbg_cli.trace.values import Value
 
+_COMPUTED = Role.COMPUTED  # looking an enum's member up is slow enough to show
 _NUMBERS = frozenset({int, float, bool, complex})
 _SLOTS = [Slot(place) for place in range(64)]
 _LARGEST_SNAPSHOT = 4 << 20  # bytes
@@ -133,7 +134,7 @@ class Capture:
         outputs = []
         for slot, native in enumerate(made):
             memory, layout = self._locate(native)
-            tensor = TorchTensor(name or node.name, Role.COMPUTED, memory, layout)
+            tensor = TorchTensor(name or node.name, _COMPUTED, memory, layout)
             tensor.producer = execution
             if len(made) > 1:
                 tensor.name += f":{slot}"
@@ -143,17 +144,23 @@ class Capture:
                     if old.gradient_of:
                         tensor.role = Role.GRADIENT
                 memory.wrote(tensor)
+                if memory.is_weight:
+                    self._operands.written_weights[memory.key, layout[2]] = tensor
             elif (twin := memory.current.get(layout)) is None:
                 memory.current[layout] = tensor
-            elif twin.producer is None and not name:  # a feed or a weight keeps its place, whatever views it
+            elif (
+                twin.producer is None or memory.is_weight
+            ) and not name:  # a feed or a weight keeps its place, whatever views it
                 tensor.successor = twin
             else:
                 twin.successor = memory.current[layout] = tensor
             if gradient_of is not None:
                 tensor.role, tensor.gradient_of = Role.GRADIENT, self._operands.tensor(gradient_of)
-            if layout[3] not in CAN_BE_NAN or (clean and op.stays_finite):
+            if layout[3] not in CAN_BE_NAN or (
+                clean and (op.stays_finite or (op.is_scaling and _cannot_grow(op, reading.args)))
+            ):
                 tensor.finite = True
-            if node.meaning is Meaning.UNINITIALISED:
+            if op.is_uninitialised:
                 tensor.marks, memory.uninitialised = Mark.UNINITIALISED, True
             elif not clean and node.meaning in _KEEP_LITTER and any(Mark.UNINITIALISED in x.marks for x in inputs):
                 memory.uninitialised = True
@@ -164,8 +171,10 @@ class Capture:
         execution.outputs = outputs
         if self._recorder.reporting:
             self._add_in_detail(execution, reading, outputs, made)
-        else:
+        elif self._checks.engaged:
             self._add(execution, reading.natives, made)
+        else:
+            self._add_now(execution, reading.natives, made)
         return execution
 
     def _add(self, execution: Execution, operands: list[Any], made: Sequence[Any]) -> None:
@@ -200,6 +209,8 @@ class Capture:
         is_view = reading.call.op.is_view and isinstance(source, TorchTensor)
         if execution.node.meaning in (Meaning.RESHAPE, Meaning.TRANSPOSE) and source and source.finite:
             outputs[0].stats = source.stats
+        for tensor in outputs:
+            tensor.write = tensor.overwrite
         for slot, tensor in enumerate(outputs if is_view else ()):
             assert isinstance(source, TorchTensor)
             is_large = self._recorder.reader.nbytes(made[slot]) > _SMALLEST_SHARED_VIEW
@@ -222,6 +233,13 @@ class Capture:
         tensor.successor = tensor.viewed = None
         tensor.memory, tensor.layout = self._locate(native)
         tensor.memory.current[tensor.layout] = tensor
+
+
+def _cannot_grow(op: Op, args: Sequence[Any]) -> bool:
+    """Whether arithmetic with a Python number is sure to keep finite elements finite, which spares reading them."""
+    if len(args) != 2 or type(args[1]) not in (int, float):
+        return False
+    return bool(1 <= abs(args[1]) < 1e4 if op.meaning is Meaning.DIVIDE else abs(args[1]) <= 1)
 
 
 def _blank(argument: Any) -> Any:

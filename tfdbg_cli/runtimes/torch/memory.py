@@ -23,7 +23,18 @@ Layout = tuple[tuple[int, ...], tuple[int, ...] | None, int, torch.dtype]
 class Memory(ref[Any]):
     """A weak reference to one storage, and the tensors that this run has seen in it."""
 
-    __slots__ = ("current", "is_guessed", "is_weight", "key", "links", "names", "outdated", "uninitialised", "writes")
+    __slots__ = (
+        "current",
+        "is_guessed",
+        "is_weight",
+        "key",
+        "links",
+        "names",
+        "outdated",
+        "uninitialised",
+        "was_finite",
+        "writes",
+    )
 
     key: int
     current: dict[Layout, TorchTensor]
@@ -35,15 +46,17 @@ class Memory(ref[Any]):
     is_guessed: bool  # named after a variable, for want of a module that owns it
     is_weight: bool
     uninitialised: bool
+    was_finite: bool  # all of it, when the last run ended
 
     def wrote(self, tensor: TorchTensor) -> None:
         """Note that the elements of this tensor were just written."""
         if self.writes is None or self.outdated is None:
             self.writes, self.outdated = [], {}
         current, layout = self.current, tensor.layout
-        for other in [other for other in current if other != layout and overlap(other, layout)]:
-            self.outdated[other] = current.pop(other), len(self.writes)
         current[layout] = tensor
+        if len(current) > 1:
+            for other in [other for other in current if other != layout and overlap(other, layout)]:
+                self.outdated[other] = current.pop(other), len(self.writes)
         self.writes.append(tensor)
 
     def history(self, layout: Layout) -> tuple[TorchTensor | None, list[Alias]]:
@@ -77,7 +90,7 @@ class TorchTensor(Tensor):
     def __init__(self, name: str, role: Role, memory: Memory, layout: Layout) -> None:
         Tensor.__init__(self, name, DTYPE_NAMES[layout[3]], layout[0], role)
         self.memory, self.layout, self.viewed, self.successor, self.may_be_weight = memory, layout, None, None, False
-        self.load, self.write = _load, self.overwrite
+        self.load = _load
 
     def is_current(self) -> bool:
         """Whether nothing has been written over it, as far as this run has seen."""
@@ -155,6 +168,7 @@ def overlap(first: Layout, second: Layout) -> bool:
 class Memories:
     def __init__(self) -> None:
         self._by_storage: dict[int, Memory] = {}
+        self._gone: list[Memory] = []  # freed in this run, and in a cycle with their tensors until it ends
 
     def locate(self, native: torch.Tensor) -> tuple[Memory, Layout]:
         layout: Layout
@@ -169,7 +183,7 @@ class Memories:
             memory = self._by_storage[key] = Memory(storage, self._freed)
             memory.key, memory.current = key, {}
             memory.writes = memory.outdated = memory.links = memory.names = None
-            memory.is_guessed = memory.is_weight = memory.uninitialised = False
+            memory.is_guessed = memory.is_weight = memory.uninitialised = memory.was_finite = False
         return memory, layout
 
     def known(self, native: torch.Tensor) -> TorchTensor | None:
@@ -178,6 +192,8 @@ class Memories:
 
     def _freed(self, memory: Memory) -> None:
         del self._by_storage[memory.key]
+        if memory.current:
+            self._gone.append(memory)
 
     def __iter__(self) -> Iterator[Memory]:
         return iter(self._by_storage.copy().values())
@@ -196,10 +212,15 @@ class Memories:
             memory.links = None
 
     def end_run(self, links: dict[Tensor, Link]) -> None:
-        for memory in self:
+        gone, self._gone = self._gone, []
+        for memory in (*self, *gone):
             if memory.links and memory.current:
                 memory.links = {layout: link for layout, link in memory.links.items() if layout not in memory.current}
-            memory.forget()
+            memory.was_finite = bool(memory.writes) and all(each.finite for each in memory.current.values())
+            if memory.current:
+                for held in memory.current.values():
+                    held.write = None
+                memory.forget()
         for tensor, link in links.items():
             assert isinstance(tensor, TorchTensor)
             tensor.memory.links = {**(tensor.memory.links or {}), tensor.layout: link}

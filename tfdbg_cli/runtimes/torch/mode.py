@@ -108,9 +108,9 @@ class Mode(TorchDispatchMode):
         """None if the op is not to be recorded."""
         watch, recorder, self._is_setup = self._watch, self._recorder, False
         grad_node = _current_autograd_node() if watch.in_backward else None
-        if grad_node is not None and torch.is_grad_enabled() and not watch.backward.creates_graph:
-            grad_node = None  # a checkpoint is running its forward ops again
-        if op.is_event and not self._is_recorded(op, args, grad_node):
+        # With gradients on, it is a checkpoint that runs its forward ops again.
+        is_backward = watch.in_backward and (watch.backward.creates_graph or not torch.is_grad_enabled())
+        if op.is_event and not self._is_recorded(op, args, grad_node if is_backward else None):
             return None
         watch.steps.ops += 1
         in_optimizer = watch.optimizer_stack is not None and not watch.in_closure
@@ -122,7 +122,7 @@ class Mode(TorchDispatchMode):
         prepared: Prepared = []
         for piece, its_args in pieces_of(op, args) if op.is_special else ((op, args),):
             reading, name = self._capture.read(piece, its_args), None
-            if grad_node is not None:
+            if is_backward:
                 node = watch.backward.node(grad_node, reading.call)
                 if watch.backward.leaf is not None:
                     name = watch.backward.stored_name(op.kernel)
@@ -186,7 +186,7 @@ class Mode(TorchDispatchMode):
             return None
         builds_graph = torch.is_grad_enabled() and any(native.requires_grad for native in natives)
         if watch.in_script and not self._is_setup:
-            if not watch.in_closure and steps.ends_at_op(site, self._continues(op, natives, builds_graph)):
+            if not watch.in_closure and steps.ends_at_op(site, self._continues(op, tensors_in(args), builds_graph)):
                 watch.finish()
             if not (recorder.started or watch.has_models) and natives:
                 watch.start("top-level code")
@@ -254,7 +254,7 @@ class Mode(TorchDispatchMode):
         self._watch.failure = self._capture.failed(node, reading, error)
 
     def _record_pieces(self, op: Op, prepared: Prepared, returned: Any) -> None:
-        if op.meaning is Meaning.COLLECTIVE:
+        if op.is_collective:
             await_collective(op, returned)
             _, reading, _ = prepared[0]
             reading.call.extra = {**(reading.call.extra or {}), **group_of(op, reading.args)}

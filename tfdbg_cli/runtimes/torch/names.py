@@ -90,17 +90,17 @@ def _weight_keys(module: torch.nn.Module | None) -> list[str]:
 
 def is_readable(native: object) -> bool:
     """Whether it is a tensor that the dispatcher hands over as it is: not lazy, sharded or inside a transform."""
-    return (
-        isinstance(native, torch.Tensor)
-        and (type(native) is torch.nn.Parameter or type(native) is torch.Tensor or not has_own_dispatch(type(native)))
-        and not torch._C._functorch.is_functorch_wrapped_tensor(native)
-        and not (native.is_meta or native.is_nested)
-    )
+    kind = type(native)
+    if kind is not torch.nn.Parameter and kind is not torch.Tensor:
+        is_lazy = issubclass(kind, torch.nn.parameter.UninitializedTensorMixin)
+        if is_lazy or not issubclass(kind, torch.Tensor) or has_own_dispatch(kind):
+            return False
+    tensor: Any = native
+    return not (torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.is_meta or tensor.is_nested)
 
 
 def has_own_dispatch(kind: type) -> bool:
-    lazy = issubclass(kind, torch.nn.parameter.UninitializedTensorMixin)
-    return lazy or getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
+    return getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
 
 
 def variable_name(wanted: object) -> str | None:

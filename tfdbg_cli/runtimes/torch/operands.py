@@ -24,6 +24,7 @@ class Operands:
         self.recorder = recorder
         self.checks = checks
         self.memories = Memories()
+        self.written_weights: dict[tuple[int, int], TorchTensor] = {}  # the newest version of each
         self.optimizer: Any = None  # while it steps
 
     def tensor(self, native: torch.Tensor) -> TorchTensor:
@@ -44,7 +45,7 @@ class Operands:
         tensor.aliases = aliases
         if memory.links and not last and (link := memory.link(layout)):
             tensor.aliases = [*aliases, link.alias(tensor)]
-        memory.current[layout] = tensor
+        memory.current[layout], tensor.write = tensor, tensor.overwrite
         self.recorder.run.tensors.append(tensor)
         if memory.uninitialised:
             self.mark_if_uninitialised(tensor, native, tensor.sources())
@@ -54,9 +55,13 @@ class Operands:
     def _store(self, tensor: TorchTensor, native: torch.Tensor, now: bool = True) -> TorchTensor:
         memory = tensor.memory
         memory.current[tensor.layout] = tensor
+        if self.recorder.reporting:
+            tensor.write = tensor.overwrite
         link = memory.link(tensor.layout) if memory.links else None
         if memory.uninitialised and not link:
             self.mark_if_uninitialised(tensor, native, ())
+        if self.optimizer is not None and memory.was_finite and not native.requires_grad and memory.is_weight:
+            tensor.finite = True  # an optimizer's state, which nothing else writes to
         if now or link:
             self.checks.submit([(tensor, native)], lambda held: self.recorder.stored(tensor, held, link))
         else:
@@ -154,8 +159,20 @@ class Operands:
         if role is Role.FEED or any(each and each.node.meaning not in _ONLY_STORE for each in makers):
             tensor.aliases = [Alias(earlier)]
         earlier.successor = earlier.memory.current[earlier.layout] = tensor
+        tensor.write = tensor.overwrite
         self.recorder.stored(tensor, native)
         return tensor
+
+    def updated_unseen(self, weights: Iterable[torch.Tensor]) -> None:
+        """Give a new version to weights that were written unwatched, and are known to be finite."""
+        for memory, layout in map(self.memories.locate, weights):
+            if old := memory.current.get(layout):
+                tensor = TorchTensor(old.name, Role.WEIGHT, memory, layout)
+                tensor.version, tensor.finite, old.write = old.version + 1, True, None
+                memory.forget()
+                memory.current[layout] = tensor
+            else:
+                memory.forget()
 
     def recheck(self, tensor: TorchTensor, native: torch.Tensor) -> TorchTensor:
         """The same tensor, or a new one if it went bad unseen: through numpy, or on another thread."""

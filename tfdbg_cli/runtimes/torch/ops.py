@@ -14,7 +14,7 @@ from tfdbg_cli.trace.values import Value
 DEFAULT: Any = type("Default", (), {})()  # stands for an argument that the call left out
 
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
-_NOT_COLLECTIVE = ("send", "recv", "barrier", "monitored_barrier", "wait_tensor", "_wrap_tensor_autograd")
+_NOT_COLLECTIVE = ("send", "recv", "monitored_barrier", "wait_tensor", "_wrap_tensor_autograd")
 # Worth a copy of the operand that they overwrite, since a NaN is often born there.
 _PARTIAL = {Meaning.DIVIDE, Meaning.RECIPROCAL, Meaning.POWER, Meaning.SQRT, Meaning.RSQRT, Meaning.LOG, Meaning.LOG1P}
 _RISKY = {*_PARTIAL, Meaning.EXP, Meaning.UNIT_DOMAIN}
@@ -31,6 +31,7 @@ class Op:
         self.run = func._op
         self.namespace, self.kernel = schema.name.split("::")
         self.name = f"{self.namespace}.{self.kernel}"
+        self.as_kernel = {"kernel": self.name}  # the attribute of a backward node
         self.short = self.kernel.strip("_")
         self.plain = self.kernel.removesuffix("_").removeprefix("_foreach_")
         self.names = [argument.name for argument in schema.arguments]
@@ -44,6 +45,9 @@ class Op:
         )
         self.is_foreach = "foreach" in self.kernel or (self.kernel.startswith("_fused_") and not self.returns)
         self.is_batch_norm = self.meaning is Meaning.NORMALIZE and "training" in self.names
+        self.is_uninitialised = self.meaning is Meaning.UNINITIALISED
+        self.is_collective = self.meaning is Meaning.COLLECTIVE
+        self.is_scaling = self.plain in ("add", "sub", "mul", "div")
         self.is_risky = self.meaning in _RISKY
         self.has_axes = self.meaning in (Meaning.REDUCE, Meaning.SOFTMAX, Meaning.NORMALIZE)
         self.stays_finite = self.plain in meanings.BOUNDED or (
@@ -57,7 +61,9 @@ class Op:
             and torch.Tag.nondeterministic_seeded not in func.tags
         )
         self._place_arguments(schema.arguments)
-        self.is_ignored = self.namespace in ("profiler", "prim") or self.kernel.startswith(("sym_", "is_same_size"))
+        self.is_ignored = self.namespace in ("profiler", "prim") or self.kernel.startswith(
+            ("sym_", "is_same_size", "barrier")
+        )
         self.is_event = self.kernel in _EVENTS
         # Most ops need none of the cases that these call for.
         self.is_special = self.is_foreach or self.is_batch_norm or self.namespace in _COLLECTIVE_NAMESPACES

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from tfdbg_cli.runtimes.torch.rehearsal import OPTIMIZERS, rehearse
 from tfdbg_cli.runtimes.torch.watch import Watch
 
 COMPILE_NOTICE = "Code under torch.compile runs eagerly while it is watched, and compiles again afterwards."
@@ -147,6 +148,17 @@ def _reading_out(original: Callable[..., Any]) -> Callable[..., Any]:
     return read_out
 
 
+def _rehearsing(original: Callable[..., None]) -> Callable[..., None]:
+    def update(*args: Any, **kwargs: Any) -> None:
+        watch = _watch()
+        if watch and watch.needs_only_faults() and rehearse(original, args, kwargs):
+            watch.safely(watch.operands.updated_unseen, args[0])
+        else:
+            original(*args, **kwargs)
+
+    return update
+
+
 def _noting(note: Callable[[Watch, Any], None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def replacement(original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)
@@ -216,6 +228,7 @@ _REPLACEMENTS: list[Replacement] = [
     (torch._tensor_str, "_str", _reading_out),
     (torch.amp.GradScaler, "scale", _noting(_note_scaler)),
     (torch, "compile", _noting(_note_compile)),
+    *((sys.modules[f"torch.optim.{name}"], f"_single_tensor_{name}", _rehearsing) for name in OPTIMIZERS),
 ]
 # Only a script's runs depend on these.
 _SCRIPT_REPLACEMENTS: list[Replacement] = [

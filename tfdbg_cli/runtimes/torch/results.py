@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
@@ -12,11 +11,14 @@ from tfdbg_cli.runtimes.torch.memory import TorchTensor
 from tfdbg_cli.runtimes.torch.operands import Operands
 from tfdbg_cli.runtimes.torch.ops import Call
 from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
-from tfdbg_cli.trace.model import Alias, Execution, Mark, Phase, Tensor
+from tfdbg_cli.trace.model import Execution, Mark, Phase, Tensor
 from tfdbg_cli.trace.raw_stack import RawStack
 
 _MOST_LOOSE = 16
+_LONGEST_TEST = 16  # ops
 _SMALLEST_LOSS_SCALE = 128
+
+Taken = dict[Tensor, "Taken"]
 
 
 class Results:
@@ -25,8 +27,9 @@ class Results:
         self._recorder = operands.recorder
         self._used: dict[Tensor, None] = {}
         self._gradients: dict[int, Tensor] = {}  # by the identity of their weight
+        self._replaced: dict[TorchTensor, None] = {}
         # Non-finite tensors that no op has consumed, each with the loose ones that the same Python call took.
-        self._loose: dict[Tensor, list[Tensor]] = {}
+        self._loose: Taken = {}
         self._inner: set[Tensor] = set()  # those of them made inside a module, which may drop what it likes
         self.inside_module = False
         self.scales_loss = False
@@ -74,16 +77,20 @@ class Results:
             for tensor in execution.inputs:
                 self._undo_part_of_test(tensor, execution)
             return
-        taken = [each for tensor in execution.inputs for each in self._take(tensor)]
+        taken: Taken = {}
+        for tensor in execution.inputs:
+            self._take(tensor, execution, taken)
         outputs, meaning = execution.outputs, execution.node.meaning
-        bad = [tensor for tensor in (outputs if meaning in MOVING_MEANINGS else outputs[:1]) if tensor.finite is False]
-        computes = execution.node.phase is Phase.FORWARD and meaning is not Meaning.CONSTANT
+        bad = [tensor for tensor in outputs[:1] if tensor.finite is False and not _is_weight(tensor)]
+        phase = execution.node.phase
+        by_hand = phase is Phase.OPTIMIZER and self._operands.optimizer is None
+        computes = (phase is Phase.FORWARD or by_hand) and meaning is not Meaning.CONSTANT
         # Cutting up data that holds a NaN makes no result of it.
         passes_on = meaning in (*MOVING_MEANINGS, Meaning.CAST, Meaning.SELECT)
-        if computes and len(bad) == 1 and (not passes_on or (taken and len(outputs) == 1)):
+        if computes and bad and (not passes_on or (taken and len(outputs) == 1)):
             self._loosen(bad[0], taken)
 
-    def _loosen(self, tensor: Tensor, taken: list[Tensor]) -> None:
+    def _loosen(self, tensor: Tensor, taken: Taken) -> None:
         if len(self._loose) >= _MOST_LOOSE:
             self._forget(next(iter(self._inner)) if self._inner else next(reversed(self._loose)))
         self._loose[tensor] = taken
@@ -94,60 +101,58 @@ class Results:
         self._loose.pop(tensor, None)
         self._inner.discard(tensor)
 
-    def _take(self, tensor: Tensor) -> list[Tensor]:
-        if tensor.finite is not False and not tensor.aliases:
-            return []
-        taken = [tensor] if tensor in self._loose else []
-        self._forget(tensor)
-        if tensor.producer is None and self._loose:
-            taken += [each for alias in tensor.aliases for each in self._take_alias(alias)]
-        return taken
-
-    def _take_alias(self, alias: Alias) -> list[Tensor]:
-        if alias.exact:
-            return self._take(alias.tensor)
-        taken = [alias.tensor] if alias.tensor in self._loose else []
-        self._forget(alias.tensor)
-        return taken
+    def _take(self, tensor: Tensor, reader: Execution, taken: Taken) -> None:
+        if tensor in self._loose:
+            # Only one call's ops can be undone, and in a loop that same call would nest without end.
+            nested = self._loose[tensor] if _made_by_same_call(tensor, reader) else {}
+            taken[tensor] = nested if _depth(nested) < _LONGEST_TEST else {}
+            self._forget(tensor)
+        for alias in tensor.aliases if self._loose and tensor.finite is False else ():
+            self._take(alias.tensor, reader, taken)
 
     def _undo_part_of_test(self, tensor: Tensor, test: Execution) -> None:
         """isfinite and isclose begin with arithmetic, which must neither consume a tensor nor count as a result."""
-        maker = tensor.producer
-        if tensor in self._loose and maker and _same_call(maker, test):
+        if tensor in self._loose and _made_by_same_call(tensor, test):
             taken = self._loose[tensor]
             self._forget(tensor)
-            for each in taken:
-                self._loosen(each, [])
+            for each, its_taken in taken.items():
+                self._loosen(each, its_taken)
                 self._undo_part_of_test(each, test)
 
-    def settle(self, weights: Iterable[torch.Tensor], count_loose: bool, last: bool, raised: bool) -> None:
+    def settle(self, count_loose: bool, last: bool, raised: bool) -> None:
         """Fill in the run's results. `last` says that no later op can consume what is still loose."""
         self._operands.checks.flush()
-        updated = self._updated_weights(weights)
+        updated = self._updated_weights()
         used = [*self._used, *self._gradients.values()]
         for tensor in list(self._loose):
-            freed = not (isinstance(tensor, TorchTensor) and tensor.memory() is not None)
-            if last or freed:
+            assert isinstance(tensor, TorchTensor)
+            if tensor in self._used or (tensor.memory.writes and not tensor.is_current()):
+                self._forget(tensor)
+            elif last or tensor.memory() is None:
                 if raised or (count_loose and tensor not in self._inner):
                     used.append(tensor)
                 self._forget(tensor)
         if self.scales_loss and all(tensor.finite is not False for tensor in updated):
             used = self._without_scaled_overflow(used)
         self._recorder.run.results = list(dict.fromkeys([*used, *updated]))
-        self._used, self._gradients, self.tainted = {}, {}, False
+        self._used, self._gradients, self._replaced, self.tainted = {}, {}, {}, False
 
-    def _updated_weights(self, weights: Iterable[torch.Tensor]) -> list[Tensor]:
-        memories = self._operands.memories
-        updated = [memory.writes[-1] for memory in memories if memory.is_weight and memory.writes]
-        if self.tainted:
-            # Not only in place: `self.mean = 0.9 * self.mean + ...`, or through a view.
-            seen = [native for native in weights if memories.locate(native)[0].current]
-            changed = (self._operands.tensor(native) for native in seen)
-            updated += [tensor for tensor in changed if tensor.finite is False and (tensor.producer or tensor.version)]
-        for tensor in updated:
+    def use_replaced(self, weights: Iterable[torch.Tensor]) -> None:
+        """Find updates that are not in place: `self.mean = 0.9 * self.mean + ...`, or through a view."""
+        for native in weights if self.tainted else ():
+            if self._operands.memories.locate(native)[0].current:
+                tensor = self._operands.tensor(native)
+                if tensor.finite is False and (tensor.producer or tensor.version):
+                    self._replaced[tensor] = None
+                    self._recorder.keep_result(tensor, native)
+
+    def _updated_weights(self) -> list[Tensor]:
+        written = [tensor for tensor in self._operands.written_weights.values() if tensor.is_current()]
+        for tensor in written:
             if tensor.finite is False:
                 self._recorder.keep_result(tensor, tensor.native())
-        return list(updated)
+        self._operands.written_weights = {}
+        return [*written, *(tensor for tensor in self._replaced if tensor.is_current())]
 
     def _without_scaled_overflow(self, used: list[Tensor]) -> list[Tensor]:
         kept = [tensor for tensor in used if not _spoiled_in_backward(tensor)]
@@ -156,11 +161,21 @@ class Results:
         return kept
 
 
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, TorchTensor) and tensor.memory.is_weight
+
+
+def _depth(taken: Taken) -> int:
+    return 1 + max(map(_depth, taken.values()), default=0)
+
+
 def _spoiled_in_backward(tensor: Tensor) -> bool:
     makers = (each.producer for each in nonfinite_ancestry([tensor]))
     return any(maker and maker.node.phase is Phase.BACKWARD for maker in makers)
 
 
-def _same_call(first: Execution, second: Execution) -> bool:
-    stacks: Any = first.node.stack, second.node.stack
-    return all(isinstance(stack, RawStack) for stack in stacks) and stacks[0].site() == stacks[1].site()
+def _made_by_same_call(tensor: Tensor, reader: Execution) -> bool:
+    first, second = tensor.producer and tensor.producer.node.stack, reader.node.stack
+    if not (isinstance(first, RawStack) and isinstance(second, RawStack) and tensor.producer):
+        return False
+    return 0 < reader.position - tensor.producer.position < _LONGEST_TEST and first.site() == second.site()

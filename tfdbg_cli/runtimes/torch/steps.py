@@ -42,7 +42,8 @@ class Steps:
         if stage is Stage.OPENING:
             return False
         if site not in self._opening_sites:
-            return stage in (Stage.RESTING, Stage.UPDATED) and not continues
+            # In training, a call without gradients may yet turn out to open a step.
+            return not continues and (stage is Stage.UPDATED or (stage is Stage.RESTING and not self.trains))
         # The loop has come round. With no backward pass, it may be a loop over time, or a step was skipped.
         if stage is Stage.FORWARD:
             return self.read_out

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from tfdbg_cli.trace.statistics import Statistics, measure
+from tfdbg_cli.trace.statistics import Statistics, measure, sample_places
 from tfdbg_cli.trace.values import Value, dtype_name
 
 DTYPE_NAMES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}
@@ -26,6 +26,8 @@ _BORROWED = {
 _SUMMABLE = (torch.float32, torch.float64, torch.bfloat16)
 _bytes_at: Any = (ctypes.c_char * (1 << 48)).from_address  # of no real length: its users stay within a tensor
 _SCANNED_BYTES = 16384
+_ROW, _BLOCK = 1 << 10, 1 << 17  # elements; a block stays in the cache
+_ONES = np.ones(_BLOCK, np.float32)
 
 
 @contextmanager
@@ -85,17 +87,45 @@ def _dense(native: torch.Tensor) -> torch.Tensor:
     return native if native.layout is torch.strided else native.to_dense()
 
 
+def may_be_nonfinite(address: int, size: int, width: int) -> bool:
+    """The top byte of a NaN or an Inf is all ones but for the sign. For a few floats, looking beats any op."""
+    tops = _bytes_at(address)[width - 1 : size : width]
+    return 0x7F in tops or 0xFF in tops
+
+
+def _measure_in_float32(flat: Value) -> Statistics | None:
+    """Twice as fast as `measure`, and good to six digits. None where it would not be, or an element is bad.
+
+    Only short rows are summed in float32, and their sums in float64.
+    """
+    lows, highs, total, squares = [], [], 0.0, 0.0
+    with np.errstate(all="ignore"):
+        for start in range(0, flat.size, _BLOCK):
+            block = flat[start : start + _BLOCK]
+            lows.append(block.min())
+            highs.append(block.max())
+            rows = block.reshape(-1, _ROW) if block.size == _BLOCK else block.astype(np.float64)[None]
+            total += float(np.vecdot(rows, _ONES[: rows.shape[1]]).sum(dtype=np.float64))
+            squares += float(np.vecdot(rows, rows).sum(dtype=np.float64))
+            # Squares must neither overflow nor vanish, nor the mean dwarf the spread, which would cancel.
+            largest = max(-lows[-1], highs[-1])
+            if not (largest == 0 or 1e-14 < largest < 1e14) or total**2 > 0.9 * squares * (start + block.size):
+                return None
+    mean = total / flat.size
+    std = math.sqrt(squares / flat.size - mean * mean)
+    return Statistics(
+        flat.size, 0, 0, 0, float(min(lows)), float(max(highs)), mean, std, None, flat[sample_places(flat.size)]
+    )
+
+
 class TorchReader:
     def finite(self, native: torch.Tensor) -> bool:
         dtype = native.dtype
         if dtype in _SUMMABLE and native.is_cpu and native.layout is torch.strided:
             size = native.nbytes
-            if size <= _SCANNED_BYTES and native.is_contiguous() and (start := native.data_ptr()):
-                # The top byte of a NaN or an Inf is all ones but for the sign. Looking is faster than any op.
-                width = dtype.itemsize
-                tops = _bytes_at(start)[width - 1 : size : width]
-                if 0x7F not in tops and 0xFF not in tops:
-                    return True
+            is_small = size <= _SCANNED_BYTES and native.is_contiguous() and (address := native.data_ptr())
+            if is_small and not may_be_nonfinite(address, size, dtype.itemsize):
+                return True
         with unobserved():
             numbers = native.detach()
             numbers = numbers._values() if numbers.is_sparse else _dense(numbers)
@@ -111,11 +141,10 @@ class TorchReader:
         view = _in_place(native)
         if view is None:
             return measure(to_value(native))
-        if not view.flags.c_contiguous:
-            # Only the place of a bad element depends on the order, and memory's own needs no copy.
-            stats = measure(view.transpose(np.argsort(view.strides)[::-1]))
-            if stats.finite:
-                return stats
+        # Only the place of a bad element depends on the order, and memory's own needs no copy.
+        flat = (view if view.flags.c_contiguous else view.transpose(np.argsort(view.strides)[::-1])).reshape(-1)
+        if flat.size >= _BLOCK and flat.dtype == np.float32 and (stats := _measure_in_float32(flat)):
+            return stats
         return measure(view)
 
     def nbytes(self, native: torch.Tensor) -> int:

@@ -83,6 +83,8 @@ class Watch:
         operands.checks.flush()
         recorder.run.rank = current_rank()
         recorder.run.notices += self.notices
+        for tensor in stored:
+            tensor.write = tensor.overwrite
         recorder.start(label, stored)
         if recorder.plan.profile:
             if torch.autograd._profiler_enabled():
@@ -100,7 +102,8 @@ class Watch:
             if isinstance(error, Exception):
                 self._blame(error)
             raised = isinstance(error, Exception)
-            self.results.settle(self._all_weights(), self.in_script, last, raised)
+            self.results.use_replaced(self._all_weights())
+            self.results.settle(self.in_script, last, raised)
             if not recorder.started and self._is_worth_a_run(last):
                 self.start("top-level code")
             if self.in_script and steps.stage in (Stage.BACKWARD, Stage.UPDATED):
@@ -196,7 +199,8 @@ class Watch:
                 self.operands.declare(native, name, Role.WEIGHT)
             return root, True
         steps, feeds = self.steps, named_arguments(module.forward, args, kwargs)
-        takes_graph, records_graph = any(native.grad_fn for _, native in feeds), torch.is_grad_enabled()
+        takes_graph = any(native.grad_fn for _, native in feeds)
+        records_graph = torch.is_grad_enabled() or _is_inside_function()
         if not self.in_closure and steps.ends_at_module(id(module), site, takes_graph, records_graph):
             self.finish()
         training = steps.trains and records_graph and module.training
@@ -207,8 +211,9 @@ class Watch:
     def _after_outermost(self, result: object, counts: bool) -> None:
         outputs = [native for _, native in named_tensors("output", result)]
         self.use(outputs)
+        self.results.use_replaced(self._all_weights())
         if counts and not self.in_closure:
-            self.steps.module_returned(any(native.requires_grad for native in outputs))
+            self.steps.module_returned(any(native.requires_grad for native in outputs) or _is_inside_function())
             if self.steps.stage is Stage.RESTING and self.results.any_bad():
                 self.finish()
 
@@ -268,6 +273,16 @@ class Watch:
             self._use_gradients()
         self.optimizer_stack, self.operands.optimizer = capture_stack(), optimizer
 
+    def needs_only_faults(self) -> bool:
+        """Whether nobody will ask about ops that go well."""
+        plan = self.recorder.plan
+        return not (self.recorder.reporting or plan.strict or plan.profile)
+
     def optimizer_ends(self) -> None:
         self.optimizer_stack = self.operands.optimizer = None
         self.steps.stage = Stage.UPDATED
+
+
+def _is_inside_function() -> bool:
+    """A custom Function, such as a reentrant checkpoint, runs with gradients off and is differentiated all the same."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

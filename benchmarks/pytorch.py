@@ -1,0 +1,145 @@
+"""The cost of watching PyTorch train, beside plain training and torch's own anomaly detection."""
+
+import gc
+import timeit
+import tracemalloc
+from collections.abc import Callable, Iterator
+
+import torch
+
+from benchmarks.harness import Figure, ratios
+from tfdbg_cli.app.checker import Checker
+from tfdbg_cli.runtimes.adapter import Attachment
+from tfdbg_cli.runtimes.torch.adapter import TorchDecorator
+from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.raw_stack import capture_stack
+from tfdbg_cli.trace.run import Run
+
+Step = Callable[[], None]
+
+
+class _Asks:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def run_starting(self, run: Run) -> Plan:
+        return self._plan
+
+    def node_finished(self, run: Run, execution: Execution) -> None:
+        pass
+
+    def run_finished(self, run: Run) -> None:
+        run.store.shrink_to(0)
+
+
+def measure() -> Iterator[Figure]:
+    torch.set_num_threads(1)
+    yield from tiny_mlp()
+    yield from distilgpt2()
+    yield memory_growth()
+    yield stack_capture()
+
+
+def tiny_mlp() -> Iterator[Figure]:
+    step = _mlp_step()
+    contenders = {"check": _as_script(step, Checker(), 200), "anomaly": _with_anomaly_detection(_repeated(step, 200))}
+    found = ratios(_repeated(step, 200), contenders)
+    yield Figure("tiny MLP step under check", found["check"], "x plain", at_most=4)
+    yield Figure("tiny MLP step under detect_anomaly", found["anomaly"], "x plain")
+
+
+def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    tokens = torch.randint(50257, (2, 128), generator=torch.Generator().manual_seed(0))
+    step = _training_step(torch.optim.AdamW(model.parameters(), 1e-5), lambda: model(tokens, labels=tokens).loss)
+    observers = {
+        "check": Checker(),
+        "statistics": _Asks(Plan(Level.STATISTICS)),
+        "values": _Asks(Plan(Level.VALUES, budget=1 << 30)),
+    }
+    contenders = {name: _wrapped(step, observer) for name, observer in observers.items()}
+    found = ratios(step, {**contenders, "anomaly": _with_anomaly_detection(step)}, rounds)
+    yield Figure("distilgpt2 step under check", found["check"], "x plain", at_most=1.15)
+    yield Figure("distilgpt2 step under detect_anomaly", found["anomaly"], "x plain")
+    yield Figure("distilgpt2 step with statistics", found["statistics"], "x plain", at_most=2)
+    yield Figure("distilgpt2 step with 1 GiB of values", found["values"] - found["statistics"], "x more", at_most=0.5)
+
+
+def memory_growth() -> Figure:
+    step = _mlp_step()
+    with TorchDecorator().install(Attachment(Checker())):
+        _repeated(step, 1000)()
+        tracemalloc.start()
+        _repeated(step, 9000)()
+        gc.collect()
+        grown, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    return Figure("memory gained from step 1,000 to 10,000 under check", grown / 2**20, "MiB", at_most=1)
+
+
+def stack_capture() -> Figure:
+    import threading
+
+    from tensorflow.python.util import tf_stack
+
+    found = {}
+
+    def at_depth(depth: int) -> None:
+        if len(capture_stack()) // 2 < depth:
+            return at_depth(depth)
+        timed = {"ours": capture_stack, "theirs": tf_stack.extract_stack}
+        found.update({name: min(timeit.repeat(each, number=2000, repeat=20)) for name, each in timed.items()})
+        return None
+
+    # A new thread starts with a short stack, and timeit adds five frames.
+    thread = threading.Thread(target=at_depth, args=(11,))
+    thread.start()
+    thread.join()
+    return Figure("capturing a stack of 16 frames", found["ours"] / found["theirs"], "x tf_stack", at_most=1)
+
+
+def _mlp_step() -> Step:
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10)
+    model, x, y = torch.nn.Sequential(*layers), torch.randn(32, 32), torch.randint(10, (32,))
+    return _training_step(torch.optim.AdamW(model.parameters()), lambda: torch.nn.functional.cross_entropy(model(x), y))
+
+
+def _training_step(optimizer: torch.optim.Optimizer, loss: Callable[[], torch.Tensor]) -> Step:
+    def step() -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return step
+
+
+def _repeated(step: Step, count: int) -> Step:
+    def steps() -> None:
+        for _ in range(count):
+            step()
+
+    return steps
+
+
+def _as_script(step: Step, observer: Checker, count: int) -> Step:
+    def script() -> None:
+        with TorchDecorator().install(Attachment(observer)):
+            _repeated(step, count)()
+
+    return script
+
+
+def _wrapped(step: Step, observer: Checker | _Asks) -> Step:
+    return TorchDecorator().decorate(step, Attachment(observer))
+
+
+def _with_anomaly_detection(step: Step) -> Step:
+    def detecting() -> None:
+        with torch.autograd.set_detect_anomaly(True):
+            step()
+
+    return detecting

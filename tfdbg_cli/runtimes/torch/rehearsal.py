@@ -1,0 +1,46 @@
+"""A small model's update is many tiny ops, and watching each costs more than copying all that they can change.
+
+So when only faults matter, the update runs unwatched. If it goes wrong it is undone, and made again under watch.
+"""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tfdbg_cli.runtimes.torch.values import may_be_nonfinite
+
+# Each has a function `_single_tensor_NAME` that takes lists: the weights, their gradients, and its state.
+OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "nadam", "radam", "rmsprop", "sgd")
+_MOST_BYTES = 1 << 20
+_DTYPES = (torch.float32, torch.float64)
+
+
+def rehearse(update: Callable[..., None], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the update was made and left everything finite. If not, nothing has changed."""
+    places, total = [], 0
+    for written in (args[0], *args[2:]):
+        if type(written) is not list:
+            continue
+        for native in written:
+            is_plain = type(native) in (torch.Tensor, torch.nn.Parameter) and native.layout is torch.strided
+            if not (is_plain and native.dtype in _DTYPES and native.is_cpu and native.is_contiguous()):
+                return False
+            places.append((native.data_ptr(), native.nbytes, native.itemsize))
+            total += native.nbytes
+            if total > _MOST_BYTES:
+                return False
+    if torch._C._len_torch_dispatch_stack() != 1 or torch.is_grad_enabled():  # someone else is watching too
+        return False
+    saved = [ctypes.string_at(address, size) for address, size, _ in places]
+    try:
+        with torch._C._DisableTorchDispatch():
+            update(*args, **kwargs)
+        if not any(may_be_nonfinite(*place) for place in places):
+            return True
+    except Exception:  # the watched update will raise it again
+        pass
+    for (address, size, _), content in zip(places, saved, strict=True):
+        ctypes.memmove(address, content, size)
+    return False
