@@ -77,10 +77,12 @@ def _verdict(comparison: Comparison, screen: Screen) -> list[RichLine]:
 
 def _agreement(comparison: Comparison) -> str:
     if not comparison.error:
-        return "their results are equal"
+        sampled = any(pair.gap and pair.gap.sampled for pair in comparison.results)
+        return "what was kept of their results is equal" if sampled else "their results are equal"
     given = [f"{name} {value:g}" for name, value in vars(comparison.tolerance).items() if value is not None]
     limit = " and ".join(given) or f"{comparison.rounding.name} rounding"
-    return f"their results differ by {percent(comparison.error)}, which is within {limit}"
+    largest = max(pair.gap.relative for pair in comparison.results if pair.gap)
+    return f"their results differ by {percent(largest)}, which is within {limit}"
 
 
 def _place(execution: Execution, command: str | None = None) -> list[str | Span]:
@@ -103,11 +105,13 @@ def _origin(comparison: Comparison, step: Step, screen: Screen) -> list[RichLine
     if (amplifier := comparison.amplifier()) and (maker := amplifier.pair.subject.producer):
         grown = f"makes that {percent(amplifier.pair.error)}."
         lines += flowed(["Then", *_place(maker, _pair_command(amplifier.pair)), grown], screen, 2, gap=" ")
-    if comparison.after_swap is not None:
-        change = f"from {percent(comparison.error)} to {percent(comparison.after_swap)}"
-        lines += wrapped(
-            f"With {comparison.reference.label}'s value here, the results' error goes {change}.", screen, 2
-        )
+    if comparison.after_swap is not None and comparison.error:
+        removed = max(1 - comparison.after_swap / comparison.error, 0)
+        spread = " Most of it comes from elsewhere." if removed < 0.3 else ""
+        text = f"Swapping in {comparison.reference.label}'s value here removes {removed:.0%} of the results' error."
+        lines += wrapped(text + spread, screen, 2)
+    if culprit.advice:
+        lines += wrapped(f"Try: {culprit.advice}.", screen, 2)
     return lines
 
 
@@ -247,5 +251,7 @@ def _sides(comparison: Comparison, screen: Screen) -> list[RichLine]:
         facts = f"({side.run.runtime.name}): {paired:,} of {counted(total, 'tensor')} paired"
         bases = ", ".join(f"{count:,} by {basis}" for basis, count in comparison.bases().items())
         how = f"({bases})" if side is comparison.subject and bases else ""
-        lines += flowed([Span(side.label, Style.BOLD), side.description, dim(facts), dim(how)], screen, gap=" ")
+        room = max(screen.width - len(facts) - len(how) - 4, 32)
+        name = side.description if len(side.description) <= room else "…" + side.description[1 - room :]
+        lines += flowed([Span(side.label, Style.BOLD), name, dim(facts), dim(how)], screen, gap=" ")
     return lines

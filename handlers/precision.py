@@ -10,7 +10,7 @@ from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.diff_screen import percent
-from tfdbg_cli.handlers.formatting import dim, flowed, name_column, notices, number, tensor_link, wrapped
+from tfdbg_cli.handlers.formatting import dim, flowed, name_column, node_link, notices, number, tensor_link, wrapped
 from tfdbg_cli.handlers.table import Column, table
 from tfdbg_cli.shell.declare import command
 from tfdbg_cli.shell.output import Output, Screen
@@ -18,6 +18,8 @@ from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.run import Run
 
+_HALVES = ("float16", "bfloat16")
+_MOST_KEPT_SHOWN = 6
 _MOST_SAFE = 5
 _MOST_WITHOUT_SCROLLING = 20
 _STYLES = {Hazard.OVERFLOW: Style.ERROR, Hazard.MASK: Style.DIM, None: Style.GOOD}
@@ -54,11 +56,12 @@ def precision(
         lines += wrapped(f"Wrote the {counted(len(found.keep), 'node')} to keep in float32 to {file}.", screen)
         lines += wrapped(_usage(dtype), screen, 2, Style.DIM)
     elif names:
-        write = link(f"precision {dtype} keep.json", f"precision {dtype} keep.json")
-        lines += flowed(
-            [f"Keep {counted(len(found.keep), 'node')} in float32;", write, "writes them."], screen, gap=" "
-        )
-    rows = found.risks or found.safe[:_MOST_SAFE]
+        others = f"and {len(found.keep) - _MOST_KEPT_SHOWN:,} more" if len(found.keep) > _MOST_KEPT_SHOWN else ""
+        nodes = [node_link(node, 40) for node in found.keep[:_MOST_KEPT_SHOWN]]
+        write = link(f"[precision {dtype} keep.json]", f"precision {dtype} keep.json")
+        lines += flowed(["Keep in float32:", *nodes, others, write], screen)
+    is_narrow = sum(tensor.dtype in _HALVES for tensor in run.tensors) > len(found.safe)
+    rows = found.risks or ([] if is_narrow else found.safe[:_MOST_SAFE])
     shown = rows if screen.scrolls else rows[:_MOST_WITHOUT_SCROLLING]
     more = (
         [RichLine(dim(f"and {len(rows) - len(shown):,} more; --json gives them all"))] if len(shown) < len(rows) else []
@@ -87,9 +90,13 @@ def _widening(found: Assessment, run: Run, screen: Screen) -> list[RichLine]:
 
 def _summary(found: Assessment, run: Run, screen: Screen) -> list[RichLine]:
     total, counts = len(found.risks) + len(found.safe), Counter(risk.hazard for risk in found.risks)
-    narrow = sum(tensor.dtype in ("float16", "bfloat16") for tensor in run.tensors)
-    if not total:
-        return wrapped("This run has no float32 tensor to judge. Run the float32 version of the program.", screen)
+    narrow = sum(tensor.dtype in _HALVES for tensor in run.tensors)
+    if not total or (narrow > total and not found.risks):
+        state = "is mostly in half precision already" if narrow else "has no float32 tensor"
+        advice = (
+            f"To list the nodes to keep in float32, run the float32 version and type precision {found.dtype} there."
+        )
+        return wrapped(f"This run {state}. {advice}", screen)
     parts = [f"{counts[hazard]:,} {text}" for hazard, text in _SUMMARIES.items() if counts[hazard]]
     text = f"In {found.dtype}, of {counted(total, 'tensor')}, {', '.join(parts)}."
     if not parts:
@@ -147,7 +154,7 @@ def _risk_json(risk: Risk) -> dict[str, Any]:
 
 
 def _converter_names(found: Assessment, run: Run) -> list[str]:
-    """A converter knows a body's node by its own name, which may have begun with a slash, and not as outer/body/name."""
+    """A converter knows a body's node by its own name, which may have begun with a slash."""
     holders = sorted((f"{node.name}/" for node in run.graph.nodes if node.meaning is Meaning.CONTROL), key=len)
     names = []
     for node in found.keep:

@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> int:
         first, second = _take_sides(arguments, cleanup)
         comparison = compare_sides(first, second, tolerance)
         status = int(comparison.verdict is not Verdict.SAME)
-        if arguments.commands or arguments.ui != "auto":
+        if arguments.commands or (arguments.ui != "auto" and not arguments.json):
             from tfdbg_cli.app.diff_prompt import open_comparison
             from tfdbg_cli.app.session import Options
 

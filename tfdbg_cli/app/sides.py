@@ -33,13 +33,15 @@ _OUTPUT_TAIL = 15  # lines of a failed script's output
 class Collector:
     """An observer that keeps every run, with all its values."""
 
-    def __init__(self) -> None:
+    def __init__(self, statistics: bool = True) -> None:
+        """Without statistics, they are taken only of the tensors that a screen shows."""
         self.runs: list[Run] = []
+        self._plan = Plan(Level.VALUES, budget=BUDGET, selects=None if statistics else lambda node, tensor: False)
 
     def run_starting(self, run: Run) -> Plan:
         self.runs.append(run)
         run.number = len(self.runs)
-        return Plan(Level.VALUES, budget=BUDGET)
+        return self._plan
 
     def node_finished(self, run: Run, execution: Execution) -> None:
         pass
@@ -120,7 +122,7 @@ def host_of(source: ModelSource, optimize: bool = True, reference: bool = False)
 def take_model(description: str, host: Host, feed: Mapping[str, Value], notices: Sequence[str] = ()) -> Taken:
     from tfdbg_cli.runtimes.onnx.files import OpenedModel
 
-    collector, said = Collector(), list(notices)
+    collector, said = Collector(statistics=False), list(notices)
     call_model(OpenedModel(host, fitted_feed(description, host, feed, said), said), collector)
     return Taken(description, collector.runs, host)
 

@@ -16,7 +16,7 @@ from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value, is_inexact, widened
 
 _SMALLEST_SHARE = 1e-5
-_MOST_REPLAYS = 6
+_MOST_REPLAYS = 4
 _DOMINANT = 0.98
 
 
@@ -66,7 +66,7 @@ def rank(pairing: Pairing, steps: Sequence[Step], results: Sequence[Pair]) -> li
     if not ranked or ranked[0].share > _DOMINANT or any(pair.is_broken for pair in results):
         return ranked
     largest = sorted((step for step in ranked if step.is_beyond_rounding), key=lambda step: -step.added)
-    tried = list(dict.fromkeys([*ranked[:2], *largest[:2], *ranked]))[:_MOST_REPLAYS]
+    tried = list(dict.fromkeys([*ranked[:3], *largest[:1], *ranked]))[:_MOST_REPLAYS]
     for count, step in enumerate(tried):
         report_progress("Replaying", count, len(tried))
         step.effect = _effect(pairing, step, results)

@@ -1,5 +1,6 @@
 """What a comparison of two runs found."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -107,10 +108,7 @@ class Comparison:
     def amplifier(self) -> Step | None:
         """The step after the origin that makes its error at least ten times larger, if there is one."""
         chain = self.chain()
-        gains = {
-            later: later.pair.error / (earlier.pair.error or 1)
-            for earlier, later in zip(chain, chain[1:], strict=False)
-        }
+        gains = {later: later.pair.error / (earlier.pair.error or 1) for earlier, later in itertools.pairwise(chain)}
         largest = max(gains, key=gains.__getitem__, default=None)
         return largest if largest and gains[largest] >= 10 else None
 
@@ -125,6 +123,8 @@ class Comparison:
             "origin": origin,
             "chain": [_place(step.pair.subject) | {"error": step.pair.error} for step in self.chain()],
             "ranked": ranked,
+            "error": self.error,
+            "error_after_swap": self.after_swap,
             "results": [self.pair_json(pair) for pair in self.results],
             "sides": {side.label: self._side_json(side) for side in self.sides},
             "paired_by": self.bases(),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tfdbg_cli.analysis.diff.flow import Segment
+from tfdbg_cli.analysis.diff.flow import Roots, Segment, is_given
 from tfdbg_cli.analysis.diff.layout import is_numeric, size_of
 from tfdbg_cli.analysis.diff.likeness import best_layout
 from tfdbg_cli.analysis.diff.pair import Basis, Pair
@@ -26,6 +26,7 @@ _PARTS = {
     Meaning.NORMALIZE: {Meaning.REDUCE, Meaning.SUBTRACT, Meaning.POWER, Meaning.ADD, *_SCALING},
     Meaning.SOFTMAX: {Meaning.REDUCE, Meaning.SUBTRACT, Meaning.EXP, Meaning.DIVIDE},
 }
+_OTHER_OP = "{here} has {0} where {there} has {1}."
 _FORMAT_SETTINGS = {"dtype", "to", "device", "layout", "memory_format", "pin_memory", "kernel", "onnx_nodes"}
 
 
@@ -39,6 +40,7 @@ class Culprit:
     details: tuple[object, ...] = ()  # fill the reason's numbered fields, so that no name is read as a field
     on_reference: bool = False
     is_certain: bool = True  # that the two sides are written differently here
+    advice: str = ""
     operand: Pair | None = None  # the weight or literal that differs
     suspects: Sequence[Execution] = ()  # other nodes that cannot be told apart from it
 
@@ -52,8 +54,11 @@ def find_culprit(pair: Pair, inputs: Sequence[Pair], ours: Segment, theirs: Segm
     if any(map(quantises, mine)) and not any(map(quantises, others)):
         return _quantiser(mine)
     left, left_there = _unmatched(mine, others)
+    if folded := _folded([*left, *left_there], ours, theirs):
+        return folded
     return (
-        _changed_op(left, left_there, mine)
+        _skipped_op(inputs, left, left_there)
+        or _changed_op(left, left_there, mine)
         or _changed_setting(mine, others)
         or _changed_operand(ours, theirs)
         or _changed_wiring(pair, inputs, theirs)
@@ -80,13 +85,18 @@ def _without_nodes(pair: Pair) -> Culprit:
 
 def _quantiser(mine: Sequence[Execution]) -> Culprit:
     products = (Meaning.MATMUL, Meaning.CONVOLUTION, Meaning.OTHER)
+    advice = "leave this node in float32, or quantise its weights by channel"
     if product := next((each for each in mine if each.node.meaning in products and quantises(each)), None):
-        return _at(product, "It computes on quantised values in {here}.")
+        return _at(product, "It computes on quantised values in {here}.", advice=advice)
     first = next(each for each in mine if quantises(each))
-    scale = first.inputs[1].value_or_none() if len(first.inputs) > 1 else None
-    if scale is not None and scale.size == 1 and is_quantised(first.outputs[0]):
-        return _at(first, "It quantises in {here}, in steps of {0:.3g}.", float(scale.reshape(())))
-    return _at(first, "It holds quantised values in {here}.")
+    scale, stats = first.inputs[1].value_or_none() if first.inputs[1:] else None, first.inputs[0].statistics()
+    if scale is None or scale.size != 1 or not is_quantised(first.outputs[0]) or stats is None or stats.min is None:
+        return _at(first, "It holds quantised values in {here}.", advice="check its scale, zero point and axis")
+    maker = first.inputs[0].producer
+    source = f"{maker.node.name} and what reads it" if maker else first.inputs[0].name
+    reason = "It quantises in {here}, in steps of {0:.3g}, values from {1:.5g} to {2:.5g}."
+    advice = f"leave {source} in float32, or calibrate to the range that matters"
+    return _at(first, reason, float(scale.reshape(())), stats.min, stats.max, advice=advice)
 
 
 def _word(execution: Execution) -> str:
@@ -125,14 +135,35 @@ def _computes(execution: Execution) -> bool:
     return execution.node.meaning not in _PLUMBING and any(is_inexact(each.dtype) for each in execution.outputs)
 
 
+def _folded(unmatched: Sequence[Execution], ours: Segment, theirs: Segment) -> Culprit | None:
+    """A normalisation that one side lacks is not missing, if that side has other weights to make up for it."""
+    if not unmatched or any(each.node.meaning is not Meaning.NORMALIZE for each in unmatched):
+        return None
+    found = _changed_operand(ours, theirs)
+    if not (found and found.execution and found.execution.node.meaning in (Meaning.MATMUL, Meaning.CONVOLUTION)):
+        return None
+    reason = "One side has {0} folded into this node's weights, and the two do not come to the same."
+    return _at(found.execution, reason, unmatched[0].node.op, is_certain=False)
+
+
+def _skipped_op(inputs: Sequence[Pair], left: Sequence[Execution], there: Sequence[Execution]) -> Culprit | None:
+    """A node that does nothing, in the very place where the other side does something."""
+    for each in inputs if there and not left else ():
+        maker, twin = each.subject.producer, each.reference.producer
+        idle = maker and maker.node.meaning is Meaning.RESHAPE and maker.inputs[0].shape == each.subject.shape
+        if maker and idle and each.reference in there[0].inputs and not (twin and twin.node.op == maker.node.op):
+            return _at(maker, _OTHER_OP, maker.node.op, there[0].node.op)
+    return None
+
+
 def _changed_op(left: Sequence[Execution], there: Sequence[Execution], mine: Sequence[Execution]) -> Culprit | None:
     if left and there:
         ops = ", ".join(each.node.op for each in there[:3])
-        return _at(left[0], "{here} has {0} where {there} has {1}.", left[0].node.op, ops, suspects=left[1:])
+        return _at(left[0], _OTHER_OP, left[0].node.op, ops, suspects=left[1:])
     if left:
         return _at(left[0], "Only {here} has this node.", suspects=left[1:])
     if there and len(mine) == 1 and not _computes(mine[0]):
-        return _at(mine[0], "{here} has {0} where {there} has {1}.", mine[0].node.op, there[0].node.op)
+        return _at(mine[0], _OTHER_OP, mine[0].node.op, there[0].node.op)
     return _at(there[0], "Only {here} has this node.", on_reference=True, suspects=there[1:]) if there else None
 
 
@@ -197,10 +228,10 @@ def _changed_wiring(pair: Pair, inputs: Sequence[Pair], theirs: Segment) -> Culp
     if not (ours and other and ours.node.op == other.node.op and len(theirs.executions) == 1):
         return None
     partners = {each.subject: each.reference for each in inputs}
+    roots = Roots()
     for tensor, wanted in zip(ours.inputs, other.inputs, strict=False):
-        if wanted in theirs.edge and partners.get(tensor, wanted) is not wanted and pair.error > 0.1:
-            if not (partners[tensor].producer and partners[tensor].producer.node.meaning in _PLUMBING):  # type: ignore[union-attr]
-                return _at(ours, "It reads {0} in {here}, where {there} reads {1}.", tensor.name, wanted.name)
+        if tensor in partners and not is_given(wanted) and roots[partners[tensor]] is not roots[wanted]:
+            return _at(ours, "It reads {0} in {here}, where {there} reads {1}.", tensor.name, wanted.name)
     return None
 
 
@@ -232,8 +263,9 @@ def _narrowing(pair: Pair, mine: Sequence[Execution]) -> Culprit | None:
         return None
     node = next((each for each in reversed(narrow) if _computes(each)), narrow[0])
     verb = "overflows" if pair.is_broken else "computes in" if _computes(node) else "rounds to"
+    advice = f"keep it in {pair.reference.dtype}"
     reason = "It {0} {1} in {here}; {there} keeps {2}."
-    return _at(node, reason, verb, node.outputs[0].dtype, pair.reference.dtype, is_certain=False)
+    return _at(node, reason, verb, node.outputs[0].dtype, pair.reference.dtype, is_certain=False, advice=advice)
 
 
 def _unexplained(pair: Pair, mine: Sequence[Execution], others: Sequence[Execution]) -> Culprit:
@@ -245,6 +277,6 @@ def _unexplained(pair: Pair, mine: Sequence[Execution], others: Sequence[Executi
     node = next((each for each in suspects if each not in twinned), suspects[0])
     rest = [each for each in suspects if each is not node]
     if others and not twinned and not computing and len(mine) == 1:
-        return _at(node, "{here} has {0} where {there} has {1}.", node.node.op, others[-1].node.op, is_certain=False)
+        return _at(node, _OTHER_OP, node.node.op, others[-1].node.op, is_certain=False)
     reason = "From the same inputs, the two sides compute different values."
     return _at(node, reason, is_certain=False, suspects=rest)

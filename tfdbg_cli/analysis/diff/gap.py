@@ -13,7 +13,7 @@ TOTAL = 2.0  # the largest relative error there is: that of a tensor against its
 CHANNEL_SLACK = 4
 _SMALLEST_CHANNEL = 8
 _MASK_LEVEL = -9000  # masks are written as anything from -1e4 to -inf
-_SMALLEST_SQUARED = 1e-12  # in float32
+_SMALLEST_SQUARE = 1e-24  # that float32 sums well
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,21 @@ class Gap:
         self._given = subject, reference
         self.nonfinite = 0  # elements that are NaN or Inf on one side only
         self._first_nonfinite = 0
-        ours, theirs, difference = self._arrays()
-        self._squares = _squares(ours), _squares(theirs), _squares(difference)
-        self._dot = float(np.vdot(ours, theirs).real)
+        ours, theirs = self._flat()
+        with np.errstate(all="ignore"):
+            squares = _squares(ours), _squares(theirs)
+            self._is_wild = not (_SMALLEST_SQUARE < sum(squares) < _MASK_LEVEL**2) and not _is_ordinary(ours, theirs)
+            ours, theirs, difference = self._arrays()
+            squares = (_squares(ours), _squares(theirs)) if self._is_wild else squares
+            self._squares = *squares, _squares(difference)
+
+    def _flat(self) -> tuple[Value, Value]:
+        return _numbers(self._given[0]).reshape(-1), _numbers(self._given[1]).reshape(-1)
 
     def _arrays(self) -> tuple[Value, Value, Value]:
         """Made again for each later question, since keeping them for every pair would double the memory."""
-        ours, theirs = (_numbers(each).reshape(-1) for each in self._given)
+        ours, theirs = self._tamed(*self._flat()) if self._is_wild else self._flat()
         with np.errstate(all="ignore"):
-            largest = max(float(np.abs([each.min(initial=0), each.max(initial=0)]).max()) for each in (ours, theirs))
-            if not (largest < -_MASK_LEVEL and largest > _SMALLEST_SQUARED and _finite_sum(ours, theirs)):
-                ours, theirs = self._tamed(ours, theirs)
             difference = ours - theirs
             if self._atol:
                 difference = np.maximum(np.abs(difference) - self._atol, 0)
@@ -83,8 +87,9 @@ class Gap:
 
     @property
     def cosine(self) -> float | None:
-        ours, theirs, _ = self._squares
-        return max(min(self._dot / math.sqrt(ours) / math.sqrt(theirs), 1), -1) if ours and theirs else None
+        ours, theirs, difference = self._squares
+        dot = (ours + theirs - difference) / 2
+        return max(min(dot / math.sqrt(ours) / math.sqrt(theirs), 1), -1) if ours and theirs else None
 
     @property
     def snr(self) -> float:
@@ -108,17 +113,18 @@ class Gap:
         axes = [axis for axis, count in enumerate(self.shape) if count > 1 and size >= count * _SMALLEST_CHANNEL]
         if not (axes and self._squares[2]) or self.nonfinite:
             return None
-        arrays = [np.abs(each) if each.dtype.kind == "c" else each for each in self._arrays()]
+        arrays = [np.abs(each) if each.dtype.kind == "c" else each for each in self._arrays()[1:]]
         found = []
         for axis in axes:
             count = self.shape[axis]
-            grouped = (each.reshape(math.prod(self.shape[:axis]), count, -1) for each in arrays)
-            ours, theirs, difference = (np.sqrt(np.einsum("ijk,ijk->j", each, each)) for each in grouped)
-            excess = difference - self._noise * math.sqrt(max(self._squares[:2]) / count)
+            floor = self._noise * math.sqrt(max(self._squares[:2]) / count)
+            if self._squares[2] <= floor**2:
+                continue
+            theirs, difference = (_norms_along(each, self.shape, axis) for each in arrays)
             with np.errstate(all="ignore"):
-                errors = np.nan_to_num(np.where(excess > 0, excess / np.maximum(ours, theirs), 0), posinf=TOTAL)
-            found.append(Channel(axis, int(errors.argmax()), float(errors.max())))
-        return max(found, key=lambda channel: channel.error)
+                errors = np.where(difference > floor, (difference - floor) / np.maximum(theirs, difference), 0)
+            found.append(Channel(axis, int(errors.argmax()), min(1.0, float(errors.max()))))
+        return max(found, key=lambda channel: channel.error, default=None)
 
     @property
     def is_local(self) -> bool:
@@ -128,6 +134,8 @@ class Gap:
     @property
     def error(self) -> float:
         """The one figure that verdicts and rankings use."""
+        if self.relative * CHANNEL_SLACK >= 1:
+            return self.relative
         return max(self.relative, self.channel.error / CHANNEL_SLACK if self.channel else 0)
 
 
@@ -142,11 +150,22 @@ def _numbers(value: Value) -> Value:
 
 
 def _squares(flat: Value) -> float:
-    return float(np.vdot(flat, flat).real)
+    # Not through BLAS, whose threads cost more than they save here.
+    real = np.abs(flat) if flat.dtype.kind == "c" else flat
+    return float(np.einsum("i,i", real, real))
 
 
-def _finite_sum(ours: Value, theirs: Value) -> bool:
-    return math.isfinite(_squares(ours) + _squares(theirs))
+def _norms_along(flat: Value, shape: tuple[int, ...], axis: int) -> Value:
+    grouped = flat.reshape(math.prod(shape[:axis]), shape[axis], -1)
+    if grouped.shape[2] == 1:
+        return np.asarray(np.sqrt(np.einsum("ij,ij->j", grouped[..., 0], grouped[..., 0])))
+    return np.asarray(np.sqrt(np.einsum("ijk,ijk->j", grouped, grouped)))
+
+
+def _is_ordinary(ours: Value, theirs: Value) -> bool:
+    """Whether all are finite, none is as large as a mask, and their squares do not vanish."""
+    largest = np.abs([(each.min(initial=0), each.max(initial=0)) for each in (ours, theirs)]).max()
+    return bool(largest == 0 or math.sqrt(_SMALLEST_SQUARE) < largest < -_MASK_LEVEL)
 
 
 def _is_one_sided(flat: Value) -> bool:

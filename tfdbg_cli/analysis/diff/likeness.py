@@ -136,7 +136,7 @@ def best_layout(subject: Tensor, reference: Tensor) -> tuple[float, Layout]:
 
 def _sample(value: Value) -> Value:
     places = sample_places(value.size)
-    return _cleaned(value[np.unravel_index(places, value.shape)] if value.ndim and value.size else value.reshape(-1))
+    return _cleaned(value.reshape(-1)[places] if value.flags.c_contiguous else value.flat[places])
 
 
 def _cleaned(sample: Value) -> Value:

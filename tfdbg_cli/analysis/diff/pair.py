@@ -66,6 +66,8 @@ class Pair:
             return self.between(*values, atol)
         ours, theirs = _sample(self.subject), _sample(self.reference)
         if ours is None or theirs is None or ours.shape != theirs.shape or self.layout.axes:
+            ours, theirs = _summary(self.subject), _summary(self.reference)
+        if ours is None or theirs is None:
             return None
         gap = self.between(self.layout.decoded(ours), theirs, atol)
         gap.sampled = True
@@ -82,10 +84,17 @@ class Pair:
 
 
 def _sample(tensor: Tensor) -> Value | None:
-    if tensor.stats and tensor.stats.sample is not None:
+    if tensor.stats and tensor.stats.sample is not None and tensor.stats.sample.size:
         return tensor.stats.sample
     value = tensor.value_or_none() if is_numeric(tensor) else None
     return None if value is None else value.reshape(-1)[sample_places(value.size)]
+
+
+def _summary(tensor: Tensor) -> Value | None:
+    stats = tensor.statistics()
+    if stats is None or (stats.finite and stats.mean is None):
+        return None
+    return np.array([stats.min, stats.max, stats.mean, stats.std, np.nan if stats.nan else 0], float)
 
 
 def _as_numbers(ours: Value, theirs: Value) -> tuple[Value, Value]:

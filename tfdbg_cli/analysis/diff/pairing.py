@@ -122,7 +122,7 @@ class Pairing:
         if source := self.pairs.get(_passed_on_from(tensor) or tensor):
             layout = Layout(source.layout.axes) if is_inexact(tensor.dtype) else source.layout
             pair = Pair(tensor, source.reference, Basis.STRUCTURE, layout)
-            return pair if copied_from(tensor) else self._unless_outdone(pair)
+            return pair if copied_from(tensor) else self._through_activation(pair)
         if copied_from(tensor) and not is_given(self.roots[tensor]):
             return None
         if found := self._by_values(tensor) or self._by_line(tensor):
@@ -130,9 +130,9 @@ class Pairing:
         if _is_code(tensor):
             coded = self._likeness.dequantised(tensor, self.taken)
             return Pair(tensor, coded[0], Basis.VALUES, coded[1]) if coded else None
-        if not (replaced and _meaning(replaced) is _meaning(tensor) is not Meaning.TRANSPOSE):
-            if turned := self._likeness.transposed(tensor, self.taken):
-                return Pair(tensor, turned[0], Basis.VALUES, turned[1])
+        is_like = replaced and _meaning(replaced) is _meaning(tensor) is not Meaning.TRANSPOSE
+        if not is_like and (turned := self._likeness.transposed(tensor, self.taken)):
+            return Pair(tensor, turned[0], Basis.VALUES, turned[1])
         return self._pair(tensor, replaced, Basis.STRUCTURE) if replaced else None
 
     def _pair(self, tensor: Tensor, other: Tensor, basis: Basis) -> Pair:
@@ -210,6 +210,15 @@ class Pairing:
             if distance(pair.subject, better.reference) * _FAR_BETTER < distance(pair.subject, pair.reference)
             else pair
         )
+
+    def _through_activation(self, pair: Pair) -> Pair:
+        """A quantiser drops a Relu or a Clip whose work its own range does."""
+        tensor, distance = pair.subject, self._likeness.distance
+        for reader in self._readers.get(self.roots[pair.reference], ()):
+            other = reader.outputs[0] if reader.outputs and reader.node.meaning is Meaning.ELEMENTWISE else None
+            if other and other not in self.taken and distance(tensor, other) < 0.9 * distance(tensor, pair.reference):
+                return pair if pair.layout.axes else Pair(tensor, other, Basis.STRUCTURE)
+        return pair
 
     def _by_line(self, tensor: Tensor) -> Pair | None:
         if not self._alike or (line := _line(tensor.producer)) is None:

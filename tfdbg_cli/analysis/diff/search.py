@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from tfdbg_cli.analysis.diff.blame import error_after_swap, follow_error, rank
 from tfdbg_cli.analysis.diff.comparison import Comparison, Side
+from tfdbg_cli.analysis.diff.culprit import Culprit
 from tfdbg_cli.analysis.diff.flow import segment_of
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.analysis.diff.pair import Basis, Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing
+from tfdbg_cli.analysis.diff.steps import Step, Steps
 from tfdbg_cli.analysis.diff.tolerance import FLOAT32, Tolerance, rounding_of
 from tfdbg_cli.analysis.origin.finding import Verdict
 from tfdbg_cli.core.errors import Unsupported
@@ -17,6 +21,7 @@ from tfdbg_cli.trace.run import Run
 
 BUDGET = 4 << 30  # bytes of values, for each side
 _MOST_NAMED = 3
+_STALLED_SHARE = 0.5
 
 
 def compare(first: Side, second: Side, tolerance: Tolerance | None = None) -> Comparison:
@@ -80,13 +85,38 @@ def _judge(comparison: Comparison) -> None:
             return
     comparison.verdict = Verdict.DIVERGE
     comparison.ranked = rank(pairing, steps, list(errors))
-    if comparison.origin:
+    origin = comparison.origin
+    is_drift = origin and (origin.culprit.operand or not origin.is_beyond_rounding)
+    if is_drift and (stalled := _stalled_update(comparison)):
+        comparison.ranked = [stalled, *(step for step in comparison.ranked if step.pair is not stalled.pair)]
+    elif comparison.origin:
         comparison.after_swap = error_after_swap(pairing, comparison.origin, list(errors))
+
+
+def _stalled_update(comparison: Comparison) -> Step | None:
+    """Updates too small for a weight's dtype are rounding in each run, and add up over many to other weights."""
+    for pair in comparison.results:
+        kept = [_unchanged(each) for each in (pair.subject, pair.reference)]
+        if kept[0] is not None and kept[1] is not None and kept[0] - kept[1] > _STALLED_SHARE:
+            step = Steps(comparison.pairing).step_to(pair)
+            reason = "In {here}, {0:.0%} of its updates are too small to change a {1}. Keep the weights in float32."
+            step.culprit = Culprit(pair.subject.producer, pair.subject, reason, (kept[0], pair.subject.dtype))
+            step.share = 1
+            return step
+    return None
+
+
+def _unchanged(tensor: Tensor) -> float | None:
+    """The share of its elements that an in-place op left as they were."""
+    inputs = tensor.producer.inputs if tensor.producer and tensor.version else ()
+    before = next((each.value_or_none() for each in inputs if each.name == tensor.name), None)
+    after = None if before is None else tensor.value_or_none()
+    return None if before is None or after is None or not after.size else float(np.mean(before == after))
 
 
 def _nothing_to_compare(comparison: Comparison) -> str:
     if comparison.results:
-        return "Neither the results' values nor samples of them were kept. Record again without --no-values."
+        return "Neither the results' values nor their statistics were kept. Watch or record the runs in full."
     lists = [f"{side.label} gives {_listed(side.run.results) or 'nothing'}" for side in comparison.sides]
     return f"No result of one side could be paired with one of the other: {', and '.join(lists)}."
 
@@ -114,7 +144,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
             yield f"{pair.subject.name} has the shapes {shapes}, and was compared element by element."
     measured = [pair.gap for pair in (*comparison.results, *comparison.steps)]
     if sampled := sum(1 for gap in measured if gap and gap.sampled):
-        yield f"The values of {counted(sampled, 'tensor')} were not kept, so only a sample of each was compared."
+        yield f"The values of {counted(sampled, 'tensor')} were not kept, so samples or statistics stood in."
     if unknown := [pair.subject for pair in comparison.results if pair.gap is None]:
         yield f"Not compared, since nothing was kept of it: {_listed(unknown)}."
 

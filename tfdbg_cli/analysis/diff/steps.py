@@ -102,7 +102,7 @@ class Steps:
             return roots[tensor] in by_root or (tensor in self._pairing.taken and roots[tensor] not in passed)
 
         step = Step(pair, inputs, ours, segment_of(pair.reference, is_known))
-        if any(each.is_broken for each in inputs) and pair.is_broken:
+        if (pair.is_broken and any(each.is_broken for each in inputs)) or _only_rearranges(step):
             step.inherited = pair.error
         elif not (pair.fits and self._measure(step, by_root)):
             _estimate(step)
@@ -112,7 +112,8 @@ class Steps:
         """Give one side's nodes the other side's inputs."""
         pair = step.pair
         values = pair.values() if is_numeric(pair.subject) and is_numeric(pair.reference) else None
-        if values is None or not step.inputs or not all(each.fits for each in step.inputs):
+        is_real_result = any(not alias.exact for alias in pair.subject.aliases)
+        if values is None or is_real_result or not step.inputs or not all(each.fits for each in step.inputs):
             return False
         ours, theirs = values
         # Rounding the reference's inputs to a narrower dtype would itself add error.
@@ -126,7 +127,7 @@ class Steps:
             return False
         step.added_gap = pair.between(*step.added_values)
         step.added = step.added_gap.error
-        step.inherited = pair.between(*inherited).error if step.added else pair.error
+        step.inherited = pair.between(*inherited).error if step.added > pair.error / 100 else pair.error
         return True
 
     def _subject_on_reference_inputs(self, step: Step) -> Value | None:
@@ -149,6 +150,13 @@ class Steps:
 
         expected = step.theirs.evaluate(value_of)
         return None if expected is None else step.pair.layout.arranged(expected, step.pair.subject.shape)
+
+
+def _only_rearranges(step: Step) -> bool:
+    """A transformer does much of this, and an unchanged error shows that both sides did it alike."""
+    gap, before = step.pair.gap, step.inputs[0].gap if step.inputs else None
+    moves = all(each.node.meaning in (Meaning.RESHAPE, Meaning.TRANSPOSE) for each in step.ours.executions)
+    return bool(moves and gap and before and gap.relative and math.isclose(gap.relative, before.relative, rel_tol=1e-5))
 
 
 def _is_narrower(pair: Pair) -> bool:
@@ -177,7 +185,9 @@ def _gain(step: Step) -> float:
         return _GAIN_OF_A_CHANGED_OP if step.rounding is EIGHT_BITS else _GAIN_OF_A_LIKE_OP
     if step.pair.error < _GAIN_OF_A_CHANGED_OP * max(each.error for each in step.inputs):
         return _GAIN_OF_THE_SAME_OP  # spares the comparison of weights
-    return _GAIN_OF_A_CHANGED_OP if step.culprit.is_certain else _GAIN_OF_THE_SAME_OP
+    if step.culprit.is_certain:
+        return _GAIN_OF_A_CHANGED_OP
+    return math.inf if any(map(_is_narrower, step.inputs)) else _GAIN_OF_THE_SAME_OP
 
 
 def added_error(step: Step) -> Value | None:
