@@ -1,6 +1,5 @@
 """Measures tfdbg beside its peer. Each other module here has `measure()`, which yields Figures."""
 
-import os
 import random
 import statistics
 import subprocess
@@ -48,19 +47,15 @@ def ratios(
 @dataclass(frozen=True)
 class ProcessCost:
     seconds: float
-    peak_mib: float
     status: int
 
 
 def process_cost(command: Sequence[str], repeats: int = 3) -> ProcessCost:
-    """Wall time and peak memory of a whole process, the fastest of a few."""
+    """Wall time of a whole process, the fastest of a few."""
     costs = []
     for _ in range(repeats):
         start = time.perf_counter()
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        costs.append(ProcessCost(time.perf_counter() - start, usage.ru_maxrss / 1024, process.returncode))
+        quiet = subprocess.DEVNULL
+        status = subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, check=False).returncode
+        costs.append(ProcessCost(time.perf_counter() - start, status))
     return min(costs, key=lambda cost: cost.seconds)

@@ -11,6 +11,8 @@ from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 
+_WATCHED_BUDGET = 128 << 20  # enough that explaining a fault seldom runs the model again
+
 
 class FaultFound(SystemExit):
     """Ends the program, with its clean-up, at the first fault."""
@@ -20,7 +22,7 @@ class Checker:
     def __init__(self, strict: bool = False, ignore: Sequence[str] = (), level: Level = Level.CHECK) -> None:
         self.runs = 0
         self.last_run: Run | None = None
-        self._plan = Plan(level, strict=strict)
+        self._plan = Plan(level, strict=strict, budget=_WATCHED_BUDGET if level > Level.CHECK else None)
         self._ignore = ignore
         self._numbers = itertools.count(1)
         self._process = os.getpid()

@@ -13,6 +13,7 @@ from tfdbg_cli.trace.run import Graph, Run
 from tfdbg_cli.trace.store import ValueStore
 from tfdbg_cli.trace.values import Value
 
+_SMALL = 1 << 16  # elements
 _QUIET = Plan(Level.VALUES)
 
 
@@ -86,6 +87,18 @@ class _RecomputableTracer(Tracer):
     def pin(self, tensor: Tensor) -> None:
         """Keep a value outside the budget."""
         self._live.pop(tensor, None)
+
+    def release(self, tensor: Tensor) -> None:
+        # Statistics say all there is about a tensor of nothing but NaN, and it would push the evidence out.
+        if (
+            tensor in self._live
+            and tensor.stats
+            and tensor.stats.nan == tensor.stats.size > _SMALL
+            and not tensor.marks
+        ):
+            del self._live[tensor]
+            tensor.held = None
+        super().release(tensor)
 
     def _made(self, tensor: Tensor) -> None:
         tensor.load = self.recompute

@@ -52,6 +52,9 @@ def measure(value: Value) -> Statistics:
             low, high = chunk.item(chunk.argmin()), chunk.item(chunk.argmax())  # faster than min and max
             # The extremes reveal NaN and Inf, so only such a chunk pays for counting them.
             if not (math.isfinite(low) and math.isfinite(high)):
+                if math.isnan(low) and np.isnan(chunk).all():  # as most are, once a NaN has spread
+                    nan, first_nonfinite = nan + chunk.size, start if first_nonfinite is None else first_nonfinite
+                    continue
                 finite = np.isfinite(chunk)
                 if first_nonfinite is None:
                     first_nonfinite = start + int(finite.argmin())

@@ -50,6 +50,8 @@ def _through_op(
     sources = {slot: execution.inputs[slot] for slot in slots}
     masks = {slot: mask_of(source, kind) for slot, source in sources.items()} if wanted is not None else {}
     known = {slot: mask for slot, mask in masks.items() if mask is not None}
+    if execution.node.meaning is Meaning.TRANSPOSE and slots == [0] and wanted is not None and wanted.all():
+        return [Contribution(sources[0])]  # spares fetching a value that may have to be recomputed
     if wanted is not None and execution.node.meaning in (Meaning.MOVE, Meaning.TRANSPOSE):
         followed = _follow_markers(execution, known, output.slot, wanted) if len(known) == len(slots) else None
         if followed is not None:

@@ -68,11 +68,13 @@ def _error_finding(run: Run, failed: Execution | None, ignore: Sequence[str]) ->
 
 
 def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequence[str]) -> Finding:
-    # A node that goes wrong again in later iterations or runs is one origin.
+    # A node that goes wrong again in later iterations or runs, or in its derivative, is one origin.
     earliest: dict[tuple[str, int | None], Lead] = {}
     for lead in sorted(walk.origins, key=moment_of):
         maker = lead.tensor.producer
-        earliest.setdefault((maker.node.name, maker.rank) if maker else (lead.tensor.name, None), lead)
+        earliest.setdefault(
+            ((maker.node.forward or maker.node).name, maker.rank) if maker else (lead.tensor.name, None), lead
+        )
     found = [_origin(run, lead) for lead in earliest.values()]
     origins = [origin for origin in found if not _is_known(origin, ignore)]
     ignored = [origin for origin in found if _is_known(origin, ignore)]
