@@ -246,3 +246,11 @@ def test_large_output_whose_shape_depends_on_values_is_right_each_time():
         wrapped.run(None, {"x": floats(np.arange(100_000) < count)})
         assert runs[-1].disagreement is None
         assert_array_equal(runs[-1].replay({}).results[0].value(), [np.arange(count)])
+
+
+def test_edit_flows_through_a_dropout_that_is_off():
+    off = node("Constant", "off", [], value=numpy_helper.from_array(np.array(False)))
+    nodes = [off, node("Neg", "first", ["x"]), node("Dropout", "drop", ["first_out", "ratio", "off_out"])]
+    model = build([*nodes, node("Abs", "last", ["drop_out"])], {"x": floats([1])}, {"ratio": floats(0.5)})
+    commands = ["break drop", "continue", "reverse_step", "inject first_out 7", "delete", "continue"]
+    assert_array_equal(debug(model.session, commands, model.run)[0][0], [7])

@@ -41,6 +41,10 @@ def test_made_up_inputs_run_and_raise_no_alarm(name):
     assert "seeded" in collector.runs[0].notices[0]
 
 
+def test_one_shape_sets_the_batch_of_a_recurrent_state():
+    assert open_model(real_models.silero(), [], ["input=3x576"]).feed["state"].shape == (2, 3, 128)
+
+
 def test_silero_is_followed_into_its_branches():
     run = trace(session_of(real_models.silero()), real_models.silero_feed())
     assert "Conv" in {each.node.op for each in run.executions if "then_branch" in each.node.name}

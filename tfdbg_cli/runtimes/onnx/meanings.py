@@ -73,9 +73,9 @@ _MICROSOFT = meanings_by_op(
 _BY_DOMAIN = {"": _STANDARD, "com.microsoft": _MICROSOFT}
 
 
-def meaning_of(domain: str, op: str, attributes: Attributes, input_count: int) -> Meaning:
+def meaning_of(domain: str, op: str, attributes: Attributes, may_train: bool) -> Meaning:
     if (domain, op) == ("", "Dropout"):
-        return Meaning.RANDOM if input_count > 2 else Meaning.ELEMENTWISE  # the third input can turn it on
+        return Meaning.RANDOM if may_train else Meaning.ELEMENTWISE
     if op.startswith("Scatter") and attributes.get("reduction", "none") != "none":
         return Meaning.OTHER
     if attributes.get("transBatchA") or attributes.get("transBatchB"):

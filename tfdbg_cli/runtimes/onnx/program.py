@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.runtimes.onnx.meanings import AxesRule, axes_rule, meaning_of
@@ -54,6 +54,7 @@ class Program:
         self.model = model
         self.steps: dict[str, Step] = {}  # by node name, a body before the step that holds it
         self.weights: dict[str, Value] = {}
+        self._literals: dict[str, TensorProto] = {}
         self._node_names, self._tensor_names = _Names(), _Names()
         try:
             self.main = self._graph(model.proto.graph, "", ChainMap(), model.opsets)
@@ -118,7 +119,7 @@ class Program:
             if given and not scope[given]:
                 proto.input[position] = ""
         inputs = [scope[each] for each in proto.input if each]
-        meaning = meaning_of(domain, op, attributes, len(inputs))
+        meaning = meaning_of(domain, op, attributes, op == "Dropout" and self._may_train(proto, scope))
         bodies = {}
         if function := self.model.functions.get(function_key(proto)):
             meaning, bodies = Meaning.CONTROL, {CALL: self._call(proto, function, f"{name}/{op}", scope)}
@@ -128,11 +129,22 @@ class Program:
         if not bodies:
             inputs += captured.values()
         outputs = [scope[each] for each in proto.output if each]
+        if op == "Constant" and "value" in attributes:
+            self._literals |= dict.fromkeys(outputs, proto.attribute[0].t)
         node = Node(name, op, meaning, inputs, outputs, attributes, stack=stack_of(proto))
         node.transposed = bool(attributes.get("transA")), bool(attributes.get("transB"))
         rule = axes_rule(op, meaning, attributes, opsets.get("", 0))
         self.steps[name] = Step(node, proto, opsets, bodies, captured, rule)
         return self.steps[name]
+
+    def _may_train(self, dropout: NodeProto, scope: Scope) -> bool:
+        """A Dropout's third input turns it on, and exporters often store a False there."""
+        if len(dropout.input) < 3 or not dropout.input[2]:
+            return False
+        switch = scope[dropout.input[2]]
+        if switch in self._literals:
+            return bool(self.model.read(self._literals[switch]).any())
+        return switch not in self.weights or bool(self.weights[switch].any())
 
     def _declare(self, names: Iterable[str], prefix: str, scope: Scope) -> None:
         names = list(names)

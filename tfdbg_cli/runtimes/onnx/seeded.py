@@ -8,7 +8,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from tfdbg_cli.runtimes.onnx.signature import Input, inputs_of
 from tfdbg_cli.trace.values import Value, as_value, is_inexact
 
 MOST_ELEMENTS = 1 << 28
+_MOST_TRIAL_ELEMENTS = 1 << 25
 _MOST_NAMES_SHOWN = 4
 _DEFAULT_TOKEN_COUNT = 32
 
@@ -61,20 +62,25 @@ def complete_feed(
     def made(plan: Mapping[str, tuple[int, ...]]) -> dict[str, Value]:
         return {**given, **{each.name: _value(each, plan, limit) for each in missing}}
 
-    plans: list[dict[str, tuple[int, ...]]] = []
-    for sizes in _GUESSES:
-        if (plan := _plan(inputs, missing, known, sizes)) not in plans:
-            plans.append(plan)
+    batch = next((shape[0] for shape in known.values() if len(shape) > 1), None)
+    plans = [_plan(inputs, missing, known, replace(sizes, batch=batch or sizes.batch)) for sizes in _GUESSES]
     feed = made(plans[0])
-    if len(plans) > 1:
-        trial = host()
-        feed = next((each for each in map(made, plans) if _runs(trial, each)), feed)
+    others = [plan for place, plan in enumerate(plans) if place and plan not in plans[:place] and _is_small(plan)]
+    if others and not _runs(trial := host(), feed):
+        accepted = next((each for each in map(made, others) if _runs(trial, each)), None)
+        feed = accepted or feed
+        if not accepted:
+            notices.append("The model raised at every size of input that was tried, so the inputs may be to blame.")
     shown = [f"{each.name} {list(feed[each.name].shape)}".replace(", ", ",") for each in missing]
     more = f" and {len(shown) - _MOST_NAMES_SHOWN} more" if len(shown) > _MOST_NAMES_SHOWN else ""
     notices.append(
         f"Made up seeded inputs: {', '.join(shown[:_MOST_NAMES_SHOWN])}{more}. Use --feed or --shape for others."
     )
     return {name: feed[name] for name in inputs if name in feed}
+
+
+def _is_small(plan: Mapping[str, tuple[int, ...]]) -> bool:
+    return sum(map(math.prod, plan.values())) <= _MOST_TRIAL_ELEMENTS
 
 
 def _runs(host: Host, feed: Mapping[str, Value]) -> bool:
@@ -141,11 +147,8 @@ def _is_cache(name: str) -> bool:
 def _free_size(wanted: Input, declared: Sequence[int | str], axis: int, sizes: _Sizes) -> int:
     label, name, rank = str(declared[axis]).lower(), wanted.name.lower(), len(declared)
     floats = wanted.dtype is not None and is_inexact(wanted.dtype.name)
-    if (
-        "batch" in label
-        or (axis == 0 and (rank > 1 or "length" in name))
-        or (re.search("state|^[hc]0?$", name) and axis == 1 < rank - 1 and not label)
-    ):
+    is_recurrent_state = rank == 3 and re.search("^state|^[hc]0?$", name)  # layers, batch, width
+    if "batch" in label or (axis == 0 and (rank > 1 or "length" in name)) or (is_recurrent_state and axis == 1):
         return sizes.batch
     if _is_cache(name):
         return sizes.past
@@ -153,7 +156,7 @@ def _free_size(wanted: Input, declared: Sequence[int | str], axis: int, sizes: _
         return 3 if rank > 3 else 1
     if floats and rank == 4:
         return sizes.side
-    if floats and rank <= 2 and re.search("audio|wav|speech|signal|sample|input_values|^input$", f"{name}"):
+    if floats and rank <= 2 and re.search("audio|wav|speech|signal|sample|input_values|^input$", name):
         return sizes.samples
     return sizes.length
 
