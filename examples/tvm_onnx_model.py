@@ -27,4 +27,4 @@ model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
 
 vm = relax.VirtualMachine(tvm.compile(from_onnx(model), "llvm"), tvm.cpu())
 x = np.array([[1, 2, 3], [-1, -2, -3]], np.float32)
-print("shares:", vm["main"](tvm.runtime.tensor(x)).numpy().round(2).tolist())
+print("shares:", vm["main"](tvm.runtime.tensor(x)).numpy().astype(float).round(2).tolist())

@@ -176,6 +176,22 @@ def test_dropped_values_are_recomputed():
     assert_allclose(runs[0].named("abs")[0].value(), np.abs(np.linspace(-1, 1, 512)), atol=1e-6)
 
 
+@pytest.mark.parametrize("stepping", [False, True])
+def test_value_is_recomputed_while_the_call_is_under_way(stepping):
+    class Reader(Collector):
+        def node_finished(self, run, execution):
+            self.first = run.tensors[0].value()
+
+    def make(builder, x):
+        return functools.reduce(lambda value, _: builder.emit(relax.op.negative(value)), range(6), x)
+
+    reader, x = Reader(Plan(Level.VALUES, stepping, budget=0)), np.arange(512, dtype=np.float32)
+    vm = create_decorator(None).decorate(compiled(make, x=((512,), "float32")), Attachment(reader))
+    for _ in range(2):
+        assert_array_equal(vm["main"](tvm.runtime.tensor(x)).numpy(), x)
+        assert_array_equal(reader.first, -x)
+
+
 def test_each_branch_is_seen_when_it_is_taken():
     def make(builder, flag, x):
         return relax.If(flag, relax.op.exp(x), relax.op.multiply(x, relax.const(floats([2, 3]))))
@@ -185,6 +201,28 @@ def test_each_branch_is_seen_when_it_is_taken():
         vm["main"](tvm.runtime.tensor(np.array(flag)), tvm.runtime.tensor(floats([1, 1])))
         assert [each.node.op for each in runs[-1].executions] == [op]
         assert_allclose(runs[-1].results[0].value(), answer, rtol=1e-6)
+
+
+def test_bfloat16_tensors_are_read():
+    vm, runs = watch(compiled(lambda builder, x: relax.op.astype(x, "bfloat16"), x=((2,), "float32")))
+    vm["main"](tvm.runtime.tensor(floats([1, 257])))
+    assert runs[0].tensors[0].value().astype(float).tolist() == [1, 256]
+
+
+def test_kernel_that_writes_its_input_in_place_does_so_once():
+    @tvm.register_global_func("tests.double_in_place", override=True)
+    def double(tensor):
+        tensor.copyfrom(tensor.numpy() * 2)
+
+    def make(builder, x):
+        builder.emit(relax.call_pure_packed("tests.double_in_place", x, ty_args=relax.TupleType([])))
+        return relax.op.negative(x)
+
+    vm, runs = watch(compiled(make, x=((2,), "float32")))
+    x = tvm.runtime.tensor(floats([1, 2]))
+    assert vm["main"](x).numpy().tolist() == [-2, -4] and x.numpy().tolist() == [2, 4]
+    assert [tensor.value().tolist() for tensor in runs[0].tensors] == [[2, 4], [-2, -4]]
+    assert "tests.double_in_place again" in runs[0].notices[0]
 
 
 def test_wrong_shape_raises_as_it_does_unwrapped():

@@ -1,5 +1,6 @@
 """One call of a jitted function."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -22,7 +23,7 @@ from tfdbg_cli.runtimes.jax.profiler import Profiler
 from tfdbg_cli.runtimes.jax.program import Context, Program
 from tfdbg_cli.runtimes.tracer import Tracer
 from tfdbg_cli.trace.control import Level
-from tfdbg_cli.trace.model import Node, Tensor
+from tfdbg_cli.trace.model import Node, Role, Tensor
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 from tfdbg_cli.trace.values import Value
@@ -32,6 +33,8 @@ SHARDED = "its arrays are sharded over several devices."
 
 # A batch makes its values all at once, so dropping them early would not lower the peak.
 _MOST_BYTES_KEPT = 1 << 30
+# JAX passes weights as arguments, so only their names tell a profile which feeds to count as parameters.
+_WEIGHTS = re.compile(r"(params|parameters|weights|variables|model|\w+/params)(/|$)")
 
 
 class _Signature:
@@ -140,6 +143,9 @@ class JitCall(GraphCall[Sequence[Any]]):
         if self.traced is None:
             self.traced, self._batched = run, plan.level > Level.CHECK or plan.strict
             self._inherit(inputs, captured)
+            for tensor in inputs if plan.profile else ():
+                if _WEIGHTS.match(tensor.name):
+                    tensor.role = Role.WEIGHT
         if run is self.traced and plan.stepping:
             self._batched = False
         if run is self.traced and self._batched and plan.budget is None and compiled.fits:

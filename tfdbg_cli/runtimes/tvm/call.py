@@ -16,7 +16,6 @@ from tfdbg_cli.runtimes.tvm.kernels import RESHAPE
 from tfdbg_cli.runtimes.tvm.launches import Launch, Listener, Relaunch, is_tensor, is_tuple, leaves, read, write
 from tfdbg_cli.runtimes.tvm.layout import Layout, Walk, Wire
 from tfdbg_cli.runtimes.tvm.machine import Machine
-from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.model import Mark, Node, Role, Tensor
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.run import Capability, Runtime
@@ -42,9 +41,10 @@ class VmCall(GraphCall[Any]):
         self._key = name, *((value.shape, value.dtype) for value in self._feeds.values())
         self._outcome: tuple[Any, Exception | None] | None = None
         self._latest: Any = None  # a result of any pass, for its structure
+        self._traced = False
         self.label = name
         known = machine.layouts.get(self._key)
-        self.fetches = list(known.output_names) if known else None
+        self.fetches = list(known.output_names) if known else [f"the result of {name}"]
 
     def feeds(self) -> Mapping[str, Value]:
         return self._feeds
@@ -75,15 +75,17 @@ class VmCall(GraphCall[Any]):
 
     def trace(self, tracer: Tracer) -> Mapping[str, Tensor]:
         layout, plan, run = self._layout, tracer.plan, tracer.run
-        is_own = self._outcome is None and not (plan.stepping or run.edits or run.finished) and plan.level > Level.CHECK
-        if plan.budget is None and not run.finished:
+        is_first, self._traced = not self._traced, True
+        is_own = is_first and self._outcome is None and not (plan.stepping or run.edits)
+        if is_first and plan.budget is None:
             # A kernel's output that the store drops could be had again only by running the function up to it.
             run.store.budget, tracer.defer_statistics = _VALUE_BUDGET, layout.bytes <= _VALUE_BUDGET
-        for text in layout.notices:
-            run.notice(text)
+        run.fetches = list(layout.output_names) or run.fetches
         args = self._args if is_own else self._arguments([tracer.stored(name).value() for name in self._feeds])
         reporter = _Reporter(layout, tracer, list(filter(is_tensor, leaves(args))))
         result, error, failed = self._listen(reporter.report, None if is_own else args)
+        for text in layout.notices:
+            run.notice(text)
         if error:
             reporter.report_failure(failed, error)
         tensors = [reporter.tensor_of(tensor) for tensor in leaves(result) if is_tensor(tensor)]

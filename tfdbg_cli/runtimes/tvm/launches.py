@@ -45,9 +45,17 @@ def place_of(tensor: Any) -> Place:
     return tensor.data_ptr(), tuple(tensor.shape)
 
 
+def view(tensor: Any) -> Value:
+    """A copy where numpy cannot see the tensor in place: on another device, or in a dtype such as bfloat16."""
+    try:
+        return np.from_dlpack(tensor)
+    except (RuntimeError, BufferError):
+        return np.asarray(tensor.numpy())
+
+
 def read(tensor: Any) -> Value:
     """A copy, since the VM uses its buffers again."""
-    return np.asarray(tensor.numpy())
+    return view(tensor).copy()
 
 
 def write(value: Value, like: Any) -> Any:
@@ -88,7 +96,7 @@ class Relaunch:
     def __init__(self, launch: Launch) -> None:
         self.symbol, self._function = launch.symbol, launch.function
         self.reads, self.writes = launch.reads, launch.writes
-        self.args = [_Blank(tuple(a.shape), a.dtype, a.device) if is_tensor(a) else a for a in launch.args]
+        self.args = [_Blank(a.shape, a.dtype, a.device) if is_tensor(a) else a for a in launch.args]
 
     def __call__(self, inputs: Sequence[Value]) -> Sequence[Value]:
         given = dict(zip(self.reads, inputs, strict=True))

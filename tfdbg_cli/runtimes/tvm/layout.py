@@ -6,17 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tvm
 
 from tfdbg_cli.runtimes.tvm import kernels
-from tfdbg_cli.runtimes.tvm.launches import Launch, Place, place_of, read
+from tfdbg_cli.runtimes.tvm.launches import Launch, Place, place_of, view
 from tfdbg_cli.runtimes.tvm.onnx_names import Binding, ImportedGraph, Matcher, fingerprint
 from tfdbg_cli.runtimes.unique_names import UniqueNames
 from tfdbg_cli.trace.model import Node
 from tfdbg_cli.trace.values import Value
-
-_NUMPY_DTYPES = {"float16", "float32", "float64", "int8", "uint8", "int32", "int64"}
 
 
 @dataclass(eq=False)
@@ -121,7 +118,7 @@ class Walk:
         address, shape = place = place_of(tensor)
         if wire := self._at.get(address, {}).get(shape) or self._layout.weights.get(place):
             return wire
-        self._layout.weights[place] = Wire(weight=_view(tensor))
+        self._layout.weights[place] = Wire(weight=view(tensor))
         return self._layout.weights[place]
 
     def kernel_of(self, launch: Launch) -> Kernel:
@@ -149,7 +146,3 @@ class Walk:
                 replaced += self._at.pop(address, {}).values()
             self._at.setdefault(address, {})[shape] = wire
         return replaced
-
-
-def _view(tensor: Any) -> Value:
-    return np.from_dlpack(tensor) if tensor.device.type == "cpu" and tensor.dtype in _NUMPY_DTYPES else read(tensor)
