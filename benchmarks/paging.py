@@ -37,10 +37,10 @@ def _large_run() -> Run:
     return run
 
 
-def _milliseconds(shell: Shell, line: str) -> float:
+def _milliseconds(shell: Shell, line: str, repeats: int = 5) -> float:
     """To run a command and make the lines of its last page."""
     times = []
-    for _ in range(5):
+    for _ in range(repeats):
         start = time.process_time()
         output = shell.execute(line, _SCREEN)
         page = list(output.lines[-_SCREEN.height :])
@@ -56,8 +56,8 @@ def measure() -> Iterator[Figure]:
     middle = "/layer.1000/op_0"
     for line in ("pt large", "pt large -a", "pt large[::-1, 1::2] -a", "x large -a"):
         yield Figure(f"100 million elements: {line}", _milliseconds(shell, line), "ms", at_most=_LIMIT_MS)
-    for line in ("lt", "lt -r", f"pt {middle}_output_0", f"li -r {middle}"):
+    for line in ("lt", "lt -r", f"pt {middle}_output_0", f"li -r {middle}", f"ni {middle}", f"lo -r {middle}"):
         yield Figure(f"100,000 nodes: {line}", _milliseconds(shell, line), "ms", at_most=_LIMIT_MS)
-    # These search the whole run for a tensor's readers once; paging what they found costs no more than above.
-    for line in (f"ni {middle}", f"lo -r {middle}"):
-        yield Figure(f"100,000 nodes: {line}", _milliseconds(shell, line), "ms")
+    # The first ni or lo of a run indexes who reads what, and the figures above are medians.
+    run.indexes.clear()
+    yield Figure("100,000 nodes: the first ni of a run", _milliseconds(shell, f"ni {middle}", repeats=1), "ms")

@@ -1,7 +1,7 @@
 """Which nodes feed which: as they ran, or as the graph says where they have not run."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tfdbg_cli.trace.model import Execution, Node, Tensor
@@ -30,6 +30,32 @@ class Branch:
 
 
 MOST_GUIDES = 10  # deeper lines are numbered, and indented no further
+
+
+@dataclass
+class _Index:
+    """Who read what. The run keeps it, so that only the first command on a long run has to read every execution."""
+
+    control: bool
+    seen: int = 0
+    ran: set[Node] = field(default_factory=set)
+    reading: dict[Tensor, list[Execution]] = field(default_factory=dict)
+    waiting: dict[str, list[Node]] | None = None  # readers that have not run, by a tensor's name
+
+    def catch_up(self, executions: list[Execution]) -> None:
+        reading = self.reading
+        for execution in executions[self.seen :]:
+            self.ran.add(execution.node)
+            for tensor in execution.inputs:
+                reading.setdefault(tensor, []).append(execution)
+                if tensor.aliases and not tensor.producer:
+                    for alias in tensor.aliases:
+                        reading.setdefault(alias.tensor, []).append(execution)
+            for result in execution.outputs if self.control else ():
+                for alias in result.aliases:
+                    reading.setdefault(alias.tensor, []).append(execution)
+        if self.seen != len(executions):
+            self.seen, self.waiting = len(executions), None
 
 
 class Dataflow:
@@ -64,7 +90,7 @@ class Dataflow:
         return [each for name, tensor in made for each in self.readers(name, tensor) or [Edge(name, tensor)]]
 
     def readers(self, name: str, tensor: Tensor | None) -> list[Edge]:
-        ran = {each.node: each for each in self._executions_reading.get(tensor, ())} if tensor else {}
+        ran = {each.node: each for each in self._index.reading.get(tensor, ())} if tensor else {}
         waiting = (node for node in self._waiting_readers.get(name, ()) if node not in ran)
         return [Edge(name, tensor, node, ran.get(node)) for node in dict.fromkeys([*ran, *waiting])]
 
@@ -73,31 +99,24 @@ class Dataflow:
         return _to_maker(found[-1]) if found else Edge(name, None, self._makers.get(name))
 
     @cached_property
+    def _index(self) -> _Index:
+        index: _Index = self._run.indexes.setdefault((_Index, self._control), _Index(self._control))
+        index.catch_up(self._run.executions)
+        return index
+
+    @cached_property
     def _makers(self) -> dict[str, Node]:
         return {name: node for node in self._run.graph.nodes for name in node.outputs}
 
     @cached_property
-    def _executions_reading(self) -> dict[Tensor, list[Execution]]:
-        reading: dict[Tensor, list[Execution]] = {}
-        for execution in self._run.executions:
-            for tensor in execution.inputs:
-                reading.setdefault(tensor, []).append(execution)
-                if tensor.aliases and not tensor.producer:
-                    for alias in tensor.aliases:
-                        reading.setdefault(alias.tensor, []).append(execution)
-            for result in execution.outputs if self._control else ():
-                for alias in result.aliases:
-                    reading.setdefault(alias.tensor, []).append(execution)
-        return reading
-
-    @cached_property
     def _waiting_readers(self) -> dict[str, list[Node]]:
-        ran = {execution.node for execution in self._run.executions}
-        reading: dict[str, list[Node]] = {}
-        for node in self._run.graph.nodes:
-            for name in () if node in ran else node.inputs:
-                reading.setdefault(name, []).append(node)
-        return reading
+        index = self._index
+        if index.waiting is None:
+            index.waiting = {}
+            for node in self._run.graph.nodes:
+                for name in () if node in index.ran else node.inputs:
+                    index.waiting.setdefault(name, []).append(node)
+        return index.waiting
 
 
 def _to_maker(tensor: Tensor) -> Edge:

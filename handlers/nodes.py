@@ -158,7 +158,9 @@ def _related(label: str, links: list[Span], screen: Screen) -> list[RichLine]:
 
 def _gradients(run: Run, tensors: Sequence[Tensor], screen: Screen) -> list[Span]:
     wanted = set(tensors)
-    gradients = dict.fromkeys(each for each in (*run.tensors, *run.results) if each.gradient_of in wanted)
+    gradients = dict.fromkeys(
+        each for made in (run.tensors, run.results) for each in made if each.gradient_of and each.gradient_of in wanted
+    )
     return [tensor_link(gradient, _name_width(screen)) for gradient in gradients]
 
 

@@ -68,7 +68,7 @@ def list_profile(
     execution_time: Annotated[Interval, Flag("-e", "-o", "--op_time", help="such as '>5ms'")] = (0, math.inf),
     sort_by: Annotated[SortKey, Flag("-s", help="times sort with the slowest first")] = "exec_time",
     reverse: Annotated[bool, Flag("-r", help="the other way round")] = False,
-    time_unit: TimeUnit | None = None,
+    time_unit: Annotated[TimeUnit | None, Flag(help="one unit for every time")] = None,
     step: Step = None,
 ) -> Output:
     """List each node's own time, in one flat table."""

@@ -8,8 +8,7 @@ from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.goal import FilterSearch, Goal, Stop
 from tfdbg_cli.handlers.arguments import FilterName
-from tfdbg_cli.handlers.formatting import notices
-from tfdbg_cli.handlers.run_intro import flat_names, get_run_start_intro
+from tfdbg_cli.handlers.run_intro import flat_names, introduction
 from tfdbg_cli.shell.declare import Flag, command
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.trace.model import Node, Tensor
@@ -73,7 +72,6 @@ def run_info(debugger: Debugger, screen: Screen) -> Output:
     """Show this run's outputs and feeds, the ways to go on, and the filters."""
     shown = debugger.run
     fetches = [result.name for result in shown.results] if shown.fetches is None else shown.fetches
-    intro = get_run_start_intro(shown.number, fetches, shown.feeds, debugger.filters, shown.is_callable_runner)
     data = {
         "run": shown.number,
         "runtime": shown.runtime.name,
@@ -81,7 +79,7 @@ def run_info(debugger: Debugger, screen: Screen) -> Output:
         "feeds": list(shown.feeds),
         "filters": list(debugger.filters),
     }
-    return Output([*notices(shown, screen), *intro.rich_lines], data)
+    return Output(introduction(shown, fetches, debugger.filters, debugger.live_run is not None, screen), data)
 
 
 @command(family="Run")

@@ -85,6 +85,8 @@ def _menu(debugger: Debugger) -> Menu:
     run = debugger.run
     capabilities = run.runtime.capabilities
     items = [MenuItem(_CAPTIONS.get(name, name), name) for name in _MENUS[debugger.stop].split()]
+    if debugger.comparison and debugger.stop is not Stop.NODE:
+        items.insert(0, MenuItem("diff", "diff"))
     for item in items:
         if item.content == "reverse_step":
             item.enabled = Capability.REVERSE in capabilities

@@ -177,6 +177,9 @@ def _path(path: Sequence[Trail]) -> list[str | Span | RichLine]:
     # A loop carries a value through the same nodes many times.
     steps = list({(name, step.kind): step for name, step in made}.values())
     turn = next((step for step in steps if step.kind is not path[0].kind), None)
+    result = path[-1].tensor
+    if steps and steps[-1] is not turn and result.producer and result.producer.node.name == result.name:
+        steps.pop()  # the result goes by its node's name
     parts: list[str | Span | RichLine] = [dim("then")]
     skipped = 0
     for count, step in enumerate(steps):
@@ -188,7 +191,7 @@ def _path(path: Sequence[Trail]) -> list[str | Span | RichLine]:
         remark = " (Inf becomes NaN)" if step is turn else ""
         parts.append(RichLine(node_link(step.tensor.producer.node, _NAME_WIDTH), remark, dim(" →")))
         skipped = 0
-    return [*parts, tensor_link(path[-1].tensor, _NAME_WIDTH, Style.BOLD)]
+    return [*parts, tensor_link(result, _NAME_WIDTH, Style.BOLD)]
 
 
 def _harmless(found: Sequence[Harmless], run: Run, screen: Screen) -> list[RichLine]:

@@ -1,0 +1,87 @@
+"""Reads the commands, transcripts and links out of the manual's pages."""
+
+import re
+from dataclasses import dataclass, field
+from math import isclose
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PROMPT = "tfdbg> "
+
+_BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+_SPAN = re.compile(r"``(.+?)``|`([^`]+)`")
+_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?")
+_WORD = re.compile(rf"\.\.\.|\[[\d,]*\]|{_NUMBER.pattern}|[^\W\d][\w/]*|[✓✗]")
+_CHART_ROW = re.compile(r"\s*(?:[\d.e%-]+ )?[│┤][\s•─▲▼NI_▁-█]*$")
+
+
+def blocks(page, *languages):
+    return [text for language, text in _BLOCK.findall(page.read_text("utf-8")) if language in languages]
+
+
+def prose(page):
+    return _BLOCK.sub("", page.read_text("utf-8"))
+
+
+def spans(page):
+    """Inline code, on one line and with a table's escapes undone."""
+    return [" ".join((double or single).replace(r"\|", "|").split()) for double, single in _SPAN.findall(prose(page))]
+
+
+def links(page):
+    return re.findall(r"\]\(([^)\s]+)\)", _SPAN.sub("code", prose(page)))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@dataclass
+class Typed:
+    """A line of a transcript, what is shown under it, and what is then typed at the prompt that it opens."""
+
+    line: str
+    shown: list[str] = field(default_factory=list)
+    at_prompt: list["Typed"] = field(default_factory=list)
+
+
+def transcript(page):
+    """The shell commands of a page's console blocks. A prompt stays open from one block to the next."""
+    commands = []
+    for line in "".join(blocks(page, "console")).splitlines():
+        if line.startswith("$ "):
+            commands.append(Typed(line.removeprefix("$ ")))
+        elif line.startswith(PROMPT):
+            commands[-1].at_prompt.append(Typed(line.removeprefix(PROMPT)))
+        else:
+            (commands[-1].at_prompt or commands)[-1].shown.append(line)
+    return commands
+
+
+def missing_from(output, excerpt):
+    """The first part of an excerpt that the output lacks, or None.
+
+    An excerpt's lines must come in order, and `...` stands for anything. Spacing, punctuation and charts are not
+    compared, since they follow the screen's size. Numbers may be a tenth out, as rounding differs between CPUs.
+    """
+    words, position = _words(output), 0
+    for part in (part for line in excerpt for part in line.split("...")):
+        wanted = _words(part)
+        starts = range(position, len(words) - len(wanted) + 1)
+        start = next((at for at in starts if all(map(_alike, wanted, words[at : at + len(wanted)]))), None)
+        if start is None:
+            return part
+        position = start + len(wanted)
+    return None
+
+
+def _words(text):
+    return [word for line in text.splitlines() if not _CHART_ROW.match(line) for word in _WORD.findall(line)]
+
+
+def _alike(shown, found):
+    if _NUMBER.fullmatch(shown) and _NUMBER.fullmatch(found):
+        return isclose(float(shown.replace(",", "")), float(found.replace(",", "")), rel_tol=0.1, abs_tol=1e-3)
+    return shown == found

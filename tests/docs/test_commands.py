@@ -1,0 +1,211 @@
+"""The manual's commands run, or at least parse, and show what it says they show."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+
+from tests.docs.pages import PAGES, PROMPT, ROOT, anchors, blocks, links, missing_from, spans, transcript
+from tfdbg_cli.app import cli
+from tfdbg_cli.core.errors import BadArguments
+from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.catalog import all_commands
+from tfdbg_cli.shell.parser import BadUsage, convert, sort_words
+from tfdbg_cli.shell.registry import Registry
+from tfdbg_cli.shell.tokens import tokenize
+from tfdbg_cli.trace.run import Capability, Run, Runtime
+
+EXAMPLE = re.compile(r"examples/(\w+\.py)")
+FRAMEWORKS = ("flax", "jax", "keras", "onnxruntime", "tensorflow", "torch", "transformers", "tvm")
+PLACEHOLDER = re.compile(r"\b[A-Z]+\b")
+PROGRAMS = {"python": [], "tfdbg": ["-m", "tfdbg_cli"], "torchrun": ["-m", "torch.distributed.run"]}
+REGISTRY = Registry(all_commands())
+
+
+def each_page(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    return tmp_path
+
+
+def require_frameworks_of(text):
+    """Found, not imported: the examples run in processes of their own."""
+    for example in EXAMPLE.findall(text):
+        source = (ROOT / "examples" / example).read_text("utf-8")
+        for name in set(re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)) & set(FRAMEWORKS):
+            if not find_spec(name):
+                pytest.skip(f"{example} needs {name}")
+
+
+def run_line(line, folder, at_prompt=()):
+    """Both output streams, as a terminal would mix them. A prompt's commands go in by batch."""
+    program, *arguments = shlex.split(line, comments=True)
+    if at_prompt:
+        arguments = ["batch" if word == "curses" else word for word in arguments]
+        arguments += [word for command in at_prompt for word in ("-x", command)]
+    argv = [sys.executable, *PROGRAMS[program]] if program in PROGRAMS else [program]
+    done = subprocess.run(
+        [*argv, *arguments],
+        cwd=folder,
+        env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"},
+        input="",
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+    )
+    may_find_something = program == "tfdbg" and arguments[0] in ("check", "diff")
+    assert done.returncode in ((0, 1) if may_find_something else (0,)), f"$ {line}\n{done.stdout}"
+    assert "Traceback" not in done.stdout, f"$ {line}\n{done.stdout}"
+    return done.stdout
+
+
+@each_page([page for page in PAGES if page.name.startswith("tutorial-")])
+def test_a_tutorial_shows_what_its_commands_print(page, checkout):
+    require_frameworks_of(page.read_text("utf-8"))
+    commands = transcript(page)
+    assert any(command.at_prompt for command in commands)
+    for command in commands:
+        output = run_line(command.line, checkout, [typed.line for typed in command.at_prompt])
+        answers = re.split(f"^{PROMPT}.*\n", output, flags=re.MULTILINE)
+        for typed, answer in zip([command, *command.at_prompt], answers, strict=True):
+            assert missing_from(answer, typed.shown) is None, f"{typed.line} printed:\n{answer}"
+
+
+@pytest.mark.parametrize(
+    ("excerpt", "missing"),
+    [
+        (["born at  down", "0 … 380 █▁"], None),
+        (["Inf ... (MatMul)"], None),
+        (["born at up"], "born at up"),
+        (["0 … 750"], "0 … 750"),
+        (["f16[8,63]"], "f16[8,63]"),
+        (["0 … 375", "born at down"], "born at down"),
+    ],
+)
+def test_an_excerpt_may_differ_in_rounding_and_layout_only(excerpt, missing):
+    assert missing_from("Inf was born\nat down (MatMul)\n  in  f16[8,64]  0 … 375  █▂", excerpt) == missing
+
+
+def untested_example_blocks():
+    """Shell blocks that name an example which no other test does."""
+    tests = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("*.py") if path.parent.name != "docs")
+    for page in PAGES:
+        for block in [] if page.name.startswith("tutorial-") else blocks(page, "sh", "console"):
+            if untested := [name for name in EXAMPLE.findall(block) if name.removesuffix(".py") not in tests]:
+                yield pytest.param(block, id=f"{page.name}-{untested[0]}")
+
+
+@pytest.mark.parametrize("block", list(untested_example_blocks()))
+def test_a_block_that_names_an_example_runs(block, checkout):
+    require_frameworks_of(block)
+    lines = [line.removeprefix("$ ") for line in block.splitlines()]
+    lines = [line for line in lines if line.partition(" ")[0] in PROGRAMS and EXAMPLE.search(line)]
+    assert lines
+    for line in lines:
+        assert run_line(line, checkout).strip()
+
+
+@each_page(PAGES)
+def test_links_and_the_files_that_a_page_names_exist(page):
+    broken = []
+    for link in (each for each in links(page) if not re.match(r"\w+:", each)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    named = re.findall(r"(?<![\w/])(?:examples|benchmarks|tests|docs)/[\w/]+\.py", page.read_text("utf-8"))
+    assert broken + [path for path in named if not (ROOT / path).exists()] == []
+
+
+def code_lines(page):
+    """Without a shell's prompt, or the remark that follows a command after a gap."""
+    lines = (line.strip() for block in blocks(page, "", "sh", "console") for line in block.splitlines())
+    return [re.split(r" {3,}| +# ", line.removeprefix("$ "))[0] for line in lines]
+
+
+def tfdbg_arguments(line):
+    """What a line passes to tfdbg, or None if it does not call it."""
+    call = re.search(r"(?:^(?:[A-Z_]+=\S+ )*|&& \S*?|-m )tfdbg(?:_cli)?(?: (.*)|$)", line)
+    if call is None or "│" in line:
+        return None
+    return shlex.split(re.sub(r" [<>|&].*|\[[A-Z.]+\]", "", call[1] or ""))
+
+
+@pytest.fixture
+def shell_problem(monkeypatch, capsys):
+    """Gives a line's arguments to the real command line, stopping short of the work."""
+    parsed = []
+    monkeypatch.setattr(cli, "import_module", lambda name: SimpleNamespace(run=parsed.append))
+
+    def problem(arguments, is_mention):
+        try:
+            cli.main(arguments)
+        except SystemExit as stop:
+            complaint = capsys.readouterr().err.strip().rpartition("\n")[2] if stop.code else None
+            incomplete = complaint and re.search(r"are required|give a TARGET|expected one|['\"][A-Z]+['\"]", complaint)
+            return None if is_mention and incomplete else complaint
+        commands = getattr(parsed.pop(), "commands", None) or ()
+        return next(filter(None, (prompt_problem(command, is_mention) for command in commands)), None)
+
+    return problem
+
+
+def prompt_problem(line, is_mention=False):
+    """Names of tensors and nodes are not judged, as there is no program here."""
+    if line.startswith(("/", "@")):
+        return None
+    name, *words = tokenize(line)
+    if name.text not in REGISTRY.by_name:
+        return "no such command"
+    command, run = REGISTRY.by_name[name.text], Run(Runtime("none", Capability.VALUES), number=1)
+    try:
+        convert(command, sort_words(command, line, words), Debugger.of_runs([run], run))
+    except BadUsage as error:
+        return None if is_mention and " needs " in str(error) else str(error)
+    except BadArguments as error:
+        refused = re.match(r'"(.*)" is not (one of|a whole number|a number)', str(error))
+        return str(error) if refused and not PLACEHOLDER.search(refused[1]) else None
+    return None
+
+
+@each_page(PAGES)
+def test_every_tfdbg_line_parses(page, shell_problem):
+    written = [*((line, False) for line in code_lines(page)), *((span, True) for span in spans(page))]
+    calls = [(line, tfdbg_arguments(line), is_mention) for line, is_mention in written]
+    problems = {line: shell_problem(words, is_mention) for line, words, is_mention in calls if words is not None}
+    assert {line: problem for line, problem in problems.items() if problem} == {}
+
+
+@each_page(PAGES)
+def test_every_prompt_command_parses(page):
+    def is_command(line):
+        # A usage line, such as `run [FLAGS]`, is made from the declaration itself.
+        return line.partition(" ")[0] in REGISTRY.by_name and not re.search(r" \[+(?:[A-Z]|\w+\|)", line)
+
+    lines = code_lines(page)
+    if any(line.startswith(PROMPT) for line in lines):  # the other lines of its blocks are output
+        typed = [line.removeprefix(PROMPT) for line in lines if line.startswith(PROMPT)]
+    else:
+        typed = [line for line in lines if is_command(line)]
+    problems = {line: prompt_problem(line, is_mention=bool(PLACEHOLDER.search(line))) for line in typed}
+    problems |= {span: prompt_problem(span, is_mention=True) for span in spans(page) if is_command(span)}
+    assert {line: problem for line, problem in problems.items() if problem} == {}
+
+
+def test_the_parsers_used_here_refuse_wrong_commands(shell_problem):
+    assert "--fed" in shell_problem(tfdbg_arguments("tfdbg model.onnx --fed x.npy"), is_mention=True)
+    assert "no flag" in shell_problem(tfdbg_arguments("tfdbg model.onnx -x 'run --fast'"), is_mention=False)
+    assert "required" in shell_problem(tfdbg_arguments("torchrun -m tfdbg_cli record train.py"), is_mention=False)
+    assert "is not one of" in prompt_problem("profile flame")
+    assert "needs" in prompt_problem("history")
+    assert prompt_problem("histroy loss") == "no such command"
