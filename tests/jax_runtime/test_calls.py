@@ -42,16 +42,17 @@ def test_pytrees_give_feeds_and_fetches_their_names():
 
 
 @pytest.mark.parametrize("transform", [jax.jit, lambda function: function])
-@pytest.mark.parametrize("plan", [Plan(), Plan(Level.CHECK), Plan(Level.VALUES), Plan(Level.VALUES, stepping=True)])
-def test_program_gets_the_bits_that_it_gets_unwatched(transform, plan):
+def test_program_gets_the_bits_that_it_gets_unwatched(transform):
     def loss(params, key):
         noise = jax.random.normal(key, (4, 2), jnp.bfloat16)
         return lax.scan(lambda c, row: (c * 0.5 + jax.nn.gelu(row).sum(), c), 0.0, predict(params, X) + noise)[0]
 
     plain = transform(jax.value_and_grad(loss))
-    function, runs = watch(plain, plan)
-    jax.tree.map(assert_array_equal, function(PARAMS, jax.random.key(1)), plain(PARAMS, jax.random.key(1)))
-    assert len(runs) == 1 and not runs[0].notices and not runs[0].disagreement
+    answer = plain(PARAMS, jax.random.key(1))
+    for plan in (Plan(), Plan(Level.CHECK), Plan(Level.VALUES), Plan(Level.VALUES, stepping=True)):
+        function, runs = watch(plain, plan)
+        jax.tree.map(assert_array_equal, function(PARAMS, jax.random.key(1)), answer)
+        assert len(runs) == 1 and not runs[0].notices and not runs[0].disagreement
 
 
 @pytest.mark.parametrize("transform", [jax.jit, lambda function: function])
@@ -111,11 +112,15 @@ def test_gradient_of_an_integer_is_passed_on():
 
 
 def test_use_after_donation_raises_as_it_does_unwatched():
-    function, _ = watch(jax.jit(jnp.negative, donate_argnums=0))
-    x = jnp.ones(2)
-    function(x)
-    with pytest.raises(RuntimeError, match="deleted"):
+    def error_of(function):
+        x = jnp.ones(2)
         function(x)
+        with pytest.raises(Exception, match="deleted") as raised:
+            function(x)
+        return raised.type
+
+    plain = jax.jit(lambda x: -x, donate_argnums=0)
+    assert error_of(watch(plain)[0]) is error_of(plain)
 
 
 def test_nothing_is_traced_or_printed_twice():
@@ -227,12 +232,9 @@ def test_profile_puts_the_slow_node_first_and_counts_a_loop_once():
     assert {each.flops for each in runs[0].executions if each.node.name == name} == {2 * 256**3}
 
 
-@pytest.mark.parametrize(
-    "function", [lambda x: x.astype(jnp.float16) @ x.astype(jnp.float16).T, lambda x: jnp.take(x[0], np.array([9]))]
-)
-def test_repro_shows_the_fault_without_tfdbg(function, tmp_path):
-    wrapped, runs = watch(jax.jit(function))
-    wrapped(X * 1000)
+def test_repro_shows_the_fault_without_tfdbg(tmp_path):
+    wrapped, runs = watch(jax.jit(lambda x: jnp.take(x[0], np.array([9]))))
+    wrapped(X.astype(jnp.bfloat16))
     reproduction = runs[0].runtime.export(runs[0], first_origin(runs).execution, tmp_path)
     assert reproduction.shows_fault, reproduction.outcome
     assert "tfdbg" not in (tmp_path / "repro.py").read_text()

@@ -65,12 +65,13 @@ class Watcher:
     def run_jitted(self, dispatch: Dispatch) -> Sequence[Any]:
         self._finish()
         self._reported = True
+        call = None
         try:
             call = JitCall(dispatch, self._link_of, self._attachment.optimize)
         except Exception as error:
-            results = dispatch.run()  # which raises if the fault is the program's, as with a deleted array
             self._recorder.run.notice(f"{dispatch.name} ran unwatched: {describe_exception(error)}")
-            return results
+        if call is None:
+            return dispatch.run()  # which raises if the fault is the program's, as with a deleted array
         results = drive(call, self._attachment.observer)
         run = call.traced
         if run and len(run.results) == len(results) and any(tensor.is_nonfinite() for tensor in run.results):
