@@ -161,7 +161,7 @@ class TensorFlowCall(GraphCall[Result]):
     def profile(self) -> Profile:
         if self._kernels is None:
             raise Unsupported("TensorFlow's profiler is in use by the program.")
-        return self._kernels.of_graph(self.program().steps, self._warm_up)
+        return self._kernels.of_graph(self.program(), self._warm_up)
 
     def effect(self, run: Run, step: Step, inputs: Sequence[Tensor], iteration: Iteration, turn: int) -> Compute:
         """How a pass gets the outputs of a step that it is meeting for the `turn`-th time."""
@@ -206,7 +206,7 @@ class TensorFlowCall(GraphCall[Result]):
             self._warm_up, program.calls = not program.calls, program.calls + 1
         watched = program if self.plan.level > Level.UNWATCHED else None
         if watched:
-            self._before = self.read_variables([name for name in watched.written if name in watched.read])
+            self._before = self._snapshot(watched.updated)
             if self.plan.profile:
                 self.unshare(list(self._before))
         try:
@@ -216,8 +216,16 @@ class TensorFlowCall(GraphCall[Result]):
         except Exception as error:
             self._failure, self._outcome = error, partial(_raise, error)
         if watched:
-            self._after = self.read_variables(watched.written)
+            self._after = self._snapshot(watched.written)
         return self._outcome
+
+    def _snapshot(self, names: Sequence[str]) -> dict[str, Value]:
+        try:
+            return self.read_variables(names)
+        except Exception as error:  # which must not cost the program its call
+            assert self._run
+            self._run.notice(f"The variables could not be read, so are not checked: {describe_exception(error)}")
+            return {}
 
     def _fetches_all(self, program: Program) -> bool:
         plan = self.plan
@@ -249,7 +257,7 @@ class TensorFlowCall(GraphCall[Result]):
                 self.perform(waiting[execution.node], [tensor.value() for tensor in execution.inputs])
 
     def _failed_step(self) -> Step | None:
-        return step_named(failed_kernel(self._failure), self.program().steps) if self._failure else None
+        return step_named(failed_kernel(self._failure), self.program().by_kernel) if self._failure else None
 
     def _blame(self, tracer: Tracer, live: Mapping[str, Tensor], missing: str) -> None:
         """Fail at the node that the real call's error names, though the replay could not get that far."""

@@ -16,6 +16,8 @@ from tfdbg_cli.trace.values import Value
 
 Invoke = Callable[[bytes, int], Any]  # calls a function, by name, on this call's arguments
 
+_FEW_VARIABLES = 8
+_UNINITIALISED = (tf.errors.FailedPreconditionError, tf.errors.NotFoundError)
 _COMPILED = "This function is compiled with XLA, and is replayed without it: the replay may round differently."
 
 
@@ -25,6 +27,7 @@ class FunctionPrograms:
     def __init__(self) -> None:
         self.programs: dict[tuple[str, ...], Program] = {}
         self.tapped: dict[tuple[str, ...], TappedFunction] = {}
+        self.readers: dict[tuple[str, ...], variables.BatchReader] = {}
 
 
 class FunctionCall(TensorFlowCall[list[Any]]):
@@ -95,13 +98,16 @@ class FunctionCall(TensorFlowCall[list[Any]]):
         return not draws and super().can_fetch_all(program)
 
     def read_variables(self, names: Sequence[str]) -> dict[str, Value]:
+        handles, key = [self.arguments[name] for name in names], tuple(names)
+        if len(names) > _FEW_VARIABLES:
+            with suppress(*_UNINITIALISED):
+                if key not in self._known.readers:
+                    self._known.readers[key] = variables.BatchReader([variables.dtype_of(each) for each in handles])
+                return dict(zip(names, map(kernels.to_value, self._known.readers[key](handles)), strict=True))
         values = {}
-        for name in names:
-            handle = self.arguments[name]
-            try:
+        for name, handle in zip(names, handles, strict=True):
+            with suppress(*_UNINITIALISED):
                 values[name] = kernels.to_value(variables.read(handle, variables.dtype_of(handle)))
-            except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-                continue
         return values
 
     def write_variable(self, name: str, value: Value) -> None:

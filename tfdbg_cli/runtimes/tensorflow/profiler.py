@@ -13,9 +13,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import ops
 from tensorflow.python.profiler.internal import flops_registry  # noqa: F401  (registers the counters)
+from tensorflow.python.util import deprecation
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-from tfdbg_cli.runtimes.tensorflow.program import Kind, Step
+from tfdbg_cli.runtimes.tensorflow.program import Kind, Program, Step
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.profile import Profile, Timing
 
@@ -44,10 +45,10 @@ class KernelTrace:
             for path in Path(self._folder.name).rglob("*.xplane.pb"):
                 self._kernels += _kernels_in(xplane_pb2.XSpace.FromString(path.read_bytes()))
 
-    def of_graph(self, steps: Sequence[Step], warm_up: bool) -> Profile:
-        found = {name: step_named(name, steps) for name in {each.kernel for each in self._kernels}}
+    def of_graph(self, program: Program, warm_up: bool) -> Profile:
+        found = {name: step_named(name, program.by_kernel) for name in {each.kernel for each in self._kernels}}
         ran = set(found.values())
-        makers = {name: step for step in steps for name in step.node.outputs}
+        makers = {name: step for step in program.steps for name in step.node.outputs}
         timings = []
         for each in self._kernels:
             step = found[each.kernel]
@@ -59,15 +60,15 @@ class KernelTrace:
         return Profile(self._wall_us, timings, _METHOD, warm_up)
 
 
-def step_named(kernel: str, steps: Sequence[Step]) -> Step | None:
-    """The step behind a kernel, whose name may have lost the functions around it or gained a rewrite's marks."""
+def step_named(kernel: str, by_kernel: Mapping[str, Step]) -> Step | None:
+    """The step behind a kernel, whose name may have gained scopes from inlining, or a rewrite's marks."""
     name = _INLINED.sub("", kernel)
-    real = [step for step in steps if step.kind is not Kind.FRAME]
-    if exact := next((step for step in real if step.lowered == name), None):
-        return exact
-    plain = re.sub(r"(Arithmetic|Layout)Optimizer/[A-Za-z]+_(\w+?_)??", "", name)
-    near = [step for step in real if f"/{step.lowered}".endswith(f"/{plain}") or plain.endswith(f"/{step.lowered}")]
-    return max(near, key=lambda step: len(step.lowered), default=None)
+    scope, rewritten, rest = name.partition("ArithmeticOptimizer/")
+    if rewritten:  # the rewrite's name, an underscore, and then the node's
+        names = [scope + rest[place + 1 :] for place, letter in enumerate(rest) if letter == "_"]
+    else:
+        names = [name, *(name[place + 1 :] for place, letter in enumerate(name) if letter == "/")]
+    return next((by_kernel[each] for each in names if each in by_kernel), None)
 
 
 def failed_kernel(error: Exception) -> str:
@@ -90,7 +91,8 @@ def count_flops(executions: Sequence[Execution]) -> None:
                 definition.attr[name].s = tf.compat.as_bytes(value)
             elif name in ("ksize", "strides"):
                 definition.attr[name].list.i.extend(value)
-        with suppress(KeyError, ValueError, IndexError):  # a counter that does not know this form of its op
+        # A counter may not know this form of its op.
+        with suppress(KeyError, ValueError, IndexError), deprecation.silence():
             execution.flops = ops.get_stats_for_node_def(_Shapes(shapes), definition, "flops").value
 
 

@@ -84,6 +84,18 @@ class Program:
         return [step for step in self.steps if step.kind is Kind.EFFECT]
 
     @cached_property
+    def updated(self) -> Sequence[str]:
+        """The variables whose old values a call destroys, and a replay needs."""
+        read = set(self.read)
+        return [name for name in self.written if name in read]
+
+    @cached_property
+    def by_kernel(self) -> Mapping[str, Step]:
+        """By every name that a step's kernel may have: its whole path, or the path less the functions around it."""
+        steps = [step for step in self.steps if step.kind is not Kind.FRAME]
+        return {step.op.name: step for step in steps} | {step.lowered: step for step in steps}
+
+    @cached_property
     def fetchable(self) -> Sequence[Step]:
         """The steps whose outputs a call may give out as well. None, if that could change more than rounding: it stops
         TensorFlow from fusing kernels, which widens float16, and from making log(softmax(x)) and its like stable."""

@@ -53,6 +53,22 @@ def read(handle: Any, dtype: int) -> Any:
     return kernels.execute("ReadVariableOp", [handle], ("dtype", dtype), 1)[0]
 
 
+class BatchReader:
+    """Reads variables of given dtypes in one call: an optimizer has hundreds, and an eager op costs 25 microseconds."""
+
+    def __init__(self, dtypes: Sequence[int]) -> None:
+        def read_all(*handles: Any) -> list[Any]:
+            pairs = zip(handles, dtypes, strict=True)
+            return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in pairs]
+
+        handles = [tf.TensorSpec((), tf.resource)] * len(dtypes)
+        self._function = tf.function(read_all, autograph=False).get_concrete_function(*handles)
+        self._name = self._function.name.decode()
+
+    def __call__(self, handles: Sequence[Any]) -> list[Any]:
+        return kernels.execute(self._name, handles, (), len(handles))
+
+
 def assign(handle: Any, value: Value) -> None:
     native = kernels.to_native(value.copy())
     kernels.execute("AssignVariableOp", [handle, native], ("dtype", native._datatype_enum()), 0)
