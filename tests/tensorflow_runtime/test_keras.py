@@ -52,7 +52,8 @@ def test_a_wrapped_model_is_watched_in_calls_and_in_predict():
     assert_array_equal(wrapped(X), model(X))
     assert_array_equal(wrapped.predict(X, verbose=0), model.predict(X, verbose=0))
     assert [any(node.name.endswith("head/MatMul") for node in run.nodes()) for run in runs] == [True, True]
-    assert wrapped.layers == model.layers
+    wrapped.trainable = False
+    assert (wrapped.layers, model.trainable) == (model.layers, False)
 
 
 def test_an_edit_changes_what_fit_learns():

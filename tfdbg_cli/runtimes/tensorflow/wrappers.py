@@ -39,6 +39,13 @@ class _Watched(Wrapper):
         self._graphs = Graphs(attachment)
         self._threads = threading.local()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`model.trainable = False` must reach the model."""
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._target, name, value)
+
     @contextmanager
     def _watching(self, with_eager_ops: bool) -> Iterator[Watch]:
         """A watch of the same debugger, as under `tfdbg script.py`, is shared, so that a run is reported once."""
