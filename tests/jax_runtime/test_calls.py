@@ -86,6 +86,12 @@ def test_injection_into_a_jitted_call_under_eager_grad_changes_the_gradient():
     assert_array_equal(result, [5, 5])
 
 
+def test_with_optimisation_off_the_program_runs_primitive_by_primitive():
+    function = jax.jit(lambda x: jnp.log(jnp.exp(x)))  # XLA cancels the two, and so the overflow
+    result, _ = debug(function, ["run", "continue"], lambda wrapped: wrapped(100.0), optimize=False)
+    assert (float(function(100.0)), float(result)) == (100, np.inf)
+
+
 def test_pytree_class_that_checks_its_fields_is_left_alone():
     @jax.tree_util.register_pytree_node_class
     class Checked:
