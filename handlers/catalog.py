@@ -1,16 +1,34 @@
 """Every built-in command, in the order that help lists them."""
 
-from importlib import import_module
-from importlib.util import find_spec
-
+from tfdbg_cli.handlers import (
+    breakpoints,
+    diff,
+    evaluate,
+    hexdump,
+    inject,
+    nodes,
+    plot,
+    precision,
+    profile,
+    repro,
+    run,
+    shell_commands,
+    source,
+    step,
+    tensor_list,
+    tensor_print,
+    watch,
+    why,
+)
 from tfdbg_cli.shell.declare import Command
-
-_MODULES = """
-    run tensor_list tensor_print plot hexdump evaluate nodes step breakpoints inject why
-    diff precision repro source watch profile shell_commands
-"""
 
 
 def all_commands() -> list[Command]:
-    names = [f"tfdbg_cli.handlers.{name}" for name in _MODULES.split()]
-    return [command for name in names if find_spec(name) for command in import_module(name).COMMANDS]
+    families = [
+        (run,),
+        (tensor_list, tensor_print, plot, hexdump, evaluate, nodes),
+        (step, breakpoints, inject),
+        (why, diff, precision, repro),
+        (source, watch, profile, shell_commands),
+    ]
+    return [command for family in families for module in family for command in module.COMMANDS]

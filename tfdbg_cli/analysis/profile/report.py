@@ -64,7 +64,7 @@ class Report:
     def _shown_parents(self) -> list[int]:
         """For each row, the nearest one above it that is shown."""
         options, tree = self.options, self.tree
-        passes = self.total[:, : len(Metric)].any(axis=1)
+        passes = np.asarray(self.total[:, : len(Metric)].any(axis=1))
         for metric, least in options.minimums.items():
             passes &= self.total[:, metric] >= least
         if not (options.start or options.trim or options.show or options.hide) and options.max_depth is None:
@@ -73,7 +73,7 @@ class Report:
         count = len(tree.names)
         shown_parents, anchors, depths = [_HIDDEN] * count, [ROOT] * count, [0] * count
         started, trimmed = [not options.start] * count, [False] * count
-        for row, (name, parent, passed) in enumerate(zip(tree.names, tree.parents, passes.tolist(), strict=True)):
+        for row, (name, parent, passed) in enumerate(zip(tree.names, tree.parents, list(passes), strict=True)):
             if row == ROOT:
                 continue
             started[row] = started[parent] or _any_match(options.start, name)
