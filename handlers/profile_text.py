@@ -25,7 +25,7 @@ _MOST_NODES_FOR_A_QUICK_PEAK = 20_000
 
 
 def duration(micros: float, unit: TimeUnit | None = None) -> str:
-    name = unit or next((name for name, size in MICROS_IN.items() if abs(micros) >= size), "us")
+    name: str = unit or next((name for name, size in MICROS_IN.items() if abs(micros) >= size), "us")
     return f"{number(micros / MICROS_IN[name])} {name}"
 
 
@@ -78,7 +78,7 @@ def summary(costs: Costs, screen: Screen) -> list[RichLine]:
     spread = spread_us(whole)
     which = f"Run #{runs[0].number}" if len(runs) == 1 else f"Mean of {counted(len(runs), 'run')}"
     share = whole[Metric.MICROS] / costs.wall_us if costs.wall_us else 0
-    facts = [
+    facts: list[str | Span] = [
         Span(f"{which}: {duration(whole[Metric.MICROS])}" + (f" ± {duration(spread)}" if spread else ""), Style.TITLE),
         f"{share:.0%} of {duration(costs.wall_us)} wall time",
         f"{gflops_per_second(whole)} GFLOP/s",

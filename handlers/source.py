@@ -15,7 +15,7 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import NodeName
 from tfdbg_cli.handlers.formatting import dim, flowed, node_link, wrapped
 from tfdbg_cli.handlers.source_map import SourceMap
-from tfdbg_cli.handlers.source_print import print_source
+from tfdbg_cli.handlers.source_print import node_in_question, print_source
 from tfdbg_cli.handlers.stack_page import frame_lines, frames_data, scope_entries, stack_lines
 from tfdbg_cli.handlers.table import Column, table
 from tfdbg_cli.shell.declare import Flag, command
@@ -23,7 +23,6 @@ from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
-from tfdbg_cli.trace.model import Node
 from tfdbg_cli.trace.raw_stack import capture_stack
 from tfdbg_cli.trace.run import Capability
 from tfdbg_cli.trace.source import is_user_file
@@ -37,7 +36,7 @@ def backtrace(debugger: Debugger, screen: Screen, node: NodeName | None = None) 
     is none, it shows where the program is waiting.
     """
     run = debugger.run
-    node = node or _node_in_question(debugger)
+    node = node or node_in_question(debugger)
     waiting = _waiting_frame() if debugger.live_run is run and not (node and node.frames()) else None
     if not node and not waiting:
         raise Unsupported(f"Run #{run.number} does not stand at a node. Name one: backtrace NODE.")
@@ -54,14 +53,6 @@ def backtrace(debugger: Debugger, screen: Screen, node: NodeName | None = None) 
         for name, frame in (scope_entries(node) if node else ())
     ]
     return Output(lines, {"node": node and node.name, "frames": frames_data(run, frames), "scopes": scopes})
-
-
-def _node_in_question(debugger: Debugger) -> Node | None:
-    run = debugger.run
-    if debugger.execution and debugger.live_run is run:
-        return debugger.execution.node
-    origins = debugger.finding().origins if run.finished else ()
-    return next((origin.execution.node for origin in origins if origin.execution), None)
 
 
 def _waiting_frame() -> FrameType | None:

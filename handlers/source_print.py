@@ -34,6 +34,7 @@ from tfdbg_cli.trace.source import is_user_file
 _FILE_AND_LINE = re.compile(r"(?P<file>.+):(?P<line>\d{1,9})")
 _LONG_NAME = 32
 _LINES_OF_CONTEXT = 4
+_MOST_LINES_UNSCROLLED = 60
 
 SourceFile = Annotated[
     str | None, Kind("FILE", lambda debugger, text: text, lambda debugger: SourceMap(debugger.run).files, rest=True)
@@ -58,8 +59,8 @@ def print_source(
     """Show a source file, with the tensors that each line made beside it.
 
     FILE is a path or the end of one, and may be followed by :LINE. Without it, the file is that of the node where the
-    run stands. A line that calls a function is credited with all that the call made; tensors that hold NaN or Inf come
-    first, and their line is marked with a cross. After a profiled run each line has its time.
+    run stands, or where it went wrong. A line that calls a function is credited with all that the call made; tensors
+    that hold NaN or Inf come first, and their line is marked with a cross. After a profiled run each line has its time.
     """
     run = debugger.run
     if (cost_type or time_unit) and run.profile is None:
@@ -81,10 +82,14 @@ def print_source(
     lines += wrapped(caveat, screen, style=Style.WARNING)
     scroll_to = None
     first = line_begin if line_begin and not screen.scrolls else 1
+    shown = range(first, max(code) + 1)
+    if wanted and not (screen.scrolls or line_begin) and len(code) > _MOST_LINES_UNSCROLLED:
+        shown = range(max(wanted - _MOST_LINES_UNSCROLLED // 2, 1), wanted + _MOST_LINES_UNSCROLLED // 2)
+        lines.append(RichLine(dim(f"The lines around line {wanted}; -b 1 shows them all.")))
     for at, text in code.items():
         if at == wanted:
             scroll_to = max(len(lines) - _LINES_OF_CONTEXT, 0) if len(lines) > screen.height // 2 else 0
-        if at >= first:
+        if at in shown:
             lines += listing.lines(at, text, made.get(at), at == wanted)
 
     def data() -> dict[str, object]:
@@ -98,12 +103,20 @@ def print_source(
     return Output(lines, data, scroll_to=scroll_to)
 
 
+def node_in_question(debugger: Debugger) -> Node | None:
+    run = debugger.run
+    if debugger.execution and debugger.live_run is run:
+        return debugger.execution.node
+    origins = debugger.finding().origins if run.finished else ()
+    return next((origin.execution.node for origin in origins if origin.execution), None)
+
+
 def _place(debugger: Debugger, sources: SourceMap, text: str | None) -> tuple[str, int | None]:
     if text is not None:
         split = _FILE_AND_LINE.fullmatch(text) if text not in sources.files else None
         name, line = (split["file"], int(split["line"])) if split else (text, None)
         return sources.find_file(name, list(debugger.run.sources)), line
-    if debugger.execution and (frame := debugger.execution.node.location()):
+    if (node := node_in_question(debugger)) and (frame := node.location()):
         return frame.file, frame.line
     if not sources.files:
         raise Unsupported(f"No node of run #{debugger.run.number} has a source line. Name a file to show it anyway.")

@@ -95,7 +95,7 @@ def stepper_screen(debugger: Debugger, screen: Screen) -> Output:
     lines = [
         *node_table(rows, execution, screen),
         RichLine(),
-        *formatting.flowed([heading, *map(formatting.source_link, [frame] if frame else [])], screen),
+        *formatting.flowed([heading, formatting.source_link(frame) if frame else ""], screen),
         *wrapped(execution.error or "", screen, 2, Style.ERROR),
         *tensor_rows(operands, screen),
         *_edits(debugger, screen),
@@ -108,7 +108,7 @@ def _edits(debugger: Debugger, screen: Screen) -> list[RichLine]:
     if not debugger.injections:
         return []
     names = dict.fromkeys(edit.tensor.name for edit in debugger.injections)
-    parts = [Span("Injected:", Style.WARNING), *names, link("undo", "inject --undo")]
+    parts: list[str | Span] = [Span("Injected:", Style.WARNING), *names, link("undo", "inject --undo")]
     return [RichLine(), *formatting.flowed(parts, screen), *wrapped(staleness(debugger.run), screen, 0, Style.WARNING)]
 
 

@@ -104,7 +104,7 @@ def _origin(origin: Origin, run: Run, screen: Screen) -> list[RichLine]:
     if tensor:
         operands = [*operands, ("out", tensor)] if tensor.producer else [(tensor.role.value, tensor)]
     return [
-        *flowed([*_headline(origin), *(_whereabouts(execution, run) if execution else [])], screen, gap=" "),
+        *_with_source([*_headline(origin), _whereabouts(execution, run) if execution else ""], execution, screen),
         *wrapped(origin.cause.text, screen, 2, Style.BOLD),
         *flowed(_element(origin), screen, 2, gap=" "),
         *tensor_rows(operands, screen),
@@ -129,7 +129,7 @@ def _headline(origin: Origin) -> list[str | Span]:
     return [Span(f"{origin.kind} was born at", Style.ERROR), node, f"({execution.node.op}, {tensor.dtype})"]
 
 
-def _whereabouts(execution: Execution, run: Run) -> list[str | Span]:
+def _whereabouts(execution: Execution, run: Run) -> str:
     node = execution.node
     facts = [
         "" if node.phase is Phase.FORWARD else f"the {node.phase} {'pass' if node.phase is Phase.BACKWARD else 'step'}",
@@ -137,8 +137,13 @@ def _whereabouts(execution: Execution, run: Run) -> list[str | Span]:
         f"run #{execution.run_number}" if execution.run_number != 1 or run.number != 1 else "",
         "" if execution.rank is None else f"rank {execution.rank}",
     ]
-    frame = node.location()
-    return ["in " + ", ".join(filter(None, facts)) if any(facts) else "", source_link(frame) if frame else ""]
+    return "in " + ", ".join(filter(None, facts)) if any(facts) else ""
+
+
+def _with_source(headline: Sequence[str | Span], execution: Execution | None, screen: Screen) -> list[RichLine]:
+    *lines, last = flowed(headline, screen, gap=" ")
+    frame = execution.node.location() if execution else None
+    return lines + flowed([last, source_link(frame) if frame else ""], screen)
 
 
 def _element(origin: Origin) -> list[str | Span]:
@@ -151,13 +156,17 @@ def _element(origin: Origin) -> list[str | Span]:
         parts.append(f"{count:,} of {counted(stats.size, 'element')} {'is' if count == 1 else 'are'} {origin.kind};")
     equal = []
     operands = operands_at(tensor.producer, index) if tensor.producer else []
-    if operands and None not in operands and tensor.producer:
-        shown = (number(each, 4) if isinstance(each, float) else str(each) for each in operands)
-        equal.append(f"{tensor.producer.node.op}({', '.join(shown)})")
+    if tensor.producer and any(each is not None for each in operands):
+        shown = (
+            number(each, 4) if isinstance(each, float) else "?" if each is None else str(each) for each in operands
+        )
+        node = tensor.producer.node  # a backward op is named for its derivative, which runs several kernels
+        op = node.attributes.get("kernel", node.op) if node.phase is Phase.BACKWARD else node.op
+        equal.append(f"{op}({', '.join(shown)})")
     if value is not None:
         equal.append(str(widened(np.asarray(value[index]))))
     if not index:
-        return [" = ".join(equal)]
+        return [" = ".join(equal)] if len(equal) > 1 else []
     where = format_index(index)
     first = link(where, f"pt {tensor_reference(tensor)} --at {where}")
     return [*parts, "the first is", first, *(f"= {each}" for each in equal)]

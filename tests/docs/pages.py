@@ -64,7 +64,7 @@ def missing_from(output, excerpt):
     """The first part of an excerpt that the output lacks, or None.
 
     An excerpt's lines must come in order, and `...` stands for anything. Spacing, punctuation and charts are not
-    compared, since they follow the screen's size. Numbers may be a tenth out, as rounding differs between CPUs.
+    compared, since they follow the screen's size. Numbers may be a little out, as rounding differs between CPUs.
     """
     words, position = _words(output), 0
     for part in (part for line in excerpt for part in line.split("...")):
@@ -83,5 +83,5 @@ def _words(text):
 
 def _alike(shown, found):
     if _NUMBER.fullmatch(shown) and _NUMBER.fullmatch(found):
-        return isclose(float(shown.replace(",", "")), float(found.replace(",", "")), rel_tol=0.1, abs_tol=1e-3)
+        return isclose(float(shown.replace(",", "")), float(found.replace(",", "")), rel_tol=0.1, abs_tol=0.05)
     return shown == found

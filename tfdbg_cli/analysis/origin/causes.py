@@ -31,12 +31,14 @@ def cause_of(tensor: Tensor, kind: Kind, index: Index) -> Cause:
     operands = operands_at(execution, index)
     numbers = [number for number in operands if isinstance(number, float)]
     known = numbers if len(numbers) == len(operands) else []
+    if _is_half_precision_update(tensor, execution, operands):
+        return _EPSILON_LOST
     cause = _from_numbers(execution.node.meaning, known) if known else None
     if cause is None:
         cause = _nan_cause(execution, known) if kind is Kind.NAN else _overflow(tensor, execution, index, known)
     forward = execution.node.forward
     if execution.node.phase is Phase.BACKWARD and forward:
-        advice = _DERIVATIVE_ADVICE if forward.meaning in _STEEP_AT_ZERO else cause.advice
+        advice = _DERIVATIVE_ADVICE.get(forward.meaning, cause.advice)
         return Cause(f"{cause.text}, in the derivative of {forward.op}", advice)
     return cause
 
@@ -60,11 +62,26 @@ def _element(execution: Execution, source: Tensor, index: Index) -> float | comp
 
 
 _STEEP_AT_ZERO = (Meaning.SQRT, Meaning.RSQRT, Meaning.LOG, Meaning.POWER, Meaning.REDUCE, Meaning.DIVIDE)
-_DERIVATIVE_ADVICE = "the slope is infinite at 0: add a small epsilon to the forward op's input, or clamp it"
+_DERIVATIVE_ADVICE = dict.fromkeys(
+    _STEEP_AT_ZERO, "the slope is infinite at 0: add a small epsilon to the forward op's input, or clamp it"
+) | {Meaning.UNIT_DOMAIN: "the slope is infinite at -1 and 1: clamp the forward op's input to a little less"}
 _KEEP_POSITIVE = "clamp the input to a small positive minimum, or find why it is not positive"
 _GUARD_DIVISOR = "add a small epsilon to the divisor, or find why it is 0"
 _FINITE_MASK = "mask with where, or with a large finite number, in place of arithmetic on Inf"
 _EMPTY_ROW = "leave at least one position of each row unmasked, or mask with the lowest finite number"
+_EPSILON_LOST = Cause(
+    "division by 0: the optimizer's epsilon and a small squared gradient both round to 0 in float16",
+    "keep the weights in float32 and use autocast, or raise epsilon to 1e-4 or more",
+)
+
+
+def _is_half_precision_update(tensor: Tensor, execution: Execution, operands: Sequence[object]) -> bool:
+    """A fused update, such as addcdiv, or its division, with a zero where the divisor would be."""
+    node = execution.node
+    if node.phase is not Phase.OPTIMIZER or tensor.dtype != "float16":
+        return False
+    divisors = {Meaning.DIVIDE: operands[1:2], Meaning.ELEMENTWISE: operands[2:3]}.get(node.meaning, ())
+    return 0 in divisors and not any(holds(source, Kind.INF) for source in execution.inputs)
 
 
 def _stored_cause(tensor: Tensor, kind: Kind) -> Cause:
@@ -129,6 +146,11 @@ def _nan_from_finite(execution: Execution) -> Cause:
         return Cause("the variance is 0, negative or too large for the dtype", "check epsilon and the input's scale")
     if meaning in (Meaning.MATMUL, Meaning.CONVOLUTION, Meaning.ATTENTION):
         return Cause("partial sums overflowed to both inf and -inf", "scale the inputs down, or use a wider dtype")
+    if meaning not in ELEMENTWISE_MEANINGS and (meaning is Meaning.REDUCE or not execution.outputs[0].shape):
+        return Cause(
+            "probably 0/0, as in a mean over no elements or the deviation of one",
+            "check whether every target is ignored or masked, or the batch has a single sample",
+        )
     return Cause("the op is undefined for these inputs, though all are finite", "look at the inputs at that element")
 
 
