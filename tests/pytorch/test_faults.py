@@ -432,6 +432,12 @@ HEALTHY = {
         nn.LazyLinear(2)(torch.randn(1, 3))
         torch.add(torch.ones(2), 1, out=torch.empty(0)).resize_(1)
         """,
+    "an export, a script and a vectorised Hessian": """
+        model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+        torch.export.export(model, (torch.ones(1, 2),)).module()(torch.ones(1, 2))
+        torch.jit.script(model)(torch.ones(1, 2))
+        torch.autograd.functional.hessian(lambda x: (x**3).sum(), torch.ones(2), vectorize=True)
+        """,
     "a transformer's fast path with padding": """
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
         encoder = nn.TransformerEncoder(layer, 2).eval()

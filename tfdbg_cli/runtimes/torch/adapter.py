@@ -31,6 +31,10 @@ RUNTIME = Runtime(
     | Capability.EXPORT,
     export,
 )
+_BETWEEN_CALLS_NOTICE = (
+    "A weight has gone bad since the last call started. To watch the backward pass and the update too, "
+    "wrap the training step, or run the script under tfdbg."
+)
 _THREAD_NOTICE = "This is not the thread that tfdbg started on, so only its module calls are watched."
 
 
@@ -75,6 +79,7 @@ class _Calls(threading.local):
         self._watch = Watch(RUNTIME, attachment.observer, in_script=False)
         self._watch.notices += notices
         self._mode = Mode(self._watch)
+        self._spoiled: set[str] | None = None  # the non-finite weights at the last call
 
     def run(self, target: Any, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if patches.thread.watch or patches.is_forked():  # part of a run that is watched already, or of none
@@ -102,6 +107,10 @@ class _Calls(threading.local):
         if isinstance(target, torch.nn.Module):
             weights = watch.names.survey(watch.names.root(target, ""))
             watch.start(f"{type(target).__name__}()", named_arguments(target.forward, args, kwargs), weights)
+            spoiled = {name for name, weight in watch.recorder.run.graph.weights.items() if weight.finite is False}
+            if self._spoiled is not None and spoiled - self._spoiled:
+                watch.recorder.run.notice(_BETWEEN_CALLS_NOTICE)
+            self._spoiled = spoiled
         else:
             name = getattr(target, "__name__", type(target).__name__)
             watch.start(f"{name}()", named_arguments(target, args, kwargs))

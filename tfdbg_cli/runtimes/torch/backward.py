@@ -29,7 +29,7 @@ class Backward:
         self._earlier: deque[dict[int, Node]] = deque(maxlen=_REMEMBERED_RUNS)
         self._stack: RawStack | None = None
         self._current: Any = None
-        self._op = self._prefix = ""
+        self._op = self._prefix = self._gradient = ""
         self._node: Node | None = None
         self._outputs: list[Tensor] = []
         self.leaf: torch.Tensor | None = None  # whose gradient is being stored
@@ -80,10 +80,10 @@ class Backward:
         self._node, self._outputs, self.leaf = None, [], None
         if self._op == "AccumulateGrad":
             leaf = self.leaf = self.leaves[id(grad_node.variable)] = grad_node.variable
-            name = self._operands.name_of(leaf)
-            self._prefix = f"backward/{name}/"
+            self._gradient = self._operands.name_of(leaf) + ".grad"
+            self._prefix = f"backward/{self._gradient}/"
             if leaf.grad is not None:
-                self._operands.name(leaf.grad, name + ".grad", Role.GRADIENT)
+                self._operands.name(leaf.grad, self._gradient, Role.GRADIENT)
             return
         # A write through a view is rebased on a node that is made just after the op.
         number = grad_node._sequence_nr() - (self._op == "CopySlices")
@@ -109,7 +109,7 @@ class Backward:
         """The name of an op's output, if it is becoming a weight's gradient."""
         if self.leaf is None or kernel not in _STORING_KERNELS or self.leaf.grad is not None:
             return None
-        return self._recorder.unique(self._operands.name_of(self.leaf) + ".grad")
+        return self._recorder.unique(self._gradient)
 
     def tag_incoming(self, inputs: list[Tensor]) -> None:
         """What an autograd node reads from the nodes before it is the gradient of its forward op's output."""
@@ -121,7 +121,7 @@ class Backward:
                     tensor.role, tensor.gradient_of = Role.GRADIENT, output
 
     def tag(self, gradient: Tensor, weight: torch.Tensor) -> None:
-        gradient.role, gradient.gradient_of = Role.GRADIENT, self._operands.tensor(weight)
+        gradient.role, gradient.gradient_of = Role.GRADIENT, gradient.gradient_of or self._operands.tensor(weight)
 
     def begin(self, creates_graph: bool) -> None:
         self._stack, self.creates_graph = capture_stack(), creates_graph

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.runtimes.torch.capture import Capture, Reading
 from tfdbg_cli.runtimes.torch.memory import TorchTensor
-from tfdbg_cli.runtimes.torch.names import has_own_dispatch, is_readable
+from tfdbg_cli.runtimes.torch.names import has_own_dispatch, is_readable, is_tracing
 from tfdbg_cli.runtimes.torch.ops import Op, tensors_in
 from tfdbg_cli.runtimes.torch.profiler import count_flops
 from tfdbg_cli.runtimes.torch.special import await_collective, group_of, outputs_of, pieces_of
@@ -22,6 +22,7 @@ from tfdbg_cli.trace.model import Execution, Node, Phase, Role
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 
 _current_autograd_node = torch._C._current_autograd_node
+_modes_below = torch._C._len_torch_dispatch_stack
 _OPS: dict[int, Op] = {}  # by the overload's identity, which hashes faster than the overload
 _NO_KEYWORDS: dict[str, Any] = {}
 _MOST_SHARED_STACKS = 20_000
@@ -47,7 +48,7 @@ class Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         watch, kwargs = self._watch, kwargs or _NO_KEYWORDS
-        if watch.busy:
+        if watch.busy or (_modes_below() and is_tracing()):
             return func(*args, **kwargs)
         op = _OPS.get(id(func))
         if op is None:
@@ -59,6 +60,10 @@ class Mode(TorchDispatchMode):
             return NotImplemented  # the subclass turns this into plain ops, which we do see
         if op.is_ignored:
             return op.run(*args, **kwargs)
+        if op.only_rearranges and watch.in_backward and watch.needs_only_faults() and not torch.is_grad_enabled():
+            source = watch.operands.memories.known(args[0])
+            if source is not None and source.finite:
+                return self._capture.pass_view(op, source, op.run(*args, **kwargs))
         since = time.perf_counter() if watch.profiler else 0.0
         watch.busy = True
         try:
@@ -179,14 +184,14 @@ class Mode(TorchDispatchMode):
         stack = capture_stack(sys._getframe(4))
         site = stack.site(), id(op)
         natives = tensors_in([args[place] for place in op.reads if place < len(args)])
-        if not all(map(is_readable, natives)) or str(op.argument(args, "device")) == "meta":
+        if not all(map(is_readable, natives)):
             return None
         self._is_setup = watch.sites.is_setup(site, stack)
         if self._is_setup and not self._matters_in_setup(op, args, natives):
             return None
         builds_graph = torch.is_grad_enabled() and any(native.requires_grad for native in natives)
         if watch.in_script and not self._is_setup:
-            if not watch.in_closure and steps.ends_at_op(site, self._continues(op, tensors_in(args), builds_graph)):
+            if not watch.in_closure and steps.ends_at_op(site, self._continues(op, args, builds_graph)):
                 watch.finish()
             if not (recorder.started or watch.has_models) and natives:
                 watch.start("top-level code")
@@ -224,9 +229,10 @@ class Mode(TorchDispatchMode):
             memories.locate(native)[0].forget()
         return False
 
-    def _continues(self, op: Op, natives: Sequence[torch.Tensor], builds_graph: bool) -> bool:
+    def _continues(self, op: Op, args: Sequence[Any], builds_graph: bool) -> bool:
         if self._watch.steps.stage not in (Stage.RESTING, Stage.UPDATED):
             return True
+        natives = tensors_in(args)
         if builds_graph and any(native.is_leaf and native.requires_grad for native in natives):
             return False
         if op.writes or (natives and not self._recorder.watching):

@@ -15,6 +15,8 @@ from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.trace.source import is_user_file
 
 _DEEPEST_NESTING = 6
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 @dataclasses.dataclass
@@ -96,7 +98,12 @@ def is_readable(native: object) -> bool:
         if is_lazy or not issubclass(kind, torch.Tensor) or has_own_dispatch(kind):
             return False
     tensor: Any = native
-    return not (torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.is_meta or tensor.is_nested)
+    return not (_is_transformed(tensor) or _is_batched(tensor) or tensor.is_meta or tensor.is_nested)
+
+
+def is_tracing() -> bool:
+    """Whether the program is being exported or traced, on tensors that hold no numbers."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def has_own_dispatch(kind: type) -> bool:

@@ -18,6 +18,7 @@ _NOT_COLLECTIVE = ("send", "recv", "monitored_barrier", "wait_tensor", "_wrap_te
 # Worth a copy of the operand that they overwrite, since a NaN is often born there.
 _PARTIAL = {Meaning.DIVIDE, Meaning.RECIPROCAL, Meaning.POWER, Meaning.SQRT, Meaning.RSQRT, Meaning.LOG, Meaning.LOG1P}
 _RISKY = {*_PARTIAL, Meaning.EXP, Meaning.UNIT_DOMAIN}
+_REARRANGING_VIEWS = ("aten.t", "aten.transpose", "aten.permute", "aten.view", "aten._unsafe_view", "aten.expand")
 _EVENTS = ("_local_scalar_dense", "detach", "alias", "lift_fresh", "_amp_update_scale_", "zero_", "_foreach_zero_")
 _NOT_REPEATABLE = {Meaning.RANDOM, Meaning.COLLECTIVE, Meaning.UNINITIALISED}
 
@@ -48,6 +49,7 @@ class Op:
         self.is_uninitialised = self.meaning is Meaning.UNINITIALISED
         self.is_collective = self.meaning is Meaning.COLLECTIVE
         self.is_scaling = self.plain in ("add", "sub", "mul", "div")
+        self.only_rearranges = self.name in _REARRANGING_VIEWS
         self.is_risky = self.meaning in _RISKY
         self.has_axes = self.meaning in (Meaning.REDUCE, Meaning.SOFTMAX, Meaning.NORMALIZE)
         self.stays_finite = self.plain in meanings.BOUNDED or (
@@ -196,7 +198,13 @@ def tensors_in(nested: Any) -> list[torch.Tensor]:
     """Of an op's argument or result."""
     if isinstance(nested, torch.Tensor):
         return [nested]
-    return [tensor for each in nested for tensor in tensors_in(each)] if isinstance(nested, list | tuple) else []
+    found: list[torch.Tensor] = []
+    for each in nested if isinstance(nested, (list, tuple)) else ():
+        if isinstance(each, torch.Tensor):
+            found.append(each)
+        elif isinstance(each, (list, tuple)):
+            found += tensors_in(each)
+    return found
 
 
 def _filled(argument: Any, values: Sequence[Value]) -> Any:

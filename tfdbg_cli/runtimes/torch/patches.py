@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from tfdbg_cli.runtimes.torch.names import is_tracing
 from tfdbg_cli.runtimes.torch.rehearsal import OPTIMIZERS, rehearse
 from tfdbg_cli.runtimes.torch.watch import Watch
 
@@ -105,7 +106,7 @@ def _call_impl(original: Callable[..., Any]) -> Callable[..., Any]:
         watch = thread.watch
         if watch is None and _hooks.on_other_threads and not _hooks.forked:
             return _hooks.on_other_threads[-1](module, args, kwargs)
-        if watch is None or watch.busy:
+        if watch is None or watch.busy or is_tracing():
             return original(module, *args, **kwargs)
         if type(module).__name__ == "OptimizedModule":
             watch.recorder.run.notice(COMPILE_NOTICE)

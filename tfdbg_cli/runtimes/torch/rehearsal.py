@@ -14,6 +14,7 @@ from tfdbg_cli.runtimes.torch.values import may_be_nonfinite
 # Each has a function `_single_tensor_NAME` that takes lists: the weights, their gradients, and its state.
 OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "nadam", "radam", "rmsprop", "sgd")
 _MOST_BYTES = 1 << 20
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float64)
 
 
@@ -24,11 +25,11 @@ def rehearse(update: Callable[..., None], args: Sequence[Any], kwargs: Mapping[s
         if type(written) is not list:
             continue
         for native in written:
-            is_plain = type(native) in (torch.Tensor, torch.nn.Parameter) and native.layout is torch.strided
+            is_plain = type(native) in _PLAIN and native.layout is torch.strided
             if not (is_plain and native.dtype in _DTYPES and native.is_cpu and native.is_contiguous()):
                 return False
-            places.append((native.data_ptr(), native.nbytes, native.itemsize))
-            total += native.nbytes
+            places.append((native.data_ptr(), size := native.nbytes, native.itemsize))
+            total += size
             if total > _MOST_BYTES:
                 return False
     if torch._C._len_torch_dispatch_stack() != 1 or torch.is_grad_enabled():  # someone else is watching too

@@ -40,7 +40,8 @@ class Results:
         if tensor.marks and Mark.UNINITIALISED in tensor.marks and not self._recorder.reader.finite(native):
             tensor = Tensor(tensor.name, tensor.dtype, tensor.shape, finite=False, producer=tensor.producer)
         self._used[tensor] = None
-        self._operands.checks.submit([(tensor, native)], lambda held: self._recorder.keep_result(tensor, held))
+        if not tensor.finite:
+            self._operands.checks.submit([(tensor, native)], lambda held: self._recorder.keep_result(tensor, held))
         return tensor
 
     def use_loss(self, native: torch.Tensor) -> None:

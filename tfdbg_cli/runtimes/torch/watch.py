@@ -23,7 +23,7 @@ from tfdbg_cli.runtimes.torch.steps import Stage, Steps
 from tfdbg_cli.runtimes.torch.values import TorchReader
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.meaning import Meaning
-from tfdbg_cli.trace.model import Execution, Node, Role
+from tfdbg_cli.trace.model import Execution, Node, Phase, Role
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 from tfdbg_cli.trace.run import Runtime
 
@@ -144,8 +144,10 @@ class Watch:
             recorder.run.fail(error)
         elif refusal := refusal_behind(error):
             scopes = self._failed_scopes[1] if self._failed_scopes and self._failed_scopes[0] == id(error) else ""
-            known = hasattr(torch.ops.aten, refusal.op)
+            in_backward = refusal.op == "backward"
+            known = not in_backward and hasattr(torch.ops.aten, refusal.op)
             node = Node(recorder.unique(scopes + refusal.op), "aten." * known + refusal.op, stack=refusal.stack)
+            node.phase = Phase.BACKWARD if in_backward else Phase.FORWARD
             inputs = [self.operands.tensor(native) for native in refusal.operands]
             self.operands.checks.flush()
             recorder.add(Execution(node, inputs, error=describe_exception(error)), refusal.operands, [])
@@ -186,7 +188,7 @@ class Watch:
             return None, False
         root = self.names.root(module)
         weights = self.names.survey(root) if root.name else []
-        if any(isinstance(native, torch.nn.Parameter) for _, native in weights):
+        if any(type(native) is not torch.Tensor for _, native in weights):  # parameters, not only buffers
             self.has_models = True
         elif self.has_models and root.name:
             for name, native in weights:
