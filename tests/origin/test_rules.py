@@ -6,6 +6,7 @@ from onnx import TensorProto
 
 from tests.onnx_models import build, countdown, dense, floats, node
 from tests.support import debug
+from tfdbg_cli.runtimes.onnx.call import OnnxCall
 
 INF, NAN = np.inf, np.nan
 
@@ -184,3 +185,28 @@ def test_the_answer_does_not_depend_on_the_value_budget():
     nodes = [node("Sqrt", "root", ["x"]), node("Transpose", "turn", ["root_out"]), node("Neg", "end", ["turn_out"])]
     origin = why(build(nodes, {"x": x}), budget=0)["origin"]
     assert (origin["node"], origin["index"]) == ("root", [17, 3])
+
+
+@pytest.mark.parametrize(("target", "origins"), [(0, []), (1, ["loss"])])
+def test_a_loss_that_reads_a_masked_target_is_a_fault(target, origins):
+    nodes = [
+        node("Add", "ban", ["x", "banned"]),
+        node("Gather", "pick", ["ban_out", "target"]),
+        node("Neg", "loss", ["pick_out"]),
+    ]
+    assert blamed(build(nodes, {"x": floats([1, 2])}, {"banned": floats([0, -INF]), "target": target})) == origins
+
+
+def test_an_op_that_raises_on_a_nan_says_where_that_came_from():
+    nodes = [node("Sqrt", "root", ["x"]), node("Reshape", "split", ["root_out", "to"])]
+    model = build(nodes, {"x": floats([-1, 1])}, {"to": [3]})
+    _, (record,) = debug(model.session, ["run"], lambda session: pytest.raises(Exception, model.run, session))
+    assert "Its input root_out holds NaN, from root: square root of a negative number" in record["text"]
+
+
+def test_a_result_that_only_the_real_run_spoiled_is_a_fault_with_no_origin(monkeypatch):
+    model = dense()
+    monkeypatch.setattr(OnnxCall, "run", lambda call: [floats(np.full((2, 3), NAN))])
+    finding = why(model)
+    assert (finding["verdict"], finding["origin"]) == ("nonfinite", None)
+    assert "replay disagrees" in finding["text"]

@@ -1,12 +1,14 @@
 """Judges a run, or one of its tensors, and names what is to blame."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
 import numpy as np
 
 from tfdbg_cli.analysis.origin.causes import Cause, cause_of
 from tfdbg_cli.analysis.origin.elements import Kind, first_index, holds
-from tfdbg_cli.analysis.origin.finding import Finding, Harmless, Origin, Verdict
+from tfdbg_cli.analysis.origin.finding import Finding, Harmless, Origin, Verdict, place_json
 from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.analysis.origin.walk import Lead, Trail, Walk, leads_in, moment_of
 from tfdbg_cli.core.names import matches
@@ -47,7 +49,7 @@ def explain_tensor(run: Run, tensor: Tensor, index: object = None) -> Finding:
         if (mask := lead.mask & chosen).any():
             leads.append(Lead(tensor, lead.kind, mask))
     walk = Walk(leads)
-    return _finding(run, walk, [Harmless(each, deliberate=True) for each in walk.deliberate], ())
+    return _finding(run, walk, [Harmless(each.tensor, deliberate=True) for each in walk.deliberate], ())
 
 
 def _suspects(run: Run) -> Sequence[Tensor]:
@@ -64,7 +66,17 @@ def _error_finding(run: Run, failed: Execution | None, ignore: Sequence[str]) ->
     origin = Origin(failed, None, Cause(message, "compare the shapes, dtypes and values of its inputs"))
     if _is_known(origin, ignore):
         return Finding(Verdict.HEALTHY, ignored=[origin], notes=_notes(run))
-    return Finding(Verdict.ERROR, [origin], notes=_notes(run))
+    return Finding(Verdict.ERROR, [origin], notes=[*_bad_inputs(run, failed), *_notes(run)])
+
+
+def _bad_inputs(run: Run, failed: Execution) -> Iterator[str]:
+    """Samplers, solvers and assertions raise on a NaN that was made long before."""
+    for source in filter(Tensor.is_nonfinite, failed.inputs):
+        for origin in explain_tensor(run, source).origins[:1]:
+            place = place_json(origin.execution, origin.tensor)
+            maker = place["node"] if origin.tensor and origin.tensor.producer else place["tensor"]
+            line = f" ({PurePath(place['file']).name}:{place['line']})" if place["file"] else ""
+            yield f"Its input {source.name} holds {origin.path[-1].kind}, from {maker}{line}: {origin.cause.text}."
 
 
 def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequence[str]) -> Finding:
@@ -76,10 +88,25 @@ def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequenc
             ((maker.node.forward or maker.node).name, maker.rank) if maker else (lead.tensor.name, None), lead
         )
     found = [_origin(run, lead) for lead in earliest.values()]
+    found = found or list(filter(None, map(_mask_in_a_loss, walk.deliberate)))[:1]
     origins = [origin for origin in found if not _is_known(origin, ignore)]
     ignored = [origin for origin in found if _is_known(origin, ignore)]
     verdict = Verdict.NONFINITE if origins or walk.untraced else Verdict.HEALTHY
     return Finding(verdict, origins, harmless, walk.untraced, ignored, _notes(run))
+
+
+def _mask_in_a_loss(mask: Lead) -> Origin | None:
+    """A -inf mask that comes out as one number, +inf, was not meant to: a loss has read a masked position."""
+    path = list(Trail.of(mask))
+    positive = [bool((stats := step.tensor.statistics()) and stats.posinf) for step in path]
+    if positive[0] or not positive[-1] or math.prod(path[-1].tensor.shape) != 1:
+        return None
+    path = path[positive.index(True) :]
+    tensor = path[0].tensor
+    cause = Cause("it reads a position that was masked with -inf", "check that no target or label is masked out")
+    return (
+        Origin(tensor.producer, tensor, cause, Kind.INF, first_index(tensor, None), path) if tensor.producer else None
+    )
 
 
 def _notes(run: Run) -> list[str]:
@@ -111,7 +138,7 @@ def _is_known(origin: Origin, patterns: Sequence[str]) -> bool:
 
 def _harmless(run: Run, walk: Walk) -> list[Harmless]:
     """Where each NaN or Inf that is not to blame first appeared."""
-    births = dict.fromkeys(walk.deliberate)
+    births = dict.fromkeys(lead.tensor for lead in walk.deliberate)
     for tensor in run.tensors:
         # Statistics that were never taken are not worth a replay here.
         if (tensor.stats is None and tensor.finite is None and tensor.held is None) or not tensor.is_nonfinite():

@@ -56,7 +56,7 @@ class Walk:
 
     def __init__(self, leads: Iterable[Lead]) -> None:
         self.origins: list[Lead] = []
-        self.deliberate: list[Tensor] = []
+        self.deliberate: list[Lead] = []
         self.untraced: list[Tensor] = []  # bad, with no record of how they came to be
         self._seen: dict[tuple[Tensor, Kind], Mask | None] = {}
         self._pending: dict[tuple[Tensor, Kind], Lead] = {}
@@ -115,7 +115,7 @@ class Walk:
         if tensor.producer is None and tensor.role in (Role.COMPUTED, Role.GRADIENT):
             self.untraced.append(tensor)
         elif kind is Kind.INF and is_deliberate(tensor):
-            self.deliberate.append(tensor)
+            self.deliberate.append(rest)
         else:
             self.origins.append(rest)
 
