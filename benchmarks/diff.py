@@ -119,10 +119,11 @@ def hit_rates(folder: Path) -> Iterator[Figure]:
     hidden = changes.scrambled(onnx.load(real_models.minilm()), np.random.default_rng(0))
     rate = _hit_rate(collector.runs[0], hidden, tuple(feed.values()))
     yield Figure("diff, one change in MiniLM with every name scrambled", rate, "% named", at_least=95)
-    for build in (torch_models.transformer, torch_models.convolutional):
+    for build in (torch_models.transformer, torch_models.convolutional, torch_models.fused):
         module, x = build()
         rate = _hit_rate(module, torch_models.exported(module, x), x)
-        yield Figure(f"diff, one change in the ONNX export of a {build.__name__} module", rate, "% named", at_least=95)
+        least = 80 if build is torch_models.fused else 95  # inside a fused op, no tensor has a partner
+        yield Figure(f"diff, one change in the export of a {build.__name__} module", rate, "% named", at_least=least)
 
 
 def _hit_rate(reference: Any, model: onnx.ModelProto, feed: Any) -> float:

@@ -8,7 +8,7 @@ from tfdbg_cli.analysis.diff.steps import Steps
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted, format_index
 from tfdbg_cli.handlers.arguments import find_tensor
-from tfdbg_cli.handlers.diff_screen import pair_columns, percent
+from tfdbg_cli.handlers.diff_screen import added_and_inherited, pair_columns, percent
 from tfdbg_cli.handlers.elements import position_of
 from tfdbg_cli.handlers.formatting import (
     dim,
@@ -97,12 +97,11 @@ def _account(comparison: Comparison, pair: Pair) -> str:
     if not (pair.subject.producer and pair.error) or pair.is_broken:
         return text + "."
     step = comparison.steps.get(pair) or Steps(comparison.pairing).step_to(pair)
-    about = "" if step.added_gap else "about "
-    return f"{text}. It adds an error of {about}{percent(step.added)}, and inherits {about}{percent(step.inherited)}."
+    return f"{text}. {added_and_inherited(step)}"
 
 
 def _places(values: tuple[Value, Value], inside: str | None, in_order: bool) -> Value:
-    places = np.arange(values[0].size).reshape(values[0].shape)
+    places: Value = np.arange(values[0].size).reshape(values[0].shape)
     try:
         places = np.reshape(places if inside is None else places[parse_index(inside)], -1)
     except (IndexError, TypeError, ValueError, OverflowError) as error:

@@ -101,7 +101,7 @@ def _origin(comparison: Comparison, step: Step, screen: Screen) -> list[RichLine
         more = f" and {len(suspects) - _MOST_SUSPECTS} more" if len(suspects) > _MOST_SUSPECTS else ""
         listed = ", ".join(suspects[:_MOST_SUSPECTS]) + more
         lines += wrapped(f"It may also be {listed}: no tensor between them has a partner.", screen, 2, Style.WARNING)
-    lines += wrapped(" ".join(filter(None, [_split(step), _worst(comparison, step.pair)])), screen, 2)
+    lines += wrapped(" ".join(filter(None, [added_and_inherited(step), _worst(comparison, step.pair)])), screen, 2)
     if (amplifier := comparison.amplifier()) and (maker := amplifier.pair.subject.producer):
         grown = f"makes that {percent(amplifier.pair.error)}."
         lines += flowed(["Then", *_place(maker, _pair_command(amplifier.pair)), grown], screen, 2, gap=" ")
@@ -115,7 +115,7 @@ def _origin(comparison: Comparison, step: Step, screen: Screen) -> list[RichLine
     return lines
 
 
-def _split(step: Step) -> str:
+def added_and_inherited(step: Step) -> str:
     pair, gap = step.pair, step.added_gap or step.pair.gap
     if gap is None or not pair.fits:
         return ""

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -80,6 +81,32 @@ def test_the_wrong_reshape_is_named_and_not_the_op_that_it_misleads():
         return chain(*steps, weights={"shape": np.array(shape), "flat": np.array([16, 8])})
 
     assert blamed(heads([16, 2, 4]), heads([16, 4, 2]))["node"] == "split"
+
+
+def test_the_wrong_transpose_is_named_and_not_the_reshape_after_it():
+    def heads(order):
+        steps = ("Reshape", "split", "shape"), ("Transpose", "turn", {"perm": order}), ("Reshape", "join", "flat")
+        return chain(FIRST, *steps, SECOND, weights={"shape": np.array([16, 2, 4]), "flat": np.array([16, 8])})
+
+    assert blamed(heads([1, 0, 2]), heads([0, 2, 1]))["node"] == "turn"
+
+
+def test_a_square_result_that_is_transposed_diverges():
+    feed = {"x": X[:8]}
+    assert blamed(chain(FIRST, TANH), chain(FIRST, TANH, ("Transpose", "turn")), feed)["node"] == "turn"
+
+
+def test_what_the_optimiser_changed_is_found_in_the_graph_that_it_made():
+    gelu = ("Div", "scale", "root"), ("Erf", "erf"), ("Add", "lift", "one"), ("Mul", "gate", "bias_out")
+    steps = FIRST, ("Add", "bias", "b"), *gelu, ("Mul", "halve", "half"), SECOND, TANH
+    weights = {"b": X[0], "root": floats(2**0.5), "one": floats(1), "half": floats(0.5)}
+    proto = chain(*steps, weights=weights)
+    proto.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 8
+    model = proto.SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
+    found = diff(model, onnxruntime.InferenceSession(model, options), X)
+    assert found.origin["op"] == "FastGelu"
 
 
 def test_results_of_other_shapes_lead_to_where_the_shapes_part():

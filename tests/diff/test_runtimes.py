@@ -30,7 +30,7 @@ def export(kind):
     return module, torch_models.exported(module, x, dynamo=kind == "transformer"), x
 
 
-@pytest.mark.parametrize("kind", ["transformer", "convolutional"])
+@pytest.mark.parametrize("kind", ["transformer", "convolutional", "fused"])
 def test_a_module_is_the_same_as_its_export(kind):
     assert diff(*export(kind)).verdict == "same"
 
@@ -42,6 +42,14 @@ def test_a_random_change_in_an_export_is_named(kind, seed):
     changed, name, what = changes.changed(model, np.random.default_rng(seed))
     sides = (module, changed) if seed % 2 else (changed, module)
     assert diff(*sides, x).origin["node"] == name, what
+
+
+@pytest.mark.parametrize(("name", "op"), [("/1/self_attn/Softmax", "LogSoftmax"), ("/0/Add_1", "Mul")])
+def test_a_change_inside_a_fused_op_is_named_by_comparison_with_another_layer(name, op):
+    module, model, x = export("fused")
+    changed = copy.deepcopy(model)
+    next(each for each in changed.graph.node if each.name == name).op_type = op
+    assert diff(module, changed, x).origin["node"] == name
 
 
 def test_a_module_in_bfloat16_is_the_same_until_a_weight_changes():

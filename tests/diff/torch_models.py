@@ -29,6 +29,13 @@ def transformer():
     return nn.Sequential(Block(), Block(), nn.Linear(32, 10), nn.Tanh()).eval(), torch.randn(2, 12, 32)
 
 
+def fused():
+    """PyTorch runs its attention and its GELU as one op each, which the export spells out."""
+    torch.manual_seed(0)
+    layers = (nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True) for _ in range(2))
+    return nn.Sequential(*layers).eval(), torch.randn(2, 12, 32)
+
+
 class Residual(nn.Module):
     def __init__(self, width=8):
         super().__init__()
@@ -61,5 +68,5 @@ def exported(module, *arguments, dynamo=True):
         if dynamo:
             return torch.onnx.export(module, arguments, dynamo=True, verbose=False).model_proto
         file = io.BytesIO()
-        torch.onnx.export(module, arguments, file, dynamo=False)
+        torch.onnx.export(module, arguments, file, dynamo=False, opset_version=17)
         return onnx.load_from_string(file.getvalue())

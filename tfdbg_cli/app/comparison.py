@@ -127,4 +127,4 @@ def _inside_the_optimiser(found: Comparison, first: Taken, second: Taken) -> Com
         return None
     a, b = (Side(label, side.description, side.last_fed) for label, side in zip("AB", sides, strict=True))
     deeper = compare(a, b, found.tolerance)
-    return deeper if deeper.origin and not deeper.origin.pair.is_result else None
+    return deeper if deeper.error > found.error / 2 and not (deeper.origin and deeper.origin.pair.is_result) else None

@@ -63,10 +63,33 @@ def find_culprit(pair: Pair, inputs: Sequence[Pair], ours: Segment, theirs: Segm
         or _changed_operand(ours, theirs)
         or _changed_wiring(pair, inputs, theirs)
         or _changed_shape(pair, inputs)
+        or _changed_order(inputs, mine)
         or _shared_overflow(pair, inputs)
         or _narrowing(pair, mine)
         or _unexplained(pair, mine, others)
     )
+
+
+def odd_one_out(ours: Segment, sound: Segment) -> Culprit | None:
+    """The only node that is not written as in a sound segment of the same run."""
+    sides = [[each for each in side.executions if computes(each)] for side in (ours, sound)]
+    spellings = [[_spelling(each) for each in side] for side in sides]
+    odd, usual = (
+        [each for each, spelling in zip(side, own, strict=True) if own.count(spelling) > other.count(spelling)]
+        for side, own, other in zip(sides, spellings, spellings[::-1], strict=True)
+    )
+    if len(odd) != 1 or len(sides[0]) != len(sides[1]):
+        return None
+    reason = "It is {0}, but {1}, in the same place of a layer that agrees with {there}, is {2}."
+    return _at(odd[0], reason, _spelling(odd[0]), usual[0].node.name, _spelling(usual[0]))
+
+
+def _spelling(execution: Execution) -> str:
+    """An op with its settings and its scalar operands."""
+    values = (each.value_or_none() for each in execution.inputs if is_given(each) and size_of(each) == 1)
+    parts = [_setting(each.astype(float).item()) for each in values if each is not None and each.dtype != object]
+    parts += [f"{name}={_setting(value)}" for name, value in execution.node.attributes.items()]
+    return execution.node.op + (f"({', '.join(parts)})" if parts else "")
 
 
 def _at(execution: Execution, reason: str, *details: object, **more: Any) -> Culprit:
@@ -106,7 +129,7 @@ def _word(execution: Execution) -> str:
 
 def _unmatched(mine: Sequence[Execution], others: Sequence[Execution]) -> tuple[list[Execution], list[Execution]]:
     """Each side's computing nodes that nothing on the other side accounts for."""
-    sides = [[each for each in side if _computes(each)] for side in (mine, others)]
+    sides = [[each for each in side if computes(each)] for side in (mine, others)]
     left, there = sides[0].copy(), sides[1].copy()
     for key in (_word, lambda each: each if each.node.meaning in _VAGUE else each.node.meaning):
         for execution in left[::-1]:
@@ -130,7 +153,7 @@ def _is_foreign(mine: Sequence[Execution], others: Sequence[Execution]) -> bool:
     return ops[0] != ops[1]
 
 
-def _computes(execution: Execution) -> bool:
+def computes(execution: Execution) -> bool:
     """As against moving data, or working out a shape."""
     return execution.node.meaning not in _PLUMBING and any(is_inexact(each.dtype) for each in execution.outputs)
 
@@ -162,7 +185,7 @@ def _changed_op(left: Sequence[Execution], there: Sequence[Execution], mine: Seq
         return _at(left[0], _OTHER_OP, left[0].node.op, ops, suspects=left[1:])
     if left:
         return _at(left[0], "Only {here} has this node.", suspects=left[1:])
-    if there and len(mine) == 1 and not _computes(mine[0]):
+    if there and len(mine) == 1 and not computes(mine[0]):
         return _at(mine[0], _OTHER_OP, mine[0].node.op, there[0].node.op)
     return _at(there[0], "Only {here} has this node.", on_reference=True, suspects=there[1:]) if there else None
 
@@ -246,6 +269,16 @@ def _changed_shape(pair: Pair, inputs: Sequence[Pair]) -> Culprit | None:
     return None
 
 
+def _changed_order(inputs: Sequence[Pair], mine: Sequence[Execution]) -> Culprit | None:
+    """A transposed layout is harmless until a reshape reads it as if it were not."""
+    for each in inputs if all(execution.node.meaning is Meaning.RESHAPE for execution in mine) else ():
+        maker = each.subject.producer
+        if maker and each.layout.axes and maker.node.meaning is Meaning.TRANSPOSE:
+            shapes = (format_index(tensor.shape) for tensor in (each.subject, each.reference))
+            return _at(maker, "It orders the axes as {0} in {here}, and as {1} in {there}.", *shapes)
+    return None
+
+
 def _shared_overflow(pair: Pair, inputs: Sequence[Pair]) -> Culprit | None:
     """Both sides show an Inf, and only one is harmed: the other's kernels pass on more than the dtype holds."""
     for each in inputs if pair.is_broken else ():
@@ -261,17 +294,24 @@ def _narrowing(pair: Pair, mine: Sequence[Execution]) -> Culprit | None:
     narrow = [each for each in mine if each.outputs and rounding_of_tensors(each.outputs) > wide]
     if not narrow:
         return None
-    node = next((each for each in reversed(narrow) if _computes(each)), narrow[0])
-    verb = "overflows" if pair.is_broken else "computes in" if _computes(node) else "rounds to"
+    node = next((each for each in reversed(narrow) if computes(each)), narrow[0])
+    verb = "overflows" if pair.is_broken else "computes in" if computes(node) else "rounds to"
     advice = f"keep it in {pair.reference.dtype}"
     reason = "It {0} {1} in {here}; {there} keeps {2}."
     return _at(node, reason, verb, node.outputs[0].dtype, pair.reference.dtype, is_certain=False, advice=advice)
 
 
 def _unexplained(pair: Pair, mine: Sequence[Execution], others: Sequence[Execution]) -> Culprit:
-    twinned = {execution for execution, _ in _twins(mine, others)}
-    computing = [each for each in mine if _computes(each)]
-    moving = [each for each in mine if each.node.meaning is not Meaning.RESHAPE and not _computes(each)]
+    twins = dict(_twins(mine, others))
+    twinned = twins.keys()
+    extra, missing = (
+        [each for each in side if each not in matched and each.node.meaning not in (Meaning.RESHAPE, Meaning.CAST)]
+        for side, matched in ((mine, twinned), (others, twins.values()))
+    )
+    if len(extra) + len(missing) == 1:
+        return _at([*extra, *missing][0], "Only {here} has this node.", on_reference=not extra, is_certain=False)
+    computing = [each for each in mine if computes(each)]
+    moving = [each for each in mine if each.node.meaning is not Meaning.RESHAPE and not computes(each)]
     data = [each for each in moving if any(is_inexact(tensor.dtype) for tensor in each.outputs)]
     suspects = computing or data or moving or list(mine)
     node = next((each for each in suspects if each not in twinned), suspects[0])

@@ -13,22 +13,31 @@ from tfdbg_cli.trace.values import Value, widened
 class Layout:
     """The subject's elements, in flat order, are the reference's after `transpose(axes)`.
 
+    With `block`, the reference's second axis is first split into groups of that many, as vectorised kernels do.
     Quantised integers stand for `(integer - zero) * scale`.
     """
 
     axes: tuple[int, ...] | None = None
     scale: float | None = None
     zero: float = 0.0
+    block: int | None = None
 
     def arranged(self, reference: Value, shape: tuple[int, ...]) -> Value:
         """The reference's numbers in the subject's order and shape."""
-        return (reference if self.axes is None else reference.transpose(self.axes)).reshape(shape)
+        return (reference if self.axes is None else self.turned(reference)).reshape(shape)
 
     def restored(self, subject: Value, shape: tuple[int, ...]) -> Value:
         """The inverse of `arranged`."""
         if self.axes is None:
             return subject.reshape(shape)
-        return subject.reshape([shape[axis] for axis in self.axes]).transpose(np.argsort(self.axes))
+        split = self._split(shape)
+        return subject.reshape([split[axis] for axis in self.axes]).transpose(np.argsort(self.axes)).reshape(shape)
+
+    def turned(self, reference: Value) -> Value:
+        return reference.reshape(self._split(reference.shape)).transpose(self.axes)
+
+    def _split(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (shape[0], shape[1] // self.block, self.block, *shape[2:]) if self.block else shape
 
     def decoded(self, subject: Value) -> Value:
         """The numbers that the subject's elements stand for."""

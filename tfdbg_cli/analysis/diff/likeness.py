@@ -19,6 +19,8 @@ _FEWEST_ELEMENTS = 4  # fewer agree by chance
 _WINDOW = 512  # a tensor is looked for among this many of its size, on either side of its own place in the run
 _MASK_LEVEL = -9000
 _MOST_LAYOUTS = 24
+_MOST_AXES = 6
+_BLOCKS = (8, 16)
 _MOST_SHORTLISTED = 4
 _LEAST_CORRELATION = 0.9
 
@@ -116,22 +118,35 @@ class Likeness:
         return (free[best], Layout(scale=float(scale), zero=float(-offset / scale))) if scale > 0 else None
 
 
-def best_layout(subject: Tensor, reference: Tensor) -> tuple[float, Layout]:
-    """The order of axes that brings two tensors of one size nearest, and that distance. Flat order has the edge."""
+def best_layout(subject: Tensor, reference: Tensor, transposed: bool = True) -> tuple[float, Layout]:
+    """The layout that brings two tensors of one size nearest, and that distance. Flat order has the edge."""
+    layouts = [*_blockings(subject, reference), *(_transpositions(subject, reference) if transposed else ())]
+    if not (layouts and is_numeric(subject) and is_numeric(reference)):
+        return UNKNOWN, Layout()
     ours, theirs = subject.value_or_none(), reference.value_or_none()
-    if ours is None or theirs is None or not is_numeric(subject) or not is_numeric(reference):
+    if ours is None or theirs is None:
         return UNKNOWN, Layout()
     sample = _sample(ours)
     best = _distance(sample, _sample(theirs)), Layout()
-    wanted = [size for size in subject.shape if size > 1]
-    long = [axis for axis, size in enumerate(reference.shape) if size > 1]
-    short = [axis for axis in range(theirs.ndim) if axis not in long]
-    orders = (each for each in itertools.permutations(long[:6]) if [reference.shape[at] for at in each] == wanted)
-    for order in itertools.islice(orders if len(long) <= 6 else (), _MOST_LAYOUTS):
-        distance = _distance(sample, _sample(theirs.transpose((*short, *order))))
+    for layout in layouts if best[0] > EXACT else ():
+        distance = _distance(sample, _sample(layout.turned(theirs)))
         if distance < min(best[0] / 2, NEAR):
-            best = distance, Layout((*short, *order))
+            best = distance, layout
     return best
+
+
+def _blockings(subject: Tensor, reference: Tensor) -> list[Layout]:
+    is_image = len(subject.shape) == 4 and subject.shape == reference.shape
+    return [Layout((0, 1, 3, 4, 2), block=block) for block in _BLOCKS if is_image and subject.shape[1] % block == 0]
+
+
+def _transpositions(subject: Tensor, reference: Tensor) -> list[Layout]:
+    wanted, shape = [size for size in subject.shape if size > 1], reference.shape
+    long = [axis for axis, size in enumerate(shape) if size > 1]
+    short = [axis for axis in range(len(shape)) if axis not in long]
+    orders = itertools.permutations(long) if len(long) <= _MOST_AXES else ()
+    fitting = (order for order in orders if [shape[axis] for axis in order] == wanted and list(order) != long)
+    return [Layout((*short, *order)) for order in itertools.islice(fitting, _MOST_LAYOUTS)]
 
 
 def _sample(value: Value) -> Value:

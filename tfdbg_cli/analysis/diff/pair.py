@@ -20,6 +20,7 @@ class Basis(StrEnum):
     NAME = "name"
     STRUCTURE = "structure"
     SOURCE = "source line"
+    WEIGHTS = "weights"
     VALUES = "values"
     ORDER = "order"
 

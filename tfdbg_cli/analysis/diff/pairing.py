@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from tfdbg_cli.analysis.diff.anchors import Anchors, biased_layer
 from tfdbg_cli.analysis.diff.flow import Roots, copied_from, is_given
 from tfdbg_cli.analysis.diff.layout import Layout, is_numeric, size_of
-from tfdbg_cli.analysis.diff.likeness import EXACT, Likeness, best_layout
+from tfdbg_cli.analysis.diff.likeness import EXACT, NEAR, UNKNOWN, Likeness, best_layout
 from tfdbg_cli.analysis.diff.pair import Basis, Pair
 from tfdbg_cli.analysis.diff.tolerance import is_quantised
 from tfdbg_cli.core.progress import report_progress
@@ -42,6 +44,7 @@ class Pairing:
         for execution in reference.executions:
             for tensor in execution.inputs:
                 self._readers[self.roots[tensor]][execution] = None
+        self._anchors = Anchors(reference)
         self._lines: dict[tuple[str, int, str], list[Execution]] | None = None
         self._pair_feeds()
         for count, tensor in enumerate(ours):
@@ -50,6 +53,15 @@ class Pairing:
                 self._add(pair)
         self.results = self._pair_results()
         self._pair_backwards(ours)
+
+    def drop_wrong_guesses(self) -> None:
+        """For runs known to agree, in which tensors that are far apart cannot have been the same step."""
+        for pair in list(self.pairs.values()):
+            guessed = pair.basis is not Basis.NAME and pair.subject.producer and not pair.is_result
+            if guessed and not pair.layout.axes and not pair.layout.scale:
+                distance = self._likeness.distance(pair.subject, pair.reference)
+                if distance != UNKNOWN and distance > NEAR:
+                    del self.pairs[pair.subject]
 
     def _add(self, pair: Pair) -> None:
         self.pairs[pair.subject] = pair
@@ -84,7 +96,8 @@ class Pairing:
         def settle(tensor: Tensor, other: Tensor | None, basis: Basis) -> None:
             if other in free and other and tensor not in found:
                 del free[other]
-                fits = size_of(tensor) == size_of(other)
+                # A result of the right shape with its axes swapped is wrong, and not in another layout.
+                fits = size_of(tensor) == size_of(other) and tensor.shape != other.shape
                 found[tensor] = Pair(tensor, other, basis, best_layout(tensor, other)[1] if fits else Layout())
 
         by_name = {each.name: each for each in theirs}
@@ -120,12 +133,12 @@ class Pairing:
         if replaced and self._alike and len(self.subject.executions) == len(self.reference.executions):
             return self._pair(tensor, replaced, Basis.STRUCTURE)
         if source := self.pairs.get(_passed_on_from(tensor) or tensor):
-            layout = Layout(source.layout.axes) if is_inexact(tensor.dtype) else source.layout
+            layout = replace(source.layout, scale=None) if is_inexact(tensor.dtype) else source.layout
             pair = Pair(tensor, source.reference, Basis.STRUCTURE, layout)
             return pair if copied_from(tensor) else self._through_activation(pair)
         if copied_from(tensor) and not is_given(self.roots[tensor]):
             return None
-        if found := self._by_values(tensor) or self._by_line(tensor):
+        if found := self._by_weights(tensor) or self._by_values(tensor) or self._by_line(tensor):
             return found
         if _is_code(tensor):
             coded = self._likeness.dequantised(tensor, self.taken)
@@ -138,7 +151,7 @@ class Pairing:
     def _pair(self, tensor: Tensor, other: Tensor, basis: Basis) -> Pair:
         inputs = [self.pairs[each] for each in tensor.sources() if each in self.pairs]
         turned = tensor.shape != other.shape or any(pair.layout.axes for pair in inputs)
-        layout = best_layout(tensor, other)[1] if turned and size_of(tensor) == size_of(other) else Layout()
+        layout = best_layout(tensor, other, turned)[1] if size_of(tensor) == size_of(other) else Layout()
         return Pair(tensor, other, Basis.NAME if self._names_hold and tensor.key == other.key else basis, layout)
 
     def _neighbours(self, tensor: Tensor) -> Iterator[Tensor]:
@@ -189,6 +202,32 @@ class Pairing:
         moves = [_meaning(each) in (Meaning.RESHAPE, Meaning.TRANSPOSE, Meaning.MOVE) for each in (tensor, other)]
         fused = _meaning(other) in (Meaning.NORMALIZE, Meaning.ATTENTION) and _meaning(other) is not _meaning(tensor)
         return moves[0] == moves[1] and not (fused or copied_from(other) or _meaning(tensor) is Meaning.QUANTIZE)
+
+    def _by_weights(self, tensor: Tensor) -> Pair | None:
+        """Also pairs what the two layers read, which closes the stretch before them."""
+        biased = biased_layer(tensor)
+        layer = biased or tensor.producer
+        if layer is None or self._alike or any(distance < EXACT for distance, _ in self._likeness.nearest(tensor)):
+            return None
+        for twin in self._anchors.twins(layer):
+            other = twin.outputs[0]
+            if other in self.taken or size_of(other) != size_of(tensor) or (_lacks_bias(layer, twin) and not biased):
+                continue
+            if biased and len(twin.inputs) < 3:
+                continue
+            mine, theirs = self.roots[layer.inputs[0]], twin.inputs[0]
+            if mine.producer and mine not in self.pairs and size_of(mine) == size_of(theirs):
+                self._claim(mine, self.roots[theirs])
+            return Pair(tensor, other, Basis.WEIGHTS)
+        return None
+
+    def _claim(self, tensor: Tensor, root: Tensor) -> None:
+        """Pair for certain, in place of any tensor that only looked like the partner."""
+        for rival in [pair for pair in self.pairs.values() if self.roots[pair.reference] is root]:
+            if self._likeness.distance(rival.subject, root) < EXACT:
+                return
+            del self.pairs[rival.subject]
+        self._add(Pair(tensor, root, Basis.STRUCTURE))
 
     def _by_values(self, tensor: Tensor) -> Pair | None:
         root = self.roots[tensor]
@@ -270,7 +309,10 @@ def _lacks_bias(ours: Execution | None, theirs: Execution | None) -> bool:
     """A product whose bias comes in the next node looks much like one that has it."""
     if not (ours and theirs) or ours.node.op == theirs.node.op:
         return False
-    return ours.node.meaning is Meaning.MATMUL and len(ours.inputs) == 2 < len(theirs.inputs)
+    if not (ours.node.meaning is Meaning.MATMUL and len(ours.inputs) == 2 < len(theirs.inputs)):
+        return False
+    bias = theirs.inputs[2].statistics()
+    return not (bias and bias.min == bias.max == 0)
 
 
 def _same_kind(tensor: Tensor, other: Tensor) -> bool:

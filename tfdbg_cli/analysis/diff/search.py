@@ -12,7 +12,7 @@ from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.analysis.diff.pair import Basis, Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.steps import Step, Steps
-from tfdbg_cli.analysis.diff.tolerance import FLOAT32, Tolerance, rounding_of
+from tfdbg_cli.analysis.diff.tolerance import FLOAT32, Tolerance, quantises, rounding_of
 from tfdbg_cli.analysis.origin.finding import Verdict
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted, format_index
@@ -21,6 +21,7 @@ from tfdbg_cli.trace.run import Run
 
 BUDGET = 4 << 30  # bytes of values, for each side
 _MOST_NAMED = 3
+_REQUANTISED_LIMIT = 0.25
 _STALLED_SHARE = 0.5
 
 
@@ -40,6 +41,8 @@ def compare(first: Side, second: Side, tolerance: Tolerance | None = None) -> Co
         raise Unsupported(_nothing_to_compare(comparison))
     else:
         _judge(comparison)
+        if comparison.verdict is Verdict.SAME:
+            pairing.drop_wrong_guesses()
     comparison.notes += _notes(comparison)
     return comparison
 
@@ -73,7 +76,7 @@ def _judge(comparison: Comparison) -> None:
     atol = tolerance.atol or 0.0
     errors = {pair: gap.error for pair in comparison.results if (gap := pair.measure(atol) if atol else pair.gap)}
     error = max(errors.values())
-    limit = comparison.rounding.run if tolerance.rtol is None else tolerance.rtol
+    limit = _default_limit(comparison) if tolerance.rtol is None else tolerance.rtol
     beyond = error > limit or any(pair.is_broken for pair in errors)
     if not beyond and (tolerance.rtol is not None or error <= min(comparison.rounding.node, FLOAT32.node)):
         return
@@ -89,8 +92,15 @@ def _judge(comparison: Comparison) -> None:
     is_drift = origin and (origin.culprit.operand or not origin.is_beyond_rounding)
     if is_drift and (stalled := _stalled_update(comparison)):
         comparison.ranked = [stalled, *(step for step in comparison.ranked if step.pair is not stalled.pair)]
-    elif comparison.origin:
-        comparison.after_swap = error_after_swap(pairing, comparison.origin, list(errors))
+    elif origin:
+        Steps(pairing).narrow_down(origin)
+        comparison.after_swap = error_after_swap(pairing, origin, list(errors))
+
+
+def _default_limit(comparison: Comparison) -> float:
+    """In two quantised runs the least rounding flips a step, which flips more, until each has noise of its own."""
+    both = all(any(map(quantises, side.run.executions)) for side in comparison.sides)
+    return _REQUANTISED_LIMIT if both else comparison.rounding.run
 
 
 def _stalled_update(comparison: Comparison) -> Step | None:

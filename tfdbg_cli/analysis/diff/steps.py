@@ -1,5 +1,6 @@
 """Splits a pair's error into what its own nodes add and what they inherit."""
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tfdbg_cli.analysis.diff.culprit import Culprit, find_culprit
+from tfdbg_cli.analysis.diff.culprit import Culprit, computes, find_culprit, odd_one_out
 from tfdbg_cli.analysis.diff.flow import Segment, segment_of
 from tfdbg_cli.analysis.diff.gap import Gap
 from tfdbg_cli.analysis.diff.layout import is_numeric
@@ -24,6 +25,7 @@ _GAIN_OF_A_LIKE_OP = 30
 _GAIN_OF_THE_SAME_OP = 1e4
 _KEEPS_RELATIVE_ERROR = {Meaning.RESHAPE, Meaning.TRANSPOSE, Meaning.CAST}
 _MOST_DOUBTS = 3
+_MOST_TWINS = 12
 
 
 @dataclass(eq=False)
@@ -87,6 +89,20 @@ class Steps:
             skipped += doubted
         return step
 
+    def narrow_down(self, step: Step) -> None:
+        """Where a fused op hides which node is wrong, another layer that spells it out soundly shows the odd one."""
+        maker = next(filter(computes, reversed(step.theirs.executions)), None)
+        if maker is None or not step.culprit.suspects:
+            return
+        makers = ((pair, pair.reference.producer) for pair in self._pairing.pairs.values() if pair is not step.pair)
+        alike = (pair for pair, other in makers if other and other.node.op == maker.node.op)
+        for pair in itertools.islice(alike, _MOST_TWINS):
+            twin = self._measured(pair, ())
+            is_sound = twin.ours.executions and not twin.is_beyond_rounding
+            if is_sound and (found := odd_one_out(step.ours, twin.ours)):
+                step.culprit = found
+                return
+
     def _is_doubtful(self, pair: Pair, step: Step) -> bool:
         sure = pair.is_result or pair.basis is Basis.ORDER or not pair.subject.producer
         return not sure and pair.error > max(step.rounding.node, step.added / 100)
@@ -126,6 +142,10 @@ class Steps:
         else:
             return False
         step.added_gap = pair.between(*step.added_values)
+        if pair.is_result and _was_made_otherwise(step):
+            step.added_gap = step.added_values = None
+            step.added, step.inherited = pair.error, max(each.error for each in step.inputs)
+            return True
         step.added = step.added_gap.error
         step.inherited = pair.between(*inherited).error if step.added > pair.error / 100 else pair.error
         return True
@@ -150,6 +170,18 @@ class Steps:
 
         expected = step.theirs.evaluate(value_of)
         return None if expected is None else step.pair.layout.arranged(expected, step.pair.subject.shape)
+
+
+def _was_made_otherwise(step: Step) -> bool:
+    """A result is the real run's, whose fused kernels may not give what its nodes do one by one."""
+    pair = step.pair
+    if max(each.error for each in step.inputs) > pair.error / 100:
+        return False
+    for segment in (step.ours, step.theirs):
+        again = segment.evaluate(Tensor.value)
+        if again is not None and pair.between(again, segment.target.value()).error > pair.error / 2:
+            return True
+    return False
 
 
 def _only_rearranges(step: Step) -> bool:
