@@ -7,7 +7,7 @@ from tfdbg_cli.analysis.profile.costs import Costs, Figures, Metric, costs_of, p
 from tfdbg_cli.analysis.profile.memory import peak_memory
 from tfdbg_cli.analysis.profile.report import known_flops, spread_us
 from tfdbg_cli.analysis.profile.views import View
-from tfdbg_cli.core.errors import BadArguments
+from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.formatting import byte_size, dim, flowed, number, wrapped
@@ -108,11 +108,16 @@ Step = Annotated[int | None, Flag("-step", help="only this run, by its number")]
 
 def chosen_costs(debugger: Debugger, step: int | None, leave_out: int | None = None) -> Costs:
     """Of one run, or of all that are like the one shown."""
-    if step is None or step < 0:  # tfprof's -1 is the average
+    try:
         runs = profiled_runs(debugger.run, debugger.runs)
+    except Unsupported:
+        if debugger.live_run is not None:
+            raise
+        raise Unsupported("No run here was profiled. (tfdbg record --profile keeps profiles, as does run -p)") from None
+    if step is None or step < 0:  # tfprof's -1 is the average
         return costs_of([run for run in runs if run.number != leave_out] or runs)
     for run in reversed(debugger.runs):
         if (run.number, run.rank) == (step, debugger.run.rank) and run.profile:
             return costs_of([run])
-    numbers = ", ".join(str(run.number) for run in profiled_runs(debugger.run, debugger.runs))
+    numbers = ", ".join(str(run.number) for run in runs)
     raise BadArguments(f"Run #{step} was not profiled, or is no longer kept. These were: {numbers}.")

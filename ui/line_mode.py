@@ -41,7 +41,9 @@ class LineMode(Frontend):
         self._print([squeezed(self._title(), self._screen().width)])
         self._show(output)
         if output.menu:
-            self._print([RichLine(Span("Next: ", Style.DIM), output.menu.as_line())])
+            # Here the menu is typed, not clicked, so it lists commands and not their captions.
+            commands = "  ".join(item.content for item in output.menu.items if item.enabled)
+            self._print([RichLine(Span("Next: ", Style.DIM), commands)])
 
     def _prompt_for(self, shell: Shell) -> Callable[[], str]:
         if is_terminal(sys.stdin) and is_terminal(self._stream) and os.environ.get("TERM") not in ("dumb", "unknown"):

@@ -173,7 +173,7 @@ def _overflow(tensor: Tensor, execution: Execution, index: Index, numbers: Seque
     exact = _exact_result(execution, index, numbers)
     subject = f"exp({numbers[0]:.4g})" if meaning is Meaning.EXP and numbers else "the result"
     if exact is not None and abs(exact) > largest:
-        subject = f"{exact:.4g}"
+        subject = f"{exact:.0f}" if 1e3 < abs(exact) < 1e7 else f"{exact:.4g}"
     if largest < 1e6:
         advice = "keep this node in float32, or scale its input down"
     elif meaning is Meaning.EXP:
