@@ -200,7 +200,12 @@ def test_a_loss_that_reads_a_masked_target_is_a_fault(target, origins):
 def test_an_op_that_raises_on_a_nan_says_where_that_came_from():
     nodes = [node("Sqrt", "root", ["x"]), node("Reshape", "split", ["root_out", "to"])]
     model = build(nodes, {"x": floats([-1, 1])}, {"to": [3]})
-    _, (record,) = debug(model.session, ["run"], lambda session: pytest.raises(Exception, model.run, session))
+
+    def call(session):
+        with pytest.raises(Exception, match="cannot be reshaped"):
+            model.run(session)
+
+    _, (record,) = debug(model.session, ["run"], call)
     assert "Its input root_out holds NaN, from root: square root of a negative number" in record["text"]
 
 
