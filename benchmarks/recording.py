@@ -78,7 +78,7 @@ def _seconds(*arguments: object, status: int = 0) -> float:
 
 def many_ranks(folder: Path) -> Iterator[Figure]:
     write_job(folder, ranks=256, steps=10, layers=200, culprit=200, bad_step=8)
-    yield Figure("open 256 ranks of 10 runs", _seconds(folder, "-x", "run_info"), "s")
+    yield Figure("open 256 ranks of 10 runs", _seconds(folder, "--json", "-x", "run_info"), "s")
     yield Figure("check 256 ranks of 10 runs", _seconds("check", folder, status=1), "s")
 
 
@@ -93,4 +93,6 @@ def ten_gigabytes(folder: Path) -> Iterator[Figure]:
             tensor.stats = stats
             run.add(Execution(Node(tensor.name, "Layer"), run.tensors[-1:], [tensor]))
         writer.write(run, run.tensors)
-    yield Figure("open a 10 GB recording and print a tensor", _seconds(folder, "-x", "pt layer9"), "s", at_most=1)
+    yield Figure(
+        "open a 10 GB recording and print a tensor", _seconds(folder, "--json", "-x", "pt layer9[:8]"), "s", at_most=1
+    )

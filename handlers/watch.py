@@ -167,7 +167,11 @@ def _history_events(points: Sequence[Point]) -> list[RichLine]:
         lines.append(RichLine(Span(f"First {'NaN' if bad.nan else 'Inf'}", Style.ERROR), " at ", run_link(bad)))
     if not any(point.band for point in points):
         return lines or [RichLine(dim("Too few runs to set a band."))]
-    return lines or [RichLine(Span("It stayed within its band.", Style.GOOD))]
+    if not left and (finite := [point for point in points if point.value is not None and not point.is_nonfinite]):
+        # The band follows a steady climb, so that alone is no all-clear.
+        start, end = (RichLine(f"{number(point.value)} at ", run_link(point)) for point in (finite[0], finite[-1]))
+        lines.insert(0, RichLine("No jump out of its band: from ", start, " to ", end))
+    return lines
 
 
 @command(family="Watch")
@@ -188,7 +192,8 @@ def runs(
         data = _run_data(as_runs([shown]), 0, shown)
         outline = as_runs([shown]).outline(0)
         line = spaced(f"Showing {_run_name(number, shown.rank)}.", outline.label or "", _outcome(outline), gap="  ")
-        return Output([line, *notices(shown, screen)], data)
+        ways_on = spaced(*(link(f"[{name}]", name) for name in ("why", "list_tensors", "run_info", "runs")), gap="  ")
+        return Output([line, *notices(shown, screen), ways_on], data)
     shown = debugger.run
     positions = [position for position in range(len(kept)) if rank in (None, kept.identity(position)[1])]
     if not positions:

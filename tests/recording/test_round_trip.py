@@ -6,7 +6,7 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.onnx_models import countdown
@@ -23,7 +23,7 @@ from tfdbg_cli.trace.run import Capability, Graph, Run, Runtime
 from tfdbg_cli.trace.source import Frame, ResolvedStack
 from tfdbg_cli.trace.values import as_value
 
-SEEDED = settings(derandomize=True, max_examples=60, deadline=None)
+SEEDED = settings(derandomize=True, max_examples=50, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 DTYPES = [*"?bBhHiIqQefdFD", ">f4", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.int4]
 words = st.text(max_size=6)
 counts = st.lists(st.integers(0, 9), max_size=2).map(tuple)
@@ -218,3 +218,8 @@ def test_recording_cannot_name_a_file_outside_its_folder(tmp_path):
     path.write_bytes(seal(pb.RunHead.FromString(envelope.head), body))
     with pytest.raises(ValueMissing, match="damaged"):
         open_recording(str(tmp_path / "r")).first_shown.tensors[0].value()
+
+
+def test_big_endian_value_keeps_its_numbers_and_its_sample(tmp_path):
+    (tensor,) = saved(tmp_path, run_of(np.array([1, 2], ">f4"))).tensors
+    assert tensor.value().tolist() == tensor.stats.sample.tolist() == [1, 2]

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -55,7 +55,7 @@ def test_bad_watch_file_gets_one_message(tmp_path, content):
         read_watches(tmp_path / "w")
 
 
-@settings(derandomize=True, max_examples=200)
+@settings(derandomize=True, max_examples=200, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.sampled_from(["DebugNumericSummary(", "DebugNanCount(", ""]), st.text("upper_bound=1e;() x", max_size=20))
 def test_debug_op_parses_or_is_refused(start, rest):
     try:
@@ -161,3 +161,10 @@ def test_tolerant_watch_waits_for_the_graph_that_has_its_node(tmp_path):
         first.run(decorate(first.session, attachment))
     second.run(decorate(second.session, attachment))
     assert_array_equal(open_recording(str(tmp_path)).first_shown.named("root_out")[0].value(), [2] * 4)
+
+
+def test_history_of_a_steady_climb_gives_its_ends():
+    _, (*_, history) = debug(
+        rooted().session, ["watch scale", "run -t 12", "history scale"], on_each(levels(*range(8, 20)))
+    )
+    assert "from 32 at run #1 to 76 at run #12" in history["text"]

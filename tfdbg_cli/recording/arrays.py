@@ -57,13 +57,13 @@ def digest_of(values: Sequence[Value]) -> bytes:
     for value in values:
         digest.update(f"{dtype_name(value)}{list(value.shape)}".encode())
         if value.dtype.kind not in "OUST":
-            digest.update(_raw(value))
+            digest.update(little_endian_bytes(value))
     return digest.digest()
 
 
-def _raw(array: Value) -> memoryview:
-    little_endian = array.astype(array.dtype.newbyteorder("<")) if array.dtype.byteorder == ">" else array
-    return np.ascontiguousarray(little_endian).reshape(-1).view(np.uint8).data
+def little_endian_bytes(array: Value) -> memoryview:
+    ordered = array.astype(array.dtype.newbyteorder("<")) if array.dtype.byteorder == ">" else array
+    return np.ascontiguousarray(ordered).reshape(-1).view(np.uint8).data
 
 
 class CannotStore(Exception):
@@ -103,7 +103,7 @@ class ValueWriter:
         return pb.Text(data=data, ends=self._array(f"{member}.ends", ends), binary=binary)
 
     def _array(self, member: str, array: Value) -> pb.Array:
-        name, raw = dtype_name(array), _raw(array)
+        name, raw = dtype_name(array), little_endian_bytes(array)
         header = _npy_header(name, array.shape)
         info = zipfile.ZipInfo(f"{member}.npy")
         large = len(raw) > zipfile.ZIP64_LIMIT // 2

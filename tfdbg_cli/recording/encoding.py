@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 from tfdbg_cli.core.protos import recording_pb2 as pb
+from tfdbg_cli.recording.arrays import little_endian_bytes
 from tfdbg_cli.trace.model import Alias, Execution, Mark, Node, Tensor
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.raw_stack import RawStack
@@ -210,7 +211,7 @@ def _set_statistics(message: pb.Statistics, stats: Statistics) -> None:
     if stats.std is not None:
         message.std = stats.std
     if stats.sample is not None:
-        message.sample, message.sample_dtype = stats.sample.tobytes(), dtype_name(stats.sample)
+        message.sample, message.sample_dtype = bytes(little_endian_bytes(stats.sample)), dtype_name(stats.sample)
 
 
 def _profile(profile: Profile) -> pb.Profile:
