@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated
 
-from tfdbg_cli.core.errors import BadArguments
+from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.goal import FilterSearch, Goal, Stop
 from tfdbg_cli.handlers.arguments import FilterName
@@ -38,9 +38,11 @@ def run(
         raise BadArguments("-t counts runs, so it must be 1 or more.")
     if no_debug and (till_filter_pass or profile):
         raise BadArguments("-n watches nothing, so it cannot be combined with -f or -p.")
+    under_way = debugger.stop is Stop.NODE or debugger.must_rewind
     if profile:
         debugger.require(Capability.PROFILE, "run -p")
-    under_way = debugger.stop is Stop.NODE or debugger.must_rewind
+        if under_way or (debugger.stop is Stop.RUN_START and debugger.injections):
+            raise Unsupported("Only a whole, unedited run can be profiled. Finish this one with run, then use run -p.")
     if no_debug:
         debugger.resume(Goal(unwatched_runs=times - under_way, at_start=True, at_end=False, at_fault=False))
         return Output()

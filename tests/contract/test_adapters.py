@@ -137,6 +137,11 @@ def test_every_view_of_a_profile_has_the_same_total(subject):
     assert_array_equal(result, subject.plain(GOOD))
 
 
+def test_a_run_that_has_begun_refuses_to_be_profiled(subject):
+    subject.skip_unless(Capability.PROFILE, "run -p")
+    assert "whole, unedited run" in subject.debug("step", "run -p", ok=False)[1][1]["text"]
+
+
 def test_a_recording_answers_as_the_live_run_did(subject, tmp_path):
     commands = read_only_commands(subject)
     _, live = subject.debug("run", *commands, f"save {tmp_path}/kept", inputs=[BAD])
