@@ -1,8 +1,9 @@
 """The cost of watching PyTorch train, beside plain training and torch's own anomaly detection."""
 
 import gc
+import sys
+import threading
 import timeit
-import tracemalloc
 from collections.abc import Callable, Iterator
 
 import torch
@@ -69,20 +70,16 @@ def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
 
 
 def memory_growth() -> Figure:
-    step = _mlp_step()
+    step, blocks = _mlp_step(), []
     with TorchDecorator().install(Attachment(Checker())):
-        _repeated(step, 1000)()
-        tracemalloc.start()
-        _repeated(step, 9000)()
-        gc.collect()
-        grown, _ = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-    return Figure("memory gained from step 1,000 to 10,000 under check", grown / 2**20, "MiB", at_most=1)
+        for count in (1000, 9000):
+            _repeated(step, count)()
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+    return Figure("Python objects after 10,000 steps under check", blocks[1] / blocks[0], "x step 1,000", at_most=1.01)
 
 
 def stack_capture() -> Figure:
-    import threading
-
     from tensorflow.python.util import tf_stack
 
     found = {}

@@ -12,7 +12,7 @@ from tfdbg_cli.runtimes.torch.operands import Operands, constant
 from tfdbg_cli.runtimes.torch.ops import Blank, Call, NumberSlot, Op, Slot, tensors_in
 from tfdbg_cli.runtimes.torch.values import CAN_BE_NAN, to_native, unobserved
 from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
-from tfdbg_cli.trace.model import Alias, Execution, Mark, Node, Role, Tensor
+from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
 from tfdbg_cli.trace.values import Value
 
 _COMPUTED = Role.COMPUTED  # looking an enum's member up is slow enough to show
@@ -106,14 +106,6 @@ class Capture:
 
     def _is_cheap_to_copy(self, native: torch.Tensor) -> bool:
         return self._recorder.plan.stepping or self._recorder.reader.nbytes(native) <= _LARGEST_SNAPSHOT
-
-    def pass_view(self, op: Op, source: TorchTensor, native: torch.Tensor) -> torch.Tensor:
-        """Half of a backward pass is views of finite tensors. No fault starts there, so they need no node."""
-        memory, layout = self._locate(native)
-        if layout not in memory.current:
-            tensor = memory.current[layout] = TorchTensor(f"{source.name}.{op.short}", _COMPUTED, memory, layout)
-            tensor.finite, tensor.aliases = True, (Alias(source, exact=False),)
-        return native
 
     def failed(self, node: Node, reading: Reading, error: BaseException) -> Execution:
         self._checks.flush()

@@ -60,10 +60,6 @@ class Mode(TorchDispatchMode):
             return NotImplemented  # the subclass turns this into plain ops, which we do see
         if op.is_ignored:
             return op.run(*args, **kwargs)
-        if op.only_rearranges and watch.in_backward and watch.needs_only_faults() and not torch.is_grad_enabled():
-            source = watch.operands.memories.known(args[0])
-            if source is not None and source.finite:
-                return self._capture.pass_view(op, source, op.run(*args, **kwargs))
         since = time.perf_counter() if watch.profiler else 0.0
         watch.busy = True
         try:

@@ -18,7 +18,6 @@ _NOT_COLLECTIVE = ("send", "recv", "monitored_barrier", "wait_tensor", "_wrap_te
 # Worth a copy of the operand that they overwrite, since a NaN is often born there.
 _PARTIAL = {Meaning.DIVIDE, Meaning.RECIPROCAL, Meaning.POWER, Meaning.SQRT, Meaning.RSQRT, Meaning.LOG, Meaning.LOG1P}
 _RISKY = {*_PARTIAL, Meaning.EXP, Meaning.UNIT_DOMAIN}
-_REARRANGING_VIEWS = ("aten.t", "aten.transpose", "aten.permute", "aten.view", "aten._unsafe_view", "aten.expand")
 _EVENTS = ("_local_scalar_dense", "detach", "alias", "lift_fresh", "_amp_update_scale_", "zero_", "_foreach_zero_")
 _NOT_REPEATABLE = {Meaning.RANDOM, Meaning.COLLECTIVE, Meaning.UNINITIALISED}
 
@@ -49,7 +48,6 @@ class Op:
         self.is_uninitialised = self.meaning is Meaning.UNINITIALISED
         self.is_collective = self.meaning is Meaning.COLLECTIVE
         self.is_scaling = self.plain in ("add", "sub", "mul", "div")
-        self.only_rearranges = self.name in _REARRANGING_VIEWS
         self.is_risky = self.meaning in _RISKY
         self.has_axes = self.meaning in (Meaning.REDUCE, Meaning.SOFTMAX, Meaning.NORMALIZE)
         self.stays_finite = self.plain in meanings.BOUNDED or (
