@@ -70,7 +70,7 @@ def side_by_side(comparison: Comparison, pair: Pair, inside: str | None, in_orde
     data, values = comparison.pair_json(pair), pair.values()
     if values is None or not all(map(is_numeric, values)):
         return Output(lines, data)
-    places = _places(values, inside, in_order)
+    places = _places(pair, values, inside, in_order)
     shown = places if screen.scrolls else places[:_ROWS_WITHOUT_SCROLLING]
     command = f"diff -t {tensor_reference(pair.subject)}{'' if inside is None else f'[{inside}]'}"
     switch = link("[worst first]", command) if in_order else link("[in order]", f"{command} -o")
@@ -100,7 +100,7 @@ def _account(comparison: Comparison, pair: Pair) -> str:
     return f"{text}. {added_and_inherited(step)}"
 
 
-def _places(values: tuple[Value, Value], inside: str | None, in_order: bool) -> Value:
+def _places(pair: Pair, values: tuple[Value, Value], inside: str | None, in_order: bool) -> Value:
     places: Value = np.arange(values[0].size).reshape(values[0].shape)
     try:
         places = np.reshape(places if inside is None else places[parse_index(inside)], -1)
@@ -108,10 +108,7 @@ def _places(values: tuple[Value, Value], inside: str | None, in_order: bool) -> 
         raise BadArguments(f"[{inside}] does not fit the shape {format_index(values[0].shape)}: {error}.") from None
     if in_order:
         return places
-    ours, theirs = (widened(each).reshape(-1)[places] * 1.0 for each in values)
-    with np.errstate(all="ignore"):
-        agree = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
-        sizes = np.where(agree, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf))
+    sizes = pair.between(*values).differences()[places]
     return places[np.argsort(-sizes, kind="stable")]
 
 

@@ -70,22 +70,20 @@ def precision(
         "dtype": dtype,
         "tensors": [_risk_json(risk) for risk in rows],
         "keep": names,
-        "widened": [tensor.name for tensor in found.overflowed],
+        "widened": [tensor.name for tensor in found.overflowed if found.survives],
     }
     return Output(chain_lines(lines, table(shown, _columns(dtype), screen) if shown else [], more), data)
 
 
 def _widening(found: Assessment, run: Run, screen: Screen) -> list[RichLine]:
-    lines = notices(run, screen)
+    lines = []
     if found.overflowed:
-        heading = Span(
-            "This run may survive only because float16 was widened. Stored in float16, these overflow:", Style.WARNING
-        )
-        lines += [
-            *wrapped(heading.text, screen, style=heading.style),
-            *flowed(list(map(tensor_link, found.overflowed[:8])), screen, 2),
-        ]
-    return lines
+        text = "These overflowed float16 in this run:"
+        if found.survives:
+            text = "This run may survive only because float16 was widened. Stored in float16, these overflow:"
+        lines += wrapped(text, screen, style=Style.WARNING if found.survives else Style.ERROR)
+        lines += flowed([tensor_link(each) for each in found.overflowed[:_MOST_KEPT_SHOWN]], screen, 2)
+    return lines + notices(run, screen)
 
 
 def _summary(found: Assessment, run: Run, screen: Screen) -> list[RichLine]:

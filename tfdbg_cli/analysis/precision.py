@@ -27,7 +27,14 @@ _LEVELS = 255
 _PASSES_ERROR_ON = {Meaning.MULTIPLY, Meaning.DIVIDE, Meaning.ADD, Meaning.SUBTRACT, Meaning.CAST, *MOVING_MEANINGS}
 _LONGEST_FEEDER_CHAIN = 8
 # Their error is bounded by their operands', so running them again on rounded values would tell nothing.
-_WELL_BEHAVED = {Meaning.MATMUL, Meaning.CONVOLUTION, Meaning.MULTIPLY, Meaning.CAST, *MOVING_MEANINGS}
+_WELL_BEHAVED = {
+    Meaning.CONSTANT,
+    Meaning.MATMUL,
+    Meaning.CONVOLUTION,
+    Meaning.MULTIPLY,
+    Meaning.CAST,
+    *MOVING_MEANINGS,
+}
 
 
 class Hazard(StrEnum):
@@ -57,7 +64,8 @@ class Assessment:
     risks: Sequence[Risk]  # the gravest first
     safe: Sequence[Risk]  # the rest, the least headroom first
     keep: Sequence[Node]  # in running order
-    overflowed: Sequence[Tensor]  # already in the narrow dtype and infinite, though the results are finite
+    overflowed: Sequence[Tensor]  # already in float16, and infinite from finite inputs
+    survives: bool  # whether the results are finite
     unseen: int  # tensors of which only statistics were kept
 
 
@@ -74,7 +82,10 @@ def assess(run: Run, dtype: str) -> Assessment:
     risks = sorted((each for each in found if each.hazard), key=_gravity)
     safe = sorted((each for each in found if not each.hazard), key=lambda each: each.headroom)
     unseen = sum(each.tensor.held is None and each.tensor.value_or_none() is None for each in found)
-    return Assessment(dtype, risks, safe, _nodes_to_keep(run, risks, dtype), _overflowed(run), unseen)
+    overflowed = _overflowed(run)
+    already = [Risk(each, Hazard.OVERFLOW, math.inf, 0) for each in overflowed if dtype == "float16"]
+    survives = not (run.error or any(each.is_nonfinite() for each in run.results))
+    return Assessment(dtype, risks, safe, _nodes_to_keep(run, [*already, *risks], dtype), overflowed, survives, unseen)
 
 
 def _gravity(risk: Risk) -> tuple[int, float]:
@@ -99,10 +110,13 @@ def _risk(tensor: Tensor, stats: Statistics, dtype: str) -> Risk:
     if numbers is None:
         return Risk(tensor, None, largest, headroom)
     rounded = _rounded(numbers, dtype, low, high)
-    error, limit = Gap(rounded, numbers).error, _ROUNDINGS[dtype].node
+    gap, limit = Gap(rounded, numbers), _ROUNDINGS[dtype].node
+    error = gap.channel.error if gap.channel and gap.is_local else gap.relative
     flushed = 1 - np.count_nonzero(rounded) / (np.count_nonzero(numbers) or 1) if largest else 0.0
-    if error > limit:
-        return Risk(tensor, Hazard.FLUSH if flushed > error / 10 else Hazard.LOSS, largest, headroom, error, flushed)
+    if gap.error > limit:
+        return Risk(
+            tensor, Hazard.FLUSH if flushed > gap.error / 10 else Hazard.LOSS, largest, headroom, error, flushed
+        )
     if dtype != "int8" and (amplified := _error_from_rounded_inputs(tensor, dtype)) > limit:
         return Risk(tensor, Hazard.LOSS, largest, headroom, amplified, flushed, amplified=True)
     # Positions and counts that merge into their neighbours are wrong, however small the relative error.
@@ -185,8 +199,13 @@ def _is_exact(tensor: Tensor, dtype: str) -> bool:
 
 
 def _overflowed(run: Run) -> list[Tensor]:
-    if run.error or any(each.is_nonfinite() for each in run.results):
-        return []
     narrow = (each for each in run.tensors if each.dtype == "float16" and each.is_nonfinite() and not is_given(each))
     born = (each for each in narrow if each.producer and not any(map(Tensor.is_nonfinite, each.producer.inputs)))
-    return [each for each in born if (stats := each.statistics()) and stats.posinf]
+    return [
+        each for each in born if (stats := each.statistics()) and (stats.posinf or (stats.inf and _multiplies(each)))
+    ]
+
+
+def _multiplies(tensor: Tensor) -> bool:
+    """Elsewhere a -inf is most likely a mask."""
+    return tensor.producer is not None and tensor.producer.node.meaning in (Meaning.MATMUL, Meaning.CONVOLUTION)

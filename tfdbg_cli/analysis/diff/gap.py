@@ -39,7 +39,7 @@ class Gap:
         self._noise, self._atol, self._masks = noise, atol, masks
         self._given = subject, reference
         self.nonfinite = 0  # elements that are NaN or Inf on one side only
-        self._first_nonfinite = 0
+        self._clashes: Value | None = None
         ours, theirs = self._flat()
         with np.errstate(all="ignore"):
             squares = _squares(ours), _squares(theirs)
@@ -69,7 +69,8 @@ class Gap:
         agree = ((ours.real <= level) & (theirs.real <= level)) | (np.isnan(ours) & np.isnan(theirs))
         agree |= np.isinf(ours) & (ours == theirs)
         clash = ~(agree | (np.isfinite(ours) & np.isfinite(theirs)))
-        self.nonfinite, self._first_nonfinite = int(clash.sum()), int(clash.argmax()) if clash.size else 0
+        self.nonfinite = int(clash.sum())
+        self._clashes = clash if self.nonfinite else None
         ours[agree | clash] = theirs[agree | clash] = 0
         return ours, theirs
 
@@ -96,15 +97,18 @@ class Gap:
         """In decibels."""
         return -20 * math.log10(self.relative) if self.relative else math.inf
 
+    def differences(self) -> Value:
+        """How far apart each element is, in flat order; infinitely where only one side is finite."""
+        difference = np.abs(self._arrays()[2])
+        return difference if self._clashes is None else np.where(self._clashes, np.inf, difference)
+
     @cached_property
     def worst(self) -> tuple[tuple[int, ...], float]:
         """The index of the element that differs most, and by how much."""
-        difference = np.abs(self._arrays()[2])
+        difference = self.differences()
         if not difference.size:
             return (), 0.0
-        place = self._first_nonfinite if self.nonfinite else int(difference.argmax())
-        index = tuple(map(int, np.unravel_index(place, self.shape)))
-        return index, math.inf if self.nonfinite else float(difference[place]) + self._atol * bool(difference[place])
+        return tuple(map(int, np.unravel_index(difference.argmax(), self.shape))), float(difference.max())
 
     @cached_property
     def channel(self) -> Channel | None:

@@ -85,6 +85,8 @@ class Pairing:
         results = self._pair_lists(ours, theirs)
         for pair in results:
             pair.is_result = True
+            if earlier := self.pairs.get(pair.subject):  # the other side goes on from there
+                self.taken.discard(earlier.reference)
             self._add(pair)
         return results
 
