@@ -50,8 +50,8 @@ def to_value(native: torch.Tensor) -> Value:
         dense = _dense(native.detach())
         copy = torch.empty(dense.shape, dtype=dense.dtype, device="cpu").copy_(dense)
         if copy.dtype in _BORROWED:
-            bits: Value = torch._C.TensorBase.numpy(copy.view(_INTEGERS[copy.itemsize]))
-            return bits.view(_BORROWED[copy.dtype])
+            bits = torch._C.TensorBase.numpy(copy.view(_INTEGERS[copy.itemsize]))
+            return np.asarray(bits.view(_BORROWED[copy.dtype]))
         return np.asarray(torch._C.TensorBase.numpy(copy))
 
 
