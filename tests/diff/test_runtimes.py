@@ -73,6 +73,20 @@ def test_two_functions_part_at_the_line_that_differs():
     assert (origin["op"], origin["line"]) == ("aten.gelu", approximate.__code__.co_firstlineno + 1)
 
 
+def test_a_value_that_one_side_computes_twice_is_not_blamed():
+    torch = pytest.importorskip("torch")
+
+    def wide(x):
+        return (x * 1e-4) / ((x * 1e-4) ** 2).mean().add(1e-7).sqrt() + ((x * 1e-4) ** 2) * 1e8
+
+    def narrow(x):
+        small = x.half() * 1e-4
+        return small / (small**2).mean().add(1e-7).sqrt() + (small**2).float() * 1e8
+
+    torch.manual_seed(0)
+    assert diff(wide, narrow, torch.randn(4, 8)).origin["op"] == "aten.pow"
+
+
 def test_a_jax_function_is_compared_with_a_model():
     jax = pytest.importorskip("jax")
     model = dense()

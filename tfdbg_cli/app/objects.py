@@ -114,7 +114,7 @@ def _call(target: Any, feed: Any, attachment: Attachment) -> None:
         return
     if not callable(target):
         raise Unsupported(
-            f"A {type(target).__name__} cannot be run on a feed. Give a model, a module, a function or a recording."
+            f"This {type(target).__name__} cannot be run on a feed. Give a model, a module, a function or a recording."
         )
     runtime = runtime or runtime_of_call(target, feed)
     watched = decorate(target, attachment, runtime)

@@ -53,6 +53,7 @@ def find_culprit(pair: Pair, inputs: Sequence[Pair], ours: Segment, theirs: Segm
         return _at(random, "It draws random numbers, and the two sides drew different ones. Seed both, or turn it off.")
     if any(map(quantises, mine)) and not any(map(quantises, others)):
         return _quantiser(mine)
+    others = [each for each in others if not _repeats(each, inputs)]
     left, left_there = _unmatched(mine, others)
     if folded := _folded([*left, *left_there], ours, theirs):
         return folded
@@ -120,6 +121,18 @@ def _quantiser(mine: Sequence[Execution]) -> Culprit:
     reason = "It quantises in {here}, in steps of {0:.3g}, values from {1:.5g} to {2:.5g}."
     advice = f"leave {source} in float32, or calibrate to the range that matters"
     return _at(first, reason, float(scale.reshape(())), stats.min, stats.max, advice=advice)
+
+
+def _repeats(execution: Execution, inputs: Sequence[Pair]) -> bool:
+    """Whether it only computes an input over again, which the other side does once."""
+    makers = (each.reference.producer for each in inputs)
+    return any(
+        maker
+        and maker.node.op == execution.node.op
+        and Pair(execution.outputs[0], maker.outputs[0], Basis.VALUES).error == 0
+        for maker in makers
+        if computes(execution)
+    )
 
 
 def _word(execution: Execution) -> str:
@@ -233,9 +246,11 @@ def _changed_operand(ours: Segment, theirs: Segment) -> Culprit | None:
     tensor, values = pair.subject, pair.values()
     if values and size_of(tensor) <= 4:
         shown = (", ".join(_setting(item) for item in each.reshape(-1).astype(float).tolist()) for each in values)
-        reason, details = "It reads {0}, which is {1} in {here}, and {2} in {there}.", (tensor.name, *shown)
+        subject = "Its operand" if tensor.role is Role.CONSTANT else f"It reads {tensor.name}, which"
+        reason, details = "{0} is {1} in {here}, and {2} in {there}.", (subject, *shown)
     else:
-        reason, details = "It reads {0}, which differs from {1} in {there}.", (tensor.name, pair.reference.name)
+        twin = "its twin" if tensor.name == pair.reference.name else pair.reference.name
+        reason, details = "It reads {0}, which differs from {1} in {there}.", (tensor.name, twin)
     return Culprit(readers[tensor], tensor, reason, details, operand=pair)
 
 
@@ -316,7 +331,7 @@ def _unexplained(pair: Pair, mine: Sequence[Execution], others: Sequence[Executi
     suspects = computing or data or moving or list(mine)
     node = next((each for each in suspects if each not in twinned), suspects[0])
     rest = [each for each in suspects if each is not node]
-    if others and not twinned and not computing and len(mine) == 1:
+    if others and not twinned and len(mine) == 1 and node.node.op != others[-1].node.op:
         return _at(node, _OTHER_OP, node.node.op, others[-1].node.op, is_certain=False)
     reason = "From the same inputs, the two sides compute different values."
     return _at(node, reason, is_certain=False, suspects=rest)

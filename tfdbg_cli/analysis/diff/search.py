@@ -152,6 +152,8 @@ def _notes(comparison: Comparison) -> Iterator[str]:
         elif pair.fits and pair.subject.shape != pair.reference.shape:
             shapes = " and ".join(format_index(each.shape) for each in (pair.subject, pair.reference))
             yield f"{pair.subject.name} has the shapes {shapes}, and was compared element by element."
+    if bad := [pair.subject for pair in comparison.results if pair.subject.is_nonfinite() and not pair.is_broken]:
+        yield f"Both sides have NaN or Inf in {_listed(bad)}. (tfdbg check finds their origin)"
     measured = [pair.gap for pair in (*comparison.results, *comparison.steps)]
     if sampled := sum(1 for gap in measured if gap and gap.sampled):
         yield f"The values of {counted(sampled, 'tensor')} were not kept, so samples or statistics stood in."

@@ -227,5 +227,5 @@ def added_error(step: Step) -> Value | None:
     if step.added_values is None:
         return None
     with np.errstate(all="ignore"):
-        made, expected = (widened(each).astype(np.float64) for each in step.added_values)
+        made, expected = (each.astype(np.promote_types(widened(each).dtype, np.float64)) for each in step.added_values)
         return np.asarray(np.where(made == expected, 0, made - expected))
