@@ -10,6 +10,7 @@ from benchmarks.harness import Figure, ratios
 from tfdbg_cli.app.checker import Checker
 from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.runtimes.adapter import Attachment
+from tfdbg_cli.runtimes.tensorflow.call import EXACT_REPLAYS_NEEDED
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
@@ -84,7 +85,8 @@ def _figures(kind: str, costs: dict[str, float], most_for_values: float | None) 
 def _costs(target: Any, call: Callable[[Any], object], **peer: Callable[[], object]) -> dict[str, float]:
     values = decorate(target, Attachment(_KeepsAllValues()), "tensorflow")
     checked = decorate(target, Attachment(Checker()), "tensorflow")
-    call(values)  # the first watched run is replayed, to learn how large its values are
+    for _ in range(EXACT_REPLAYS_NEEDED):  # the first watched runs are replayed, to learn whether later ones need be
+        call(values)
     return ratios(lambda: call(target), {"values": lambda: call(values), "check": lambda: call(checked), **peer}, 15, 3)
 
 

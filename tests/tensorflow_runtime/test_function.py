@@ -270,3 +270,31 @@ def test_a_fault_in_a_loop_over_a_dataset_names_its_iteration():
 
     origin = check(program)["origin"]
     assert (origin["op"], origin["line"], origin["iteration"]) == ("Sqrt", marked_line(program), 2)
+
+
+def test_watching_every_step_leaves_the_bits_of_a_graph_that_tensorflow_rewrites():
+    def trained(wrap):
+        w = tf.Variable(np.random.default_rng(0).normal(size=(3, 64)).astype("float32"))
+
+        @tf.function(autograph=False)
+        def step(x):
+            # TensorFlow turns the division into a product, and the chain of sums into one AddN.
+            w.assign((w / 3.0 + x) + (w * x + w) + x * x)
+
+        step = wrap(step)
+        for x in np.random.default_rng(1).normal(scale=0.1, size=(7, 3, 64)).astype("float32"):
+            step(x)
+        return w.numpy()
+
+    np.testing.assert_array_equal(trained(lambda step: watched(step)[0]), trained(lambda step: step))
+
+
+def test_a_seeded_stream_that_began_before_wrap_goes_on():
+    def drawing():
+        return tf.function(lambda: tf.random.uniform([2], seed=3), autograph=False)
+
+    plain, function = drawing(), drawing()
+    wrapped, runs = watched(function)
+    drawn = [each().numpy() for each in (function, wrapped, wrapped, function)]
+    np.testing.assert_array_equal(drawn, [plain().numpy() for _ in drawn])
+    assert "Wrap it before its first call" in runs[0].notices[0]

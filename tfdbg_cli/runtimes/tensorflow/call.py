@@ -11,6 +11,8 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tfdbg_cli.core.errors import TfdbgError, Unsupported, describe_exception
 from tfdbg_cli.runtimes.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.tensorflow import kernels
@@ -33,6 +35,9 @@ Taps = dict[Step, list[Sequence[Value]]]  # the outputs of each time that a step
 
 # Up to this, a watched call gives out all its tensors at once, which spares computing them a second time.
 _MOST_FETCHED_BYTES = 32 << 20
+# That stops some of TensorFlow's rewrites, so they must first be seen to change nothing. One run is too little
+# evidence: training starts from zeros and ones, which do not round.
+EXACT_REPLAYS_NEEDED = 3
 
 
 class TensorFlowCall(GraphCall[Result]):
@@ -138,8 +143,8 @@ class TensorFlowCall(GraphCall[Result]):
         outputs = {name: interpreter.live[source] for name, source in wanted.items()}
         if run is self._run:
             self._traced = outputs
-            if not outside.values and _all_values_fit(run):
-                program.small_feeds.add(self._feed_shapes())
+            if not (outside.values or run.edits or self._performed or program.rounds_differently):
+                self._compare_bits(program, run)
             if self.plan.profile:
                 count_flops(run.executions)
         return outputs
@@ -232,8 +237,19 @@ class TensorFlowCall(GraphCall[Result]):
         if self._outcome or plan.level < Level.STATISTICS or plan.stepping or plan.profile:
             return False
         assert self._run
-        fits = self._feed_shapes() in program.small_feeds and self._run.store.budget >= _MOST_FETCHED_BYTES
+        if program.rounds_differently or program.exact_replays[self._feed_shapes()] < EXACT_REPLAYS_NEEDED:
+            return False
+        fits = self._run.store.budget >= _MOST_FETCHED_BYTES
         return fits and not (self._run.edits or self._run.executions) and self.can_fetch_all(program)
+
+    def _compare_bits(self, program: Program, run: Run) -> None:
+        outcome = self._own_call()
+        if self._failure or not (self.can_fetch_all(program) and _all_values_fit(run)):
+            return
+        if all(np.array_equal(real, self._traced[name].value()) for name, real in self.outputs(outcome()).items()):
+            program.exact_replays[self._feed_shapes()] += 1
+        else:
+            program.rounds_differently = True
 
     def _feed_shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(value.shape for value in self.feeds().values())

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.tensorflow import kernels, variables
 from tfdbg_cli.runtimes.tensorflow.call import Taps, TensorFlowCall
 from tfdbg_cli.runtimes.tensorflow.program import Program, Step
@@ -19,12 +20,14 @@ Invoke = Callable[[bytes, int], Any]  # calls a function, by name, on this call'
 _FEW_VARIABLES = 8
 _UNINITIALISED = (tf.errors.FailedPreconditionError, tf.errors.NotFoundError)
 _COMPILED = "This function is compiled with XLA, and is replayed without it: the replay may round differently."
+_SEEDED = "this function has a seeded random op, and was traced before it was watched. Wrap it before its first call."
 
 
 class FunctionPrograms:
     """What has been read and made of one traced function."""
 
-    def __init__(self) -> None:
+    def __init__(self, ran_unseen: bool) -> None:
+        self.ran_unseen = ran_unseen  # it may have been called while nothing watched it
         self.programs: dict[tuple[str, ...], Program] = {}
         self.tapped: dict[tuple[str, ...], TappedFunction] = {}
         self.readers: dict[tuple[str, ...], variables.BatchReader] = {}
@@ -63,15 +66,28 @@ class FunctionCall(TensorFlowCall[list[Any]]):
 
     def load_program(self) -> Program:
         if self._program is None:
-            key, function = (self._prefix, *self.names), self._function
+            key = self._prefix, *self.names
             if key not in self._known.programs:
-                inputs = {each.name: name for each, name in zip(function.graph.inputs, self.names, strict=True)}
-                reader = Reader(self.variables, taps_inside=True)
-                self._known.programs[key] = reader.read(
-                    *ends_of(function), inputs, self._prefix, tappable=not is_compiled(function)
-                )
+                program = self._read(tappable=not is_compiled(self._function))
+                if self._known.ran_unseen and any(map(_is_seeded, program.effects)):
+                    program = self._read_without_taps()
+                self._known.programs[key] = program
             self._program = self._known.programs[key]
         return self._program
+
+    def _read(self, tappable: bool) -> Program:
+        inputs = {each.name: name for each, name in zip(self._function.graph.inputs, self.names, strict=True)}
+        reader = Reader(self.variables, taps_inside=True)
+        return reader.read(*ends_of(self._function), inputs, self._prefix, tappable=tappable)
+
+    def _read_without_taps(self) -> Program:
+        """Taps need a copy of the function, in which a seeded op's stream would start again."""
+        try:
+            program = self._read(tappable=False)
+        except Unsupported:
+            raise Unsupported(_SEEDED) from None
+        program.notices = [f"The replay draws other random numbers than the program got: {_SEEDED}"]
+        return program
 
     def call(self, tapped: Sequence[Step], taps: Taps) -> list[Any]:
         key = tuple(step.lowered for step in tapped)
@@ -137,6 +153,10 @@ class FunctionCall(TensorFlowCall[list[Any]]):
             self.arguments[source] if source in self.variables else kernels.to_native(value)
             for source, value in zip(sources, values, strict=True)
         ]
+
+
+def _is_seeded(step: Step) -> bool:
+    return step.node.meaning is Meaning.RANDOM and bool(step.attributes.get("seed") or step.attributes.get("seed2"))
 
 
 def name_of(function: Any) -> str:

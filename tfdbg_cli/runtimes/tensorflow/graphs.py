@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, ref
 import tensorflow as tf
 from tensorflow.python.client import session as sessions
 from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
 
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.driver import drive
@@ -42,6 +43,11 @@ class Graphs:
         self._functions: dict[bytes, FunctionPrograms] = {}
         self._variables: dict[int, tuple[ref[Any], str]] = {}
         self._names: set[str] = set()
+        self.begin_watching()
+
+    def begin_watching(self) -> None:
+        """A function that has been traced by now, and that we have not met, may have run unseen."""
+        self._watched_since: int = ops.uid()
 
     def name_of_variable(self, handle: Any) -> str:
         """Eager variables may share a name, and most are called Variable."""
@@ -57,7 +63,7 @@ class Graphs:
     def function_call(self, function: Any, arguments: Sequence[Any], invoke: Invoke, prefix: str = "") -> FunctionCall:
         if function.name not in self._functions:
             self._forget_old_functions()
-            self._functions[function.name] = FunctionPrograms()
+            self._functions[function.name] = FunctionPrograms(ran_unseen=_serial_of(function) < self._watched_since)
         handles = {slot: self.name_of_variable(each) for slot, each in enumerate(arguments) if _is_variable(each)}
         return FunctionCall(function, self._functions[function.name], arguments, handles, invoke, prefix)
 
@@ -163,6 +169,12 @@ def _turn_onednn_off() -> bool:
             del os.environ["TF_ENABLE_ONEDNN_OPTS"]
         else:
             os.environ["TF_ENABLE_ONEDNN_OPTS"] = previous
+
+
+def _serial_of(function: Any) -> int:
+    """A traced function's name ends in the value of TensorFlow's counter at that time."""
+    serial = function.name.rpartition(b"_")[2]
+    return int(serial) if serial.isdigit() else 0
 
 
 def _numbered(stem: str) -> Iterator[str]:

@@ -16,6 +16,8 @@ from tfdbg_cli.trace.source import Frame, is_own_file
 
 _GRADIENT_FILES = ("imperative_grad.py", "gradients_util.py")
 _OPTIMIZER_FILES = ("optimizer.py", "optimizer_v2.py")
+# Every op's stack passes through these, which say nothing of it.
+_TRACING_FILE = re.compile(r"tensorflow.python.(framework|util|autograph|eager.polymorphic_function)\W")
 _TAPE_SCOPE = "gradient_tape/"
 _GRADIENT_NAME = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 
@@ -29,7 +31,7 @@ class GraphStack:
     @cached_property
     def _frames(self) -> Sequence[Frame]:
         frames = (Frame(frame.filename, frame.lineno, frame.name) for frame in self._traceback or ())
-        return [frame for frame in frames if not is_own_file(frame.file)]
+        return [frame for frame in frames if not (is_own_file(frame.file) or _TRACING_FILE.search(frame.file))]
 
     def frames(self) -> Sequence[Frame]:
         return self._frames

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -73,7 +74,9 @@ class Program:
     notices: Sequence[str]
     has_references: bool  # a reference variable is updated in place, under tensors that were read from it
     calls: int = 0
-    small_feeds: set[tuple[tuple[int, ...], ...]] = field(default_factory=set)  # shapes for which all values fit
+    # By the feeds' shapes: the runs whose values all fitted, and whose replay matched the real call bit for bit.
+    exact_replays: Counter[tuple[tuple[int, ...], ...]] = field(default_factory=Counter)
+    rounds_differently: bool = False  # a replay did not match, so TensorFlow's rewrites change this graph's bits
 
     @cached_property
     def steps(self) -> Sequence[Step]:

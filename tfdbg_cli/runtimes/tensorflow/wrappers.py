@@ -52,6 +52,8 @@ class _Watched(Wrapper):
         watch = hooks.current_watch()
         is_ours = watch.graphs is not None and watch.graphs.observer is self._attachment.observer
         graphs = watch.graphs if watch.graphs and is_ours else self._graphs
+        if not is_ours:
+            graphs.begin_watching()
         if is_ours and (watch.eager or not with_eager_ops):
             yield watch
         elif with_eager_ops:
