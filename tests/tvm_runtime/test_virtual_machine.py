@@ -277,3 +277,17 @@ def test_unsupported_version_is_named(monkeypatch):
     monkeypatch.setattr(tvm, "__version__", "0.14.0")
     with pytest.raises(Unsupported, match=r"TVM 0\.27, and this is 0\.14\.0"):
         create_decorator(SimpleNamespace())
+
+
+def test_an_instrument_from_before_wrap_is_kept_and_the_run_says_why_it_is_unwatched():
+    def heard_through(wrap):
+        heard, vm = [], machine()
+        vm.set_instrument(lambda function, symbol, before, *rest: heard.append((symbol, before)) or 0)
+        vm, runs = wrap(vm)
+        for _ in range(2):
+            assert_allclose(call_main(vm)[1], expected(X), rtol=1e-5)
+        return heard, runs
+
+    heard, runs = heard_through(watch)
+    assert heard == heard_through(lambda vm: (vm, []))[0]
+    assert all("set_instrument after wrap" in run.notices[0] for run in runs)

@@ -25,7 +25,7 @@ RUNTIME = Runtime("tvm", GRAPH_CAPABILITIES | Capability.PROFILE | Capability.EX
 
 _VALUE_BUDGET = 512 << 20
 _TIMING = (
-    "a clock around each kernel in one more call, and the total from a call with no instrument; TVM has no profiler"
+    "A clock around each kernel in one more call, and the total from a call with no instrument; TVM has no profiler"
 )
 
 
@@ -117,6 +117,8 @@ class VmCall(GraphCall[Any]):
             return self.machine.layouts[self._key]
         # The kernels are known only from a call: the program's own if that is still to come.
         layout = Layout(list(self._feeds))
+        if not self.machine.is_probed:
+            self._own_call()
         args = None if self._outcome is None else self._arguments(list(self._feeds.values()))
         walk = Walk(layout, self._tensors if args is None else list(filter(is_tensor, leaves(args))))
         result, error, failed = self._listen(lambda launch: walk.store(launch, walk.kernel_of(launch)), args)
@@ -134,7 +136,8 @@ class VmCall(GraphCall[Any]):
 
     def _own_call(self) -> None:
         try:
-            self._outcome = self._invoke(), None
+            with self.machine.probing():
+                self._outcome = self._invoke(), None
         except Exception as error:
             self._outcome = None, error
 

@@ -33,6 +33,10 @@ def is_tuple(value: Any) -> bool:
     return isinstance(value, Array | tuple | list)
 
 
+def is_builtin_name(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_BUILTIN)
+
+
 def leaves(value: Any) -> Iterator[Any]:
     if is_tuple(value):
         for item in value:

@@ -1,15 +1,21 @@
 """What is known of one VirtualMachine across its calls."""
 
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
-from tfdbg_cli.runtimes.tvm.launches import Instrument, is_tensor, is_tuple
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.runtimes.tvm.launches import Instrument, is_builtin_name, is_tensor, is_tuple, leaves
 from tfdbg_cli.runtimes.tvm.layout import Layout
 from tfdbg_cli.runtimes.tvm.onnx_names import ImportedGraph, Shape
 
 _MOST_LAYOUTS = 32
+_EARLIER_INSTRUMENT = (
+    "the VM has an instrument, which ours would replace. Call set_instrument after wrap, on the wrapper."
+)
 
 
 class Machine:
@@ -19,6 +25,8 @@ class Machine:
         """`graphs` gives those that the VM may have been built from, given the shapes of a call's inputs."""
         self.module, self.graphs = module, graphs
         self.users_instrument: Instrument | None = None
+        self.is_probed = False  # for an instrument that was set before we came
+        self._has_earlier_instrument = False
         self.layouts: dict[Hashable, Layout] = {}  # by function and input shapes
         self.lock = threading.RLock()  # a VM has one instrument
         self.inputs: dict[str, Sequence[Any]] = {}  # of the stateful interface, by function
@@ -35,12 +43,33 @@ class Machine:
             del self.layouts[next(iter(self.layouts))]
 
     def set_users_instrument(self, instrument: Instrument | None) -> None:
-        self.users_instrument = instrument
+        self.users_instrument, self.is_probed, self._has_earlier_instrument = instrument, True, False
         self.module["set_instrument"](instrument)
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """TVM cannot read an instrument back, but one that is written in Python shows as a call during a run."""
+
+        def look(frame: FrameType, event: str, argument: object) -> None:
+            if event == "call" and any(map(is_builtin_name, leaves(list(frame.f_locals.values())))):
+                self._has_earlier_instrument = True
+
+        # A profiler that is written in C could not be put back.
+        looks = not self.is_probed and sys.getprofile() is None
+        self.is_probed = True
+        if looks:
+            sys.setprofile(look)
+        try:
+            yield
+        finally:
+            if looks:
+                sys.setprofile(None)
 
     @contextmanager
     def instrumented(self, instrument: Instrument | None) -> Iterator[None]:
         """May be nested: a value can be recomputed while the stepper stands inside a call."""
+        if self._has_earlier_instrument:
+            raise Unsupported(_EARLIER_INSTRUMENT)
         self._instruments.append(instrument)
         self.module["set_instrument"](instrument)
         try:
