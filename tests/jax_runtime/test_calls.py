@@ -260,3 +260,16 @@ for function in (jax.jit(lambda x: x * 2), lambda x: x * 2):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_profile_gives_each_product_of_a_training_step_its_time_and_counts_the_updated_leaves():
+    @jax.jit
+    def step(w, x):
+        gradients = jax.grad(lambda w: (jnp.tanh(x @ w["a"] @ w["b"]) ** 2).mean())(w)
+        return jax.tree.map(jnp.subtract, w, gradients)
+
+    w, x = {"a": np.ones((16, 70), np.float32), "b": np.ones((70, 90), np.float32)}, np.ones((32, 16), np.float32)
+    _, (_, flat) = debug(step, ["run -p", "list_profile"], lambda each: each(w, x))
+    products = [row for row in flat["data"] if row["op"] == "dot_general"]
+    assert len(products) == 5 and all(row["self_us"] > 0 for row in products)
+    assert sum(row["params"] for row in flat["data"]) == 16 * 70 + 70 * 90

@@ -23,7 +23,7 @@ from tfdbg_cli.runtimes.jax.profiler import Profiler
 from tfdbg_cli.runtimes.jax.program import Context, Program
 from tfdbg_cli.runtimes.tracer import Tracer
 from tfdbg_cli.trace.control import Level
-from tfdbg_cli.trace.model import Node, Role, Tensor
+from tfdbg_cli.trace.model import Node, Phase, Role, Tensor
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 from tfdbg_cli.trace.values import Value
@@ -33,7 +33,6 @@ SHARDED = "its arrays are sharded over several devices."
 
 # A batch makes its values all at once, so dropping them early would not lower the peak.
 _MOST_BYTES_KEPT = 1 << 30
-# JAX passes weights as arguments, so only their names tell a profile which feeds to count as parameters.
 _WEIGHTS = re.compile(r"(params|parameters|weights|variables|model|\w+/params)(/|$)")
 
 
@@ -143,9 +142,8 @@ class JitCall(GraphCall[Sequence[Any]]):
         if self.traced is None:
             self.traced, self._batched = run, plan.level > Level.CHECK or plan.strict
             self._inherit(inputs, captured)
-            for tensor in inputs if plan.profile else ():
-                if _WEIGHTS.match(tensor.name):
-                    tensor.role = Role.WEIGHT
+            for tensor in self._parameters(inputs) if plan.profile else ():
+                tensor.role = Role.WEIGHT
         if run is self.traced and plan.stepping:
             self._batched = False
         if run is self.traced and self._batched and plan.budget is None and compiled.fits:
@@ -155,6 +153,17 @@ class JitCall(GraphCall[Sequence[Any]]):
         if run.edits and program.has_prints:
             run.notice("The function's debug prints and callbacks did not see the injected values.")
         return dict(zip(self.output_names, outputs, strict=True))
+
+    def _parameters(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """JAX passes weights as arguments. They are known by name, or as leaves that a training step gives back."""
+        if named := [tensor for tensor in inputs if _WEIGHTS.match(tensor.name)]:
+            return named
+        if all(node.phase is not Phase.BACKWARD for node in self.nodes()):
+            return []
+        outputs = zip(self.output_names, self._jaxpr.out_avals, strict=True)
+        paths = [(name.split("/"), aval.shape) for name, aval in outputs]
+        returned = {("/".join(path[depth:]), shape) for path, shape in paths for depth in (1, 2) if path[depth:]}
+        return [tensor for tensor in inputs if (tensor.name.partition("/")[2], tensor.shape) in returned]
 
     def _inherit(self, inputs: Sequence[Tensor], captured: Mapping[int, Tensor]) -> None:
         arrays = self._compiled.program.captured

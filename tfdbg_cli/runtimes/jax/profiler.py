@@ -14,6 +14,7 @@ from jax.extend.source_info_util import new_name_stack
 from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.runtimes.jax.arrays import to_operand
 from tfdbg_cli.runtimes.jax.program import Path, Program, bodies_of, callee_of
+from tfdbg_cli.trace.meaning import MOVING_MEANINGS
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.values import Value
 
@@ -21,6 +22,7 @@ _METHOD = "XLA's profiler, on one more call of the compiled function"
 _TAG = re.compile(r"tfdbg_node_(\d+)")
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?(\S+) = .*? ([a-z][\w-]*)\(")
+_PRODUCTS = ("dot", "convolution")
 _FUSED = re.compile(r"calls=%?([\w.-]+)")
 
 
@@ -30,6 +32,7 @@ class Profiler:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._numbers = {node: number for number, node in enumerate(program.nodes)}
+        self._makers = {name: node for node in program.nodes for name in node.outputs}
 
     def profile(self, inputs: Sequence[Value]) -> Profile:
         avals = self._program.main.jaxpr.in_avals
@@ -79,12 +82,22 @@ class Profiler:
                 computation = header[1]
             elif instruction := _INSTRUCTION.match(line):
                 numbers = set(map(int, _TAG.findall(line)[-1:]))
+                if instruction[2] in _PRODUCTS:
+                    numbers |= {product for number in numbers for product in self._product_behind(number)}
                 if fused := _FUSED.search(line):
                     numbers |= inside[fused[1]]
                 inside[computation] |= numbers
                 names = tuple(self._program.nodes[number].name for number in sorted(numbers))
                 kernels[instruction[1]] = instruction[2], names
         return kernels
+
+    def _product_behind(self, number: int) -> list[int]:
+        """XLA folds a transpose into the product before it, as in every weight's gradient, and keeps the wrong tag."""
+        node, behind = self._program.nodes[number], []
+        while node.meaning in MOVING_MEANINGS and node.inputs and node.inputs[0] in self._makers:
+            node = self._makers[node.inputs[0]]
+            behind.append(self._numbers[node])
+        return behind if node.meaning not in MOVING_MEANINGS else []
 
     def _tagged(self, jaxpr: Any, path: Path) -> Any:
         """Without its prints, too."""
