@@ -1,32 +1,14 @@
-import json
 import signal
 import subprocess
 import sys
-import textwrap
 
 import numpy as np
 import pytest
 
+from tests.app.scripts import records_of, script
 from tests.onnx_models import build, countdown, dense, floats, node
 from tests.support import check, run_tfdbg
 from tfdbg_cli.app.cli import main
-
-
-def script(folder, body):
-    """A script with `root(x)`, which runs a model."""
-    build([node("Sqrt", "root", ["x"])], {"x": floats([1])}).save(folder)
-    head = f"""\
-import sys, numpy as np
-from onnxruntime import InferenceSession
-session = InferenceSession({str(folder / "model.onnx")!r})
-def root(x): return session.run(None, {{"x": np.float32([x])}})[0].item()
-"""
-    (folder / "program.py").write_text(head + textwrap.dedent(body))
-    return folder / "program.py"
-
-
-def records_of(done):
-    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def test_check_names_the_origin_in_at_most_20_lines(tmp_path, capsys):

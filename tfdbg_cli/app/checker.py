@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tfdbg_cli.analysis.origin.finding import Finding, Verdict
 from tfdbg_cli.analysis.origin.search import find_fault, may_have_fault
 from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.debugger.controller import plan_in_fork
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
@@ -33,7 +34,7 @@ class Checker:
 
     def run_starting(self, run: Run) -> Plan:
         if os.getpid() != self._process:
-            return Plan()
+            return plan_in_fork(run)
         if self._fault:  # found on another thread
             raise FaultFound(1)
         run.number = self.runs = next(self._numbers)

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
+from tfdbg_cli.app.forks import ChildEnded
 from tfdbg_cli.core.errors import TfdbgError
 
 _SUBCOMMANDS = {
     "check": "find the fault, explain it and exit; status 1 if there is one",
     "record": "run with no prompt, and keep a recording to debug later",
-    "diff": "find where two models, scripts or recordings part; status 1 if they do",
+    "diff": "find where two programs part; status 1 if they do",
 }
 _EPILOG = """\
-TARGET is a model (.onnx), a script (.py) with its arguments, or a recording. With none, a demo opens.
+TARGET is a model (.onnx), a script (.py) with its arguments, or a recording.
+With none, a demo opens.
 
 other forms, each with its own --help:
 """ + "".join(f"  tfdbg {name:<8}{purpose}\n" for name, purpose in _SUBCOMMANDS.items())
@@ -30,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("give a TARGET: a model, a script or a recording")
     try:
         status: int = import_module(f"tfdbg_cli.app.{name}_command").run(arguments)
+    except ChildEnded as child:
+        return child.status
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -82,7 +86,7 @@ def add_options(parser: argparse.ArgumentParser, name: str) -> None:
         add("--reference", action="store_true", help="run B on ONNX's reference evaluator")
         add("--tvm", action="store_true", help="compile B with TVM")
     else:
-        add("target", metavar="TARGET", nargs="?")
+        add("target", metavar="TARGET", nargs="?", help="a model, a script or a recording")
         add("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="a script's own arguments")
         add("-m", dest="module", action="store_true", help="TARGET is a module, as for python -m")
         add("--strict", action="store_true", help="also catch a NaN that a later op swallows")

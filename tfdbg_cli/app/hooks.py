@@ -8,7 +8,7 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry, watchable_packages
+from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry, watchable_modules
 from tfdbg_cli.core.errors import TfdbgError
 from tfdbg_cli.runtimes.adapter import Attachment
 
@@ -22,22 +22,23 @@ def active_attachment() -> Attachment | None:
 
 @contextmanager
 def watching_all_runtimes(attachment: Attachment) -> Iterator[None]:
+    modules = watchable_modules()
     with ExitStack() as installed:
 
-        def install(package: str) -> None:
+        def install(module: str) -> None:
+            package = modules[module]
             try:
                 installed.enter_context(DebugGraphDecoratorRegistry.create_decorator(None, package).install(attachment))
             except TfdbgError as error:
                 warnings.warn(f"tfdbg: {package} runs unwatched. {error}", stacklevel=1)
 
-        packages = watchable_packages()
-        finder = _AfterImport({package for package in packages if package not in sys.modules}, install)
+        finder = _AfterImport({module for module in modules if module not in sys.modules}, install)
         _active.append(attachment)
         installed.callback(_active.remove, attachment)
         sys.meta_path.insert(0, finder)
         installed.callback(sys.meta_path.remove, finder)
-        for package in [package for package in packages if package not in finder.awaited]:
-            install(package)
+        for module in [module for module in modules if module not in finder.awaited]:
+            install(module)
         yield
 
 

@@ -30,7 +30,8 @@ def _create_decorator(package: str, options: object) -> Any:
     folder, extra = BUILT_IN[package]
     if folder != "onnx" and package not in sys.modules and find_spec(package) is None:
         raise Unsupported(f'{package} is not installed. In a checkout of tfdbg, run: pip install ".[{extra}]"')
-    return import_module(f"tfdbg_cli.runtimes.{folder}.adapter").create_decorator(options)
+    adapter = import_module(f"tfdbg_cli.runtimes.{folder}.adapter")
+    return adapter.create_reference_decorator(options) if package == "onnx" else adapter.create_decorator(options)
 
 
 def _create_state(options: object) -> Any:
@@ -51,9 +52,9 @@ DebugGraphDecoratorRegistry._built_in = _adapters
 DebuggerStateRegistry._built_in = _url_schemes
 
 
-def watchable_packages() -> list[str]:
-    """Those whose import should install an adapter. A script that only builds an ONNX model runs nothing."""
-    return [key for key in DebugGraphDecoratorRegistry._keys() if key != "onnx"]
+def watchable_modules() -> dict[str, str]:
+    """The adapter to install when each is imported. A script that only builds an ONNX model runs nothing."""
+    return {"onnx.reference" if key == "onnx" else key: key for key in DebugGraphDecoratorRegistry._keys()}
 
 
 def runtime_of(target: object) -> str | None:

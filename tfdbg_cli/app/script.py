@@ -1,5 +1,7 @@
 """Runs a script or a module as Python would, unedited."""
 
+import atexit
+import builtins
 import os
 import runpy
 import sys
@@ -7,8 +9,11 @@ import threading
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 
+from tfdbg_cli.app.forks import ChildEnded
 from tfdbg_cli.app.hooks import watching_all_runtimes
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.runtimes.adapter import Attachment
@@ -22,14 +27,27 @@ class Ending:
 
 
 def run_script(name: str, arguments: Sequence[str], attachment: Attachment, is_module: bool = False) -> Ending:
-    saved = sys.argv, sys.path[0]
-    sys.argv, sys.path[0] = [name, *arguments], os.getcwd() if is_module else str(Path(name).resolve().parent)
+    process, ours = os.getpid(), _identity()
+    folder = os.getcwd() if is_module else str(Path(name).resolve().parent)
+    _take_identity([name, *arguments], [folder, *sys.path[1:]], ModuleType("__main__"))
     try:
         if is_module:
             _require_module(name)
-        return _ending_of(name, attachment, is_module)
+        ending = _ending_of(name, attachment, is_module)
     finally:
-        sys.argv, sys.path[0] = saved
+        atexit.register(_take_identity, *_identity())  # the last registered runs first, so before the script's hooks
+        _take_identity(*ours)
+    if os.getpid() != process:
+        raise ChildEnded(ending.status)
+    return ending
+
+
+def _identity() -> tuple[list[str], list[str], ModuleType]:
+    return sys.argv, sys.path, sys.modules["__main__"]
+
+
+def _take_identity(argv: list[str], path: list[str], main: ModuleType) -> None:
+    sys.argv, sys.path, sys.modules["__main__"] = argv, path, main
 
 
 def _require_module(name: str) -> None:
@@ -43,10 +61,12 @@ def _require_module(name: str) -> None:
 def _ending_of(name: str, attachment: Attachment, is_module: bool) -> Ending:
     try:
         with watching_all_runtimes(attachment):
-            if is_module:
-                runpy.run_module(name, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(os.path.abspath(name), run_name="__main__")
+            try:
+                _execute(name, is_module)
+            except SystemExit as request:
+                if type(request) is SystemExit:  # ours is a subclass, and has a finding that must not wait
+                    _await_threads()
+                raise
             _await_threads()
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
@@ -57,6 +77,18 @@ def _ending_of(name: str, attachment: Attachment, is_module: bool) -> Ending:
         _print_without_our_frames(error)
         return Ending(130 if isinstance(error, KeyboardInterrupt) else 1, error)
     return Ending()
+
+
+def _execute(name: str, is_module: bool) -> None:
+    """In the `__main__` that is in place. runpy's public functions take theirs away while threads still need it."""
+    scope = vars(sys.modules["__main__"])
+    scope["__builtins__"] = builtins
+    if is_module:
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+    else:
+        path = os.path.abspath(name)
+        scope.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), scope)
 
 
 def _await_threads() -> None:

@@ -1,5 +1,6 @@
 """One debugger, with its commands and its screen."""
 
+import atexit
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,8 @@ from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.ui.choose import open_frontend
-from tfdbg_cli.ui.frontend import Frontend
+
+_unclosed: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Options:
 class Session:
     """The controller's host, and the controls that a wrapped object offers."""
 
+    _is_open = False
+
     def __init__(self, options: Options, debugger: Debugger | None = None, same_feed: bool = False) -> None:
         if options.stop not in ("start", "fault"):
             raise BadArguments(f'stop is "start" or "fault", not "{options.stop}".')
@@ -53,7 +57,18 @@ class Session:
         self.shell = Shell(self.debugger, all_commands())
         self._controller: Controller | None = None
         self._same_feed = same_feed
-        self.close = weakref.finalize(self, _close, self.frontend, self.debugger.watcher)
+        self._is_open = True
+        _unclosed.add(self)
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self.frontend.close()
+            self.debugger.watcher.close()
+            interrupts.stop_listening(self._controller)
+
+    # Not weakref.finalize: it would hold the screen, which leads through the runs back to this, for ever.
+    __del__ = close
 
     def attach(self) -> Attachment:
         """What an adapter needs to report a program's runs here."""
@@ -111,7 +126,7 @@ def _open_counterpart(run: Run, what: str) -> Run:
     return counterpart(run, what)
 
 
-def _close(frontend: Frontend, watcher: Watcher) -> None:
-    frontend.close()
-    watcher.close()
-    interrupts.stop_listening()
+@atexit.register
+def _close_all() -> None:
+    for session in list(_unclosed):
+        session.close()

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -28,6 +29,13 @@ class Host(Protocol):
 
     def release(self) -> None:
         """The program has the terminal again."""
+
+
+def plan_in_fork(run: Run) -> Plan:
+    """Unwatched. Only a model's call is worth a notice: a data loader's workers run eager ops all the time."""
+    if Capability.REVERSE in run.runtime.capabilities:
+        warnings.warn("tfdbg: a forked process runs unwatched. Only the main process can be debugged.", stacklevel=2)
+    return Plan()
 
 
 @dataclass(slots=True)
@@ -64,7 +72,7 @@ class Controller:
 
     def run_starting(self, run: Run) -> Plan:
         if os.getpid() != self.process:  # a forked worker shares our terminal, and perhaps a held lock
-            return Plan()
+            return plan_in_fork(run)
         debugger = self.debugger
         with self._lock:
             if debugger.paused:  # called from the prompt, by a user's handler

@@ -6,12 +6,16 @@ from typing import Any
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.adapter import Attachment, GraphDecorator, Wrapper
-from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, ReferenceHost
+from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, REFERENCE, ReferenceHost
 from tfdbg_cli.runtimes.onnx.sessions import InferenceSessionWrapper, ReferenceEvaluatorWrapper
 
 
 def create_decorator(options: object) -> GraphDecorator:
     return _OnnxDecorator()
+
+
+def create_reference_decorator(options: object) -> GraphDecorator:
+    return _ReferenceDecorator()
 
 
 class _OnnxDecorator(GraphDecorator):
@@ -38,6 +42,15 @@ class _OnnxDecorator(GraphDecorator):
         from tfdbg_cli.runtimes.onnx.patch import watch_all_sessions
 
         return watch_all_sessions(attachment)
+
+
+class _ReferenceDecorator(_OnnxDecorator):
+    runtime = REFERENCE
+
+    def install(self, attachment: Attachment) -> AbstractContextManager[None]:
+        from tfdbg_cli.runtimes.onnx.reference_patch import watch_all_evaluators
+
+        return watch_all_evaluators(attachment.observer)
 
 
 def _is_instance(target: object, module: str, name: str) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfdbg_cli.core.errors import BadInput, TfdbgError, Unsupported
 from tfdbg_cli.runtimes.call import GRAPH_CAPABILITIES
+from tfdbg_cli.runtimes.onnx.patching import claim
 from tfdbg_cli.runtimes.onnx.source import ModelSource
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.profile import Profile
@@ -110,7 +111,7 @@ class ReferenceHost(Host):
         return list(self._evaluator().output_names)
 
     def run_values(self, feed: Mapping[str, Value]) -> Sequence[Any]:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), claim():
             lists = {name: self.from_value(name, value) for name, value in feed.items()}
             return list(self._evaluator().run(None, lists))
 

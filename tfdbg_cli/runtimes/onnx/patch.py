@@ -4,9 +4,8 @@ The class's methods are patched, not the module's name for it, so it does not ma
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
 from typing import Any
 
 import onnxruntime
@@ -14,20 +13,19 @@ import onnxruntime
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.onnx.ort import UNOPTIMIZED, changed
 from tfdbg_cli.runtimes.onnx.ort_host import OrtHost
-from tfdbg_cli.runtimes.onnx.sessions import UNWATCHED_METHODS, is_claimed, warn_unwatched_method, watch
-
-Method = Callable[..., Any]
+from tfdbg_cli.runtimes.onnx.patching import Method, is_claimed, replaced
+from tfdbg_cli.runtimes.onnx.sessions import UNWATCHED_METHODS, warn_unwatched_method, watch
 
 
 @contextmanager
 def watch_all_sessions(attachment: Attachment) -> Iterator[None]:
-    patches = _Patches(attachment)
+    owner, patches = onnxruntime.InferenceSession, _Patches(attachment)
     with ExitStack() as stack:
-        stack.enter_context(_replaced("__init__", patches.constructor))
-        stack.enter_context(_replaced("run", patches.run))
-        stack.enter_context(_replaced("run_with_ort_values", patches.run_with_ort_values))
+        stack.enter_context(replaced(owner, "__init__", patches.constructor))
+        stack.enter_context(replaced(owner, "run", patches.run))
+        stack.enter_context(replaced(owner, "run_with_ort_values", patches.run_with_ort_values))
         for name in UNWATCHED_METHODS:
-            stack.enter_context(_replaced(name, _with_notice))
+            stack.enter_context(replaced(owner, name, _with_notice))
         yield
 
 
@@ -91,18 +89,3 @@ def _with_notice(original: Method) -> Method:
         return original(*args, **kwargs)
 
     return method
-
-
-@contextmanager
-def _replaced(name: str, replace: Callable[[Method], Method]) -> Iterator[None]:
-    owner = onnxruntime.InferenceSession
-    inherited = name not in vars(owner)
-    original = getattr(owner, name)
-    setattr(owner, name, wraps(original)(replace(original)))
-    try:
-        yield
-    finally:
-        if inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)

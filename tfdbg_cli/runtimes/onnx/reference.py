@@ -8,6 +8,7 @@ from onnx import ModelProto, defs
 
 from tfdbg_cli.runtimes.onnx.kernels import Loader
 from tfdbg_cli.runtimes.onnx.model import opsets_of
+from tfdbg_cli.runtimes.onnx.patching import claim
 from tfdbg_cli.trace.model import Compute
 from tfdbg_cli.trace.values import Value, as_value
 
@@ -33,7 +34,7 @@ def reference_loader(new_ops: Sequence[Any] = ()) -> Loader:
         def compute(values: Sequence[Value]) -> Sequence[Value]:
             pairs = zip(inputs, values, strict=True)
             feed = {name: list(value) if is_list else value for (name, is_list), value in pairs}
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), claim():
                 return [as_value(output) for output in evaluator.run(None, feed)]
 
         return compute

@@ -1,9 +1,7 @@
 """Stands between a program and its session."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tfdbg_cli.core.errors import describe_exception
@@ -12,26 +10,11 @@ from tfdbg_cli.runtimes.driver import drive
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
 from tfdbg_cli.runtimes.onnx.fetches import flatten, is_flat, nest
 from tfdbg_cli.runtimes.onnx.host import Feed, Host, Invoke
+from tfdbg_cli.runtimes.onnx.patching import CLAIMED, Method, claim
 from tfdbg_cli.trace.control import Observer
 
 # They leave their results in buffers, or give them to another thread, where there is nothing to check or to edit.
 UNWATCHED_METHODS = ("run_with_iobinding", "run_async", "run_with_ortvaluevector")
-
-_claimed = ContextVar("onnx_call_claimed", default=False)
-
-
-def is_claimed() -> bool:
-    """Whether a call is being reported already, so that a patch further in must let it through."""
-    return _claimed.get()
-
-
-@contextmanager
-def claim() -> Iterator[None]:
-    token = _claimed.set(True)
-    try:
-        yield
-    finally:
-        _claimed.reset(token)
 
 
 class _OrtValuesCall(OnnxCall):
@@ -60,7 +43,7 @@ def watch(
     """Make one call, `invoke(output names)`, under an observer."""
     flat = is_flat(fetches)
     asked = fetches if flat else flatten(fetches)
-    token = _claimed.set(True)
+    token = CLAIMED.set(True)
     try:
         try:
             names = list(asked) if asked is not None and len(asked) else host.output_names()
@@ -73,8 +56,19 @@ def watch(
             call.is_plain = run_options is None and not returns_ort_values
             result = drive(call, observer)
     finally:
-        _claimed.reset(token)
+        CLAIMED.reset(token)
     return result if flat else nest(fetches, iter(result))
+
+
+def watch_evaluator(
+    host: Host, observer: Observer, run: Method, fetches: Any, feed: Feed, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Make one call of a ReferenceEvaluator's `run` under an observer."""
+    if args[1:2] == (True,) or kwargs.get("intermediate"):
+        warn_unwatched("this call asks for every intermediate value")
+        with claim():
+            return run(fetches, feed, *args, **kwargs)
+    return watch(host, observer, fetches, feed, lambda asked: run(asked, feed, *args, **kwargs))
 
 
 def warn_unwatched(reason: str) -> None:
@@ -145,9 +139,5 @@ class InferenceSessionWrapper(_SessionWrapper):
 class ReferenceEvaluatorWrapper(_SessionWrapper):
     def run(self, output_names: Any, feed_inputs: Feed, *args: Any, **kwargs: Any) -> Any:
         """As the evaluator's own, and the output names may also be nested in lists, tuples and dicts."""
-        if args[1:2] == (True,) or kwargs.get("intermediate"):
-            warn_unwatched("this call asks for every intermediate value")
-            return self._target.run(output_names, feed_inputs, *args, **kwargs)
-        return self._watch(
-            output_names, feed_inputs, lambda asked: self._target.run(asked, feed_inputs, *args, **kwargs)
-        )
+        observer = self._attachment.observer
+        return watch_evaluator(self._host, observer, self._target.run, output_names, feed_inputs, *args, **kwargs)
