@@ -32,6 +32,7 @@ def blamed(model, *commands, **options):
         ("Reciprocal", [0], "division by 0"),
         ("Pow", [-8, 0.5], "a negative number to a fractional power"),
         ("Acos", [1.5], "1.5 is not inside (-1, 1)"),
+        ("Selu", [3.3e38], "overflow of float32"),
         ("Exp", [100], "overflow of float32: exp(100)"),
         ("Mul", [1e30, 1e30], "overflow of float32: 1e+60"),
     ],

@@ -142,6 +142,8 @@ def _nan_from_finite(execution: Execution) -> Cause:
     meaning = execution.node.meaning
     if any(0 in source.shape for source in execution.inputs):
         return Cause("0/0: its input has no elements", "handle the empty case before this op")
+    if meaning is Meaning.MOVE:
+        return Cause("it filled a place with NaN, as for an index out of range", "check the indices against the size")
     if meaning is Meaning.NORMALIZE:
         return Cause("the variance is 0, negative or too large for the dtype", "check epsilon and the input's scale")
     if meaning in (Meaning.MATMUL, Meaning.CONVOLUTION, Meaning.ATTENTION):
@@ -165,7 +167,10 @@ _EXACT: dict[Meaning, Callable[..., object]] = {
 
 def _overflow(tensor: Tensor, execution: Execution, index: Index, numbers: Sequence[float]) -> Cause:
     meaning = execution.node.meaning
-    if not tensor.dtype.startswith(("float", "bfloat")) or meaning in (Meaning.OTHER, Meaning.ELEMENTWISE):
+    if meaning is Meaning.ELEMENTWISE and 0 in numbers:
+        return Cause("division by 0: an input is 0 there", "add a small epsilon to it, or find why it is 0")
+    is_opaque = meaning is Meaning.OTHER or (meaning is Meaning.ELEMENTWISE and max(map(abs, numbers), default=0) <= 1)
+    if is_opaque or not tensor.dtype.startswith(("float", "bfloat")):
         return Cause("an overflow or a division by 0 inside the op", "look at the range of its inputs")
     if not numbers and meaning in (Meaning.LOG, Meaning.DIVIDE, Meaning.RECIPROCAL, Meaning.RSQRT):
         return Cause("an input of 0, or nearly 0", "add a small epsilon to it")
