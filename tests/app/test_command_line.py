@@ -23,6 +23,16 @@ def test_check_names_the_origin_in_at_most_20_lines(tmp_path, capsys):
     assert all(name in lines[0] for name in names)
 
 
+def test_check_replays_a_long_loop_only_if_it_went_wrong(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tfdbg_cli.app.checker._MOST_LOOP_STEPS", 10)
+    assert main(["check", *map(str, countdown(50).save(tmp_path))]) == 1
+    assert "root (Sqrt, float32) in iteration 5" in capsys.readouterr().out
+
+    healthy = countdown(300_000)  # minutes, a node at a time
+    next(each for each in healthy.proto.graph.initializer if each.name == "decrement").raw_data = bytes(4)
+    assert main(["check", *map(str, healthy.save(tmp_path))]) == 0
+
+
 def test_check_passes_a_healthy_model_and_a_known_finding(tmp_path):
     assert main(["check", *map(str, dense().save(tmp_path))]) == 0
     assert main(["check", *map(str, countdown().save(tmp_path)), "--ignore", "root"]) == 0
@@ -32,6 +42,21 @@ def test_check_passes_a_healthy_model_and_a_known_finding(tmp_path):
 def test_a_missing_target_is_one_message_and_status_2(arguments, capsys):
     assert main(arguments) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "way_on"),
+    [
+        ("weights.pt", [], "script that loads it"),
+        ("train.ipynb", [], "tfdbg_cli.debug()"),
+        ("inputs.npz", [], "--feed"),
+        (".", ["--feed", "x.npy"], "for a model"),
+    ],
+)
+def test_a_target_of_the_wrong_kind_is_told_the_way_on(name, flags, way_on, tmp_path, capsys):
+    (tmp_path / name).touch()
+    assert main(["check", str(tmp_path / name), *flags]) == 2
+    assert way_on in capsys.readouterr().err
 
 
 def test_a_failed_batch_command_is_status_2_and_later_ones_still_run(tmp_path, capsys):

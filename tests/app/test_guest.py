@@ -23,7 +23,8 @@ SELF_PORTRAIT = """
     import atexit, pickle, threading, time
     class Mine: pass
     def portrait(when):
-        print(when, sys.argv, sys.path[0], portrait.__code__.co_filename, __name__, __package__, type(__builtins__), pickle.dumps(Mine()))
+        print(when, sys.argv, sys.path[0], portrait.__code__.co_filename, end=' ')
+        print(__name__, __package__, type(__builtins__), pickle.dumps(Mine()))
     portrait("now")
     atexit.register(portrait, "at exit")
     threading.Thread(target=lambda: (time.sleep(0.3), portrait("in a thread"))).start()

@@ -232,3 +232,10 @@ def test_ctrl_c_in_a_long_watched_run_stops_at_a_node():
 def test_a_bad_option_names_the_good_ones(options, words):
     with pytest.raises(tfdbg_cli.TfdbgError, match=words):
         tfdbg_cli.wrap(dense().session, **options)
+
+
+@pytest.mark.parametrize(("pattern", "stops"), [("roo*", False), ("other*", True)])
+def test_one_pattern_to_ignore_need_not_be_in_a_list(pattern, stops):
+    model = build([node("Sqrt", "root", ["x"])], {"x": floats([-1])})
+    _, records = debug(model.session, ["why"], model.run, stop="fault", ignore=pattern)
+    assert bool(records) == stops

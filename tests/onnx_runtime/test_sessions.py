@@ -1,8 +1,10 @@
 import gc
 import os
+import queue
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnxruntime import InferenceSession
 
+import tfdbg_cli
 from tests.onnx_models import build, dense, floats, node
 from tests.onnx_runtime.watching import session_of, trace, value, watched
 from tests.support import Collector, debug
@@ -109,6 +112,18 @@ def test_io_binding_runs_unwatched_with_a_notice():
         wrapped.run_with_iobinding(binding)
     assert_array_equal(binding.copy_outputs_to_cpu()[0], [1, -2])
     assert not runs
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_run_async_calls_back_with_the_result_and_one_notice(patched):
+    model, options, answers = two_outputs(), onnxruntime.SessionOptions(), queue.Queue()
+    options.intra_op_num_threads = 2  # it needs a pool
+    session = onnxruntime.InferenceSession(model.proto.SerializeToString(), options)
+    with tfdbg_cli.debug(commands=[]) if patched else nullcontext(), pytest.warns(UserWarning) as notices:
+        tfdbg_cli.wrap(session, commands=[]).run_async(["a_out"], model.feed, lambda *given: answers.put(given), "mine")
+        (result,), user_data, error = answers.get(timeout=60)
+    assert (result.tolist(), user_data, error) == ([1, -2], "mine", "")
+    assert ["cannot watch run_async" in str(each.message) for each in notices] == [True]
 
 
 @pytest.mark.parametrize("external", [False, True])

@@ -6,10 +6,10 @@ from typing import TextIO
 
 from tfdbg_cli.analysis.origin.finding import Finding
 from tfdbg_cli.analysis.origin.search import find_fault
-from tfdbg_cli.app.checker import Checker, FaultFound
+from tfdbg_cli.app.checker import Checker, FaultFound, LongLoop
 from tfdbg_cli.app.output import own_stdout
 from tfdbg_cli.app.script import Ending
-from tfdbg_cli.app.targets import TargetKind, kind_of, run_target, unattended
+from tfdbg_cli.app.targets import TargetKind, run_target, target_kind, unattended
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.formatting import dim, wrapped
 from tfdbg_cli.handlers.why import finding_lines
@@ -24,7 +24,7 @@ _MOST_LINES = 20
 
 
 def run(arguments: Namespace) -> int:
-    kind = kind_of(arguments.target, arguments.module)
+    kind = target_kind(arguments)
     with own_stdout(arguments.json) as stream:
         if kind is TargetKind.RECORDING:
             from tfdbg_cli.recording.opening import open_recording
@@ -34,15 +34,22 @@ def run(arguments: Namespace) -> int:
             _report(finding, shown, f"the results of run #{shown.number}", arguments.json, stream)
             return int(finding.is_fault)
         # One run of a model is cheap to watch whole, which also shows what is harmless or only just survives.
-        level = Level.VALUES if kind is TargetKind.MODEL else Level.CHECK
-        checker, ending = Checker(arguments.strict, arguments.ignore, level), Ending()
-        with suppress(FaultFound):
-            ending = run_target(arguments, unattended(arguments, checker))
+        try:
+            checker, ending = _check(arguments, Level.VALUES if kind is TargetKind.MODEL else Level.CHECK)
+        except LongLoop:
+            checker, ending = _check(arguments, Level.CHECK)
         if isinstance(ending.exception, KeyboardInterrupt):
             return ending.status
         faulty_run, finding = checker.conclusion(ending.exception)
         _report(finding, faulty_run, f"the results of {counted(checker.runs, 'run')}", arguments.json, stream)
         return 1 if finding.is_fault else 0 if finding.ignored else ending.status
+
+
+def _check(arguments: Namespace, level: Level) -> tuple[Checker, Ending]:
+    checker, ending = Checker(arguments.strict, arguments.ignore, level), Ending()
+    with suppress(FaultFound):
+        ending = run_target(arguments, unattended(arguments, checker))
+    return checker, ending
 
 
 def _report(finding: Finding, run: Run | None, subject: str, json: bool, stream: TextIO) -> None:

@@ -13,10 +13,15 @@ from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 
 _WATCHED_BUDGET = 128 << 20  # enough that explaining a fault seldom runs the model again
+_MOST_LOOP_STEPS = 10_000
 
 
 class FaultFound(SystemExit):
     """Ends the program, with its clean-up, at the first fault."""
+
+
+class LongLoop(BaseException):
+    """Gives up watching a run whole: the runtime alone would be done in a small part of the time."""
 
 
 class Checker:
@@ -25,6 +30,7 @@ class Checker:
         self.last_run: Run | None = None
         self._plan = Plan(level, strict=strict, budget=_WATCHED_BUDGET if level > Level.CHECK else None)
         self._ignore = ignore
+        self._loop_steps = 0
         self._numbers = itertools.count(1)
         self._process = os.getpid()
         self._fault: tuple[Run, Finding] | None = None
@@ -41,7 +47,9 @@ class Checker:
         return self._plan
 
     def node_finished(self, run: Run, execution: Execution) -> None:
-        pass
+        self._loop_steps += bool(execution.iteration)
+        if self._loop_steps > _MOST_LOOP_STEPS and self._plan.level > Level.CHECK:
+            raise LongLoop
 
     def run_finished(self, run: Run) -> None:
         if self._fault or os.getpid() != self._process:

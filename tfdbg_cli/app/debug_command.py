@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tfdbg_cli.app.output import own_stdout
 from tfdbg_cli.app.session import Options, Session
-from tfdbg_cli.app.targets import TargetKind, call_model, kind_of, open_model_target, run_target
+from tfdbg_cli.app.targets import TargetKind, call_model, open_model_target, run_target, target_kind
 from tfdbg_cli.core.watches import read_watches
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.recording.opening import open_recording
@@ -13,7 +13,7 @@ from tfdbg_cli.trace.control import Level
 
 
 def run(arguments: Namespace) -> int:
-    kind = kind_of(arguments.target, arguments.module)
+    kind = target_kind(arguments)
     with own_stdout(arguments.json) as stream:
         options = Options(
             arguments.stop,

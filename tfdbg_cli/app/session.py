@@ -49,7 +49,8 @@ class Session:
             raise BadArguments(f'stop is "start" or "fault", not "{options.stop}".')
         goal = Goal.until_fault() if options.stop == "fault" else None
         self.options = options
-        self.debugger = debugger or Debugger(goal, Watcher(options.debug_options), options.ignore)
+        ignore = [options.ignore] if isinstance(options.ignore, str) else options.ignore
+        self.debugger = debugger or Debugger(goal, Watcher(options.debug_options), ignore)
         self.debugger.budget = options.budget
         self.debugger.open_counterpart = _open_counterpart
         self.first_page: Callable[[Debugger, Screen], Output] | None = None  # replaces the next stop's own

@@ -13,6 +13,14 @@ from tfdbg_cli.trace.control import Observer
 if TYPE_CHECKING:
     from tfdbg_cli.runtimes.onnx.files import OpenedModel
 
+_NOT_TARGETS = {
+    (".pt", ".pth", ".ckpt", ".safetensors", ".gguf", ".h5", ".keras", ".pkl"): (
+        "is not an ONNX model. Give the script that loads it, or export it to .onnx."
+    ),
+    (".npy", ".npz"): "holds tensors, not a model. Give the model, and this file after --feed.",
+    (".ipynb",): "is a notebook. In it, use tfdbg_cli.wrap(...) or: with tfdbg_cli.debug():",
+}
+
 
 class TargetKind(Enum):
     MODEL = auto()
@@ -31,7 +39,18 @@ def kind_of(target: str | None, is_module: bool = False) -> TargetKind:
         return TargetKind.RECORDING
     if not path.exists():
         raise BadInput(f"{target} does not exist. Give a model (.onnx), a script (.py) or a recording's folder.")
+    for suffixes, way_on in _NOT_TARGETS.items():
+        if path.suffix.lower() in suffixes:
+            raise BadInput(f"{target} {way_on}")
     return TargetKind.SCRIPT if path.suffix.lower() in (".py", ".pyw") else TargetKind.MODEL
+
+
+def target_kind(arguments: Namespace) -> TargetKind:
+    """Refuses flags that would be ignored."""
+    kind = kind_of(arguments.target, arguments.module)
+    if (arguments.feed or arguments.shape) and (kind is not TargetKind.MODEL or arguments.target is None):
+        raise BadInput("--feed and --shape are for a model file; a script, a recording and the demo have their inputs.")
+    return kind
 
 
 def open_model_target(arguments: Namespace) -> "OpenedModel":
@@ -45,12 +64,10 @@ def open_model_target(arguments: Namespace) -> "OpenedModel":
 
 def run_target(arguments: Namespace, attachment: Attachment) -> Ending:
     """Run a script, or a model once. A model's exception is in its run, and is not printed."""
-    kind = kind_of(arguments.target, arguments.module)
+    kind = target_kind(arguments)
     if kind is TargetKind.RECORDING:
         raise BadInput(f"{arguments.target} is a folder, and only a model or a script can be run.")
     if kind is TargetKind.SCRIPT:
-        if arguments.feed or arguments.shape:
-            raise BadInput("--feed and --shape are for a model; a script makes its own inputs.")
         return run_script(arguments.target, arguments.arguments, attachment, arguments.module)
     return call_model(open_model_target(arguments), attachment.observer)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from tfdbg_cli.analysis.origin.search import find_fault, may_have_fault
+from tfdbg_cli.analysis.origin.search import may_have_fault
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.debugger.goal import FilterSearch, Goal, Stop
 from tfdbg_cli.debugger.kept_runs import make_room
@@ -156,7 +156,7 @@ class Controller:
 
     def _is_faulty(self, run: Run) -> bool:
         try:
-            return may_have_fault(run) and find_fault(run, self.debugger.ignore).is_fault
+            return may_have_fault(run) and self.debugger.judge(run).is_fault
         except Exception as error:
             run.notice(f"The search for a fault failed: {describe_exception(error)}")
             return True

@@ -60,7 +60,7 @@ class Debugger:
         self.comparison: Comparison | None = None  # the last that diff made
         self.open_counterpart: Callable[[Run, str], Run] | None = None  # a model or recording, on a run's feed
         self._shown: Run | None = None
-        self._judged: tuple[list[Tensor], Finding] | None = None
+        self._judged: tuple[list[Tensor], int, Finding] | None = None
 
     @classmethod
     def of_runs(cls, runs: Sequence[Run], shown: Run, ignore: Sequence[str] = ()) -> Debugger:
@@ -101,13 +101,18 @@ class Debugger:
         return apply_filter(self.filter_named(filter_name), tensor)
 
     def finding(self) -> Finding:
-        """Of the run shown. The title, the opening screen and `why` all ask, so a finished run's is kept."""
-        run = self.run
+        """Of the run shown."""
+        return self.judge(self.run)
+
+    def judge(self, run: Run) -> Finding:
+        """The controller, the title, the opening screen and `why` all ask, so a finished run's finding is kept."""
         if not run.finished:
             return find_fault(run, self.ignore)
-        if self._judged is None or self._judged[0] is not run.results:  # going back makes the list anew
-            self._judged = run.results, find_fault(run, self.ignore)
-        return self._judged[1]
+        judged = self._judged
+        # Going back makes the list of results anew, and a finding repeats the run's notices.
+        if judged is None or judged[0] is not run.results or judged[1] != len(run.notices):
+            judged = self._judged = run.results, len(run.notices), find_fault(run, self.ignore)
+        return judged[2]
 
     def resume(self, goal: Goal) -> None:
         self.goal, self.paused = goal, False

@@ -1,0 +1,74 @@
+"""Time and memory at ten times the nodes, elements, iterations and runs, over their cost at the usual size."""
+
+import gc
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from benchmarks.harness import Figure
+from tests.onnx_models import Model, build, countdown, floats, node
+from tests.support import debug
+
+Work = Callable[[], object]
+
+BROWSE = ["run", "list_tensors", "why", "reverse_step", "continue"]
+IN_LINE = 15  # ten times the work, with room for caches and the collector
+
+
+def chain(nodes: int, elements: int = 16) -> Model:
+    """Its first node makes a NaN, which all the others carry."""
+    steps = [node("Neg", f"n{count}", [f"n{count - 1}_out"]) for count in range(1, nodes)]
+    feed = np.ones(elements, np.float32)
+    feed[-1] = -1
+    return build([node("Sqrt", "n0", ["x"]), *steps], {"x": feed})
+
+
+def browsing(model: Model, budget: int | None = None) -> Work:
+    session = model.session
+    return lambda: debug(session, BROWSE, model.run, budget=budget)
+
+
+def serving(commands: list[str], stop: str, runs: int) -> Work:
+    model = build([node("Sqrt", "root", ["x"])], {"x": floats([1])})
+    session = model.session
+    return lambda: debug(session, commands, lambda wrapped: all(model.run(wrapped) for _ in range(runs)), stop=stop)
+
+
+def seconds(work: Work) -> float:
+    gc.collect()
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def memory(work: Work) -> int:
+    gc.collect()
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def growth(
+    name: str, work_of: Callable[[int], Work], usual: int, cost: Callable[[Work], float], at_most: float = IN_LINE
+) -> Figure:
+    small, large = work_of(usual), work_of(10 * usual)
+    small()
+    return Figure(f"{10 * usual:,} {name}: {cost.__name__}", cost(large) / cost(small), f"x {usual:,}", at_most)
+
+
+def measure() -> Iterator[Figure]:
+    for cost in seconds, memory:
+        yield growth("nodes", lambda count: browsing(chain(count)), 200, cost)
+        yield growth("loop iterations", lambda count: browsing(countdown(count)), 50, cost)
+        # Both are past the budget for values, so both recompute what they read.
+        yield growth("elements a tensor", lambda count: browsing(chain(8, count), budget=0), 500_000, cost)
+    unwatched, watched = partial(serving, [], "fault"), partial(serving, ["run -f has_inf_or_nan"], "start")
+    yield growth('runs under stop="fault"', unwatched, 10_000, seconds)
+    yield growth('runs under stop="fault"', unwatched, 1_000, memory, at_most=1.5)
+    yield growth("watched runs", watched, 300, seconds)
+    yield growth("watched runs", watched, 300, memory, at_most=3)
