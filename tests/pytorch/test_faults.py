@@ -18,6 +18,21 @@ def program(*parts):
 
 # Each with the op, phase and run that are to blame.
 FAULTS = {
+    "a NaN that ends the program in a distribution's checks": (
+        """
+        scale = (nn.Linear(3, 1)(torch.rand(4, 3)) - 9).sqrt()  # origin
+        torch.distributions.Normal(0.0, scale)
+        """,
+        ("aten.sqrt", "forward", 1),
+    ),
+    "a hook that normalises a zero gradient": (
+        """
+        layer = nn.Linear(3, 3)
+        layer.weight.register_hook(lambda gradient: gradient / gradient.norm())  # origin
+        layer(torch.zeros(2, 3)).sum().backward()
+        """,
+        ("AccumulateGrad", "backward", 1),
+    ),
     "sqrt at zero, in backward": (
         """
         z = nn.Linear(6, 4)(torch.randn(8, 6))

@@ -187,9 +187,9 @@ def test_exception_reaches_the_program_and_fails_the_run():
 
 def test_weight_spoiled_between_calls_is_blamed_with_the_way_on():
     wrapped, runs = watched(mlp(), Plan(Level.CHECK))
-    optimizer = torch.optim.SGD(wrapped.parameters())
+    optimizer = torch.optim.SGD(wrapped.parameters(), lr=torch.inf)
     for _ in range(2):
-        (wrapped(torch.randn(3, 4)) * 0).sqrt().sum().backward()
+        wrapped(torch.randn(3, 4)).sum().backward()
         optimizer.step()
     assert find_fault(runs[1]).origins[0].tensor.name == "0.weight"
     assert (runs[0].notices, "wrap the training step" in runs[1].notices[0]) == ([], True)

@@ -14,9 +14,11 @@ import torch
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, GraphDecorator, Wrapper
 from tfdbg_cli.runtimes.torch import patches
+from tfdbg_cli.runtimes.torch.later import Claim
 from tfdbg_cli.runtimes.torch.mode import Mode
 from tfdbg_cli.runtimes.torch.names import named_arguments, named_tensors, user_variables
 from tfdbg_cli.runtimes.torch.repro import export
+from tfdbg_cli.runtimes.torch.values import unobserved
 from tfdbg_cli.runtimes.torch.watch import Watch
 from tfdbg_cli.trace.run import Capability, Runtime
 
@@ -32,7 +34,7 @@ RUNTIME = Runtime(
     export,
 )
 _BETWEEN_CALLS_NOTICE = (
-    "A weight has gone bad since the last call started. To watch the backward pass and the update too, "
+    "A weight has gone bad since the last call started. To watch the update too, "
     "wrap the training step, or run the script under tfdbg."
 )
 _THREAD_NOTICE = "This is not the thread that tfdbg started on, so only its module calls are watched."
@@ -62,7 +64,7 @@ class TorchDecorator(GraphDecorator):
         kinds = {type(each) for variables in user_variables() for each in variables.values()}
         watch.has_models = any(issubclass(kind, torch.nn.Module) for kind in kinds)
         watch.steps.trains = any(issubclass(kind, torch.optim.Optimizer) for kind in kinds)
-        others = _Calls(attachment, [_THREAD_NOTICE])
+        others = _Calls(attachment, [_THREAD_NOTICE], follows=False)
         with patches.hooked(watch, lambda module, args, kwargs: others.run(module, module._call_impl, args, kwargs)):
             try:
                 with Mode(watch):
@@ -75,22 +77,27 @@ class TorchDecorator(GraphDecorator):
 class _Calls(threading.local):
     """Makes each call a run. Every thread has its own Watch, which carries a NaN's history from call to call."""
 
-    def __init__(self, attachment: Attachment, notices: Sequence[str] = ()) -> None:
+    def __init__(self, attachment: Attachment, notices: Sequence[str] = (), follows: bool = True) -> None:
+        self._follows = follows  # whether to watch the backward pass of a call's outputs
         self._watch = Watch(RUNTIME, attachment.observer, in_script=False)
         self._watch.notices += notices
         self._mode = Mode(self._watch)
         self._spoiled: set[str] | None = None  # the non-finite weights at the last call
 
     def run(self, target: Any, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self._watched(lambda: self._start(target, args, kwargs), functools.partial(call, *args, **kwargs))
+
+    def _watched(self, start: Callable[[], None], call: Callable[[], Any]) -> Any:
         if patches.thread.watch or patches.is_forked():  # part of a run that is watched already, or of none
-            return call(*args, **kwargs)
+            return call()
         watch, error = self._watch, None
         with patches.hooked(watch):
             try:
-                watch.safely(self._start, target, args, kwargs)
+                watch.backward.skip()
+                watch.safely(start)
                 with self._mode if watch.recorder.watching else nullcontext():
-                    result = call(*args, **kwargs)
-                watch.safely(lambda: watch.use([native for _, native in named_tensors("output", result)]))
+                    result = call()
+                watch.safely(self._returned, result)
                 return result
             except BaseException as raised:
                 error = raised
@@ -99,6 +106,21 @@ class _Calls(threading.local):
                 if not patches.is_forked():
                     watch.safely(watch.finish, True, error)
                 del error
+
+    def _returned(self, result: object) -> None:
+        watch, outputs = self._watch, [native for _, native in named_tensors("output", result)]
+        watch.use(outputs)
+        awaits_backward = any(output.grad_fn for output in outputs) and not watch.backward.leaves
+        if not (awaits_backward and self._follows and watch.recorder.watching):
+            return
+        # The loss of a NaN would be blamed for it a second time.
+        with unobserved():
+            if watch.results.any_bad() and any(output.isnan().any() for output in outputs):
+                return
+        watch.operands.name_survivors()
+        label = f"backward pass of run #{watch.recorder.run.number}"
+        start = functools.partial(watch.follow, label, watch.recorder.plan.stepping)
+        Claim(functools.partial(self._watched, start), outputs)
 
     def _start(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         watch = self._watch

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from tfdbg_cli.runtimes.torch.ops import Call
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
+from tfdbg_cli.trace.source import is_user_file
+
+ENGINE = torch.autograd.graph._engine_run_backward.__code__  # the frame from which derivatives are called
 
 _sequence_number = torch.autograd._get_sequence_nr
 _BACKWARD = Phase.BACKWARD
@@ -104,6 +108,17 @@ class Backward:
         op = self._op.removesuffix("Backward")
         name = first.name[: first.name.rfind("/") + 1] + op
         return replace(first, name=name, op=op, meaning=Meaning.OTHER, attributes={}, stack=RawStack(stack[place:]))
+
+    def credit_hook(self, node: Node, caller: FrameType) -> None:
+        """An op that a hook of the user's calls has the hook's line: it is no derivative of a forward op."""
+        frame: FrameType | None = caller
+        if isinstance(self._current, torch.autograd.function.BackwardCFunction):
+            return
+        while frame and frame.f_code is not ENGINE and frame.f_code.co_name != "__torch_dispatch__":
+            if is_user_file(frame.f_code.co_filename):
+                node.stack, node.forward = capture_stack(caller), None
+                return
+            frame = frame.f_back
 
     def stored_name(self, kernel: str) -> str | None:
         """The name of an op's output, if it is becoming a weight's gradient."""

@@ -25,6 +25,11 @@ class Refusal:
     stack: RawStack
     operands: list[torch.Tensor]
 
+    def rejected_nans(self) -> list[torch.Tensor]:
+        """A distribution that checks its arguments only reports a NaN; the fault is where that was born."""
+        is_validation = self.stack[0].co_filename.startswith(f"{_TORCH}distributions{os.sep}")
+        return [native for native in self.operands if is_validation and native.isnan().any()]
+
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
@@ -53,7 +58,9 @@ def refusal_behind(error: BaseException) -> Refusal | None:
         if code.co_name == "_engine_run_backward":
             return Refusal("backward", stack, [])
         operands = [native for name, each in variables.items() for _, native in named_tensors(name, each)]
-        return Refusal(code.co_name.strip("_"), stack, operands) if operands else None
+        is_constructor = code.co_name == "__init__" and "self" in variables
+        op = type(variables["self"]).__name__ if is_constructor else code.co_name.strip("_")
+        return Refusal(op, stack, operands) if operands else None
     expression = None if raised_here else _expression_at(last)
     if expression is None:
         return None

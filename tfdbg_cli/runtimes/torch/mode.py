@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tfdbg_cli.core.scopes import thread_scopes
+from tfdbg_cli.runtimes.torch.backward import ENGINE
 from tfdbg_cli.runtimes.torch.capture import Capture, Reading
 from tfdbg_cli.runtimes.torch.memory import TorchTensor
 from tfdbg_cli.runtimes.torch.names import has_own_dispatch, is_readable, is_tracing
@@ -125,6 +126,8 @@ class Mode(TorchDispatchMode):
             reading, name = self._capture.read(piece, its_args), None
             if is_backward:
                 node = watch.backward.node(grad_node, reading.call)
+                if (caller := sys._getframe(3)).f_code is not ENGINE:
+                    watch.backward.credit_hook(node, caller)
                 if watch.backward.leaf is not None:
                     name = watch.backward.stored_name(op.kernel)
                 elif recorder.reporting:

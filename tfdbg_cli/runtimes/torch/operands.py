@@ -111,6 +111,13 @@ class Operands:
         memory.names[layout] = name, role
         memory.is_weight |= role is Role.WEIGHT
 
+    def name_survivors(self) -> None:
+        """What autograd has saved keeps its name in the backward pass, though that is a later run."""
+        for memory in self.memories:
+            for layout, tensor in memory.current.items() if not memory.is_weight else ():
+                name = f"{tensor.name}.saved" if tensor.producer else tensor.name
+                memory.names = {layout: (name, Role.FEED), **(memory.names or {})}
+
     def declare(self, native: torch.Tensor, name: str, role: Role) -> TorchTensor:
         """Enter an argument or a weight of the coming call, without looking at it unless the run has started."""
         memory, layout = self.memories.locate(native)

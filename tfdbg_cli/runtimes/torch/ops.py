@@ -180,7 +180,8 @@ class Call(Mapping[str, Any]):
 
     def _settings(self) -> dict[str, Any]:
         pairs = zip(self.op.names, self.args, strict=False)
-        return {**(self.extra or {}), **{name: _shown(each) for name, each in pairs if _is_setting(each)}}
+        settings = {name: _shown(each) for name, each in pairs if _is_setting(each)}
+        return {**(self.extra or {}), **({"is_view": True} if self.op.is_view else {}), **settings}
 
     def __getitem__(self, name: str) -> Any:
         return self._settings()[name]

@@ -51,6 +51,7 @@ class Results:
             self.scales_loss = True
             self._used[maker.inputs[0]] = None
         else:
+            self.scales_loss |= maker is None and _was_scaled_unseen(native)
             self.use(native)
 
     def _has_scale(self, product: Execution) -> bool:
@@ -160,6 +161,15 @@ class Results:
         if len(kept) < len(used):
             self._recorder.run.notice("Scaled gradients overflowed and no weight took them, which is no fault.")
         return kept
+
+
+def _was_scaled_unseen(loss: torch.Tensor) -> bool:
+    """For a loss made outside any wrapped call, of which only autograd knows."""
+    node = loss.grad_fn
+    if node is None or node.name() != "MulBackward0" or node.next_functions[1][0] is not None:
+        return False
+    factor = torch.as_tensor(node._saved_other)
+    return bool(factor.numel() == 1 and abs(factor.item()) >= _SMALLEST_LOSS_SCALE)
 
 
 def _is_weight(tensor: Tensor) -> bool:

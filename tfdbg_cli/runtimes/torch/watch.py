@@ -29,6 +29,11 @@ from tfdbg_cli.trace.run import Runtime
 
 Named = Sequence[tuple[str, torch.Tensor]]
 
+_FOLLOWING_NOTICE = (
+    "Forward ops outside the wrapped call, such as the loss's, were not seen, so their gradients have the line of "
+    "backward(). To see them, wrap the training step, or run the script under tfdbg."
+)
+
 
 class Watch:
     """In a script it finds the runs itself; for a wrapped call, the wrapper starts and finishes them."""
@@ -54,6 +59,7 @@ class Watch:
         self.failure: Execution | None = None
         self._failed_scopes: tuple[int, str] | None = None  # an exception's identity, and where it was raised
         self._finished = 0
+        self._following: str | None = None  # the label of a backward pass that came after its wrapped call
 
     def safely(self, action: Callable[..., object], *args: Any) -> Any:
         """Do some of our own work: unseen by the dispatch mode, and no danger to the program. None if it fails."""
@@ -92,6 +98,13 @@ class Watch:
             else:
                 self.profiler = Profiler(warm_up=not self._finished)
 
+    def follow(self, label: str, stepping: bool) -> None:
+        """So that call k stays run k, a later backward pass is a run only if it is stepped through, or goes wrong."""
+        self._following = label
+        self.recorder.run.notice(_FOLLOWING_NOTICE)
+        if stepping:
+            self.start(label)
+
     def finish(self, last: bool = False, error: BaseException | None = None) -> None:
         recorder, run, steps = self.recorder, self.recorder.run, self.steps
         links = {}
@@ -105,7 +118,7 @@ class Watch:
             self.results.use_replaced(self._all_weights())
             self.results.settle(self.in_script, last, raised)
             if not recorder.started and self._is_worth_a_run(last):
-                self.start("top-level code")
+                self.start(self._following or "top-level code")
             if self.in_script and steps.stage in (Stage.BACKWARD, Stage.UPDATED):
                 run.label = "training step"
         except Exception as ours:
@@ -122,13 +135,15 @@ class Watch:
             self.backward.end_run()
             self.sites.end_run()
             steps.renew()
-            self.failure, self.cleared_gradients = None, False
+            self.failure, self._following, self.cleared_gradients = None, None, False
 
     def _is_worth_a_run(self, last: bool) -> bool:
         """What follows the last step is mostly a look at its results, and no reason to stop the user again."""
         run = self.recorder.run
         if run.error or any(tensor.finite is False for tensor in run.results):
             return True
+        if self._following:
+            return False
         if not (last and self._finished):
             return bool(run.executions)
         return any(each.node.meaning in (Meaning.MATMUL, Meaning.CONVOLUTION) for each in run.executions)
@@ -142,7 +157,10 @@ class Watch:
         recorder = self.recorder
         if self.failure and any(describe_exception(each) == self.failure.error for each in causes(error)):
             recorder.run.fail(error)
-        elif refusal := refusal_behind(error):
+        elif (refusal := refusal_behind(error)) and (rejected := refusal.rejected_nans()):
+            self.use(rejected)
+            recorder.run.notice(f"{refusal.op} then rejected the NaN, and raised {type(error).__name__}.")
+        elif refusal:
             scopes = self._failed_scopes[1] if self._failed_scopes and self._failed_scopes[0] == id(error) else ""
             in_backward = refusal.op == "backward"
             known = not in_backward and hasattr(torch.ops.aten, refusal.op)
@@ -247,7 +265,7 @@ class Watch:
             self.safely(self._use_gradients)
 
     def _before_backward(self, roots: Sequence[Any], creates_graph: bool) -> None:
-        if not self.recorder.started:
+        if not (self.recorder.started or self._following):
             self.start("training step")
         self.backward.begin(creates_graph)
         # With a graph of its own, a gradient is an ingredient of the loss.
