@@ -13,7 +13,7 @@ from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.values import Value, is_inexact, widened
+from tfdbg_cli.trace.values import Value, all_finite, is_inexact, widened
 
 _SMALLEST_SHARE = 1e-5
 _MOST_REPLAYS = 4
@@ -110,7 +110,10 @@ def error_after_swap(pairing: Pairing, step: Step, results: Sequence[Pair]) -> f
     values = pair.values() if _can_swap(pairing.subject, pair.subject) else None
     if values is None or pair.subject.dtype in ("sequence", "none"):
         return None
-    replayed = _replayed(pairing.subject, pair.subject, pair.layout.encoded(values[1], pair.subject.value().dtype))
+    swapped = pair.layout.encoded(values[1], pair.subject.value().dtype)
+    if all_finite(values[1]) and not all_finite(swapped):  # it would overflow again, and prove nothing
+        return None
+    replayed = _replayed(pairing.subject, pair.subject, swapped)
     errors = []
     for each in results:
         new, wanted = _found(replayed, each.subject), each.reference.value_or_none()
