@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from tfdbg_cli.analysis.history import Point, Statistic, departures, history_of
@@ -11,17 +12,22 @@ from tfdbg_cli.core.names import counted, did_you_mean
 from tfdbg_cli.core.protos.debug_pb2 import DebugTensorWatch
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import find_tensor, node_names, tensor_names
-from tfdbg_cli.handlers.formatting import dim, notices, number, spaced, wrapped
+from tfdbg_cli.handlers.formatting import dim, number, spaced, wrapped
 from tfdbg_cli.handlers.history_chart import history_chart
+from tfdbg_cli.handlers.stops import opening
 from tfdbg_cli.handlers.table import Column, table
+from tfdbg_cli.handlers.tensor_list import list_tensors
+from tfdbg_cli.handlers.why import why
 from tfdbg_cli.recording.debug_ops import DEBUG_OPS, IDENTITY
 from tfdbg_cli.recording.runs import Outline, Runs, as_runs, find_run
 from tfdbg_cli.recording.saving import save_runs
 from tfdbg_cli.recording.watcher import EVERY_NODE, EVERY_SLOT, watch_target
 from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
 from tfdbg_cli.shell.tokens import quote
+from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.run import Capability, Run
 
 _MOST_DEPARTURES_SHOWN = 4
@@ -177,6 +183,7 @@ def _history_events(points: Sequence[Point]) -> list[RichLine]:
 @command(family="Watch")
 def runs(
     debugger: Debugger,
+    shell: Shell,
     screen: Screen,
     number: int | None = None,
     *,
@@ -189,11 +196,9 @@ def runs(
     kept = as_runs(debugger.runs)
     if number is not None:
         debugger.show(shown := _run_numbered(debugger, number, rank))
-        data = _run_data(as_runs([shown]), 0, shown)
-        outline = as_runs([shown]).outline(0)
-        line = spaced(f"Showing {_run_name(number, shown.rank)}.", outline.label or "", _outcome(outline), gap="  ")
-        ways_on = spaced(*(link(f"[{name}]", name) for name in ("why", "list_tensors", "run_info", "runs")), gap="  ")
-        return Output([line, *notices(shown, screen), ways_on], data)
+        body = _kept_run if shown.finished or shown is not debugger.live_run else None
+        page = shell.open_page(lambda screen: opening(debugger, screen, body))
+        return replace(page, data=_run_data(as_runs([shown]), 0, shown))
     shown = debugger.run
     positions = [position for position in range(len(kept)) if rank in (None, kept.identity(position)[1])]
     if not positions:
@@ -211,6 +216,13 @@ def runs(
     row = next((row for row, at in enumerate(positions) if kept.identity(at) == current), 0)
     lines = table(positions, columns, screen)
     return Output(lines, lambda: [_run_data(kept, at, shown) for at in positions], scroll_to=max(row - 5, 0))
+
+
+def _kept_run(debugger: Debugger, screen: Screen) -> Output:
+    run = debugger.run
+    page = (why if may_have_fault(run) and debugger.finding().is_fault else list_tensors).function(debugger, screen)
+    heading = spaced(f"Showing {_run_name(run.number, run.rank)}.", run.label or "", gap="  ")
+    return replace(page, lines=chain_lines([heading], page.lines))
 
 
 def _run_numbered(debugger: Debugger, number: int, rank: int | None) -> Run:

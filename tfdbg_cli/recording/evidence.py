@@ -35,11 +35,6 @@ def has_nan_or_error(run: Run) -> bool:
     return run.error is not None or trouble_of(run).startswith("NaN")
 
 
-def is_suspect(run: Run) -> bool:
-    watched = (*run.results, *run.tensors) if run.strict else run.results
-    return run.error is not None or any(tensor.is_nonfinite() for tensor in watched)
-
-
 def gather_evidence(run: Run, is_fault: FaultTest) -> Evidence:
     """Judge a twin of the run, which borrows each value that it is asked for from the original."""
     evidence = Evidence()

@@ -14,10 +14,11 @@ from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.recording import layout
 from tfdbg_cli.recording.encoding import Encoding, clean, source_lines
-from tfdbg_cli.recording.evidence import Evidence, FaultTest, gather_evidence, is_suspect, suspects, trouble_of
+from tfdbg_cli.recording.evidence import Evidence, FaultTest, gather_evidence, suspects, trouble_of
 from tfdbg_cli.recording.folder import Folder, open_folder, reason
 from tfdbg_cli.recording.privacy import withhold_source, withhold_values
 from tfdbg_cli.recording.value_keeper import ValueKeeper, within
+from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.run import Run
@@ -79,7 +80,7 @@ class Writer:
         """Commit a run with the values that fit, the watched ones first. An OSError means that not all was."""
         self._measure(run)
         head = self._head(run, ended)
-        suspect = self.first_fault is None and is_suspect(run)
+        suspect = self.first_fault is None and may_have_fault(run)
         evidence = gather_evidence(run, self._is_fault) if suspect else Evidence()
         if evidence.is_fault and self._policy.values:
             for tensor in within((each for each in suspects(run) if each not in evidence.values), _SUSPECTS_BYTES):
