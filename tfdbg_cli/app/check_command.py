@@ -21,6 +21,7 @@ from tfdbg_cli.ui.json_output import dumps
 from tfdbg_cli.ui.plain import print_lines, screen_of
 
 _MOST_LINES = 20
+_NO_RUN = "Nothing was checked: the program made no run on a runtime that tfdbg knows. Child processes are not watched."
 
 
 def run(arguments: Namespace) -> int:
@@ -59,7 +60,7 @@ def _report(finding: Finding, run: Run | None, subject: str, json: bool, stream:
 
 def summary(finding: Finding, run: Run | None, subject: str, screen: Screen) -> list[RichLine]:
     if run is None:
-        notes = finding.notes or ["Nothing was checked: the program made no run on a runtime that tfdbg knows."]
+        notes = finding.notes or [_NO_RUN]
         lines = [line for note in notes for line in wrapped(note, screen)]
     else:
         lines = finding_lines(finding, run, screen, subject)

@@ -109,7 +109,7 @@ class Breakpoint:
 
     def __str__(self) -> str:
         parts = [self.place.text if self.place else "", f"if {self.condition.text}" if self.condition else ""]
-        return " ".join(filter(None, parts))
+        return " ".join(filter(None, parts)).replace("\n", "\\n")
 
     def stops(self, execution: Execution) -> bool:
         if self.place and not self.place.fits(execution.node):

@@ -56,8 +56,13 @@ def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
     _add_outputs(model.graph, execution)
     onnx.save(with_output_types(model), folder / "model.onnx")
     imports, session = session_source(run)
-    source = _SCRIPT.format(imports=imports, session=session, node=step.node.name, fault=_FAULT)
+    source = _SCRIPT.format(imports=imports, session=session, node=printable(step.node.name), fault=_FAULT)
     return write_and_run(folder, source, feed, _FAULT)
+
+
+def printable(name: str) -> str:
+    """A name for a script to print, which a terminal will show and not obey."""
+    return name if name.isprintable() else repr(name)
 
 
 def session_source(run: Run) -> tuple[str, str]:

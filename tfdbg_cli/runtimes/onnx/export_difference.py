@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, TensorProto, helper
 
-from tfdbg_cli.runtimes.onnx.export import add_input, read_by, session_source, with_output_types
+from tfdbg_cli.runtimes.onnx.export import add_input, printable, read_by, session_source, with_output_types
 from tfdbg_cli.runtimes.repro_script import write_and_run
 from tfdbg_cli.trace.model import Execution, Role, Tensor
 from tfdbg_cli.trace.run import Reproduction, Run
@@ -68,5 +68,5 @@ def export_difference(
     np.save(folder / "expected.npy", widened(expected), allow_pickle=False)
     imports, session = session_source(run)
     rtol = 1e-3 if is_narrow else 1e-5
-    source = _SCRIPT.format(imports=imports, session=session, name=output.name, fault=_FAULT, rtol=rtol)
+    source = _SCRIPT.format(imports=imports, session=session, name=printable(output.name), fault=_FAULT, rtol=rtol)
     return write_and_run(folder, source, feed, _FAULT)
