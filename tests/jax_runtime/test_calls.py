@@ -273,3 +273,14 @@ def test_a_profile_gives_each_product_of_a_training_step_its_time_and_counts_the
     products = [row for row in flat["data"] if row["op"] == "dot_general"]
     assert len(products) == 5 and all(row["self_us"] > 0 for row in products)
     assert sum(row["params"] for row in flat["data"]) == 16 * 70 + 70 * 90
+
+
+def test_a_call_from_another_line_compiles_nothing_more(caplog):
+    function, runs = watch(jax.jit(lambda x: jnp.sin(x) * 2 + 1))
+    x = np.ones(3, np.float32)
+    function(x)
+    with jax.log_compiles():
+        function(x + 1)
+    assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
+    assert_allclose(runs[1].named("sin")[0].value(), np.sin(x + 1), rtol=1e-6)
+    assert runs[1].nodes()[0].frames() != runs[0].nodes()[0].frames()

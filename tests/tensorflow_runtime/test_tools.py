@@ -73,7 +73,22 @@ def last(run, op):
     return next(each for each in reversed(run.executions) if each.node.op == op)
 
 
-def test_a_reproduction_shows_the_fault_without_tfdbg(tmp_path):
+@pytest.fixture
+def scripts_run_here(monkeypatch):
+    """Spares each reproduction the seconds that a new process takes to import TensorFlow."""
+
+    def run(command, cwd, **options):
+        try:
+            runpy.run_path(str(cwd / command[1]))
+        except (SystemExit, tf.errors.OpError) as ending:
+            status = ending.code if isinstance(ending, SystemExit) else 1
+            return subprocess.CompletedProcess(command, int(bool(status)), "", f"{type(ending).__name__}: {ending}")
+        return subprocess.CompletedProcess(command, 0, "", "")
+
+    monkeypatch.setattr(subprocess, "run", run)
+
+
+def test_a_reproduction_shows_the_fault_without_tfdbg(tmp_path, scripts_run_here):
     wrapped, runs = watched(tf.function(lambda x: tf.matmul(x, x, transpose_a=True)))
     wrapped(tf.fill([2, 3], np.float16(300)))
     reproduction = runs[0].runtime.export(runs[0], last(runs[0], "MatMul"), tmp_path)
@@ -83,7 +98,7 @@ def test_a_reproduction_shows_the_fault_without_tfdbg(tmp_path):
 
 @pytest.mark.parametrize("op", ["Cast", "ConcatV2", "AssignAddVariableOp", "Conv2D", "GatherV2"])
 @pytest.mark.parametrize("traced", [False, True])
-def test_scripts_repeat_ops_of_every_form(tmp_path, monkeypatch, op, traced):
+def test_scripts_repeat_ops_of_every_form(tmp_path, scripts_run_here, op, traced):
     w = tf.Variable([3e38])
 
     def faults():
@@ -97,11 +112,8 @@ def test_scripts_repeat_ops_of_every_form(tmp_path, monkeypatch, op, traced):
             (tf.function(faults) if traced else faults)()
 
     run = collect(program)[1][-1]
-    # The script is run here, to spare each case the seconds that importing TensorFlow takes.
-    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], 0, "", ""))
-    run.runtime.export(run, last(run, op), tmp_path)
-    with pytest.raises(tf.errors.InvalidArgumentError if op == "GatherV2" else SystemExit):
-        runpy.run_path(str(tmp_path / "repro.py"))
+    reproduction = run.runtime.export(run, last(run, op), tmp_path)
+    assert reproduction.shows_fault, reproduction.outcome
 
 
 def test_an_op_that_cannot_run_alone_is_refused(tmp_path):

@@ -1,6 +1,6 @@
 """Computes many steps in one compiled call that returns all their values, far faster than one call for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,15 +13,18 @@ from tfdbg_cli.trace.values import Value
 
 _MOST_BYTES = 512 << 20
 
+# By the slots that a batch fills. Each place that calls a function has its own Program, with the same slots.
+Executables = dict[tuple[Slot, ...], Callable[..., list[Any]]]
+
 
 class Batch:
-    def __init__(self, steps: Sequence[Step], constants: Mapping[Slot, Tensor]) -> None:
+    def __init__(self, steps: Sequence[Step], constants: Mapping[Slot, Tensor], executables: Executables) -> None:
         self.steps = [step for step in steps if step.outputs]
         made = {slot for step in steps for slot in step.outputs}
         read = dict.fromkeys(slot for step in self.steps for slot in step.inputs if slot not in made)
         self._constants = {slot: constants[slot].value() for slot in read if slot in constants}
         self._inputs = [slot for slot in read if slot not in constants]
-        self._compiled = jax.jit(self._evaluate)
+        self._compiled = executables.setdefault(tuple(sorted(made)), jax.jit(self._evaluate))
 
     def run(self, tensors: Mapping[Slot, Tensor]) -> dict[Step, Sequence[Value]]:
         """The values of the steps that are not views."""
@@ -41,8 +44,23 @@ class Batch:
         return kept
 
 
-def batches_of(block: Block, constants: Mapping[Slot, Tensor]) -> dict[Step, Batch]:
-    """By first step. A batch ends at a loop or a branch, and before it outgrows memory."""
+class Batches:
+    """Of one program."""
+
+    def __init__(self, constants: Mapping[Slot, Tensor], executables: Executables) -> None:
+        self._constants, self._executables = constants, executables
+        self._known: dict[Block, dict[Step, Batch]] = {}
+
+    def of(self, block: Block) -> dict[Step, Batch]:
+        """By first step."""
+        if block not in self._known:
+            groups = [group for group in _grouped(block) if len(group) > 1]
+            self._known[block] = {group[0]: Batch(group, self._constants, self._executables) for group in groups}
+        return self._known[block]
+
+
+def _grouped(block: Block) -> list[list[Step]]:
+    """A batch ends at a loop or a branch, and before it outgrows memory."""
     groups: list[list[Step]] = [[]]
     size = 0
     for step in block.steps:
@@ -52,7 +70,7 @@ def batches_of(block: Block, constants: Mapping[Slot, Tensor]) -> dict[Step, Bat
         if not step.bodies:
             groups[-1].append(step)
             size += bytes_of(step)
-    return {group[0]: Batch(group, constants) for group in groups if len(group) > 1}
+    return groups
 
 
 def bytes_of(step: Step) -> int:

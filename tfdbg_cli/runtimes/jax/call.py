@@ -14,10 +14,10 @@ from tfdbg_cli.runtimes.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.eager_evidence import Link
 from tfdbg_cli.runtimes.jax import stacks, trees
 from tfdbg_cli.runtimes.jax.arrays import is_array_type, is_sharded, to_result, to_value
-from tfdbg_cli.runtimes.jax.batches import bytes_of
+from tfdbg_cli.runtimes.jax.batches import Batches, Executables, bytes_of
 from tfdbg_cli.runtimes.jax.export import export
 from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
-from tfdbg_cli.runtimes.jax.interpreter import Batches, Interpreter
+from tfdbg_cli.runtimes.jax.interpreter import Interpreter
 from tfdbg_cli.runtimes.jax.phases import settle_phases
 from tfdbg_cli.runtimes.jax.profiler import Profiler
 from tfdbg_cli.runtimes.jax.program import Context, Program
@@ -49,13 +49,14 @@ class _Signature:
         self.inputs, self.outputs = names[: len(inputs)], names[len(inputs) :]
         self.fetches = trees.nested(dispatch.result_tree, iter(self.outputs))
         self.programs: dict[stacks.Site, _Compiled] = {}
+        self.executables: Executables = {}
 
 
 class _Compiled:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, executables: Executables) -> None:
         self.program = program
         settle_phases(program.flows, program.main.outputs)
-        self.batches: Batches = {}
+        self.batches = Batches(program.constants, executables)
         self.profiler = Profiler(program)
         steps = program.main.steps
         self.bytes = sum(map(bytes_of, steps))
@@ -108,7 +109,7 @@ class JitCall(GraphCall[Sequence[Any]]):
             jaxpr = self._jaxpr.replace(jaxpr=self._jaxpr.jaxpr)
             with intercepting(False):
                 program = Program(jaxpr, Context(self._site), signature.inputs, signature.outputs)
-            signature.programs[self._site] = _Compiled(program)
+            signature.programs[self._site] = _Compiled(program, signature.executables)
         return signature.programs[self._site]
 
     def nodes(self) -> Sequence[Node]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from tfdbg_cli.runtimes.jax.arrays import to_operand, to_value, zeros_for
-from tfdbg_cli.runtimes.jax.batches import Batch, batches_of
+from tfdbg_cli.runtimes.jax.batches import Batches
 from tfdbg_cli.runtimes.jax.program import Block, Program, Slot, Step
 from tfdbg_cli.runtimes.tracer import Tracer
 from tfdbg_cli.trace.model import Alias, Iteration, Mark, Phase, Tensor
@@ -17,11 +17,9 @@ from tfdbg_cli.trace.values import Value, all_finite, widened
 # Past this many executions a loop's iteration counts as one node, unless a NaN or an Inf appears in it.
 MOST_EXECUTIONS = 40_000
 
-Batches = dict[Block, dict[Step, Batch]]
-
 
 class Interpreter:
-    """With `batches`, which it fills and which may be used again, steps are computed many at a time."""
+    """With `batches`, steps are computed many at a time."""
 
     def __init__(self, program: Program, tracer: Tracer, batches: Batches | None = None) -> None:
         self._program = program
@@ -38,7 +36,7 @@ class Interpreter:
 
     def _block(self, block: Block, iteration: Iteration) -> list[Tensor]:
         tracer, tensors = self._tracer, self._tensors
-        batches = self._batches_of(block)
+        batches = self._batches.of(block) if self._batches else {}
         ready: dict[Step, Sequence[Value]] = {}
         for step in block.steps:
             if step in batches:
@@ -57,13 +55,6 @@ class Interpreter:
             for slot in step.last_uses:
                 tracer.release(tensors.pop(slot))
         return [tensors[slot] for slot in block.outputs]
-
-    def _batches_of(self, block: Block) -> dict[Step, Batch]:
-        if self._batches is None:
-            return {}
-        if block not in self._batches:
-            self._batches[block] = batches_of(block, self._program.constants)
-        return self._batches[block]
 
     def _cond(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> Sequence[Tensor]:
         branch = step.bodies[int(np.clip(inputs[0].value(), 0, len(step.bodies) - 1))]

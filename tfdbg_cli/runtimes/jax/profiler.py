@@ -14,6 +14,7 @@ from jax.extend.source_info_util import new_name_stack
 from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.runtimes.jax.arrays import to_operand
 from tfdbg_cli.runtimes.jax.program import Path, Program, bodies_of, callee_of
+from tfdbg_cli.runtimes.self_times import self_times
 from tfdbg_cli.trace.meaning import MOVING_MEANINGS
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.values import Value
@@ -46,24 +47,15 @@ class Profiler:
         finally:
             data = session.stop_and_get_profile_data()
         lines = [line for plane in data.planes for line in plane.lines]
-        timings = [timing for thread, line in enumerate(lines) for timing in self._timings(line, thread)]
+        timings = [timing for thread, line in enumerate(lines) for timing in self_times(self._timings(line, thread))]
         return Profile(wall_us, sorted(timings, key=lambda timing: timing.start_us), _METHOD)
 
     def _timings(self, line: Any, thread: int) -> Iterator[Timing]:
-        events = sorted(
-            (event.start_ns, -event.duration_ns, event.name) for event in line.events if event.name in self._kernels
-        )
-        own = [-negated for _, negated, _ in events]
-        enclosing: list[tuple[int, float]] = []  # a loop's event spans those of its body
-        for index, (start, negated, _) in enumerate(events):
-            while enclosing and enclosing[-1][1] <= start:
-                enclosing.pop()
-            if enclosing:
-                own[enclosing[-1][0]] += negated
-            enclosing.append((index, start - negated))
-        for (start, _, name), duration in zip(events, own, strict=True):
-            op, nodes = self._kernels[name]
-            yield Timing(name, op, nodes, start / 1e3, max(duration, 0) / 1e3, thread)
+        for event in line.events:
+            if event.name in self._kernels:
+                yield Timing(
+                    event.name, *self._kernels[event.name], event.start_ns / 1e3, event.duration_ns / 1e3, thread
+                )
 
     @cached_property
     def _compiled(self) -> Any:

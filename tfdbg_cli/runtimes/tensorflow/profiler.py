@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from tensorflow.python.profiler.internal import flops_registry  # noqa: F401  (r
 from tensorflow.python.util import deprecation
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
+from tfdbg_cli.runtimes.self_times import self_times
 from tfdbg_cli.runtimes.tensorflow.program import Kind, Program, Step
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.profile import Profile, Timing
@@ -125,19 +125,6 @@ def _kernels_in(space: Any) -> Iterator[Timing]:
                 op = described.display_name
                 if op and described.name.endswith(f":{op}") and not op.startswith("Iterator:"):
                     start = line.timestamp_ns / 1e3 + event.offset_ps / 1e6
-                    spans.append((start, event.duration_ps / 1e6, described.name.removesuffix(f":{op}"), op))
-            yield from _exclusive(sorted(spans, key=lambda span: (span[0], -span[1])), thread)
-
-
-def _exclusive(spans: Sequence[tuple[float, float, str, str]], thread: int) -> Iterator[Timing]:
-    """Take from each kernel's time that of the kernels which it called."""
-    inner: defaultdict[int, float] = defaultdict(float)
-    enclosing: list[int] = []
-    for position, (start, duration, _, _) in enumerate(spans):
-        while enclosing and sum(spans[enclosing[-1]][:2]) <= start:
-            enclosing.pop()
-        if enclosing:
-            inner[enclosing[-1]] += duration
-        enclosing.append(position)
-    for position, (start, duration, kernel, op) in enumerate(spans):
-        yield Timing(kernel, op, (), start, max(duration - inner[position], 0.0), thread)
+                    kernel = described.name.removesuffix(f":{op}")
+                    spans.append(Timing(kernel, op, (), start, event.duration_ps / 1e6, thread))
+            yield from self_times(spans)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
@@ -20,9 +19,6 @@ class SessionPrograms:
     def __init__(self) -> None:
         self.programs: dict[tuple[Any, ...], Program] = {}
         self.readers: dict[str, Any] = {}
-
-
-SessionCache = WeakKeyDictionary[Any, SessionPrograms]
 
 
 class SessionCall(TensorFlowCall[list[Any]]):
