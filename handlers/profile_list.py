@@ -91,7 +91,9 @@ def list_profile(
 
     by_time = np.argsort(-micros, kind="stable")
     by_time = by_time[(execution_time[0] <= micros[by_time]) & (micros[by_time] <= execution_time[1])]
-    rows: list[int] = [row for row in by_time.tolist() if is_wanted(nodes[row])]
+    rows: list[int] = by_time.tolist()
+    if node_name_filter or op_type_filter or file_path_filter or min_lineno or max_lineno:
+        rows = [row for row in rows if is_wanted(nodes[row])]
     if sort_by == "start_time":
         rows.sort(key=costs.starts_us.tolist().__getitem__)
     elif sort_by == "line":

@@ -106,6 +106,8 @@ class TreeScreen:
     def _slowest(self) -> list[RichLine]:
         report = self.report
         own = report.own[:, Metric.MICROS] * report.shown
+        if report.tree.frames:  # a library's time counts for the line that called it
+            own = np.bincount([report.tree.users_row(row) for row in range(len(own))], own)
         most, width = _SLOWEST_SHOWN, None
         if self.screen.scrolls:
             most = min(max(self.screen.width // _SLOWEST_WIDTH, 1), most)

@@ -26,6 +26,7 @@ _MOST_NODES_FOR_A_QUICK_PEAK = 20_000
 
 def duration(micros: float, unit: TimeUnit | None = None) -> str:
     name: str = unit or next((name for name, size in MICROS_IN.items() if abs(micros) >= size), "us")
+    micros = round(micros, 2)  # a share of a fused kernel can be finer than any clock
     return f"{number(micros / MICROS_IN[name])} {name}"
 
 
@@ -87,6 +88,7 @@ def summary(costs: Costs, screen: Screen) -> list[RichLine]:
     caveats = [
         costs.profiles[-1].method.rstrip(".") + ".",
         "It is a first call, which pays for warming up." if costs.profiles[-1].warm_up else "",
+        "Kernels ran side by side, so their times add up to more than the wall time." if share > 1.005 else "",
         "Nodes of a fused kernel share its time by FLOPs." if costs.kernels else "",
     ]
     # Rates are also columns of the table, so on a narrow screen they do not get a line of their own.

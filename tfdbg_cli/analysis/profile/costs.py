@@ -1,6 +1,5 @@
 """What each node cost, averaged over profiled runs. Every view is a way of adding these rows up."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -109,9 +108,9 @@ def costs_of(runs: Sequence[Run]) -> Costs:
 def _costs_of_one(run: Run) -> _RunCosts:
     """Written column by column, since a Python call for each node and figure would take seconds on a large graph."""
     executions, timings = run.executions, run.profile.timings if run.profile else ()
-    by_name = {execution.node.name: execution.node for execution in executions}
-    nodes, rows = list(by_name.values()), dict(zip(by_name, itertools.count()))
-    homes = np.array([rows[execution.node.name] for execution in executions], np.intp)
+    rows: dict[str, int] = {}
+    homes = np.array([rows.setdefault(execution.node.name, len(rows)) for execution in executions], np.intp)
+    nodes, ran = [executions[at].node for at in np.unique(homes, return_index=True)[1].tolist()], len(rows)
     work = {metric: np.bincount(homes, column, len(nodes)) for metric, column in _work(executions).items()}
     flops = work[Metric.FLOPS].tolist()
 
@@ -125,7 +124,7 @@ def _costs_of_one(run: Run) -> _RunCosts:
             micros.append(timing.duration_us)
             began.append(timing.start_us)
             continue
-        if owners := [rows[name] for name in timing.nodes if name in by_name]:
+        if owners := [rows[name] for name in timing.nodes if rows.get(name, ran) < ran]:
             kernels |= {nodes[row].name: timing.kernel for row in owners}
             micros += _shares(timing.duration_us, [flops[row] for row in owners])
         else:
@@ -153,9 +152,11 @@ def _shares(micros: float, flops: Sequence[float]) -> list[float]:
 def _work(executions: Sequence[Execution]) -> dict[Metric, Figures]:
     """For each execution. A weight belongs to its first reader."""
     made, read, params = [0] * len(executions), [0] * len(executions), [0] * len(executions)
+    counts: list[int | None] = []
     seen: set[str] = set()
     control, weight, forward = Meaning.CONTROL, Role.WEIGHT, Phase.FORWARD
     for at, execution in enumerate(executions):
+        counts.append(flops_of(execution))
         if execution.node.meaning is control:  # its body's nodes read and write the data
             continue
         for tensor in execution.outputs:
@@ -165,7 +166,7 @@ def _work(executions: Sequence[Execution]) -> dict[Metric, Figures]:
             if tensor.role is weight and tensor.name not in seen and execution.node.phase is forward:
                 seen.add(tensor.name)
                 params[at] += 0 if tensor.dtype in _NOT_PARAMETERS else prod(tensor.shape)
-    flops = np.array(list(map(flops_of, executions)), np.float64)  # None becomes NaN
+    flops = np.array(counts, np.float64)  # None becomes NaN
     return {
         Metric.COUNT: np.ones(len(executions)),
         Metric.BYTES: np.array(made, np.float64),

@@ -6,6 +6,7 @@ from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, MOVING_MEANINGS, Meani
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.values import is_inexact
 
+_INDICES_AND_FLAGS = ("int32", "int64", "bool")
 _PER_OUTPUT = dict.fromkeys(ELEMENTWISE_MEANINGS, 1) | {
     **dict.fromkeys([*MOVING_MEANINGS, Meaning.CAST, Meaning.SELECT, Meaning.CONSTANT, Meaning.UNINITIALISED], 0),
     Meaning.CONTROL: 0,  # its body's nodes count for themselves
@@ -28,5 +29,5 @@ def flops_of(execution: Execution) -> int | None:
     if node.meaning is Meaning.REDUCE and inputs:
         return prod(inputs[0].shape) if is_inexact(inputs[0].dtype) else 0
     # An op that gives only a few indices or flags is bookkeeping.
-    is_bookkeeping = all(each.dtype in ("int64", "bool") for each in execution.outputs) and output.shape[1:] == ()
+    is_bookkeeping = all(each.dtype in _INDICES_AND_FLAGS for each in execution.outputs) and output.shape[1:] == ()
     return 0 if is_bookkeeping else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import dense_bytes
@@ -53,9 +53,11 @@ def peak_memory(run: Run) -> Peak | None:
 
 
 def _shares_memory_with(tensor: Tensor, execution: Execution) -> Tensor | None:
-    """A reshape, an in-place write or a loop's result allocates nothing."""
+    """A view, an in-place write or a loop's result allocates nothing."""
     if len(tensor.aliases) == 1:
         return tensor.aliases[0].tensor
     if tensor.version:
         return next((source for source in execution.inputs if source.name == tensor.name), None)
-    return execution.inputs[0] if execution.node.meaning is Meaning.RESHAPE and execution.inputs else None
+    node = execution.node
+    is_view = node.meaning is Meaning.RESHAPE or (node.meaning in MOVING_MEANINGS and node.attributes.get("is_view"))
+    return execution.inputs[0] if is_view and execution.inputs else None

@@ -1,5 +1,6 @@
 """Four ways to arrange the same nodes as a tree: by scope, by data flow, by call stack and by op type."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import numpy as np
 
 from tfdbg_cli.analysis.profile.costs import Costs, Figures
 from tfdbg_cli.trace.model import Node, Tensor
-from tfdbg_cli.trace.source import Frame
+from tfdbg_cli.trace.source import Frame, is_user_file
 
 View = Literal["scope", "graph", "code", "op"]
 ROOT = 0
@@ -49,23 +50,29 @@ class Tree:
         members = self.members(row) if self.has_node_rows else []
         return self.costs.nodes[members[0]] if members else None
 
+    def users_row(self, row: int) -> int:
+        """The nearest row, from this one up, that is a line of the user's; else this one."""
+        above = row
+        while above != ROOT and not (above in self.frames and is_user_file(self.frames[above].file)):
+            above = self.parents[above]
+        return above or row
+
     def own_figures(self, counted: Figures) -> Figures:
         """`counted` has a row for each node, with zeros for those that do not count."""
         homes = np.array(self.homes, np.intp)
         return np.stack([np.bincount(homes, column, len(self.names)) for column in counted.T], axis=1).astype(float)
 
     def totals(self, own: Figures) -> Figures:
-        parents = np.array(self.parents)
-        is_leaf = np.bincount(parents, minlength=len(parents)) == 0
-        total = own.copy()
-        np.add.at(total, parents[is_leaf], own[is_leaf])
-        inner = np.flatnonzero(~is_leaf)[:0:-1].tolist()
-        for metric in np.flatnonzero(own.any(axis=0)):
-            column = total[:, metric].tolist()
-            for row in inner:
-                column[self.parents[row]] += column[row]
-            total[:, metric] = column
-        return total
+        """Each round doubles the number of levels that a row has summed, since data flow can be 100,000 deep."""
+        above_root = len(self.parents)
+        ancestors = np.array([above_root, *self.parents[1:], above_root])
+        total = own.T.copy()
+        columns = [column for column in total if column.any()]
+        while ancestors.min() < above_root:
+            for column in columns:
+                column += np.bincount(ancestors[:-1], column, above_root + 1)[:-1]
+            ancestors = ancestors[ancestors]
+        return total.T
 
 
 def grouped(keys: Sequence[int], count: int) -> Callable[[int], list[int]]:
@@ -83,15 +90,17 @@ def build_tree(view: View, costs: Costs) -> Tree:
 
 
 def _by_scope(tree: Tree) -> None:
-    rows = {"": ROOT}
-
-    def row_of(path: str) -> int:
-        """A loop is a node and the scope of its body at once."""
-        if (row := rows.get(path)) is None:
-            row = rows[path] = tree.add(path, row_of(path.rpartition("/")[0]))
-        return row
-
-    tree.homes = [row_of(node.name) for node in tree.costs.nodes]
+    """A loop is a node and the scope of its body at once."""
+    paths = [node.name for node in tree.costs.nodes]
+    levels = []  # the nodes' scopes, those scopes' scopes, and so on
+    scopes = paths
+    while scopes := [scope for scope in dict.fromkeys([path.rpartition("/")[0] for path in scopes]) if scope]:
+        levels += scopes
+    # A scope's name is shorter than those inside it, so parents come first.
+    rows = dict(zip(["", *sorted(dict.fromkeys(levels), key=len)], itertools.count()))
+    tree.homes = [rows.setdefault(path, len(rows)) for path in paths]
+    tree.names += list(rows)[1:]
+    tree.parents += [rows[path.rpartition("/")[0]] for path in tree.names[1:]]
 
 
 def _by_data_flow(tree: Tree) -> None:
@@ -101,16 +110,18 @@ def _by_data_flow(tree: Tree) -> None:
     for run in tree.costs.runs:
         for execution in reversed(run.executions):
             name = execution.node.name
-            if (row := rows.get(name)) is None:
-                row = rows[name] = tree.add(name, readers.get(name, ROOT))
+            if (row := rows.setdefault(name, len(rows) + 1)) == len(tree.parents):
+                tree.parents.append(readers.pop(name, ROOT))
             pending: list[Tensor] = [*execution.inputs]
             for tensor in execution.outputs:
-                pending += tensor.sources() if tensor.aliases else ()
-            while pending:
-                if producer := (tensor := pending.pop()).producer:
-                    readers.setdefault(producer.node.name, row)
+                if tensor.aliases:
+                    pending += tensor.sources()
+            for tensor in pending:
+                if tensor.producer:
+                    readers.setdefault(tensor.producer.node.name, row)
                 elif tensor.aliases:
                     pending += tensor.sources()
+    tree.names += rows
     tree.homes = [rows.get(node.name) or tree.add(node.name, ROOT) for node in tree.costs.nodes]
 
 
@@ -126,11 +137,16 @@ def _by_code(tree: Tree) -> None:
 
     for node in tree.costs.nodes:
         row = ROOT
-        for frame in node.frames():
+        for frame in _from_the_users_code(node.frames()):
             row = child(row, frame)
         if row == ROOT:
             row = child(ROOT, "(no source)")
         tree.homes.append(child(row, "(backward)") if node.forward else row)
+
+
+def _from_the_users_code(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Less those of whatever launched the program."""
+    return frames[next((place for place, frame in enumerate(frames) if is_user_file(frame.file)), 0) :]
 
 
 def _frame_name(frame: Frame) -> str:
