@@ -68,9 +68,8 @@ def test_every_link_on_a_name_opens_its_page_and_no_screen_holds_a_control_chara
 def test_exports_and_what_a_repro_prints_hold_no_control_character(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     commands = ["repro repro", "lt -a > tensors.txt", "profile -w profile.json", "profile -w timeline.trace.json"]
-    assert at_run_end(
-        NAMES[0], lambda shell: all(shell.execute(each, Screen(80, 24, color=False)).ok for each in commands)
-    )
+    screen = Screen(80, 24, color=False)
+    assert at_run_end(NAMES[0], lambda shell: all(shell.execute(each, screen).ok for each in commands))
     done = subprocess.run([sys.executable, "repro/repro.py"], capture_output=True, text=True)
     texts = [done.stderr, *(path.read_text(encoding="utf-8") for path in tmp_path.glob("*.*"))]
     assert len(texts) == 4
