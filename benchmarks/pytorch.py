@@ -1,10 +1,14 @@
 """The cost of watching PyTorch train, beside plain training and torch's own anomaly detection."""
 
 import gc
+import statistics
 import sys
 import threading
+import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 
@@ -18,6 +22,7 @@ from tfdbg_cli.trace.raw_stack import capture_stack
 from tfdbg_cli.trace.run import Run
 
 Step = Callable[[], None]
+Setting = Callable[[], AbstractContextManager[object]]
 
 
 class _Asks:
@@ -50,7 +55,7 @@ def tiny_mlp() -> Iterator[Figure]:
     yield Figure("tiny MLP step under detect_anomaly", found["anomaly"], "x plain")
 
 
-def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
+def distilgpt2(rounds: int = 3) -> Iterator[Figure]:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
@@ -61,8 +66,8 @@ def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
         "statistics": _Asks(Plan(Level.STATISTICS)),
         "values": _Asks(Plan(Level.VALUES, budget=1 << 30)),
     }
-    contenders = {name: _wrapped(step, observer) for name, observer in observers.items()}
-    found = ratios(step, {**contenders, "anomaly": _with_anomaly_detection(step)}, rounds)
+    settings = {name: partial(TorchDecorator().install, Attachment(observer)) for name, observer in observers.items()}
+    found = _steady_ratios(step, {**settings, "anomaly": partial(torch.autograd.set_detect_anomaly, True)}, rounds)
     yield Figure("distilgpt2 step under check", found["check"], "x plain", at_most=1.15)
     yield Figure("distilgpt2 step under detect_anomaly", found["anomaly"], "x plain")
     yield Figure("distilgpt2 step with statistics", found["statistics"], "x plain", at_most=2)
@@ -130,8 +135,26 @@ def _as_script(step: Step, observer: Checker, count: int) -> Step:
     return script
 
 
-def _wrapped(step: Step, observer: Checker | _Asks) -> Step:
-    return TorchDecorator().decorate(step, Attachment(observer))
+def _steady_ratios(step: Step, settings: Mapping[str, Setting], rounds: int) -> dict[str, float]:
+    """Each setting's second step over the plain steps on either side. A script's first also reads all its state."""
+
+    def seconds() -> float:
+        start = time.process_time()
+        step()
+        return time.process_time() - start
+
+    found: dict[str, list[float]] = {name: [] for name in settings}
+    step()
+    before = seconds()
+    for _ in range(rounds):
+        for name, setting in settings.items():
+            with setting():
+                step()
+                watched = seconds()
+            after = seconds()
+            found[name].append(2 * watched / (before + after))
+            before = after
+    return {name: statistics.median(each) for name, each in found.items()}
 
 
 def _with_anomaly_detection(step: Step) -> Step:

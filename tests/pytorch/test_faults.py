@@ -18,6 +18,15 @@ def program(*parts):
 
 # Each with the op, phase and run that are to blame.
 FAULTS = {
+    "a NaN that torch's anomaly detection stops at": (
+        """
+        weight = torch.zeros(3, requires_grad=True)
+        with torch.autograd.set_detect_anomaly(True):
+            length = weight.pow(2).sum().sqrt()  # origin
+            length.backward()
+        """,
+        ("SqrtBackward0", "backward", 1),
+    ),
     "a NaN that ends the program in a distribution's checks": (
         """
         scale = (nn.Linear(3, 1)(torch.rand(4, 3)) - 9).sqrt()  # origin
@@ -522,3 +531,16 @@ def test_litter_counts_once_it_is_read(tmp_path):
 def test_program_error_outside_any_op_blames_none(tmp_path):
     _, finding = check(write(tmp_path, "x = torch.ones(2) * 2\n[x][3]"))
     assert (finding.verdict, list(finding.origins)) == ("error", [])
+
+
+def test_a_saved_tensor_that_was_written_over_is_blamed_on_the_op_that_saved_it(tmp_path):
+    source = """
+        hidden = nn.Linear(3, 3)(torch.ones(3)).tanh()
+        gate = hidden.sigmoid()  # origin
+        gate += 1
+        (gate * hidden).sum().backward()
+        """
+    path = write(tmp_path, source)
+    finding = check(path)[1]
+    node = finding.origins[0].execution.node
+    assert (finding.verdict, node.op, node.location().line) == ("error", "SigmoidBackward0", marked_line(path))

@@ -8,6 +8,7 @@ import pytest
 
 from tests.pytorch.programs import watched
 from tests.support import debug
+from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.trace.control import Level, Plan
 
 torch = pytest.importorskip("torch")
@@ -84,3 +85,30 @@ def test_torch_is_put_back_once_the_graph_is_used_or_dropped_or_backward_raises(
     with pytest.raises(ZeroDivisionError):
         output.sum().backward()
     assert (torch.autograd.backward, torch._C._len_torch_dispatch_stack()) == (before, 0)
+
+
+def test_a_buffer_that_each_call_replaces_keeps_its_name():
+    class Centre(Norm):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(4))
+
+        def forward(self, x):
+            self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+            return super().forward(x - self.mean)
+
+    wrapped, runs = watched(Centre())
+    train(wrapped)
+    assert [set(run.graph.weights) for run in runs] == [{"mean", "fc.weight"}] * 4
+
+
+def test_a_pass_through_two_wrapped_modules_has_the_lines_of_both():
+    (generator, _), (critic, runs) = watched(Norm()), watched(nn.Linear(2, 1))
+    critic(generator(torch.zeros(2, 4))).sum().backward()
+    assert find_fault(runs[-1]).origins[0].execution.node.location().line == SQRT_LINE
+
+
+def test_a_loss_that_went_bad_outside_the_module_is_said_to_have():
+    wrapped, runs = watched(Norm())
+    (-wrapped(torch.ones(1, 4))).log().sum().backward()
+    assert "loss went bad outside the wrapped call" in " ".join(runs[-1].notices)

@@ -1,9 +1,12 @@
 """Ties each op of the backward pass to the forward op that it differentiates."""
 
+import threading
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -23,6 +26,14 @@ _MOST_NODES_OF_ONE_OP = 8
 _STORING_KERNELS = ("detach", "clone", "new_empty_strided")
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.peers: WeakSet[Backward] = WeakSet()  # one pass may go through several wrapped modules
+
+
+_thread = _Thread()
+
+
 class Backward:
     def __init__(self, operands: Operands) -> None:
         self._operands = operands
@@ -39,6 +50,7 @@ class Backward:
         self.leaf: torch.Tensor | None = None  # whose gradient is being stored
         self.leaves: dict[int, torch.Tensor] = {}  # all that got a gradient in this run
         self.creates_graph = False
+        _thread.peers.add(self)
 
     def note(self, execution: Execution) -> None:
         """Autograd makes an op's node just before it calls the op."""
@@ -95,10 +107,17 @@ class Backward:
         if execution := self._forward.get(number):
             self._node, self._outputs = execution.node, list(execution.outputs)
         else:
-            self._node = next((nodes[number] for nodes in reversed(self._earlier) if number in nodes), None)
+            earlier = (nodes for peer in _thread.peers for nodes in reversed(peer._earlier))
+            self._node = next((nodes[number] for nodes in earlier if number in nodes), None)
         if self._node and isinstance(grad_node, torch.autograd.function.BackwardCFunction):
             self._node, self._outputs = self._function_node(self._node), []
         self._prefix = f"{self._node.name}.backward/" if self._node else f"backward/{self._op}/"
+
+    def refusing(self, grad_node: Any) -> Node:
+        """For an autograd node that raised before it called any op."""
+        self._enter(grad_node)
+        name = self._recorder.unique(self._prefix.removesuffix("/"))
+        return Node(name, self._op, phase=_BACKWARD, stack=self._stack, forward=self._node)
 
     def _function_node(self, first: Node) -> Node:
         """A custom Function's forward op is its `apply`, not the first op inside it."""
@@ -152,3 +171,15 @@ class Backward:
         self._forward, self._used, self.leaves = {}, set(), {}
         self._node, self._outputs = None, []
         self.end()
+
+
+def graph_behind(roots: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """The autograd nodes behind some tensors, nearest first."""
+    nodes = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
+    seen = set(nodes)
+    for node in nodes:  # grows
+        yield node
+        for source, _ in node.next_functions:
+            if source is not None and source not in seen:
+                seen.add(source)
+                nodes.append(source)

@@ -8,14 +8,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from types import TracebackType
+from typing import Any
 
 import torch
 
+from tfdbg_cli.runtimes.torch.backward import graph_behind
 from tfdbg_cli.runtimes.torch.names import is_readable, locals_of, named_tensors
+from tfdbg_cli.runtimes.torch.ops import tensors_in
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 from tfdbg_cli.trace.source import is_own_file
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_OVERWRITTEN = "modified by an inplace operation"
 _OPERATORS = {ast.MatMult: "matmul", ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
 
 
@@ -24,6 +28,7 @@ class Refusal:
     op: str
     stack: RawStack
     operands: list[torch.Tensor]
+    grad_node: Any = None  # the autograd node that refused, where that can be told
 
     def rejected_nans(self) -> list[torch.Tensor]:
         """A distribution that checks its arguments only reports a NaN; the fault is where that was born."""
@@ -56,7 +61,8 @@ def refusal_behind(error: BaseException) -> Refusal | None:
     raised_here = dis.opname[code.co_code[last.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
     if code.co_filename.startswith(_TORCH):
         if code.co_name == "_engine_run_backward":
-            return Refusal("backward", stack, [])
+            nodes = graph_behind(tensors_in(variables.get("t_outputs"))) if _OVERWRITTEN in str(error) else ()
+            return Refusal("backward", stack, [], next((each for each in nodes if _raises_again(each, error)), None))
         operands = [native for name, each in variables.items() for _, native in named_tensors(name, each)]
         is_constructor = code.co_name == "__init__" and "self" in variables
         op = type(variables["self"]).__name__ if is_constructor else code.co_name.strip("_")
@@ -70,6 +76,20 @@ def refusal_behind(error: BaseException) -> Refusal | None:
     operands = _operands(expression, scope)
     is_torch_error = isinstance(error, RuntimeError) or (isinstance(error, IndexError) and "imension" in str(error))
     return Refusal(_op_of(expression), stack, operands) if operands and is_torch_error else None
+
+
+def _raises_again(grad_node: Any, error: BaseException) -> bool:
+    """Whether this node saved the tensor that the program then wrote over."""
+    for name in (name for name in dir(grad_node) if name.startswith("_raw_saved_")):
+        try:
+            saved = getattr(grad_node, name)
+            # Unpacking a checkpoint's tensor would run the program's code.
+            if not any(each.unpack_hook for each in (saved if isinstance(saved, tuple) else [saved])):
+                getattr(grad_node, name.replace("_raw_saved_tensors", "saved_tensors").removeprefix("_raw"))
+        except RuntimeError as raised:
+            if str(raised) == str(error):
+                return True
+    return False
 
 
 def _expression_at(entry: TracebackType) -> ast.expr | None:

@@ -4,13 +4,14 @@ The call leaves a claim on its outputs' autograd nodes, and `torch.autograd.back
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from typing import Any
 from weakref import ref
 
 import torch
 
+from tfdbg_cli.runtimes.torch.backward import graph_behind
 from tfdbg_cli.runtimes.torch.ops import tensors_in
 
 _KEY = "tfdbg"
@@ -48,22 +49,10 @@ def _following(original: Callable[..., Any]) -> Any:
     ) -> Any:
         call = partial(original, tensors, grad_tensors, retain_graph, create_graph, *a, **k)
         is_last = not (create_graph if retain_graph is None else retain_graph)
-        notes = [node.metadata for node in _graph(tensors_in(tensors)) if _KEY in node.metadata]
+        notes = [node.metadata for node in graph_behind(tensors_in(tensors)) if _KEY in node.metadata]
         claims = [each.pop(_KEY) if is_last else each[_KEY] for each in notes]
         nearest = next((claim for claim in claims if claim.thread == threading.get_ident()), None)
         return nearest.follow(call) if nearest else call()
 
     backward.before_tfdbg = original  # type: ignore[attr-defined]
     return backward
-
-
-def _graph(roots: Iterable[torch.Tensor]) -> Iterator[Any]:
-    """The autograd nodes behind some tensors, nearest first."""
-    nodes = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
-    seen = set(nodes)
-    for node in nodes:  # grows
-        yield node
-        for source, _ in node.next_functions:
-            if source is not None and source not in seen:
-                seen.add(source)
-                nodes.append(source)

@@ -116,7 +116,7 @@ class Operands:
         for memory in self.memories:
             for layout, tensor in memory.current.items() if not memory.is_weight else ():
                 name = f"{tensor.name}.saved" if tensor.producer else tensor.name
-                memory.names = {layout: (name, Role.FEED), **(memory.names or {})}
+                memory.names, memory.is_guessed = {layout: (name, Role.FEED), **(memory.names or {})}, True
 
     def declare(self, native: torch.Tensor, name: str, role: Role) -> TorchTensor:
         """Enter an argument or a weight of the coming call, without looking at it unless the run has started."""

@@ -44,6 +44,14 @@ class Results:
             self._operands.checks.submit([(tensor, native)], lambda held: self._recorder.keep_result(tensor, held))
         return tensor
 
+    def use_last_bad(self) -> bool:
+        """For a pass that was ended because of what it had just made. Returns whether it had made anything bad."""
+        self._operands.checks.flush()
+        bad = next((tensor for tensor in reversed(self._recorder.run.tensors) if tensor.finite is False), None)
+        if bad:
+            self._used[bad] = None
+        return bad is not None
+
     def use_loss(self, native: torch.Tensor) -> None:
         maker = self._operands.tensor(native).producer
         if maker and maker.node.meaning is Meaning.MULTIPLY and (self.scales_loss or self._has_scale(maker)):

@@ -1,5 +1,6 @@
 """One thread's view of a program: its runs, and the module calls, backward passes and updates that shape them."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,8 @@ from tfdbg_cli.trace.run import Runtime
 
 Named = Sequence[tuple[str, torch.Tensor]]
 
+_ANOMALY = re.compile(r"Function '.*' returned nan values")
+_BAD_LOSS_NOTICE = "The loss went bad outside the wrapped call, before backward() began."
 _FOLLOWING_NOTICE = (
     "Forward ops outside the wrapped call, such as the loss's, were not seen, so their gradients have the line of "
     "backward(). To see them, wrap the training step, or run the script under tfdbg."
@@ -157,6 +160,8 @@ class Watch:
         recorder = self.recorder
         if self.failure and any(describe_exception(each) == self.failure.error for each in causes(error)):
             recorder.run.fail(error)
+        elif _ANOMALY.match(str(error)) and self.results.use_last_bad():
+            recorder.run.notice(f"torch's anomaly detection then raised: {error}")
         elif (refusal := refusal_behind(error)) and (rejected := refusal.rejected_nans()):
             self.use(rejected)
             recorder.run.notice(f"{refusal.op} then rejected the NaN, and raised {type(error).__name__}.")
@@ -166,6 +171,8 @@ class Watch:
             known = not in_backward and hasattr(torch.ops.aten, refusal.op)
             node = Node(recorder.unique(scopes + refusal.op), "aten." * known + refusal.op, stack=refusal.stack)
             node.phase = Phase.BACKWARD if in_backward else Phase.FORWARD
+            if refusal.grad_node:
+                node = self.backward.refusing(refusal.grad_node)
             inputs = [self.operands.tensor(native) for native in refusal.operands]
             self.operands.checks.flush()
             recorder.add(Execution(node, inputs, error=describe_exception(error)), refusal.operands, [])
@@ -274,6 +281,8 @@ class Watch:
         for root in roots if self.recorder.watching else ():
             if is_readable(root):
                 self.results.use_loss(root)
+        if self._following and self.results.any_bad():
+            self.recorder.run.notice(_BAD_LOSS_NOTICE)
 
     def _use_gradients(self) -> None:
         for leaf in self.backward.leaves.values() if self.recorder.watching else ():
