@@ -71,4 +71,4 @@ def measure() -> Iterator[Figure]:
     yield growth('runs under stop="fault"', unwatched, 10_000, seconds)
     yield growth('runs under stop="fault"', unwatched, 1_000, memory, at_most=1.5)
     yield growth("watched runs", watched, 300, seconds)
-    yield growth("watched runs", watched, 200, memory, at_most=3)
+    yield growth("watched runs", watched, 200, memory)  # dropped runs wait for a full collection
