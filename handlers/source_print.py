@@ -185,8 +185,9 @@ class _Listing:
 
     def overview(self, made: dict[int, SourceLine]) -> list[Span]:
         nodes = dict.fromkeys(node for line in made.values() for node in line.nodes)
-        bad = next((tensor for tensor in self._sources.tensors(nodes) if tensor.is_nonfinite()), None)
-        frames = bad.producer.node.frames() if bad and bad.producer else ()
+        makers = (each.producer for each in self._sources.tensors(nodes) if each.producer and each.is_nonfinite())
+        first = min(makers, key=lambda execution: execution.position, default=None)
+        frames = first.node.frames() if first else ()
         at = next((frame.line for frame in reversed(frames) if frame.file == self._path), None)
         first_bad = link(f"first NaN or Inf at line {at}", f"ps {quote(self._path)} -b {at}", Style.ERROR)
         return [dim(counted(len(nodes), "node")), *([first_bad] if at else [])]

@@ -28,6 +28,11 @@ def cause_of(tensor: Tensor, kind: Kind, index: Index) -> Cause:
         return _stored_cause(tensor, kind)
     if any(Mark.UNINITIALISED in source.marks for source in tensor.sources()):
         return Cause("it reads memory that was never written", "start from zeros, or fill every element first")
+    if execution.node.meaning is Meaning.COLLECTIVE:
+        return Cause(
+            f"another rank sent the {kind}, or the sum over ranks overflowed",
+            "see the other ranks' reports; on a recording (tfdbg record), why follows it there",
+        )
     operands = operands_at(execution, index)
     numbers = [number for number in operands if isinstance(number, float)]
     known = numbers if len(numbers) == len(operands) else []

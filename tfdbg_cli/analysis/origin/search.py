@@ -12,13 +12,10 @@ from tfdbg_cli.analysis.origin.finding import Finding, Harmless, Origin, Verdict
 from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.analysis.origin.walk import Lead, Trail, Walk, leads_in, moment_of
 from tfdbg_cli.core.names import matches
+from tfdbg_cli.trace.faults import may_have_fault as may_have_fault
+from tfdbg_cli.trace.faults import tensors_to_judge
 from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
 from tfdbg_cli.trace.run import Run
-
-
-def may_have_fault(run: Run) -> bool:
-    """A quick test, for every run of a long job; `find_fault` has the last word."""
-    return run.error is not None or any(tensor.is_nonfinite() for tensor in _suspects(run))
 
 
 def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
@@ -29,7 +26,7 @@ def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
     results = set(run.results)
     leads = [
         lead
-        for tensor in _suspects(run)
+        for tensor in tensors_to_judge(run)
         for lead in leads_in(tensor)
         if tensor in results or lead.kind is Kind.NAN or not run.finished
     ]
@@ -50,13 +47,6 @@ def explain_tensor(run: Run, tensor: Tensor, index: object = None) -> Finding:
             leads.append(Lead(tensor, lead.kind, mask))
     walk = Walk(leads)
     return _finding(run, walk, [Harmless(each.tensor, deliberate=True) for each in walk.deliberate], ())
-
-
-def _suspects(run: Run) -> Sequence[Tensor]:
-    if not run.finished:
-        return run.executions[-1].outputs if run.executions else list(run.feeds.values())
-    # A NaN that only a disagreeing replay had was never swallowed by the real run.
-    return [*run.results, *run.tensors] if run.strict and not run.disagreement else run.results
 
 
 def _error_finding(run: Run, failed: Execution | None, ignore: Sequence[str]) -> Finding:
