@@ -205,3 +205,10 @@ def test_recording_is_checked_with_no_framework(tmp_path):
     )
     assert done.returncode == 1, done.stderr
     assert json.loads(done.stdout)["origin"]["op"] == "Sqrt"
+
+
+def test_showing_a_run_opens_at_its_fault_or_else_at_its_tensors(tmp_path):
+    record(tmp_path, rooted(), levels(1, -1))
+    healthy, faulty = commands_on(tmp_path, "runs 1", "runs 2")
+    assert (healthy["data"]["run"], "run #1" in healthy["text"], "flip_out" in healthy["text"]) == (1, True, True)
+    assert "NaN was born at root" in faulty["text"]
