@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from tfdbg_cli.analysis.origin.elements import Kind, holds
 from tfdbg_cli.analysis.origin.finding import Finding, Verdict
-from tfdbg_cli.analysis.origin.search import may_have_fault
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.goal import Stop
 from tfdbg_cli.handlers.formatting import dim, spaced, wrapped
@@ -17,6 +16,7 @@ from tfdbg_cli.handlers.tensor_list import list_tensors
 from tfdbg_cli.handlers.why import why
 from tfdbg_cli.shell.output import Output, Screen, Typed
 from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, Span, Style, chain_lines
+from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.run import Capability
 
 _MENUS = {

@@ -8,6 +8,7 @@ with Terminal(["tfdbg", "model.onnx"]) as terminal:
 """
 
 import os
+import signal
 import sys
 import tempfile
 import termios
@@ -33,6 +34,10 @@ KEYS = {
     "page up": "\x1b[5~",
     "page down": "\x1b[6~",
 }
+
+
+def default_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell ignores it in background jobs, and children inherit that
 
 
 class Screen(pyte.Screen):
@@ -73,7 +78,9 @@ class Terminal:
         inherited = {name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLORTERM")}
         own = {"XDG_CONFIG_HOME": self._home.name, "XDG_STATE_HOME": self._home.name, "PYTHONPATH": str(ROOT)}
         environment = inherited | own | {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8"} | (env or {})
-        self.child = pexpect.spawn(program, arguments, env=environment, cwd=cwd, dimensions=(rows, columns))
+        self.child = pexpect.spawn(
+            program, arguments, env=environment, cwd=cwd, dimensions=(rows, columns), preexec_fn=default_ctrl_c
+        )
         self.child.delaybeforesend = None
         self.screen = Screen(columns, rows)
         self.screen.write_process_input = self.child.send

@@ -8,6 +8,7 @@ import pytest
 from tests.app.scripts import records_of, script
 from tests.onnx_models import build, countdown, dense, floats, node
 from tests.support import check, run_tfdbg
+from tests.terminal import default_ctrl_c
 from tfdbg_cli.app.cli import main
 
 
@@ -129,10 +130,6 @@ def test_a_signal_opens_the_debugger_at_the_next_run(number, tmp_path):
     body = f"import signal\nfor x in range(9):\n    root(x)\n    if x == 4: signal.raise_signal({int(number)})"
     done = run_tfdbg("--json", "--stop", "fault", "-x", "ri", script(tmp_path, body), preexec_fn=default_ctrl_c)
     assert (done.returncode, records_of(done)[0]["data"]["run"]) == (0, 6)
-
-
-def default_ctrl_c():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell ignores it in background jobs
 
 
 def test_a_debug_block_leaves_no_patch_or_hook_behind(tmp_path):

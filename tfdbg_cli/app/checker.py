@@ -5,10 +5,11 @@ import os
 from collections.abc import Sequence
 
 from tfdbg_cli.analysis.origin.finding import Finding, Verdict
-from tfdbg_cli.analysis.origin.search import find_fault, may_have_fault
+from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.debugger.controller import plan_in_fork
 from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from tfdbg_cli.analysis.origin.search import may_have_fault
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.debugger.goal import FilterSearch, Goal, Stop
 from tfdbg_cli.debugger.kept_runs import make_room
 from tfdbg_cli.debugger.state import Debugger
 from tfdbg_cli.trace.control import Level, Plan, Rewind
+from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Capability, Run
 

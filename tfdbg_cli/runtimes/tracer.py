@@ -148,6 +148,9 @@ class Tracer:
 def _inherited_statistics(tensor: Tensor) -> Statistics | None:
     """Rearranging elements leaves their statistics alone, and a transformer does much of it."""
     producer = tensor.producer
+    if len(tensor.aliases) == 1 and not tensor.marks:
+        alias = tensor.aliases[0]
+        return alias.tensor.stats if alias.exact and not (alias.take or alias.put) else None
     if not (producer and producer.inputs) or tensor.marks or len(producer.outputs) > 1:
         return None
     stats = producer.inputs[0].stats

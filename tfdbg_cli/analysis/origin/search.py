@@ -12,7 +12,6 @@ from tfdbg_cli.analysis.origin.finding import Finding, Harmless, Origin, Verdict
 from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.analysis.origin.walk import Lead, Trail, Walk, leads_in, moment_of
 from tfdbg_cli.core.names import matches
-from tfdbg_cli.trace.faults import may_have_fault as may_have_fault
 from tfdbg_cli.trace.faults import tensors_to_judge
 from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
 from tfdbg_cli.trace.run import Run
