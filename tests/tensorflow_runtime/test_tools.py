@@ -58,6 +58,8 @@ def test_kernels_are_mapped_to_their_nodes_and_the_update_is_made_once():
     profile = runs[1].profile
     assert (int(calls), runs[0].profile.warm_up, profile.warm_up) == (2, True, False)
     assert [each.nodes for each in profile.timings if each.op.endswith("MatMul")].count(("while/body/slow",)) == 3
+    conv = next(node for node in runs[1].nodes() if node.name == "conv")
+    assert conv.location().first_line == convnet.__code__.co_firstlineno
     assert ("conv", "bias", "Relu") in [each.nodes for each in profile.timings]
     assert all(each.duration_us <= profile.wall_us for each in profile.timings)
 

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from linecache import getline
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from tensorflow.python.framework import ops
 
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Node, Phase
-from tfdbg_cli.trace.source import Frame, is_own_file
+from tfdbg_cli.trace.source import Frame, is_own_file, is_user_file
 
 _GRADIENT_FILES = ("imperative_grad.py", "gradients_util.py")
 _OPTIMIZER_FILES = ("optimizer.py", "optimizer_v2.py")
@@ -30,11 +31,19 @@ class GraphStack:
 
     @cached_property
     def _frames(self) -> Sequence[Frame]:
-        frames = (Frame(frame.filename, frame.lineno, frame.name) for frame in self._traceback or ())
+        frames = (_frame(frame.filename, frame.lineno, frame.name) for frame in self._traceback or ())
         return [frame for frame in frames if not (is_own_file(frame.file) or _TRACING_FILE.search(frame.file))]
 
     def frames(self) -> Sequence[Frame]:
         return self._frames
+
+
+@lru_cache(maxsize=1 << 14)
+def _frame(file: str, line: int, function: str) -> Frame:
+    """TensorFlow's tracebacks lack a function's first line, so for the user's code it is read from the source."""
+    definition = re.compile(rf"\s*def\s+{re.escape(function)}\b")
+    above = range(line, 0, -1) if is_user_file(file) else ()
+    return Frame(file, line, function, next((at for at in above if definition.match(getline(file, at))), None))
 
 
 def refine(node: Node, attributes: Mapping[str, Any], ranks: Sequence[int | None]) -> None:
