@@ -28,6 +28,7 @@ def main(chosen: list[str]) -> int:
         commands = ([sys.executable, "-m", "benchmarks", area] for area in chosen or areas())
         return max(subprocess.run(command, check=False).returncode for command in commands)
     os.environ.update(ONE_THREAD)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed tfdbg has its bytecode, as its peers do
     print(f"\n### {chosen[0]}\n\n| Measure | Result | Target | |\n|---|---|---|---|", flush=True)
     for figure in importlib.import_module(f"benchmarks.{chosen[0]}").measure():
         print(row(figure), flush=True)
