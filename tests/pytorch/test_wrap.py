@@ -247,3 +247,11 @@ def test_checks_held_back_for_an_accelerator_find_the_same(level, monkeypatch):
     assert runs[0].named("model/0/addmm")[0].finite
     if level is Level.STATISTICS:
         assert runs[0].named("model/0/addmm")[0].stats.std == pytest.approx(model[0](x).std(correction=0).item())
+
+
+@pytest.mark.parametrize("scale", [1e-28, 1e-20, 1e-5, 1.0])
+def test_statistics_of_a_large_tensor_are_right_however_small_its_numbers(scale):
+    wrapped, runs = watched(lambda x: x * scale)
+    made = wrapped(torch.randn(300_000) ** 2).double()
+    stats = runs[0].results[0].stats
+    assert (stats.mean, stats.std) == pytest.approx((made.mean().item(), made.std(correction=0).item()), 1e-6, 0)

@@ -27,6 +27,8 @@ _SUMMABLE = (torch.float32, torch.float64, torch.bfloat16)
 _bytes_at: Any = (ctypes.c_char * (1 << 48)).from_address  # of no real length: its users stay within a tensor
 _SCANNED_BYTES = 16384
 _ROW, _BLOCK = 1 << 10, 1 << 17  # elements; a block stays in the cache
+# Smaller numbers, such as an optimizer's state, are scaled up: subnormal squares take 25 times as long.
+_SMALL = 1e-3
 _ONES = np.ones(_BLOCK, np.float32)
 
 
@@ -98,17 +100,24 @@ def _measure_in_float32(flat: Value) -> Statistics | None:
     Only short rows are summed in float32, and their sums in float64.
     """
     lows, highs, total, squares = [], [], 0.0, 0.0
+    scaled = np.empty(_BLOCK, np.float32)
     with np.errstate(all="ignore"):
         for start in range(0, flat.size, _BLOCK):
             block = flat[start : start + _BLOCK]
             lows.append(block.min())
             highs.append(block.max())
-            rows = block.reshape(-1, _ROW) if block.size == _BLOCK else block.astype(np.float64)[None]
-            total += float(np.vecdot(rows, _ONES[: rows.shape[1]]).sum(dtype=np.float64))
-            squares += float(np.vecdot(rows, rows).sum(dtype=np.float64))
-            # Squares must neither overflow nor vanish, nor the mean dwarf the spread, which would cancel.
-            largest = max(-lows[-1], highs[-1])
-            if not (largest == 0 or 1e-14 < largest < 1e14) or total**2 > 0.9 * squares * (start + block.size):
+            largest, scale = float(max(-lows[-1], highs[-1])), 1.0
+            if not (largest == 0 or 1e-30 < largest < 1e14):  # squares must neither overflow nor vanish
+                return None
+            if block.size < _BLOCK:
+                block = block.astype(np.float64)
+            elif 0 < largest < _SMALL:
+                scale = 2.0 ** min(50 - math.frexp(largest)[1], 126)
+                block = np.multiply(block, scale, out=scaled)
+            rows = block.reshape(-1, _ROW) if block.size == _BLOCK else block[None]
+            total += float(np.vecdot(rows, _ONES[: rows.shape[1]]).sum(dtype=np.float64)) / scale
+            squares += float(np.vecdot(rows, rows).sum(dtype=np.float64)) / scale**2
+            if total**2 > 0.9 * squares * (start + block.size):  # a mean that dwarfs the spread would cancel
                 return None
     mean = total / flat.size
     std = math.sqrt(squares / flat.size - mean * mean)
