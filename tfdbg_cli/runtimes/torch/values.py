@@ -29,7 +29,7 @@ _SCANNED_BYTES = 16384
 _ROW, _BLOCK = 1 << 10, 1 << 17  # elements; a block stays in the cache
 # Smaller numbers, such as an optimizer's state, are scaled up: subnormal squares take 25 times as long.
 _SMALL = 1e-3
-_ONES = np.ones(_BLOCK, np.float32)
+_ONES = np.ones(_ROW, np.float32)
 
 
 @contextmanager
@@ -97,7 +97,7 @@ def may_be_nonfinite(address: int, size: int, width: int) -> bool:
 def _measure_in_float32(flat: Value) -> Statistics | None:
     """Twice as fast as `measure`, and good to six digits. None where it would not be, or an element is bad.
 
-    Only short rows are summed in float32, and their sums in float64.
+    Only short rows are summed in float32, and their sums in float64. A long row would also wake BLAS's threads.
     """
     lows, highs, total, squares = [], [], 0.0, 0.0
     scaled = np.empty(_BLOCK, np.float32)
@@ -109,14 +109,13 @@ def _measure_in_float32(flat: Value) -> Statistics | None:
             largest, scale = float(max(-lows[-1], highs[-1])), 1.0
             if not (largest == 0 or 1e-30 < largest < 1e14):  # squares must neither overflow nor vanish
                 return None
-            if block.size < _BLOCK:
-                block = block.astype(np.float64)
-            elif 0 < largest < _SMALL:
+            if 0 < largest < _SMALL:
                 scale = 2.0 ** min(50 - math.frexp(largest)[1], 126)
-                block = np.multiply(block, scale, out=scaled)
-            rows = block.reshape(-1, _ROW) if block.size == _BLOCK else block[None]
-            total += float(np.vecdot(rows, _ONES[: rows.shape[1]]).sum(dtype=np.float64)) / scale
-            squares += float(np.vecdot(rows, rows).sum(dtype=np.float64)) / scale**2
+                block = np.multiply(block, scale, out=scaled[: block.size])
+            whole = block.size - block.size % _ROW
+            for rows in (block[:whole].reshape(-1, _ROW), block[None, whole:])[: 1 + (whole < block.size)]:
+                total += float(np.vecdot(rows, _ONES[: rows.shape[1]]).sum(dtype=np.float64)) / scale
+                squares += float(np.vecdot(rows, rows).sum(dtype=np.float64)) / scale**2
             if total**2 > 0.9 * squares * (start + block.size):  # a mean that dwarfs the spread would cancel
                 return None
     mean = total / flat.size
