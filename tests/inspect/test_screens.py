@@ -30,8 +30,8 @@ def profiled(nodes):
 
 def test_the_code_view_leaves_out_library_frames_that_only_pass_the_call_on():
     launcher, call = Frame("<frozen runpy>", 88, "_run_code"), Frame("/x/site-packages/module.py", 7, "_call_impl")
-    main, kernel = Frame("/work/train.py", 30, "<module>"), Frame("/x/site-packages/linear.py", 5, "linear")
-    stacks = [(launcher, main, call, Frame("/work/model.py", line, "forward"), call, kernel) for line in (11, 12)]
+    main, kernel = Frame("/project/train.py", 30, "<module>"), Frame("/x/site-packages/linear.py", 5, "linear")
+    stacks = [(launcher, main, call, Frame("/project/model.py", line, "forward"), call, kernel) for line in (11, 12)]
     run = profiled([Node(f"n{at}", "Op", stack=ResolvedStack(stack)) for at, stack in enumerate(stacks)])
     names = [row.split()[1] for row in shown(run, "profile code").split("\n") if "▾" in row]
     assert names == ["(total)", "train.py:30", "model.py:12", "model.py:11"]
