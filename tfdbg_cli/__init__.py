@@ -24,7 +24,8 @@ _NAMES_BY_MODULE = {
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
-__all__ = sorted(_MODULE_OF)
+# A star import must work without TensorFlow, from whose session this class derives.
+__all__ = sorted(_MODULE_OF.keys() - {"LocalCLIDebugWrapperSession"})
 
 
 def __getattr__(name: str) -> Any:
