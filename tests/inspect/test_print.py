@@ -74,7 +74,7 @@ def test_no_float_is_misstated(value):
     words = [word for _, row in rows_on_screen(Viewer(run_of(x=value)).text("pt x")) for word in row]
     shown = np.array(words, float)
     ordinary = ~(np.abs(value.astype(float)) > 1e308)
-    assert_allclose(shown[ordinary], value[ordinary], rtol=0.06)
+    assert_allclose(shown[ordinary], value[ordinary].astype(float), rtol=0.06)
 
 
 def test_a_few_elements_get_every_digit():

@@ -145,8 +145,9 @@ def _by_code(tree: Tree) -> None:
 
 
 def _from_the_users_code(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """Less those of whatever launched the program."""
-    return frames[next((place for place, frame in enumerate(frames) if is_user_file(frame.file)), 0) :]
+    """Less those of whatever launched the program, such as the `python -c` that starts a worker."""
+    places = (place for place, frame in enumerate(frames) if frame.file != "<string>" and is_user_file(frame.file))
+    return frames[next(places, 0) :]
 
 
 def _frame_name(frame: Frame) -> str:
