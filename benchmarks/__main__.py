@@ -6,20 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.harness import Figure
-
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 
 
 def areas() -> list[str]:
     files = sorted(Path(__file__).parent.glob("[a-z]*.py"))
     return [file.stem for file in files if "\ndef measure(" in file.read_text(encoding="utf-8")]
-
-
-def row(figure: Figure) -> str:
-    bounds = (("at most", figure.at_most), ("at least", figure.at_least))
-    target = " ".join(f"{words} {bound:g}" for words, bound in bounds if bound is not None)
-    return f"| {figure.name} | {figure.value:.3g} {figure.unit} | {target} | {'' if figure.met else 'missed'} |"
 
 
 def main(chosen: list[str]) -> int:
@@ -31,7 +23,7 @@ def main(chosen: list[str]) -> int:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed tfdbg has its bytecode, as its peers do
     print(f"\n### {chosen[0]}\n\n| Measure | Result | Target | |\n|---|---|---|---|", flush=True)
     for figure in importlib.import_module(f"benchmarks.{chosen[0]}").measure():
-        print(row(figure), flush=True)
+        print(figure.row(), flush=True)
     return 0
 
 

@@ -8,6 +8,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tfdbg_cli.trace.control import Plan
+from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.run import Run
+
 TFDBG = (sys.executable, "-m", "tfdbg_cli")
 
 
@@ -23,6 +27,31 @@ class Figure:
     def met(self) -> bool:
         too_high = self.at_most is not None and self.value > self.at_most
         return not too_high and (self.at_least is None or self.value >= self.at_least)
+
+    def row(self) -> str:
+        bounds = (("at most", self.at_most), ("at least", self.at_least))
+        target = " ".join(f"{words} {bound:g}" for words, bound in bounds if bound is not None)
+        return f"| {self.name} | {self.value:.3g} {self.unit} | {target} | {'' if self.met else 'missed'} |"
+
+
+class Latest:
+    """An observer that asks for a plan, and lets the values of one run go before the next, as the debugger does."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.run: Run | None = None
+
+    def run_starting(self, run: Run) -> Plan:
+        if self.run:
+            self.run.store.shrink_to(0)
+        self.run = run
+        return self.plan
+
+    def node_finished(self, run: Run, execution: Execution) -> None:
+        pass
+
+    def run_finished(self, run: Run) -> None:
+        pass
 
 
 def ratios(

@@ -6,8 +6,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from benchmarks.harness import Figure, ratios
-from tests.support import Collector
+from benchmarks.harness import Figure, Latest, ratios
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.jax.adapter import create_decorator
 from tfdbg_cli.trace.control import Level, Plan
@@ -22,15 +21,6 @@ class Transformer(nn.Module):
             x = x + nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x))
             x = x + nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x))))
         return x
-
-
-class Latest(Collector):
-    """Lets the values of one run go before the next, as the debugger does."""
-
-    def run_starting(self, run):
-        while self.runs:
-            self.runs.pop().store.shrink_to(0)
-        return super().run_starting(run)
 
 
 def measure() -> Iterator[Figure]:

@@ -16,10 +16,9 @@ import onnxruntime
 from onnx import numpy_helper
 
 import tfdbg_cli
-from benchmarks.harness import TFDBG, Figure, process_cost, ratios
+from benchmarks.harness import TFDBG, Figure, Latest, process_cost, ratios
 from tests.onnx_runtime.backend_cases import all_cases, stepper_failure
 from tests.real_models import minilm, minilm_feed
-from tests.support import Collector
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.onnx.adapter import create_decorator
 from tfdbg_cli.trace.control import Level, Plan
@@ -37,14 +36,6 @@ session.run(None, dict(numpy.load(sys.argv[2])))
 # Not ru_maxrss, which starts from the size of the parent process.
 print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1])
 """
-
-
-class Latest(Collector):
-    """Keeps one run, so that memory stays flat over many rounds."""
-
-    def run_starting(self, run):
-        self.runs.clear()
-        return super().run_starting(run)
 
 
 class StepTimer(Latest):
@@ -76,7 +67,7 @@ def observed(session, observer):
 def in_process():
     session, feed = new_session(), minilm_feed(8)
     contenders = {
-        "watched": observed(session, Latest()),
+        "watched": observed(session, Latest(Plan(Level.VALUES))),
         "fault": tfdbg_cli.wrap(session, stop="fault", ui="batch", commands=[]),
         "strict": tfdbg_cli.wrap(session, stop="fault", strict=True, ui="batch", commands=[]),
     }
@@ -99,7 +90,7 @@ def in_process():
     slowdowns, shares = [], []
     for _ in range(5):
         profiled.run(None, feed)
-        profile = profiler.runs[0].profile
+        profile = profiler.run.profile
         start = time.perf_counter()
         session.run(None, feed)
         slowdowns.append(profile.wall_us / 1e6 / (time.perf_counter() - start))

@@ -12,31 +12,15 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness import Figure, ratios
+from benchmarks.harness import Figure, Latest, ratios
 from tfdbg_cli.app.checker import Checker
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.torch.adapter import TorchDecorator
 from tfdbg_cli.trace.control import Level, Plan
-from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.raw_stack import capture_stack
-from tfdbg_cli.trace.run import Run
 
 Step = Callable[[], None]
 Setting = Callable[[], AbstractContextManager[object]]
-
-
-class _Asks:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-
-    def run_starting(self, run: Run) -> Plan:
-        return self._plan
-
-    def node_finished(self, run: Run, execution: Execution) -> None:
-        pass
-
-    def run_finished(self, run: Run) -> None:
-        run.store.shrink_to(0)
 
 
 def measure() -> Iterator[Figure]:
@@ -63,8 +47,8 @@ def distilgpt2(rounds: int = 3) -> Iterator[Figure]:
     step = _training_step(torch.optim.AdamW(model.parameters(), 1e-5), lambda: model(tokens, labels=tokens).loss)
     observers = {
         "check": Checker(),
-        "statistics": _Asks(Plan(Level.STATISTICS)),
-        "values": _Asks(Plan(Level.VALUES, budget=1 << 30)),
+        "statistics": Latest(Plan(Level.STATISTICS)),
+        "values": Latest(Plan(Level.VALUES, budget=1 << 30)),
     }
     settings = {name: partial(TorchDecorator().install, Attachment(observer)) for name, observer in observers.items()}
     found = _steady_ratios(step, {**settings, "anomaly": partial(torch.autograd.set_detect_anomaly, True)}, rounds)

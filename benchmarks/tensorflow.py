@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.harness import Figure, ratios
+from benchmarks.harness import Figure, Latest, ratios
 from tfdbg_cli.app.checker import Checker
 from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.tensorflow.call import EXACT_REPLAYS_NEEDED
 from tfdbg_cli.trace.control import Level, Plan
-from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 
 _RANDOM = np.random.default_rng(0)
@@ -21,20 +20,9 @@ _LABELS = _RANDOM.integers(10, size=32)
 _SHAPES = ((3, 3, 1, 8), (8,), (3, 3, 8, 16), (16,), (7 * 7 * 16, 10))
 
 
-class _KeepsAllValues:
-    """Holds the latest run, as the debugger does after `run`."""
-
-    def run_starting(self, run: Run) -> Plan:
-        return Plan(Level.VALUES)
-
-    def node_finished(self, run: Run, execution: Execution) -> None:
-        pass
-
+class _KeepsAllValues(Latest):
     def run_finished(self, run: Run) -> None:
         assert not run.notices and all(tensor.held is not None for tensor in run.tensors)
-        if latest := getattr(self, "latest", None):
-            latest.store.shrink_to(0)
-        self.latest = run
 
 
 def _weights() -> list[Any]:
@@ -83,7 +71,7 @@ def _figures(kind: str, costs: dict[str, float], most_for_values: float | None) 
 
 
 def _costs(target: Any, call: Callable[[Any], object], **peer: Callable[[], object]) -> dict[str, float]:
-    values = decorate(target, Attachment(_KeepsAllValues()), "tensorflow")
+    values = decorate(target, Attachment(_KeepsAllValues(Plan(Level.VALUES))), "tensorflow")
     checked = decorate(target, Attachment(Checker()), "tensorflow")
     for _ in range(EXACT_REPLAYS_NEEDED):  # the first watched runs are replayed, to learn whether later ones need be
         call(values)

@@ -7,8 +7,7 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
-from benchmarks.harness import Figure, ratios
-from benchmarks.onnx import Latest
+from benchmarks.harness import Figure, Latest, ratios
 from tests.onnx_models import build, floats, node
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.tvm.adapter import create_decorator

@@ -9,20 +9,13 @@ import numpy as np
 
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.progress import report_progress
-from tfdbg_cli.trace.values import Mask, Value, dtype_name, is_inexact, widened
+from tfdbg_cli.trace.values import Mask, Value, comparable, dtype_name, is_inexact
 
 _CHUNK = 1 << 20
 
 
 def is_numeric(value: Value) -> bool:
     return dtype_name(value).startswith(("bool", "int", "uint")) or is_inexact(dtype_name(value))
-
-
-def comparable(value: Value) -> Value:
-    """Numbers that have an order: a complex one stands as its magnitude."""
-    if value.dtype.kind == "c":
-        return np.where(np.isnan(value), np.nan, np.abs(value))
-    return value.view(np.uint8) if value.dtype == bool else widened(value)
 
 
 def chunks(value: Value, label: str) -> Iterator[Value]:

@@ -9,12 +9,12 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import LastTensorSlice
 from tfdbg_cli.handlers.formatting import BARS, dim, number, statistics_data
 from tfdbg_cli.handlers.heat_map import heat_map
-from tfdbg_cli.handlers.numbers import chunks, comparable, is_numeric
+from tfdbg_cli.handlers.numbers import chunks, is_numeric
 from tfdbg_cli.handlers.value_page import Shown, heading
 from tfdbg_cli.shell.declare import command
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style
-from tfdbg_cli.trace.values import Value, dtype_name, is_inexact
+from tfdbg_cli.trace.values import Value, comparable, dtype_name, is_inexact
 
 _TICK_SPACING = 16
 

@@ -34,6 +34,24 @@ def test_statistics_agree_with_float64_numpy(seed):
     assert stats.first_nonfinite == next(iter(np.flatnonzero(~np.isfinite(exact))), None)
 
 
+@pytest.mark.parametrize("size", [1, 1025, 32768, 100_001])
+@pytest.mark.parametrize(("mean", "spread"), [(0, 1), (1, 0.05), (1000, 0.01), (0.1, 0), (0, 1e37), (0, 1e-42)])
+def test_finite_float32_is_measured_as_exactly_as_in_float64(size, mean, spread):
+    value = np.random.default_rng(size).normal(mean, spread, size).astype(np.float32)
+    exact, stats = value.astype(np.float64), measure(value)
+    assert (stats.min, stats.max, stats.finite) == (exact.min(), exact.max(), True)
+    assert stats.mean == pytest.approx(exact.mean(), rel=1e-10, abs=0)
+    assert stats.std == pytest.approx(exact.std(), rel=1e-10, abs=1e-16 * mean)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("place", [0, 40_000, 70_000])
+def test_one_bad_float32_is_found_wherever_it_lies(bad, place):
+    value = np.linspace(-1, 1, 70_001, dtype=np.float32)
+    value[place] = bad
+    assert (measure(value).first_nonfinite, measure(value).max <= 1) == (place, True)
+
+
 @pytest.mark.parametrize("scale", [1e300, 1e-300])
 def test_doubles_whose_squares_leave_the_range_keep_their_spread(scale):
     stats = measure(np.array([1.0, 2.0, 3.0]) * scale)

@@ -1,15 +1,20 @@
 """Exact statistics of a value, in one pass over cache-sized chunks."""
 
 import math
+import threading
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
-from tfdbg_cli.trace.values import Value, dtype_name, is_sequence, widened
+from tfdbg_cli.trace.values import Value, aligned_empty, comparable, dtype_name, is_sequence, widened
 
-_CHUNK = 65536
-_ROW = 2048  # OpenBLAS hands a longer dot product to its threads, which costs far more than it saves
-_ONES = np.ones(_ROW)
+_CHUNK = 32768
+_ROW = 1024  # OpenBLAS hands a longer dot product to its threads, which costs far more than it saves
+_ONES = aligned_empty((_ROW,), np.dtype(np.float64))
+_ONES.fill(1)
+# A variance taken from plain sums cancels when the mean dwarfs the spread: when it is below this share of mean².
+_LEAST_SPREAD = 1e-3
 SAMPLE_SIZE = 256
 # Multiples of the golden ratio spread evenly and never fall in step with a tensor's rows.
 _SAMPLE_POINTS = np.arange(SAMPLE_SIZE) * 0.6180339887498949 % 1
@@ -35,6 +40,10 @@ class Statistics:
         return self.posinf + self.neginf
 
     @property
+    def absmax(self) -> float | None:
+        return None if self.min is None or self.max is None else max(abs(self.min), abs(self.max))
+
+    @property
     def finite(self) -> bool:
         return not (self.nan or self.posinf or self.neginf)
 
@@ -43,35 +52,77 @@ def measure(value: Value) -> Statistics:
     flat = _numbers(value)
     if flat is None or not flat.size:
         return Statistics(value.size if flat is None else 0)
+    if flat.size == 1 and flat.dtype.kind in "iuf" and math.isfinite(number := flat.item()):  # as many tensors are
+        return Statistics(1, 0, 0, 0, number, number, float(number), 0.0, None, widened(flat).copy())
+    with np.errstate(all="ignore"):
+        return (flat.dtype == np.float32 and _measure_ordinary(flat)) or _measure_any(flat)
+
+
+def _measure_ordinary(flat: Value) -> Statistics | None:
+    """For float32, whose squares are safe in float64. None if an element is not finite, or plain sums would cancel."""
+    doubles, extremes = _scratch.doubles, list[float]()
+    rows, whole = doubles.reshape(-1, _ROW), flat.size - flat.size % _CHUNK
+    total = squares = 0.0
+    if whole < flat.size:
+        rest = doubles[: flat.size - whole]
+        rest[:] = flat[whole:]
+        extremes += _extremes(rest)
+        total, squares = _sums(rest)
+    if whole:
+        sums = np.empty((2, whole // _CHUNK, len(rows)))
+        # Backwards: the op has just left its output's end in the cache, and the next one starts at the beginning.
+        for chunk, row_totals, row_squares in zip(flat[:whole].reshape(-1, _CHUNK)[::-1], *sums, strict=True):
+            doubles[:] = chunk
+            extremes += _extremes(chunk)
+            if not math.isfinite(extremes[-1]):
+                return None
+            np.vecdot(rows, _ONES, out=row_totals)
+            np.vecdot(rows, rows, out=row_squares)
+        total, squares = total + float(sums[0].sum()), squares + float(sums[1].sum())
+    low, high, mean = min(extremes), max(extremes), total / flat.size
+    mean, variance = (low, 0.0) if low == high else (mean, squares / flat.size - mean * mean)
+    if not math.isfinite(squares) or (low < high and variance < _LEAST_SPREAD * mean * mean):
+        return None
+    return Statistics(flat.size, 0, 0, 0, low, high, mean, math.sqrt(variance), None, _sample(flat))
+
+
+def _measure_any(flat: Value) -> Statistics:
     moments = _Moments()
     nan = posinf = neginf = 0
     first_nonfinite = None
-    with np.errstate(all="ignore"):
-        for start in range(0, flat.size, _CHUNK):
-            chunk = _real(flat[start : start + _CHUNK])
-            low, high = chunk.item(chunk.argmin()), chunk.item(chunk.argmax())  # faster than min and max
-            # The extremes reveal NaN and Inf, so only such a chunk pays for counting them.
-            if not (math.isfinite(low) and math.isfinite(high)):
-                if math.isnan(low) and np.isnan(chunk).all():  # as most are, once a NaN has spread
-                    nan, first_nonfinite = nan + chunk.size, start if first_nonfinite is None else first_nonfinite
-                    continue
-                finite = np.isfinite(chunk)
-                if first_nonfinite is None:
-                    first_nonfinite = start + int(finite.argmin())
-                nan += int(np.count_nonzero(np.isnan(chunk)))
-                posinf += int(np.count_nonzero(chunk == np.inf))
-                neginf += int(np.count_nonzero(chunk == -np.inf))
-                chunk = chunk[finite]
-                if not chunk.size:
-                    continue
-                low, high = chunk.min().item(), chunk.max().item()
-            moments.add(chunk, low, high)
-    sample = _real(flat[sample_places(flat.size)])
-    return Statistics(flat.size, nan, posinf, neginf, *moments.summary(), first_nonfinite, sample)
+    for start in range(0, flat.size, _CHUNK):
+        chunk = comparable(flat[start : start + _CHUNK])
+        low, high = _extremes(chunk)
+        # The extremes reveal NaN and Inf, so only such a chunk pays for counting them.
+        if not (math.isfinite(low) and math.isfinite(high)):
+            if math.isnan(low) and np.isnan(chunk).all():  # as most are, once a NaN has spread
+                nan, first_nonfinite = nan + chunk.size, start if first_nonfinite is None else first_nonfinite
+                continue
+            finite = np.isfinite(chunk)
+            if first_nonfinite is None:
+                first_nonfinite = start + int(finite.argmin())
+            nan += int(np.count_nonzero(np.isnan(chunk)))
+            posinf += int(np.count_nonzero(chunk == np.inf))
+            neginf += int(np.count_nonzero(chunk == -np.inf))
+            chunk = chunk[finite]
+            if not chunk.size:
+                continue
+            low, high = _extremes(chunk)
+        moments.add(chunk, low, high)
+    return Statistics(flat.size, nan, posinf, neginf, *moments.summary(), first_nonfinite, _sample(flat))
 
 
+def _extremes(chunk: Value) -> tuple[float, float]:
+    return chunk.item(chunk.argmin()), chunk.item(chunk.argmax())  # faster than min and max
+
+
+def _sample(flat: Value) -> Value:
+    return comparable(flat[sample_places(flat.size)])
+
+
+@lru_cache(maxsize=256)
 def sample_places(size: int) -> Value:
-    """The flat indices of the elements that `Statistics.sample` holds."""
+    """The flat indices of the elements that `Statistics.sample` holds. Never written to."""
     return (_SAMPLE_POINTS * size).astype(np.intp) if size > SAMPLE_SIZE else np.arange(size)
 
 
@@ -82,12 +133,6 @@ def _numbers(value: Value) -> Value | None:
         return None
     arrays = [item for item in value if isinstance(item, np.ndarray) and dtype_name(item) != "string"]
     return np.concatenate([array.reshape(-1) for array in arrays]) if arrays else None
-
-
-def _real(chunk: Value) -> Value:
-    if chunk.dtype.kind == "c":
-        return np.where(np.isnan(chunk), np.nan, np.abs(chunk.astype(np.complex128)))
-    return chunk.astype(np.uint8) if chunk.dtype == bool else widened(chunk)
 
 
 def _sums(numbers: Value) -> tuple[float, float]:
@@ -101,6 +146,14 @@ def _sums(numbers: Value) -> tuple[float, float]:
         rest = numbers[whole:]
         total, squares = total + rest.dot(_ONES[: rest.size]), squares + rest.dot(rest)
     return float(total), float(squares)
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.doubles = aligned_empty((_CHUNK,), np.dtype(np.float64))
+
+
+_scratch = _Scratch()
 
 
 class _Moments:
@@ -121,15 +174,15 @@ class _Moments:
         if largest and not self._SAFE[0] < largest / self.unit < self._SAFE[1]:
             self.mean, self.squares = self.mean * self.unit / largest, self._rescaled(self.squares, largest)
             self.unit = largest
-        numbers = chunk.astype(np.float64)
+        numbers = _scratch.doubles[: chunk.size]
+        numbers[:] = chunk
         if self.unit != 1.0:
             numbers /= self.unit
         count = numbers.size
         mean, squares = _sums(numbers)
         mean /= count
         squares -= count * mean * mean
-        # The shortcut above cancels when the mean dwarfs the spread; only then take a second pass.
-        if squares < 1e-3 * count * mean * mean:
+        if squares < _LEAST_SPREAD * count * mean * mean:
             if low == high:
                 mean, squares = float(numbers[0]), 0.0
             else:

@@ -20,6 +20,7 @@ Loader = Callable[[ModelProto], Compute]
 # Stands for the real node's name in a shared model, and so in the runtime's messages.
 _SHARED_NAME = "tfdbg_node"
 _FIRST_IR_VERSION_WITH_FUNCTIONS = 8
+_MOST_KNOWN_SHAPES = 1024
 _LITERAL_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
@@ -31,6 +32,7 @@ class Kernels:
         self._loaders = loaders
         self._by_step: dict[Step, Compute] = {}
         self._shared: dict[Hashable, Compute] = {}
+        self._new_shapes: dict[Hashable, dict[Hashable, tuple[int, ...]]] = {}
         random = [step for step in program.main.steps if step.node.meaning is Meaning.RANDOM]
         self._draws = {step: Draws(self._loaded_on_demand(step)) for step in random}
 
@@ -82,6 +84,8 @@ class Kernels:
                 return lambda inputs: [np.array(bool(inputs) and dtype_name(inputs[0]) != "none")]
             case "OptionalGetElement":
                 return _optional_content
+            case "Flatten" | "Reshape" | "Squeeze" | "Unsqueeze":
+                return _as_view(self._loaded_on_demand(step), self._new_shapes.setdefault(_kind_of(step), {}))
         return None
 
     def _constant(self, node: NodeProto) -> Value:
@@ -116,12 +120,7 @@ class Kernels:
     def _kernel(self, step: Step, inputs: Sequence[Value], types: Hashable) -> Compute:
         if step.node.meaning is Meaning.RANDOM:  # a generator's state belongs to one node
             return self._load(step, inputs)
-        proto = step.proto
-        key = (
-            (proto.op_type, proto.domain, step.opsets.get(domain_of(proto)), types),
-            (tuple(map(bool, proto.input)), tuple(map(bool, proto.output))),
-            tuple(attribute.SerializeToString() for attribute in proto.attribute),
-        )
+        key = _kind_of(step), types
         if key not in self._shared:
             self._shared[key] = self._load(step, inputs)
         return self._shared[key]
@@ -175,6 +174,31 @@ class Kernels:
 
 def element_type(value: Value) -> int:
     return TensorProto.STRING if value.dtype.kind in "OUST" else int(helper.np_dtype_to_tensor_dtype(value.dtype))
+
+
+def _kind_of(step: Step) -> Hashable:
+    """Equal for nodes that compute the same function of their inputs."""
+    proto = step.proto
+    return (
+        (proto.op_type, proto.domain, step.opsets.get(domain_of(proto))),
+        (tuple(map(bool, proto.input)), tuple(map(bool, proto.output))),
+        tuple(attribute.SerializeToString() for attribute in proto.attribute),
+    )
+
+
+def _as_view(kernel: Compute, new_shapes: dict[Hashable, tuple[int, ...]]) -> Compute:
+    """The runtime is asked once what shape these arguments give, or why it refuses them. Its answer is a copy."""
+
+    def compute(inputs: Sequence[Value]) -> Sequence[Value]:
+        data, *settings = inputs
+        key = data.shape, data.dtype, *((each.shape, each.dtype, each.tobytes()) for each in settings)
+        if (shape := new_shapes.get(key)) is None:
+            if len(new_shapes) > _MOST_KNOWN_SHAPES:
+                new_shapes.clear()
+            shape = new_shapes[key] = kernel(inputs)[0].shape
+        return [data.reshape(shape)]
+
+    return compute
 
 
 def _contents(value: Value) -> Hashable:

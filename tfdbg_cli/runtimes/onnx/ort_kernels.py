@@ -1,6 +1,5 @@
 """Loads one-node models into ONNX Runtime, on the providers of the program's own session."""
 
-import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,13 +12,12 @@ from tfdbg_cli.runtimes.onnx.kernels import Loader
 from tfdbg_cli.runtimes.onnx.ort import UNOPTIMIZED, OwnSession, new_options, providers_of, session_like
 from tfdbg_cli.runtimes.onnx.ort_values import is_exotic, run_values
 from tfdbg_cli.trace.model import Compute
-from tfdbg_cli.trace.values import Value
+from tfdbg_cli.trace.values import Value, aligned_empty
 
 Shape = tuple[int, ...]
 
 _LARGE_BYTES = 512 << 10
 _MOST_SHAPES = 256
-_CACHE_LINE_BYTES = 64
 # Every session has its own pool of threads, so only ops that gain much from one get it, and a small one.
 _MOST_THREADS = 4
 _THREADED = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU")
@@ -68,7 +66,7 @@ class _PlainKernel:
         shapes = tuple([value.shape for value in values])
         if expected := self._large.get(shapes):
             with suppress(Exception):  # the shapes depend on the values, or the node fails and will again
-                return self._run_into([_aligned_empty(*each) for each in expected], values)
+                return self._run_into([aligned_empty(*each) for each in expected], values)
         # The checks of the Python class cost as much as a small op.
         results: list[Value] = self._session._sess.run(
             self._outputs, dict(zip(self._inputs, values, strict=True)), None
@@ -87,8 +85,3 @@ class _PlainKernel:
             binding.bind_output(name, "cpu", 0, result.dtype, result.shape, result.ctypes.data)
         self._session.run_with_iobinding(binding)
         return results
-
-
-def _aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Value:
-    block = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE_BYTES, np.uint8)
-    return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE_BYTES)
