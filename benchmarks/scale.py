@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.harness import Figure
-from tests.onnx_models import Model, build, countdown, floats, node
+from tests.onnx_models import Model, build, countdown, node
 from tests.support import debug
 
 Work = Callable[[], object]
@@ -31,8 +31,8 @@ def browsing(model: Model, budget: int | None = None) -> Work:
     return lambda: debug(session, BROWSE, model.run, budget=budget)
 
 
-def serving(commands: list[str], stop: str, runs: int) -> Work:
-    model = build([node("Sqrt", "root", ["x"])], {"x": floats([1])})
+def serving(commands: list[str], stop: str, runs: int, elements: int = 1) -> Work:
+    model = build([node("Sqrt", "root", ["x"])], {"x": np.ones(elements, np.float32)})
     session = model.session
     return lambda: debug(session, commands, lambda wrapped: all(model.run(wrapped) for _ in range(runs)), stop=stop)
 
@@ -71,4 +71,4 @@ def measure() -> Iterator[Figure]:
     yield growth('runs under stop="fault"', unwatched, 10_000, seconds)
     yield growth('runs under stop="fault"', unwatched, 1_000, memory, at_most=1.5)
     yield growth("watched runs", watched, 300, seconds)
-    yield growth("watched runs", watched, 200, memory)  # dropped runs wait for a full collection
+    yield growth("watched runs of 4 MB", partial(watched, elements=1 << 20), 100, memory, at_most=1.5)

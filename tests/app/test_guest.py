@@ -7,16 +7,18 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from contextlib import nullcontext
 
+import numpy as np
 import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tfdbg_cli
 from tests.app.scripts import REFERENCE, records_of, script
-from tests.onnx_models import dense
-from tests.support import check, run_tfdbg
+from tests.onnx_models import build, dense, node
+from tests.support import check, debug, run_tfdbg
 from tests.terminal import Terminal
 
 SELF_PORTRAIT = """
@@ -145,3 +147,24 @@ def test_a_home_folder_that_cannot_be_written_costs_only_the_history(tmp_path):
         terminal.wait_for("this session only")
         terminal.enter("exit")
         assert terminal.wait_for_exit() == 0
+
+
+def test_dropped_runs_do_not_wait_for_pythons_collector_with_their_feeds():
+    model = build([node("Sqrt", "root", ["x"])], {"x": np.ones(4 << 20, np.float32)})
+    runs, most_alive = [], 0
+
+    def serve(wrapped):
+        nonlocal most_alive
+        wrapped.add_tensor_filter(
+            "never", lambda datum, tensor: runs.append(weakref.ref(datum._tensor.producer.inputs[0].held))
+        )
+        for _ in range(40):
+            model.run(wrapped)
+            most_alive = max(most_alive, sum(each() is not None for each in runs))
+
+    gc.disable()
+    try:
+        debug(model.session, ["run -f never"], serve)
+    finally:
+        gc.enable()
+    assert len(runs) == 40 and most_alive < 20

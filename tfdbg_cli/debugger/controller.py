@@ -13,6 +13,7 @@ from tfdbg_cli.debugger.kept_runs import make_room
 from tfdbg_cli.debugger.state import Debugger
 from tfdbg_cli.trace.control import Level, Plan, Rewind
 from tfdbg_cli.trace.faults import may_have_fault
+from tfdbg_cli.trace.garbage import Garbage
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Capability, Run
 
@@ -60,6 +61,7 @@ class Controller:
         self._lock = threading.RLock()
         self._count = 0
         self._kept: list[Run] = []
+        self._garbage = Garbage()
         self._under_way: WeakKeyDictionary[Run, _UnderWay] = WeakKeyDictionary()
         self._holds_terminal = False
         debugger.runs = self._kept
@@ -84,7 +86,7 @@ class Controller:
             plan = self._plan(run)
             self._under_way[run] = _UnderWay(plan.level, plan.stepping)
             if plan.level > Level.CHECK:
-                make_room(self._kept)
+                make_room(self._kept, self._garbage)
             else:
                 self.release_terminal()
         try:
@@ -130,7 +132,7 @@ class Controller:
         with self._lock:
             if not state.has_ended and (faulty or state.level > Level.CHECK or self.debugger.watcher.watches):
                 if state.level <= Level.CHECK:
-                    make_room(self._kept)
+                    make_room(self._kept, self._garbage)
                 self._kept.append(run)
             state.has_ended = True
             if state.level > Level.UNWATCHED and self.debugger.goal.level > Level.UNWATCHED:

@@ -13,6 +13,7 @@ from tfdbg_cli.recording.folder import reason
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.recording.writer import Place, Policy, Writer, values_at_hand
 from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.garbage import Garbage
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 
@@ -30,6 +31,7 @@ class FlightRecorder:
         self._extras = extras or Plan()
         self._process = os.getpid()
         self._lock = threading.RLock()
+        self._garbage = Garbage()
         self._started = self._recorded = self._failures = 0
 
     def run_starting(self, run: Run) -> Plan:
@@ -59,6 +61,7 @@ class FlightRecorder:
                 self._failures += 1
                 if self._failures == 1:
                     self._say(f"run #{run.number} could not be recorded in full: {reason(error)}. The job goes on.")
+            self._garbage.add(run)
             if self._writer.first_fault == run.number:
                 self._say(f"run #{run.number} went wrong. To see why: tfdbg {shlex.quote(self._location)}")
 

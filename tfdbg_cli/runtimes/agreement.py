@@ -1,5 +1,6 @@
 """Compares a node-by-node replay with the program's own run, which always has the last word."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,6 +13,7 @@ from tfdbg_cli.trace.values import Value, dtype_name, is_inexact, is_sequence, w
 # As a share of the largest element, by bytes per element: what fusing and reordering kernels can explain.
 _ROUNDING = {1: 0.25, 2: 0.03}
 _FULL_PRECISION_ROUNDING = 1e-3
+_NEGLIGIBLE = 1e-7
 
 
 def adopt_results(run: Run, real: Mapping[str, Value], replayed: Mapping[str, Tensor]) -> None:
@@ -49,14 +51,21 @@ def _difference(real: Value, replayed: Value) -> str | None:
     if not is_inexact(dtype_name(real)):
         return None if np.array_equal(real, replayed) else "has other elements"
     ours, theirs = widened(real), widened(replayed)
-    finite = np.isfinite(ours)
-    if not np.array_equal(finite, np.isfinite(theirs)):
-        return "is finite only in the real run" if finite.all() else "has its NaN or Inf elsewhere"
-    if not finite.all():
+    gap = _largest_gap(ours, theirs)
+    if not math.isfinite(gap):  # only then need the elements be looked at one by one
+        finite = np.isfinite(ours)
+        if not np.array_equal(finite, np.isfinite(theirs)):
+            return "is finite only in the real run" if finite.all() else "has its NaN or Inf elsewhere"
         if not np.array_equal(np.isnan(ours), np.isnan(theirs)):
             return "has NaN and Inf in other places"
-        ours, theirs = ours[finite], theirs[finite]
-    with np.errstate(all="ignore"):
-        gap, scale = float(np.abs(ours - theirs).max(initial=0)), float(np.abs(ours).max(initial=0))
-    allowed = _ROUNDING.get(real.itemsize, _FULL_PRECISION_ROUNDING) * scale + 1e-7
+        ours = ours[finite]
+        gap = _largest_gap(ours, theirs[finite])
+    if gap <= _NEGLIGIBLE:
+        return None
+    allowed = _ROUNDING.get(real.itemsize, _FULL_PRECISION_ROUNDING) * float(np.abs(ours).max()) + _NEGLIGIBLE
     return f"differs by up to {gap:.3g}" if gap > allowed else None
+
+
+def _largest_gap(ours: Value, theirs: Value) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.abs(ours - theirs).max(initial=0))

@@ -130,7 +130,7 @@ class _Driver(Generic[Result]):
         run, replays = self._run, self._replays
         watching = plan.level > Level.CHECK
         run.store.budget = plan.budget if plan.budget is not None else WATCH_BUDGET if watching else FAULT_BUDGET
-        for feed in run.feeds.values():
+        for feed in () if run.watched else run.feeds.values():
             feed.held = feed.value().copy()  # the program may reuse its buffers
         try:
             if not (run.graph.nodes or run.edits):
