@@ -29,16 +29,19 @@ def perceptron(batch: int, width: int):
     return tvm.compile(module, "llvm"), tvm.runtime.tensor(x)
 
 
+def costs(batch: int, width: int) -> dict[str, float]:
+    """One machine serves all: where its buffers happen to lie moves its speed by a quarter."""
+    executable, x = perceptron(batch, width)
+    vm = relax.VirtualMachine(executable, tvm.cpu())
+
+    def calling(level: Level):
+        watched = create_decorator(None).decorate(vm, Attachment(Latest(Plan(level))))
+        return lambda: watched["main"](x)
+
+    return ratios(lambda: vm["main"](x), {"check": calling(Level.CHECK), "all values": calling(Level.VALUES)}, 15, 10)
+
+
 def measure() -> Iterator[Figure]:
-    for batch, width, limit in ((64, 256, 1.3), (16, 128, 1.3)):
-        executable, x = perceptron(batch, width)
-
-        def calling(level=None, executable=executable, x=x):
-            vm = relax.VirtualMachine(executable, tvm.cpu())
-            if level is not None:
-                vm = create_decorator(None).decorate(vm, Attachment(Latest(Plan(level))))
-            return lambda: vm["main"](x)
-
-        found = ratios(calling(), {"check": calling(Level.CHECK), "all values": calling(Level.VALUES)}, calls=5)
-        for name, ratio in found.items():
-            yield Figure(f"TVM perceptron {batch}x{width}, {name}", ratio, "x plain", at_most=limit)
+    for batch, width in ((64, 256), (16, 128)):
+        for name, ratio in costs(batch, width).items():
+            yield Figure(f"TVM perceptron {batch}x{width}, {name}", ratio, "x plain", at_most=1.3)

@@ -13,7 +13,17 @@ from tfdbg_cli.runtimes.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.tracer import Tracer
 from tfdbg_cli.runtimes.tvm.export import export
 from tfdbg_cli.runtimes.tvm.kernels import RESHAPE
-from tfdbg_cli.runtimes.tvm.launches import Launch, Listener, Relaunch, is_tensor, is_tuple, leaves, read, write
+from tfdbg_cli.runtimes.tvm.launches import (
+    Launch,
+    Listener,
+    Relaunch,
+    is_tensor,
+    is_tuple,
+    read,
+    tensors_in,
+    view,
+    write,
+)
 from tfdbg_cli.runtimes.tvm.layout import Layout, Walk, Wire
 from tfdbg_cli.runtimes.tvm.machine import Machine
 from tfdbg_cli.trace.model import Mark, Node, Role, Tensor
@@ -36,7 +46,7 @@ class VmCall(GraphCall[Any]):
 
     def __init__(self, machine: Machine, name: str, args: Sequence[Any], invoke: Callable[[], Any]) -> None:
         self.machine, self._name, self._args, self._invoke = machine, name, args, invoke
-        self._tensors = list(filter(is_tensor, leaves(args)))
+        self._tensors = tensors_in(args)
         self._feeds = dict(zip(machine.feed_names(name, args), map(read, self._tensors), strict=True))
         self._key = name, *((value.shape, value.dtype) for value in self._feeds.values())
         self._outcome: tuple[Any, Exception | None] | None = None
@@ -65,7 +75,7 @@ class VmCall(GraphCall[Any]):
         return result
 
     def outputs(self, result: Any) -> Mapping[str, Value]:
-        values = [read(tensor) for tensor in leaves(result) if is_tensor(tensor)]
+        values = list(map(view, tensors_in(result)))
         known = self.machine.layouts.get(self._key)
         names = known.output_names if known and len(known.output_names) == len(values) else None
         return dict(zip(names or (f"output/{position}" for position in range(len(values))), values, strict=True))
@@ -82,19 +92,19 @@ class VmCall(GraphCall[Any]):
             run.store.budget, tracer.defer_statistics = _VALUE_BUDGET, layout.bytes <= _VALUE_BUDGET
         run.fetches = list(layout.output_names) or run.fetches
         args = self._args if is_own else self._arguments([tracer.stored(name).value() for name in self._feeds])
-        reporter = _Reporter(layout, tracer, list(filter(is_tensor, leaves(args))))
+        reporter = _Reporter(layout, tracer, tensors_in(args))
         result, error, failed = self._listen(reporter.report, None if is_own else args)
         for text in layout.notices:
             run.notice(text)
         if error:
             reporter.report_failure(failed, error)
-        tensors = [reporter.tensor_of(tensor) for tensor in leaves(result) if is_tensor(tensor)]
+        tensors = [reporter.tensor_of(tensor) for tensor in tensors_in(result)]
         return dict(zip(layout.output_names, tensors, strict=True))
 
     def profile(self) -> Profile:
         function = self.machine.function(self._name)
         args = self._arguments(list(self._feeds.values()))
-        walk = Walk(self._layout, list(filter(is_tensor, leaves(args))))
+        walk = Walk(self._layout, tensors_in(args))
         timings: list[Timing] = []
 
         def note(launch: Launch) -> None:
@@ -120,12 +130,12 @@ class VmCall(GraphCall[Any]):
         if not self.machine.is_probed:
             self._own_call()
         args = None if self._outcome is None else self._arguments(list(self._feeds.values()))
-        walk = Walk(layout, self._tensors if args is None else list(filter(is_tensor, leaves(args))))
+        walk = Walk(layout, self._tensors if args is None else tensors_in(args))
         result, error, failed = self._listen(lambda launch: walk.store(launch, walk.kernel_of(launch)), args)
         if failed:
             walk.kernel_of(failed)
         graphs = self.machine.graphs([value.shape for value in self._feeds.values()])
-        layout.name([walk.wire_of(tensor) for tensor in leaves(result) if is_tensor(tensor)], graphs)
+        layout.name([walk.wire_of(tensor) for tensor in tensors_in(result)], graphs)
         if not error:
             self.machine.remember(self._key, layout)
         return layout

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -23,14 +23,15 @@ _ALLOCATE = "vm.builtin.alloc_tensor"
 _FREQUENT = frozenset({"vm.builtin.null_value", "vm.builtin.alloc_storage", "vm.builtin.make_tuple"})
 _PASSING = frozenset({"vm.builtin.tuple_getitem", "vm.builtin.copy", "vm.builtin.alloc_shape_heap"})
 _PRINT = "relax.run.print"
+_TENSOR = tvm.runtime.Tensor
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, tvm.runtime.Tensor)
+    return isinstance(value, _TENSOR)
 
 
 def is_tuple(value: Any) -> bool:
-    return isinstance(value, Array | tuple | list)
+    return not isinstance(value, _TENSOR) and isinstance(value, (tuple, list, Array))  # the last is slow to ask
 
 
 def is_builtin_name(value: Any) -> bool:
@@ -43,6 +44,12 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def tensors_in(value: Any) -> list[Any]:
+    if isinstance(value, _TENSOR):
+        return [value]
+    return [tensor for item in value for tensor in tensors_in(item)] if value is not None and is_tuple(value) else []
 
 
 def place_of(tensor: Any) -> Place:
@@ -73,7 +80,7 @@ class Launch:
     args: Sequence[Any]
     reads: Sequence[int]  # positions in `args`
     writes: Sequence[int]
-    returned: Sequence[Any] = ()
+    outputs: Sequence[Any] = ()  # what it returned, or else the arguments that it wrote
     unchanged: Sequence[Value] = field(default=(), repr=False)  # its inputs beforehand, if it may write in place
     started: float = 0
     seconds: float = 0
@@ -82,13 +89,8 @@ class Launch:
     def inputs(self) -> list[Any]:
         return [self.args[position] for position in self.reads]
 
-    @property
-    def outputs(self) -> Sequence[Any]:
-        return self.returned or [self.args[position] for position in self.writes]
 
-
-@dataclass(frozen=True, slots=True)
-class _Blank:
+class _Blank(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     device: Any
@@ -110,10 +112,7 @@ class Relaunch:
                 args[position] = write(given[position], arg)
             elif isinstance(arg, _Blank):
                 args[position] = tvm.runtime.empty(arg.shape, arg.dtype, arg.device)
-        returned = self._function(*args)
-        return [read(tensor) for tensor in filter(is_tensor, leaves(returned))] or [
-            read(args[at]) for at in self.writes
-        ]
+        return list(map(read, tensors_in(self._function(*args)) or [args[at] for at in self.writes]))
 
 
 class Listener:
@@ -158,7 +157,8 @@ class Listener:
                 raise Unsupported(f"{symbol} keeps state, which a replay would change.")
             return Launch(symbol, function, args, tensors, ())
         writes = [position for position in tensors if args[position].data_ptr() in self._blank]
-        launch = Launch(symbol, function, args, [at for at in tensors if at not in writes], writes)
+        reads = [at for at in tensors if at not in writes]
+        launch = Launch(symbol, function, args, reads, writes, [args[at] for at in writes])
         if not writes:
             launch.unchanged = [read(tensor) for tensor in launch.inputs]
         return launch
@@ -169,10 +169,12 @@ class Listener:
         if launch is None or launch.symbol in _PASSING or launch.symbol.startswith("shape_func"):
             return
         launch.seconds = time.perf_counter() - launch.started
-        launch.returned = list(filter(is_tensor, leaves(returned)))
-        if launch.unchanged and not launch.returned:
+        results = tensors_in(returned)
+        if launch.unchanged and not results:
             pairs = zip(launch.reads, launch.unchanged, strict=True)
             launch.writes = [at for at, old in pairs if read(launch.args[at]).tobytes() != old.tobytes()]
+            launch.outputs = [launch.args[at] for at in launch.writes]
+        launch.outputs = results or launch.outputs
         if launch.outputs:
             if launch.symbol != RESHAPE:
                 self._blank.difference_update(tensor.data_ptr() for tensor in launch.outputs)

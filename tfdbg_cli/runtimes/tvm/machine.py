@@ -32,10 +32,13 @@ class Machine:
         self.inputs: dict[str, Sequence[Any]] = {}  # of the stateful interface, by function
         self.outputs: dict[str, Any] = {}
         self._instruments: list[Instrument | None] = []
+        self._functions: dict[str, Any] = {}
         self._parameters: dict[str, list[str]] = {}
 
     def function(self, name: str) -> Any:
-        return self.module[name]
+        if name not in self._functions:
+            self._functions[name] = self.module[name]
+        return self._functions[name]
 
     def remember(self, key: Hashable, layout: Layout) -> None:
         self.layouts[key] = layout
@@ -44,7 +47,7 @@ class Machine:
 
     def set_users_instrument(self, instrument: Instrument | None) -> None:
         self.users_instrument, self.is_probed, self._has_earlier_instrument = instrument, True, False
-        self.module["set_instrument"](instrument)
+        self.function("set_instrument")(instrument)
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -71,12 +74,12 @@ class Machine:
         if self._has_earlier_instrument:
             raise Unsupported(_EARLIER_INSTRUMENT)
         self._instruments.append(instrument)
-        self.module["set_instrument"](instrument)
+        self.function("set_instrument")(instrument)
         try:
             yield
         finally:
             self._instruments.pop()
-            self.module["set_instrument"](self._instruments[-1] if self._instruments else self.users_instrument)
+            self.function("set_instrument")(self._instruments[-1] if self._instruments else self.users_instrument)
 
     def feed_names(self, function: str, args: Sequence[Any]) -> list[str]:
         """One for each tensor among the arguments."""
