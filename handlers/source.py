@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Annotated
 
 from tfdbg_cli.core.errors import Unsupported
@@ -23,7 +22,7 @@ from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
-from tfdbg_cli.trace.raw_stack import capture_stack
+from tfdbg_cli.trace.raw_stack import capture_stack, user_frames
 from tfdbg_cli.trace.run import Capability
 from tfdbg_cli.trace.source import is_user_file
 
@@ -37,7 +36,8 @@ def backtrace(debugger: Debugger, screen: Screen, node: NodeName | None = None) 
     """
     run = debugger.run
     node = node or node_in_question(debugger)
-    waiting = _waiting_frame() if debugger.live_run is run and not (node and node.frames()) else None
+    # Commands run on the program's own thread, so its frames are below ours.
+    waiting = next(user_frames(), None) if debugger.live_run is run and not (node and node.frames()) else None
     if not node and not waiting:
         raise Unsupported(f"Run #{run.number} does not stand at a node. Name one: backtrace NODE.")
     lines, frames = [], node.frames() if node else ()
@@ -53,14 +53,6 @@ def backtrace(debugger: Debugger, screen: Screen, node: NodeName | None = None) 
         for name, frame in (scope_entries(node) if node else ())
     ]
     return Output(lines, {"node": node and node.name, "frames": frames_data(run, frames), "scopes": scopes})
-
-
-def _waiting_frame() -> FrameType | None:
-    """Commands run on the program's own thread, so its frames are below ours."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
 
 
 @dataclass(frozen=True)
@@ -126,7 +118,7 @@ def pdb(debugger: Debugger, shell: Shell) -> Output:
     """
     from pdb import Pdb, Restart  # it loads readline and much else
 
-    frame = _waiting_frame()
+    frame = next(user_frames(), None)
     if frame is None:
         raise Unsupported("No Python code of yours is running: the model was opened directly, or the script has ended.")
     tracer = sys.gettrace()

@@ -37,7 +37,7 @@ from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.statistics import Statistics, measure
-from tfdbg_cli.trace.values import Value, dtype_name, is_sequence, size_in_bytes, widened
+from tfdbg_cli.trace.values import Value, dtype_name, in_numpy_dtype, is_sequence, size_in_bytes
 
 _MOST_UNELIDED = 2000
 _MOST_MEASURED_UNASKED = 1_000_000
@@ -278,7 +278,7 @@ def _save(value: Value, path: Path) -> str:
 
 def _storable(value: Value) -> Value:
     if is_numeric(value):
-        return value if value.dtype.type.__module__ == "numpy" else widened(value)
+        return in_numpy_dtype(value)
     items = value.reshape(-1).tolist()
     if not all(isinstance(item, str | bytes) for item in items):
         raise BadArguments("Only numbers and strings can be saved: anything else would need a pickle.")

@@ -1,6 +1,7 @@
 """One test for each private name of JAX that the adapter relies on."""
 
 import inspect
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax._src import array, pjit
 from tests.jax_runtime.support import runs_of
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.jax import adapter, internals
+from tfdbg_cli.runtimes.patching import SharedPatches
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def heard():
         return each.run()
 
     hooks = internals.Hooks(dispatch, lambda array: events.append("read"), events.append)
-    with internals.Patches(hooks).applied():
+    with SharedPatches(partial(internals.apply_hooks, hooks)).applied():
         yield events
 
 

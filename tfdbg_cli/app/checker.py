@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tfdbg_cli.analysis.origin.finding import Finding, Verdict
 from tfdbg_cli.analysis.origin.search import find_fault
-from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.core.errors import causes, describe_exception
 from tfdbg_cli.debugger.controller import plan_in_fork
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.faults import may_have_fault
@@ -74,18 +74,10 @@ class Checker:
             return self._fault
         if uncaught is None:
             return self._healthy or (self.last_run, Finding(Verdict.HEALTHY, notes=list(self._notices)))
-        if self._raised and self._raised[0].exception in _causes(uncaught):
+        if self._raised and self._raised[0].exception in causes(uncaught):
             return self._raised
-        if self._healthy and self._healthy[0].exception in _causes(uncaught):
+        if self._healthy and self._healthy[0].exception in causes(uncaught):
             return self._healthy
         return None, Finding(
             Verdict.ERROR, notes=[f"The program raised outside any op: {describe_exception(uncaught)}"]
         )
-
-
-def _causes(error: BaseException | None) -> list[BaseException]:
-    chain: list[BaseException] = []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain

@@ -1,6 +1,5 @@
 """The ways into the debugger from Python."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry, runtime_of, runti
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
-from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, Wrapper
+from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, FunctionWrapper, Wrapper
 
 
 def wrap(
@@ -75,18 +74,14 @@ def debug(
         session.close()
 
 
-class _Function(Wrapper):
+class _Function(FunctionWrapper):
     """A plain function says which runtime it uses only when it is called."""
 
     def __init__(self, function: Callable[..., Any], attachment: Attachment) -> None:
         super().__init__(function, attachment)
-        functools.update_wrapper(self, function, updated=())
         self._decorated: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._decorated is None:
             self._decorated = decorate(self._target, self._attachment, runtime_of_call(self._target, (args, kwargs)))
         return self._decorated(*args, **kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)

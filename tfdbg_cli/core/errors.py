@@ -28,3 +28,12 @@ class ValueMissing(TfdbgError):
 def describe_exception(error: BaseException) -> str:
     """An exception as the last line of a traceback gives it; ours need no class name."""
     return str(error) if isinstance(error, TfdbgError) else f"{type(error).__name__}: {error}"
+
+
+def causes(error: BaseException | None) -> list[BaseException]:
+    """An exception, and those that led to it."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain

@@ -97,7 +97,7 @@ class Watcher:
             if not selection.taps:
                 return _UNWATCHED
             self._catches[run] = _Catch(selection)
-        return Plan(Level.STATISTICS, selects=selection.selects, watch_key=key)
+        return Plan(Level.STATISTICS, selects=selection.selects)
 
     def node_finished(self, run: Run, execution: Execution) -> None:
         if self.watches and (catch := self._catches.get(run)):

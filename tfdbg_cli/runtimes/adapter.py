@@ -1,10 +1,12 @@
 """What the layers above know of a runtime."""
 
+import functools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from inspect import ismethod
 from typing import Any, Protocol
 
 from tfdbg_cli.trace.control import Observer
@@ -79,6 +81,21 @@ class Wrapper(DebuggerMethods):
         if name == "_target":  # not set yet, as while being copied
             raise AttributeError(name)
         return getattr(self._target, name)
+
+
+class FunctionWrapper(Wrapper):
+    """Stands in for something callable: it has the target's name and docstring, and binds as a method if that does."""
+
+    def __init__(self, target: Any, attachment: Attachment) -> None:
+        super().__init__(target, attachment)
+        functools.update_wrapper(self, target, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._target(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and hasattr(type(self._target), "__get__") and not ismethod(self._target)
+        return functools.partial(self, instance) if binds else self
 
 
 class GraphDecorator(ABC):

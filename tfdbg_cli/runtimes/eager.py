@@ -4,29 +4,36 @@ For each op an adapter finds the Tensors of its operands (`Recorder.stored` for 
 makes a `node` and its outputs, and calls `add`. A "native" is the framework's own tensor.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
-from weakref import finalize, ref
+from weakref import finalize
 
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.core.traceable import TraceableObject
-from tfdbg_cli.runtimes.eager_evidence import Evidence, Link, links_for
+from tfdbg_cli.runtimes.eager_evidence import Evidence
+from tfdbg_cli.runtimes.links import Link, links_for
 from tfdbg_cli.runtimes.unique_names import UniqueNames
 from tfdbg_cli.trace.control import Level, Observer, Plan
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
-from tfdbg_cli.trace.run import Run, Runtime
+from tfdbg_cli.trace.run import Capability, Run, Runtime
 from tfdbg_cli.trace.source import Frame, Stack
-from tfdbg_cli.trace.statistics import Statistics
-from tfdbg_cli.trace.values import Value, is_inexact
+from tfdbg_cli.trace.statistics import Statistics, measure
+from tfdbg_cli.trace.values import Value, all_finite, is_inexact
 
 VALUE_BUDGET = 1 << 30
 LONGEST_IMPLICIT_RUN = 10_000  # executions
 # Ops that come before their run's start have no plan yet, and the user may then ask for their values.
 _FIRST_PLAN = Plan(Level.VALUES, budget=64 << 20)
 _SMALL_BYTES = 4096
+
+
+def eager_runtime(runtime: Runtime) -> Runtime:
+    """The declaration for a graph runtime's eager ops."""
+    return replace(runtime, capabilities=runtime.capabilities & ~(Capability.REVERSE | Capability.REPLAY))
 
 
 class Reader(Protocol):
@@ -41,6 +48,26 @@ class Reader(Protocol):
 
     def copy(self, native: Any) -> Value:
         """A value that nothing will write to. Immutable natives need not be copied."""
+
+
+@dataclass(frozen=True)
+class ViewReader:
+    """The Reader of a framework whose natives numpy can see in place, and which are never written to."""
+
+    view: Callable[[Any], Value]
+    copies: bool = False
+
+    def finite(self, native: Any) -> bool:
+        return all_finite(self.view(native))
+
+    def measure(self, native: Any) -> Statistics:
+        return measure(self.view(native))
+
+    def nbytes(self, native: Any) -> int:
+        return self.view(native).nbytes
+
+    def copy(self, native: Any) -> Value:
+        return self.view(native).copy() if self.copies else self.view(native)
 
 
 class Recorder:
@@ -214,31 +241,6 @@ class Recorder:
 
     def _read(self, native: Any, tensor: Tensor) -> Value:
         return self.reader.copy(native)
-
-
-class Identities:
-    """Finds the Tensor of an immutable native by its identity, and keeps no native alive."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[ref[Any], Tensor | Link]] = {}
-
-    def get(self, native: Any) -> Tensor | Link | None:
-        """Its Tensor in this run, or the link that an earlier run left."""
-        entry = self._known.get(id(native))
-        return entry[1] if entry and entry[0]() is native else None
-
-    def set(self, native: Any, tensor: Tensor | Link) -> None:
-        key = id(native)
-        self._known[key] = ref(native, partial(self._known.pop, key)), tensor
-
-    def finish(self, recorder: Recorder) -> None:
-        """Finish the recorder's run, and forget all of it but the links."""
-        entries = dict(self._known)
-        self._known.clear()
-        links = recorder.finish(known for _, known in entries.values() if isinstance(known, Tensor))
-        for key, (native, known) in entries.items():
-            if (link := links.get(known) if isinstance(known, Tensor) else known) and native() is not None:
-                self._known[key] = native, link
 
 
 def _untie(executions: Sequence[Execution]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tfdbg_cli.trace.run import Reproduction
-from tfdbg_cli.trace.values import Value
+from tfdbg_cli.trace.values import Value, in_numpy_dtype
 
 _SECONDS = 300
 
@@ -18,7 +18,9 @@ def write_and_run(folder: Path, source: str, inputs: Mapping[str, Value], fault_
 
     Names and messages from the model go into `source` through repr() only.
     """
-    np.savez(folder / "inputs.npz", allow_pickle=False, **inputs)
+    np.savez(
+        folder / "inputs.npz", allow_pickle=False, **{name: in_numpy_dtype(value) for name, value in inputs.items()}
+    )
     script = folder / "repro.py"
     script.write_text(source, encoding="utf-8")
     done = subprocess.run(

@@ -26,7 +26,6 @@ class Plan:
     profile: bool = False
     selects: Callable[[Node, Tensor], bool] | None = None  # which outputs get statistics and are listed
     budget: int | None = None  # bytes of values; None leaves it to the adapter
-    watch_key: str = ""  # the summary of the watches: a cache key for instrumented graphs
 
     def __or__(self, other: "Plan") -> "Plan":
         """A plan that serves two observers."""
@@ -43,7 +42,6 @@ class Plan:
             self.profile or other.profile,
             either_selects if selectors and len(selectors) == len(watching) else None,
             max((plan.budget for plan in (self, other) if plan.budget is not None), default=None),
-            self.watch_key + other.watch_key,
         )
 
 

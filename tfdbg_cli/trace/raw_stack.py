@@ -1,12 +1,12 @@
 """Python stacks, captured as code objects and offsets and turned into lines only when shown."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from tfdbg_cli.trace.source import Frame, is_own_file
+from tfdbg_cli.trace.source import Frame, is_own_file, is_user_file
 
 
 class RawStack(list[Any]):
@@ -31,6 +31,15 @@ def capture_stack(start: FrameType | None = None) -> RawStack:
         stack += frame.f_code, frame.f_lasti
         frame = frame.f_back
     return stack
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The frames of the user's own code on this thread, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
 
 
 # The file is part of the key because code objects from different files can be equal.

@@ -32,14 +32,16 @@ def dtype_name(value: Value) -> str:
     """numpy's name, or `string`, `sequence` or `none` (an optional that holds nothing)."""
     dtype = value.dtype
     if dtype.kind not in "OUST":
-        return _DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, dtype.name)
+        return name_of_dtype(dtype)
     if is_sequence(value):
         return "sequence"
     return "none" if value.shape == () and value.item() is None else "string"
 
 
-# numpy builds a dtype's name anew at each request, which costs more than a small op.
-_DTYPE_NAMES: dict[np.dtype[Any], str] = {}
+@cache
+def name_of_dtype(dtype: np.dtype[Any]) -> str:
+    """numpy builds the name anew at each request, which costs more than a small op."""
+    return dtype.name
 
 
 @cache
@@ -61,6 +63,11 @@ def widened(value: Value) -> Value:
     if is_inexact(name):
         return value.astype(np.float32) if value.itemsize < 4 else value
     return value.astype(np.int8) if name.startswith(("int", "uint")) and value.dtype.kind not in "iu" else value
+
+
+def in_numpy_dtype(value: Value) -> Value:
+    """The same numbers in a dtype that numpy's files have, which bfloat16 and float8 are not."""
+    return value if value.dtype.type.__module__ == "numpy" else widened(value)
 
 
 def comparable(value: Value) -> Value:

@@ -11,7 +11,6 @@ from jax.extend.core import jaxpr_as_fun
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.call import GRAPH_CAPABILITIES, GraphCall
-from tfdbg_cli.runtimes.eager_evidence import Link
 from tfdbg_cli.runtimes.jax import stacks, trees
 from tfdbg_cli.runtimes.jax.arrays import is_array_type, is_sharded, to_result, to_value
 from tfdbg_cli.runtimes.jax.batches import Batches, Executables, bytes_of
@@ -21,6 +20,7 @@ from tfdbg_cli.runtimes.jax.interpreter import Interpreter
 from tfdbg_cli.runtimes.jax.phases import settle_phases
 from tfdbg_cli.runtimes.jax.profiler import Profiler
 from tfdbg_cli.runtimes.jax.program import Context, Program
+from tfdbg_cli.runtimes.links import Link
 from tfdbg_cli.runtimes.tracer import Tracer
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.model import Node, Phase, Role, Tensor

@@ -2,19 +2,19 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import jax
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.adapter import Attachment, GraphDecorator, Wrapper
+from tfdbg_cli.runtimes.adapter import Attachment, FunctionWrapper, GraphDecorator
 from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.runtimes.jax.call import RUNTIME
-from tfdbg_cli.runtimes.jax.internals import Dispatch, Hooks, Patches, intercepting
+from tfdbg_cli.runtimes.jax.internals import Dispatch, Hooks, intercepting
 from tfdbg_cli.runtimes.jax.watcher import Watcher
+from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch_function
 
 _TRANSFORMATIONS = ("grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "jacobian", "hessian")
 
@@ -65,18 +65,14 @@ def _tracing_failed(error: Exception) -> None:
         watcher.tracing_failed(error)
 
 
-_patches = Patches(Hooks(_dispatch, _read_out, _tracing_failed))
+_patches = SharedPatches(functools.partial(internals.apply_hooks, Hooks(_dispatch, _read_out, _tracing_failed)))
 
 
-class WatchedFunction(Wrapper):
-    def __init__(self, target: Callable[..., Any], attachment: Attachment) -> None:
+class WatchedFunction(FunctionWrapper):
+    def __init__(self, target: Function, attachment: Attachment) -> None:
         super().__init__(target, attachment)
-        functools.update_wrapper(self, target, updated=())
         self._watchers = _Watchers(attachment)
         self._is_jitted = hasattr(target, "lower") and hasattr(target, "trace")
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _wrapped.watcher or not internals.is_top_level():
@@ -127,8 +123,8 @@ class JaxDecorator(GraphDecorator):
             with ExitStack() as undo:
                 undo.enter_context(_patches.applied())
                 for name in _TRANSFORMATIONS:
-                    undo.enter_context(mock.patch.object(jax, name, _watching(name, getattr(jax, name))))
-                undo.enter_context(mock.patch.object(jax.stages.Compiled, "__call__", _noticing_compiled_calls()))
+                    patch_function(undo, jax, name, functools.partial(_watching, name))
+                patch_function(undo, jax.stages.Compiled, "__call__", _noticing_compiled_calls)
                 undo.callback(internals.intercept_all_threads, bool(_installed))
                 internals.intercept_all_threads(True)
                 _installed.append(watchers)
@@ -147,10 +143,9 @@ def _name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _watching(name: str, transformation: Callable[..., Any]) -> Callable[..., Any]:
+def _watching(name: str, transformation: Function) -> Function:
     """A transformation whose functions are each one run, when they are called outside any other."""
 
-    @functools.wraps(transformation)
     def transform(*options: Any, **named: Any) -> Any:
         transformed = transformation(*options, **named)
 
@@ -166,9 +161,7 @@ def _watching(name: str, transformation: Callable[..., Any]) -> Callable[..., An
     return transform
 
 
-def _noticing_compiled_calls() -> Callable[..., Any]:
-    original = jax.stages.Compiled.__call__
-
+def _noticing_compiled_calls(original: Function) -> Function:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         watcher = _watcher() if internals.is_intercepting() else None
         if watcher is None:

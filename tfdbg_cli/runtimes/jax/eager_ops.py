@@ -1,11 +1,9 @@
 """Records what JAX dispatches outside a jitted function: one node an op, opened up when it matters."""
 
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from types import FrameType
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,41 +13,31 @@ from jax.extend.core import jaxprs_in_params
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.scopes import thread_scopes
-from tfdbg_cli.runtimes.eager import Identities, Recorder
+from tfdbg_cli.runtimes.eager import Recorder, ViewReader
+from tfdbg_cli.runtimes.identities import Identities
+from tfdbg_cli.runtimes.inline import InlineTracer
 from tfdbg_cli.runtimes.jax import internals, primitives, stacks
 from tfdbg_cli.runtimes.jax.arrays import is_key, to_result, to_value
 from tfdbg_cli.runtimes.jax.internals import Dispatch
 from tfdbg_cli.runtimes.jax.interpreter import Interpreter
 from tfdbg_cli.runtimes.jax.phases import Flow
 from tfdbg_cli.runtimes.jax.program import Context, Program, callee_of, constant
-from tfdbg_cli.runtimes.tracer import NodeFailed, Tracer
+from tfdbg_cli.runtimes.tracer import NodeFailed
+from tfdbg_cli.runtimes.user_variables import name_in, user_variables
 from tfdbg_cli.trace.edits import set_value
 from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Alias, Execution, Node, Role, Tensor
 from tfdbg_cli.trace.profile import Timing
-from tfdbg_cli.trace.source import is_user_file
-from tfdbg_cli.trace.statistics import Statistics, measure
-from tfdbg_cli.trace.values import Value, all_finite, is_inexact, nonfinite_mask, widened
+from tfdbg_cli.trace.values import Value, all_finite, is_inexact, name_of_dtype, nonfinite_mask, widened
 
 _PLUMBING = {*MOVING_MEANINGS, Meaning.CAST, Meaning.CONSTANT}
 
 
-class ArrayReader:
-    def finite(self, native: Any) -> bool:
-        return all_finite(_view(native))
-
-    def measure(self, native: Any) -> Statistics:
-        return measure(_view(native))
-
-    def nbytes(self, native: Any) -> int:
-        return int(getattr(native, "nbytes", 0))
-
-    def copy(self, native: Any) -> Value:
-        return _view(native).copy()  # a view that is kept would stop the program from donating the array
-
-
 def _view(array: Any) -> Value:
     return to_value(array, jax.typeof(array))
+
+
+READER = ViewReader(_view, copies=True)  # a view that is kept would stop the program from donating the array
 
 
 @dataclass(frozen=True)
@@ -101,16 +89,11 @@ def _is_arithmetic(eqn: Any) -> bool:
     return makes_floats and eqn.primitive.name != "select_n"
 
 
-@cache
-def _name_of(dtype: np.dtype[Any]) -> str:
-    return dtype.name
-
-
 def tensor_like(name: str, array: Any, role: Role) -> Tensor:
     aval = jax.typeof(array)
     if is_key(aval.dtype) or aval.dtype == jax.dtypes.float0:
         return Tensor.of(name, _view(array).copy(), role)
-    return Tensor(name, _name_of(aval.dtype), aval.shape, role)
+    return Tensor(name, name_of_dtype(aval.dtype), aval.shape, role)
 
 
 class EagerOps:
@@ -127,8 +110,9 @@ class EagerOps:
             return known
         if name is None and not isinstance(array, jax.Array) and np.ndim(array) == 0:
             return recorder.stored(constant(recorder.reader.copy(array)), array)
-        name = name or (None if recorder.reader.finite(array) else _variable_holding(array)) or "array"
-        tensor = recorder.stored(tensor_like(recorder.unique(name), array, Role.FEED), array, known)
+        if name is None and not recorder.reader.finite(array):
+            name = next(filter(None, (name_in(variables, array) for variables in user_variables())), None)
+        tensor = recorder.stored(tensor_like(recorder.unique(name or "array"), array, Role.FEED), array, known)
         if isinstance(array, jax.Array):  # a numpy array may be written to
             self._identities.set(array, tensor)
         return tensor
@@ -194,9 +178,7 @@ class EagerOps:
         captured = {slot: self.tensor_of(array, "captured") for slot, (array, _) in program.captured.items()}
         for slot, tensor in captured.items():
             tensor.held = to_value(*program.captured[slot])
-        tracer = _EditableTracer(
-            run, recorder.plan, recorder.observer if recorder.reporting and recorder.started else None
-        )
+        tracer = InlineTracer(recorder)
         first, edits = len(run.tensors), len(run.edits)
         try:
             outputs = Interpreter(program, tracer).run(inputs, captured)
@@ -236,17 +218,6 @@ class EagerOps:
         return tensor
 
 
-class _EditableTracer(Tracer):
-    """With no going back, a tensor can be changed only until a node has read it."""
-
-    def _made(self, tensor: Tensor) -> None:
-        if self.plan.stepping and tensor.producer:
-            for source in tensor.producer.inputs:
-                source.write = None
-            tensor.write = lambda value: None  # its readers take `held`
-        super()._made(tensor)
-
-
 def _inside(context: Context, dispatch: Dispatch) -> Context:
     return context if dispatch.inline or len(dispatch.jaxpr.eqns) == 1 else context.in_function(dispatch.name)
 
@@ -258,12 +229,3 @@ def _same_nonfinite(one: Value, other: Value) -> bool:
 
 def _replace(results: list[Any], slot: int, value: Value) -> None:
     results[slot] = to_result(value, jax.typeof(results[slot]))
-
-
-def _variable_holding(array: Any) -> str | None:
-    """What the user's code calls an array."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    variables = {**frame.f_globals, **frame.f_locals} if frame else {}
-    return next((name for name, value in variables.items() if value is array), None)

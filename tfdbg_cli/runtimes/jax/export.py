@@ -13,7 +13,6 @@ from tfdbg_cli.runtimes.jax.primitives import Application, reorder
 from tfdbg_cli.runtimes.repro_script import write_and_run
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Reproduction, Run
-from tfdbg_cli.trace.values import Value
 
 _FAULT = "not finite"
 _SCRIPT = '''"""Repeats one JAX primitive on the inputs that it had."""
@@ -55,12 +54,7 @@ def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
         params="".join(f", {name}={_source(value)}" for name, value in eqn.params.items()),
         fault=_FAULT,
     )
-    return write_and_run(folder, source, {name: _storable(value) for name, value in inputs.items()}, _FAULT)
-
-
-def _storable(value: Value) -> Value:
-    """numpy's files have no bfloat16 or float8, all of whose numbers float32 holds."""
-    return value if value.dtype.isbuiltin == 1 else value.astype(np.float32)
+    return write_and_run(folder, source, inputs, _FAULT)
 
 
 def _source(value: Any) -> str:

@@ -1,16 +1,16 @@
 """Every private name of JAX that the adapter relies on."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
-from unittest import mock
 
 import jax
 from jax._src import array, config, core, pjit, source_info_util
 from jax._src.lib import _profiler, xla_client
+
+from tfdbg_cli.runtimes.patching import patch
 
 # Part of the key of jit's C++ cache, but not of its tracing cache. While it is on, that cache misses, so each call
 # comes back to Python and to the hooks below, with nothing traced or compiled again.
@@ -63,79 +63,56 @@ def is_intercepting() -> bool:
     return bool(_intercepting.value) and is_top_level()
 
 
-class Patches:
-    """In place while any thread is inside `applied`. A hook is called with interception off."""
+def apply_hooks(hooks: Hooks, undo: ExitStack) -> None:
+    """A hook is called with interception off."""
+    run_python, run_bound, infer = pjit._run_python_pjit, pjit.jit_p.impl, pjit._infer_params
 
-    def __init__(self, hooks: Hooks) -> None:
-        self._hooks = hooks
-        self._lock = threading.Lock()
-        self._users = 0
-        self._undo = ExitStack()
+    def call_function(traced: Any, flat: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        params = traced.params
+        if not is_intercepting() or params["jaxpr"].jaxpr.is_high or any(map(_is_tracer, flat)):
+            return run_python(traced, flat, function, args, kwargs)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._apply()
+        def run() -> Any:
+            if config.debug_nans.value or config.debug_infs.value:  # only this path words their error
+                return run_python(traced, flat, function, args, kwargs)[1]
+            return run_bound(*flat, **params)
+
+        with intercepting(False):
+            results = hooks.dispatch(_dispatch(params, flat, run, function, traced))
+        # With no executable in the reply, the C++ cache stays empty.
+        return traced.out_tree.unflatten(results), results, traced.out_tree, flat, params["jaxpr"], None, None, []
+
+    def call_bound(*flat: Any, **params: Any) -> Any:
+        if not is_intercepting():
+            return run_bound(*flat, **params)
+        with intercepting(False):
+            return hooks.dispatch(_dispatch(params, flat, lambda: run_bound(*flat, **params)))
+
+    def trace(*args: Any) -> Any:
         try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
+            return infer(*args)
+        except Exception as error:
+            if _intercepting.value:
+                hooks.tracing_failed(error)
+            raise
 
-    def _apply(self) -> None:
-        hooks = self._hooks
-        run_python, run_bound, infer = pjit._run_python_pjit, pjit.jit_p.impl, pjit._infer_params
+    def reading(method: Callable[..., Any]) -> Callable[..., Any]:
+        def read(self: Any, *args: Any) -> Any:
+            if is_intercepting():
+                with intercepting(False):
+                    hooks.read_out(self)
+            return method(self, *args)
 
-        def call_function(traced: Any, flat: Any, function: Any, args: Any, kwargs: Any) -> Any:
-            params = traced.params
-            if not is_intercepting() or params["jaxpr"].jaxpr.is_high or any(map(_is_tracer, flat)):
-                return run_python(traced, flat, function, args, kwargs)
+        return read
 
-            def run() -> Any:
-                if config.debug_nans.value or config.debug_infs.value:  # only this path words their error
-                    return run_python(traced, flat, function, args, kwargs)[1]
-                return run_bound(*flat, **params)
-
-            with intercepting(False):
-                results = hooks.dispatch(_dispatch(params, flat, run, function, traced))
-            # With no executable in the reply, the C++ cache stays empty.
-            return traced.out_tree.unflatten(results), results, traced.out_tree, flat, params["jaxpr"], None, None, []
-
-        def call_bound(*flat: Any, **params: Any) -> Any:
-            if not is_intercepting():
-                return run_bound(*flat, **params)
-            with intercepting(False):
-                return hooks.dispatch(_dispatch(params, flat, lambda: run_bound(*flat, **params)))
-
-        def trace(*args: Any) -> Any:
-            try:
-                return infer(*args)
-            except Exception as error:
-                if _intercepting.value:
-                    hooks.tracing_failed(error)
-                raise
-
-        def reading(method: Callable[..., Any]) -> Callable[..., Any]:
-            def read(self: Any, *args: Any) -> Any:
-                if is_intercepting():
-                    with intercepting(False):
-                        hooks.read_out(self)
-                return method(self, *args)
-
-            return read
-
-        for owner, name, replacement in (
-            (pjit, "_run_python_pjit", call_function),
-            (pjit, "_infer_params", trace),
-            (pjit.jit_p, "impl", call_bound),
-            (array.ArrayImpl, "_value", property(reading(array.ArrayImpl._value.fget))),
-            (array.ArrayImpl, "item", reading(array.ArrayImpl.item)),
-        ):
-            self._undo.enter_context(mock.patch.object(owner, name, replacement))
+    for owner, name, replacement in (
+        (pjit, "_run_python_pjit", call_function),
+        (pjit, "_infer_params", trace),
+        (pjit.jit_p, "impl", call_bound),
+        (array.ArrayImpl, "_value", property(reading(array.ArrayImpl._value.fget))),
+        (array.ArrayImpl, "item", reading(array.ArrayImpl.item)),
+    ):
+        patch(undo, owner, name, replacement)
 
 
 def _is_tracer(argument: Any) -> bool:

@@ -12,23 +12,23 @@ import numpy as np
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.driver import drive
-from tfdbg_cli.runtimes.eager import Identities, Recorder
-from tfdbg_cli.runtimes.eager_evidence import Link, links_for
+from tfdbg_cli.runtimes.eager import Recorder, eager_runtime
+from tfdbg_cli.runtimes.identities import Identities
 from tfdbg_cli.runtimes.jax import stacks, trees
 from tfdbg_cli.runtimes.jax.arrays import is_array_type, is_sharded, to_result
 from tfdbg_cli.runtimes.jax.call import RUNTIME, SHARDED, JitCall
-from tfdbg_cli.runtimes.jax.eager_ops import ArrayReader, EagerOps, summarise
+from tfdbg_cli.runtimes.jax.eager_ops import READER, EagerOps, summarise
 from tfdbg_cli.runtimes.jax.failures import failed_execution
 from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
 from tfdbg_cli.runtimes.jax.phases import settle_phases
+from tfdbg_cli.runtimes.links import Link, links_to_results
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.profile import Profile
-from tfdbg_cli.trace.run import Capability
 from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.values import Value, all_finite
 
-EAGER_RUNTIME = replace(RUNTIME, capabilities=RUNTIME.capabilities & ~(Capability.REVERSE | Capability.REPLAY))
+EAGER_RUNTIME = eager_runtime(RUNTIME)
 
 _EAGER_LABEL = "eager code"
 _EAGER_TIMING = "a clock around each eager op and its dispatch, which the first time includes compiling it"
@@ -42,7 +42,7 @@ class Watcher:
 
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
-        self._recorder = Recorder(EAGER_RUNTIME, attachment.observer, ArrayReader())
+        self._recorder = Recorder(EAGER_RUNTIME, attachment.observer, READER)
         self._identities = Identities()
         self._ops = EagerOps(self._recorder, self._identities)
         # Non-finite arrays from eager code that nothing has used yet. Those left at exit are what it ended with.
@@ -74,10 +74,8 @@ class Watcher:
             return dispatch.run()  # which raises if the fault is the program's, as with a deleted array
         results = drive(call, self._attachment.observer)
         run = call.traced
-        if run and len(run.results) == len(results) and any(tensor.is_nonfinite() for tensor in run.results):
-            for tensor in (*run.stored(), *run.tensors, *run.results):
-                tensor.finite = not tensor.is_nonfinite()
-            links = links_for([tensor for tensor in run.results if not tensor.finite], call.inherited)
+        if run and len(run.results) == len(results):
+            links = links_to_results(run, call.inherited)
             for array, tensor in zip(results, run.results, strict=True):
                 if tensor in links:
                     self._identities.set(array, links[tensor])

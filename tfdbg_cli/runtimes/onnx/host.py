@@ -12,7 +12,7 @@ import numpy as np
 
 from tfdbg_cli.core.errors import BadInput, TfdbgError, Unsupported
 from tfdbg_cli.runtimes.call import GRAPH_CAPABILITIES
-from tfdbg_cli.runtimes.onnx.patching import claim
+from tfdbg_cli.runtimes.onnx.claims import claim
 from tfdbg_cli.runtimes.onnx.source import ModelSource
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.profile import Profile

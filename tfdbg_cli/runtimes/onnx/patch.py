@@ -11,21 +11,22 @@ from typing import Any
 import onnxruntime
 
 from tfdbg_cli.runtimes.adapter import Attachment
+from tfdbg_cli.runtimes.onnx.claims import is_claimed
 from tfdbg_cli.runtimes.onnx.ort import UNOPTIMIZED, changed
 from tfdbg_cli.runtimes.onnx.ort_host import OrtHost
-from tfdbg_cli.runtimes.onnx.patching import Method, is_claimed, replaced
 from tfdbg_cli.runtimes.onnx.sessions import UNWATCHED_METHODS, warn_unwatched_method, watch
+from tfdbg_cli.runtimes.patching import Function, patch_function
 
 
 @contextmanager
 def watch_all_sessions(attachment: Attachment) -> Iterator[None]:
     owner, patches = onnxruntime.InferenceSession, _Patches(attachment)
-    with ExitStack() as stack:
-        stack.enter_context(replaced(owner, "__init__", patches.constructor))
-        stack.enter_context(replaced(owner, "run", patches.run))
-        stack.enter_context(replaced(owner, "run_with_ort_values", patches.run_with_ort_values))
+    with ExitStack() as undo:
+        patch_function(undo, owner, "__init__", patches.constructor)
+        patch_function(undo, owner, "run", patches.run)
+        patch_function(undo, owner, "run_with_ort_values", patches.run_with_ort_values)
         for name in UNWATCHED_METHODS:
-            stack.enter_context(replaced(owner, name, _with_notice))
+            patch_function(undo, owner, name, _with_notice)
         yield
 
 
@@ -34,7 +35,7 @@ class _Patches:
         self._attachment = attachment
         self._hosts: weakref.WeakKeyDictionary[Any, OrtHost] = weakref.WeakKeyDictionary()
 
-    def constructor(self, original: Method) -> Method:
+    def constructor(self, original: Function) -> Function:
         def construct(session: Any, path_or_bytes: Any, sess_options: Any = None, *args: Any, **kwargs: Any) -> None:
             if self._attachment.optimize:
                 original(session, path_or_bytes, sess_options, *args, **kwargs)
@@ -45,20 +46,20 @@ class _Patches:
 
         return construct
 
-    def run(self, original: Method) -> Method:
+    def run(self, original: Function) -> Function:
         def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
             return self._watch(original, session, output_names, input_feed, run_options, returns_ort_values=False)
 
         return run
 
-    def run_with_ort_values(self, original: Method) -> Method:
+    def run_with_ort_values(self, original: Function) -> Function:
         def run(session: Any, output_names: Any, input_dict_ort_values: Any, run_options: Any = None) -> Any:
             feed = input_dict_ort_values
             return self._watch(original, session, output_names, feed, run_options, returns_ort_values=True)
 
         return run
 
-    def _watch(self, original: Method, session: Any, fetches: Any, feed: Any, run_options: Any, **kind: bool) -> Any:
+    def _watch(self, original: Function, session: Any, fetches: Any, feed: Any, run_options: Any, **kind: bool) -> Any:
         if is_claimed():
             return original(session, fetches, feed, run_options)
         host = self._host(session)
@@ -82,7 +83,7 @@ class _Patches:
 _UNOPTIMIZED = {"graph_optimization_level": UNOPTIMIZED}
 
 
-def _with_notice(original: Method) -> Method:
+def _with_notice(original: Function) -> Function:
     def method(*args: Any, **kwargs: Any) -> Any:
         if not is_claimed():
             warn_unwatched_method(original.__name__)

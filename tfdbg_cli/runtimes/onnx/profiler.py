@@ -48,7 +48,10 @@ def profile(host: OrtHost, names: Sequence[str], feed: Mapping[str, Value]) -> P
 
 
 def _with_own_times(events: Sequence[Event]) -> list[tuple[Event, float]]:
-    """In order of starting. A branch or a loop is timed with its body, whose kernels are also listed."""
+    """In order of starting. A branch or a loop is timed with its body, whose kernels are also listed.
+
+    Times are whole microseconds, so neighbours seem to overlap, and nesting cannot be told from the times alone.
+    """
     own_times = [float(event["dur"]) for event in events]
     finished: dict[int, list[Event]] = {}
     for position, event in enumerate(events):  # the log is in order of finishing

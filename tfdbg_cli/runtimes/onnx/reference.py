@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, defs
 
+from tfdbg_cli.runtimes.onnx.claims import claim
 from tfdbg_cli.runtimes.onnx.kernels import Loader
 from tfdbg_cli.runtimes.onnx.model import opsets_of
-from tfdbg_cli.runtimes.onnx.patching import claim
 from tfdbg_cli.trace.model import Compute
 from tfdbg_cli.trace.values import Value, as_value
 

@@ -2,22 +2,25 @@
 
 import sys
 import weakref
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from onnx.reference import ReferenceEvaluator
 
+from tfdbg_cli.runtimes.onnx.claims import is_claimed
 from tfdbg_cli.runtimes.onnx.host import ReferenceHost
-from tfdbg_cli.runtimes.onnx.patching import Method, is_claimed, replaced
 from tfdbg_cli.runtimes.onnx.sessions import watch_evaluator
+from tfdbg_cli.runtimes.patching import Function, patch_function
 from tfdbg_cli.trace.control import Observer
 
 
-def watch_all_evaluators(observer: Observer) -> AbstractContextManager[None]:
+@contextmanager
+def watch_all_evaluators(observer: Observer) -> Iterator[None]:
     hosts: weakref.WeakKeyDictionary[Any, ReferenceHost] = weakref.WeakKeyDictionary()
 
-    def watched(original: Method) -> Method:
+    def watched(original: Function) -> Function:
         def run(evaluator: Any, output_names: Any, feed_inputs: Any, *args: Any, **kwargs: Any) -> Any:
             # The onnx package evaluates single ops this way, as when an exporter folds constants.
             if is_claimed() or sys._getframe(1).f_globals.get("__name__", "").startswith("onnx.reference."):
@@ -29,4 +32,6 @@ def watch_all_evaluators(observer: Observer) -> AbstractContextManager[None]:
 
         return run
 
-    return replaced(ReferenceEvaluator, "run", watched)
+    with ExitStack() as undo:
+        patch_function(undo, ReferenceEvaluator, "run", watched)
+        yield

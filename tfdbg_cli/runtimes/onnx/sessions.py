@@ -8,9 +8,10 @@ from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
 from tfdbg_cli.runtimes.driver import drive
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
+from tfdbg_cli.runtimes.onnx.claims import CLAIMED, claim
 from tfdbg_cli.runtimes.onnx.fetches import flatten, is_flat, nest
 from tfdbg_cli.runtimes.onnx.host import Feed, Host, Invoke
-from tfdbg_cli.runtimes.onnx.patching import CLAIMED, Method, claim
+from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.trace.control import Observer
 
 # They leave their results in buffers, or give them to another thread, where there is nothing to check or to edit.
@@ -61,7 +62,7 @@ def watch(
 
 
 def watch_evaluator(
-    host: Host, observer: Observer, run: Method, fetches: Any, feed: Feed, /, *args: Any, **kwargs: Any
+    host: Host, observer: Observer, run: Function, fetches: Any, feed: Feed, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Make one call of a ReferenceEvaluator's `run` under an observer."""
     if args[1:2] == (True,) or kwargs.get("intermediate"):

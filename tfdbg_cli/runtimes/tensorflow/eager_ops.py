@@ -10,31 +10,20 @@ from tensorflow.python.eager import context, core
 from tensorflow.python.framework import op_def_registry
 
 from tfdbg_cli.core.errors import describe_exception
-from tfdbg_cli.runtimes.eager import Identities, Recorder
+from tfdbg_cli.runtimes.eager import Recorder, ViewReader
+from tfdbg_cli.runtimes.identities import Identities
 from tfdbg_cli.runtimes.tensorflow import kernels, nodes, variables
 from tfdbg_cli.runtimes.tensorflow.graphs import Graphs
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.raw_stack import RawStack
-from tfdbg_cli.trace.statistics import Statistics, measure
 from tfdbg_cli.trace.tensorflow_ops import meaning_of
-from tfdbg_cli.trace.values import Value, all_finite, is_inexact
+from tfdbg_cli.trace.values import Value, is_inexact
 
 _LARGEST_LITERAL = 8  # elements of an integer tensor that is taken for a shape or a list of axes, not for data
 
 
-class NativeReader:
-    def finite(self, native: Any) -> bool:
-        return all_finite(kernels.to_value(native))
-
-    def measure(self, native: Any) -> Statistics:
-        return measure(kernels.to_value(native))
-
-    def nbytes(self, native: Any) -> int:
-        return kernels.to_value(native).nbytes
-
-    def copy(self, native: Any) -> Value:
-        return kernels.to_value(native)
+READER = ViewReader(kernels.to_value)
 
 
 class EagerOps:
@@ -151,7 +140,7 @@ class EagerOps:
 
     def _store(self, tensor: Tensor, value: Any, key: Any, link: Any) -> None:
         lineage = self._graphs.lineage
-        if link is None and lineage and tensor.role is not Role.CONSTANT and not NativeReader().finite(value):
+        if link is None and lineage and tensor.role is not Role.CONSTANT and not READER.finite(value):
             link = lineage.find(tensor.name, kernels.to_value(value))
         self._recorder.stored(tensor, value, link)
         self.identities.set(key, tensor)

@@ -9,18 +9,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.eager import Recorder
-from tfdbg_cli.runtimes.eager_evidence import Link
+from tfdbg_cli.core.errors import Unsupported, causes
+from tfdbg_cli.runtimes.eager import Recorder, eager_runtime
+from tfdbg_cli.runtimes.links import Link
 from tfdbg_cli.runtimes.tensorflow import kernels, variables
 from tfdbg_cli.runtimes.tensorflow.call import RUNTIME
-from tfdbg_cli.runtimes.tensorflow.eager_ops import EagerOps, NativeReader, phase_for
+from tfdbg_cli.runtimes.tensorflow.eager_ops import READER, EagerOps, phase_for
 from tfdbg_cli.runtimes.tensorflow.function_call import Invoke, name_of
 from tfdbg_cli.runtimes.tensorflow.graphs import Graphs
 from tfdbg_cli.runtimes.tensorflow.inlining import call_inline
@@ -30,11 +30,10 @@ from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
-from tfdbg_cli.trace.run import Capability
 from tfdbg_cli.trace.tensorflow_ops import meaning_of
 from tfdbg_cli.trace.values import is_inexact
 
-EAGER_RUNTIME = replace(RUNTIME, capabilities=RUNTIME.capabilities & ~(Capability.REVERSE | Capability.REPLAY))
+EAGER_RUNTIME = eager_runtime(RUNTIME)
 
 _COMPUTING = (ELEMENTWISE_MEANINGS - {Meaning.CAST}) | {
     *(Meaning.REDUCE, Meaning.SOFTMAX, Meaning.NORMALIZE, Meaning.MATMUL, Meaning.CONVOLUTION)
@@ -62,7 +61,7 @@ class _Progress:
 
 class EagerRuns:
     def __init__(self, graphs: Graphs) -> None:
-        self.recorder = Recorder(EAGER_RUNTIME, graphs.observer, NativeReader())
+        self.recorder = Recorder(EAGER_RUNTIME, graphs.observer, READER)
         self.ops = EagerOps(self.recorder, graphs)
         self.forward: Node | None = None  # the op whose gradient is being taken
         self.last_node: Node | None = None
@@ -210,7 +209,7 @@ class EagerRuns:
     def end(self, error: BaseException | None) -> None:
         """The program, or the wrapped call, is over: `error` is what ended it."""
         recorder = self.recorder
-        if error is not None and _stems_from(error, self._progress.raised):
+        if error is not None and self._progress.raised in causes(error):
             recorder.run.fail(error)
         elif self._is_implicit() and not recorder.run.results:
             recorder.run.results += unread([tensor for _, tensor in self.ops.spoiled], recorder.run.executions)
@@ -300,9 +299,3 @@ def _begins_work(op: str, natives: Sequence[Any], stack: RawStack) -> bool:
     if meaning_of(op) not in _COMPUTING or not any(is_inexact(each.dtype.name) for each in natives):
         return False
     return not any(code.co_name in _SET_UP for code in stack[::2])
-
-
-def _stems_from(error: BaseException | None, cause: Exception | None) -> bool:
-    while error is not None and error is not cause:
-        error = error.__context__
-    return error is not None

@@ -14,7 +14,6 @@ from tfdbg_cli.runtimes.tensorflow import kernels, variables
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Reproduction, Run
-from tfdbg_cli.trace.values import Value, widened
 
 _FAULT = "NaN or Inf in the result"
 _SCRIPT = """\
@@ -72,7 +71,7 @@ def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
         results=f"[{', '.join(['result', *written])}]",
         fault=_FAULT,
     )
-    stored = {f"x{slot}": _storable(value) for slot, value in enumerate(values)}
+    stored = {f"x{slot}": value.astype(bytes) if value.dtype == object else value for slot, value in enumerate(values)}
     return write_and_run(folder, source, stored, execution.error.partition(":")[0] if execution.error else _FAULT)
 
 
@@ -85,7 +84,3 @@ def _length(argument: Any, attributes: Mapping[str, Any]) -> int | None:
 
 def _literal(kind: str, value: Any) -> str:
     return f"float({str(value)!r})" if kind == "float" and not np.isfinite(value) else repr(value)
-
-
-def _storable(value: Value) -> Value:
-    return value.astype(bytes) if value.dtype == object else widened(value)

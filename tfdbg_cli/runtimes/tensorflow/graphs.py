@@ -14,11 +14,12 @@ from tensorflow.python.framework import ops
 
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.driver import drive
-from tfdbg_cli.runtimes.eager_evidence import Link
+from tfdbg_cli.runtimes.links import Link
 from tfdbg_cli.runtimes.tensorflow.call import Result, TensorFlowCall
 from tfdbg_cli.runtimes.tensorflow.function_call import FunctionCall, FunctionPrograms, Invoke
 from tfdbg_cli.runtimes.tensorflow.lineage import Lineage
 from tfdbg_cli.runtimes.tensorflow.session_call import SessionCall, SessionPrograms
+from tfdbg_cli.runtimes.unique_names import UniqueNames
 from tfdbg_cli.trace.control import Level, Observer, Plan
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.run import Run
@@ -42,7 +43,7 @@ class Graphs:
         self._sessions: WeakKeyDictionary[Any, SessionPrograms] = WeakKeyDictionary()
         self._functions: dict[bytes, FunctionPrograms] = {}
         self._variables: dict[int, tuple[ref[Any], str]] = {}
-        self._names: set[str] = set()
+        self._names = UniqueNames()
         self.begin_watching()
 
     def begin_watching(self) -> None:
@@ -55,8 +56,7 @@ class Graphs:
         if known and known[0]() is handle:
             return known[1]
         stem = str(getattr(handle, "_name", "Variable")).removesuffix(":0")
-        name = next(each for each in _numbered(stem) if each not in self._names)
-        self._names.add(name)
+        name = self._names.claim(stem) + ":0"
         self._variables[id(handle)] = ref(handle), name
         return name
 
@@ -175,13 +175,6 @@ def _serial_of(function: Any) -> int:
     """A traced function's name ends in the value of TensorFlow's counter at that time."""
     serial = function.name.rpartition(b"_")[2]
     return int(serial) if serial.isdigit() else 0
-
-
-def _numbered(stem: str) -> Iterator[str]:
-    yield f"{stem}:0"
-    count = 0
-    while count := count + 1:
-        yield f"{stem}_{count}:0"
 
 
 def _is_variable(argument: Any) -> bool:

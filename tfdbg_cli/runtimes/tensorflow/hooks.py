@@ -3,9 +3,9 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import tensorflow as tf
@@ -16,10 +16,9 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicF
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import gradients_util
 
+from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch
 from tfdbg_cli.runtimes.tensorflow.eager_runs import EagerRuns
 from tfdbg_cli.runtimes.tensorflow.graphs import Graphs, unoptimized
-
-Original = Callable[..., Any]
 
 _UNWATCHED_THREAD = "Eager ops on other threads run unwatched. Wrap the function that the thread runs."
 _PARTIAL_RUN = "Session.partial_run runs unwatched."
@@ -68,7 +67,7 @@ def watching(watch: Watch, every_thread: bool = False) -> Iterator[None]:
                 _whole_program.pop()
 
 
-def unseen(action: Original, *arguments: Any) -> Any:
+def unseen(action: Function, *arguments: Any) -> Any:
     """What we do, and what the user types at the prompt, is no part of the program."""
     previous, _thread.watch = _thread.watch, _NOTHING
     try:
@@ -77,7 +76,7 @@ def unseen(action: Original, *arguments: Any) -> Any:
         _thread.watch = previous
 
 
-def make_callable(session: Any, fetches: Any, feed_list: Sequence[Any] | None, accept_options: bool) -> Original:
+def make_callable(session: Any, fetches: Any, feed_list: Sequence[Any] | None, accept_options: bool) -> Function:
     """As Session.make_callable, whose own runners bypass `run`."""
     if feed_list is not None and not isinstance(feed_list, list | tuple):
         raise TypeError(f"Argument `feed_list` must be a list or tuple. Received: feed_list={feed_list}")
@@ -94,7 +93,7 @@ def make_callable(session: Any, fetches: Any, feed_list: Sequence[Any] | None, a
     return runner
 
 
-def _fast_path(original: Original, *arguments: Any) -> Any:
+def _fast_path(original: Function, *arguments: Any) -> Any:
     """Only on the slow path are an op's inputs tensors, and its outputs ours to replace before a tape sees them."""
     if _thread.watch and _thread.watch.eager:
         _thread.watch.eager.naming = arguments[1:3]
@@ -104,7 +103,7 @@ def _fast_path(original: Original, *arguments: Any) -> Any:
     return original(*arguments)
 
 
-def _execute(original: Original, handle: Any, device: str, op: Any, inputs: Any, attrs: Any, count: int) -> Any:
+def _execute(original: Function, handle: Any, device: str, op: Any, inputs: Any, attrs: Any, count: int) -> Any:
     watch = _thread.watch
     if not (watch and watch.eager):
         return original(handle, device, op, inputs, attrs, count)
@@ -116,7 +115,7 @@ def _execute(original: Original, handle: Any, device: str, op: Any, inputs: Any,
         _thread.watch = watch
 
 
-def _call_flat(original: Original, function: Any, *arguments: Any) -> Any:
+def _call_flat(original: Function, function: Any, *arguments: Any) -> Any:
     _thread.function = function
     try:
         return original(function, *arguments)
@@ -124,7 +123,7 @@ def _call_flat(original: Original, function: Any, *arguments: Any) -> Any:
         _thread.function = None
 
 
-def _call_function(original: Original, eager: Any, name: bytes, arguments: Sequence[Any], count: int) -> Any:
+def _call_function(original: Function, eager: Any, name: bytes, arguments: Sequence[Any], count: int) -> Any:
     watch, function = current_watch(), _thread.function
     graphs = watch.graphs
     if graphs is None or function is None or function.name != name or name.startswith(_HOUSEKEEPING):
@@ -148,7 +147,7 @@ class _TaggedAttrs(tuple[Any, ...]):
     forward: Any
 
 
-def _record_gradient(original: Original, op: str, inputs: Any, attrs: Any, outputs: Any) -> None:
+def _record_gradient(original: Function, op: str, inputs: Any, attrs: Any, outputs: Any) -> None:
     watch = current_watch()
     if watch.graphs and outputs:
         attrs = _TaggedAttrs(attrs or ())
@@ -172,13 +171,13 @@ def _differentiate(op: str, attrs: Any, *arguments: Any) -> Any:
         eager.forward = previous
 
 
-def _differentiate_graph(original: Original, scope: str, op: Any, *arguments: Any) -> Any:
+def _differentiate_graph(original: Function, scope: str, op: Any, *arguments: Any) -> Any:
     """TensorFlow notes the forward op itself only where both are in one graph, which leaves out loops and calls."""
     with ops.get_default_graph()._original_op(op):
         return original(scope, op, *arguments)
 
 
-def _take_gradient(original: Original, tape: Any, targets: Any, sources: Any, *arguments: Any, **options: Any) -> Any:
+def _take_gradient(original: Function, tape: Any, targets: Any, sources: Any, *arguments: Any, **options: Any) -> Any:
     eager = current_watch().eager
     if not (eager and tf.executing_eagerly()):
         return original(tape, targets, sources, *arguments, **options)
@@ -188,13 +187,13 @@ def _take_gradient(original: Original, tape: Any, targets: Any, sources: Any, *a
     return gradients
 
 
-def _enter_tape(original: Original, tape: Any) -> Any:
+def _enter_tape(original: Function, tape: Any) -> Any:
     if (eager := current_watch().eager) and tf.executing_eagerly():
         unseen(eager.tape_opens)
     return original(tape)
 
 
-def _read(original: Original, tensor: Any) -> Any:
+def _read(original: Function, tensor: Any) -> Any:
     watch = _thread.watch
     if watch and watch.eager and not _is_asked_by_tensorflow():
         tensor = unseen(watch.eager.read, tensor)
@@ -208,7 +207,7 @@ def _is_asked_by_tensorflow() -> bool:
 
 
 def _run_session(
-    original: Original, session: Any, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None
+    original: Function, session: Any, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None
 ) -> Any:
     watch = current_watch()
     if watch.graphs is None:
@@ -220,24 +219,24 @@ def _run_session(
 
 
 def _make_callable(
-    original: Original, session: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False
+    original: Function, session: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False
 ) -> Any:
     own = original(session, fetches, feed_list, accept_options)
     return make_callable(session, fetches, feed_list, accept_options) if current_watch().graphs else own
 
 
-def _partial_run(original: Original, *arguments: Any, **options: Any) -> Any:
+def _partial_run(original: Function, *arguments: Any, **options: Any) -> Any:
     if current_watch().graphs:
         print(f"tfdbg: {_PARTIAL_RUN}", file=sys.stderr)
     return original(*arguments, **options)
 
 
-def _make_session(original: Original, session: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
+def _make_session(original: Function, session: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
     graphs = current_watch().graphs
     original(session, target, graph, unoptimized(config) if graphs and not graphs.optimize else config)
 
 
-PATCHED: Sequence[tuple[Any, str, Original]] = (
+PATCHED: Sequence[tuple[Any, str, Function]] = (
     (pywrap_tfe, "TFE_Py_FastPathExecute", _fast_path),
     (pywrap_tfe, "TFE_Py_Execute", _execute),
     (AtomicFunction, "call_flat", _call_flat),
@@ -254,33 +253,19 @@ PATCHED: Sequence[tuple[Any, str, Original]] = (
 )
 
 
-class _Patches:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._originals = [(owner, name, getattr(owner, name)) for owner, name, _ in PATCHED]
-        self._hooks = [(owner, name, _hooked(getattr(owner, name), hook)) for owner, name, hook in PATCHED]
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        self._count(1)
-        try:
-            yield
-        finally:
-            self._count(-1)
-
-    def _count(self, change: int) -> None:
-        with self._lock:
-            was_patched, self._users = self._users > 0, self._users + change
-            if was_patched != (self._users > 0):
-                for owner, name, function in self._hooks if self._users else self._originals:
-                    setattr(owner, name, function)
-                pywrap_tfe.TFE_Py_RegisterGradientFunction(
-                    _differentiate if self._users else backprop._gradient_function
-                )
+for _owner, _name, _ in PATCHED:
+    getattr(_owner, _name)  # a release that lacks one is refused now, not in the middle of the program's call
 
 
-def _hooked(original: Original, hook: Original) -> Original:
+def _apply(undo: ExitStack) -> None:
+    for owner, name, hook in PATCHED:
+        patch(undo, owner, name, _hooked(getattr(owner, name), hook))
+    undo.callback(pywrap_tfe.TFE_Py_RegisterGradientFunction, backprop._gradient_function)
+    pywrap_tfe.TFE_Py_RegisterGradientFunction(_differentiate)
+
+
+@lru_cache(maxsize=2 * len(PATCHED))  # a wrapped function is patched around each call
+def _hooked(original: Function, hook: Function) -> Function:
     @wraps(original)
     def hooked(*arguments: Any, **options: Any) -> Any:
         return hook(original, *arguments, **options)
@@ -288,4 +273,4 @@ def _hooked(original: Original, hook: Original) -> Original:
     return hooked
 
 
-_patches = _Patches()
+_patches = SharedPatches(_apply)

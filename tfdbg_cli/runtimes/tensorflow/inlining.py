@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from tfdbg_cli.runtimes.agreement import adopt_results
 from tfdbg_cli.runtimes.eager import Recorder
+from tfdbg_cli.runtimes.inline import InlineTracer
 from tfdbg_cli.runtimes.tensorflow import kernels
 from tfdbg_cli.runtimes.tensorflow.eager_ops import EagerOps
 from tfdbg_cli.runtimes.tensorflow.function_call import FunctionCall
-from tfdbg_cli.runtimes.tracer import NodeFailed, Tracer
+from tfdbg_cli.runtimes.tracer import NodeFailed
 from tfdbg_cli.trace.model import Execution, Node, Tensor
 from tfdbg_cli.trace.values import all_finite
 
@@ -49,34 +50,11 @@ def call_inline(call: FunctionCall, node: Node, recorder: Recorder, ops: EagerOp
     return results
 
 
-class _InlineTracer(Tracer):
-    """Adds to a run that cannot go back: an edit holds because the nodes that read it have yet to run."""
-
-    def __init__(self, recorder: Recorder, stored: Mapping[str, Tensor]) -> None:
-        super().__init__(recorder.run, recorder.plan, recorder.observer if recorder.reporting else None)
-        self._writes.update({name: tensor.version for name, tensor in stored.items()})
-
-    def _made(self, tensor: Tensor) -> None:
-        super()._made(tensor)
-        tensor.finite = not tensor.is_nonfinite()
-        tensor.write = _leave_to_the_replay
-
-    def release(self, tensor: Tensor) -> None:
-        if tensor.write is _leave_to_the_replay:
-            tensor.write = None
-        super().release(tensor)
-
-
-def _leave_to_the_replay(value: object) -> None:
-    pass
-
-
 def _replay(call: FunctionCall, recorder: Recorder, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     for notice in call.notices:
         recorder.run.notice(notice)
     call.nodes()  # which gives them their phases
-    tracer = _InlineTracer(recorder, stored)
-    return call.trace_from(tracer, stored)
+    return call.trace_from(InlineTracer(recorder, stored), stored)
 
 
 def _is_suspect(call: FunctionCall, stored: Mapping[str, Tensor]) -> bool:

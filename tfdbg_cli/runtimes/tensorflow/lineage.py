@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from tfdbg_cli.runtimes.eager_evidence import Link, links_for
+from tfdbg_cli.runtimes.links import Link, links_to_results
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value, widened
@@ -44,10 +44,5 @@ class Lineage:
         return inherited
 
     def bequeath(self, run: Run, inherited: Mapping[Tensor, Link]) -> None:
-        spoiled = [result for result in run.results if result.is_nonfinite()]
-        if not spoiled:
-            return
-        for tensor in run.tensors:  # links_for reads only this flag
-            tensor.finite = not tensor.is_nonfinite()
-        for tensor, link in links_for(spoiled, inherited).items():
+        for tensor, link in links_to_results(run, inherited).items():
             self.remember(tensor.name, tensor.value(), link)

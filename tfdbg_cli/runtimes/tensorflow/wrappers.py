@@ -4,7 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.client.session import SessionInterface
 from tensorflow.python.framework import ops, stack
 
-from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
+from tfdbg_cli.runtimes.adapter import Attachment, FunctionWrapper, Wrapper
 from tfdbg_cli.runtimes.tensorflow import hooks
 from tfdbg_cli.runtimes.tensorflow.eager_runs import EagerRuns
 from tfdbg_cli.runtimes.tensorflow.graphs import Graphs
@@ -110,7 +110,7 @@ class WrappedSession(_Watched, SessionInterface):
         return self._entered.__exit__(*exception)
 
 
-class WrappedGraphFunction(_Watched):
+class WrappedGraphFunction(_Watched, FunctionWrapper):
     """A `tf.function`, or one of its concrete functions."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -119,11 +119,8 @@ class WrappedGraphFunction(_Watched):
         with self._watching(with_eager_ops=tf.config.functions_run_eagerly()):
             return self._target(*args, **kwargs)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else partial(self, instance)
 
-
-class WrappedCallable(_Watched):
+class WrappedCallable(_Watched, FunctionWrapper):
     """A plain function, a module or a Keras model. A call is one run, and so is each step of `fit` and its kin."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, GraphDecorator, Wrapper
+from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, FunctionWrapper, GraphDecorator
 from tfdbg_cli.runtimes.torch import patches
 from tfdbg_cli.runtimes.torch.later import Claim
 from tfdbg_cli.runtimes.torch.mode import Mode
-from tfdbg_cli.runtimes.torch.names import named_arguments, named_tensors, user_variables
+from tfdbg_cli.runtimes.torch.names import named_arguments, named_tensors
 from tfdbg_cli.runtimes.torch.repro import export
 from tfdbg_cli.runtimes.torch.values import unobserved
 from tfdbg_cli.runtimes.torch.watch import Watch
+from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.run import Capability, Runtime
 
 RUNTIME = Runtime(
@@ -138,10 +139,9 @@ class _Calls(threading.local):
             watch.start(f"{name}()", named_arguments(target, args, kwargs))
 
 
-class _Function(Wrapper):
+class _Function(FunctionWrapper):
     def __init__(self, function: Callable[..., Any], attachment: Attachment) -> None:
         super().__init__(function, attachment)
-        functools.update_wrapper(self, function, updated=())
         self._calls = _Calls(attachment)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

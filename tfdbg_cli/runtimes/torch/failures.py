@@ -4,7 +4,6 @@ import ast
 import dis
 import linecache
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from types import TracebackType
@@ -13,8 +12,9 @@ from typing import Any
 import torch
 
 from tfdbg_cli.runtimes.torch.backward import graph_behind
-from tfdbg_cli.runtimes.torch.names import is_readable, locals_of, named_tensors
+from tfdbg_cli.runtimes.torch.names import is_readable, named_tensors
 from tfdbg_cli.runtimes.torch.ops import tensors_in
+from tfdbg_cli.runtimes.user_variables import locals_of
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 from tfdbg_cli.trace.source import is_own_file
 
@@ -34,14 +34,6 @@ class Refusal:
         """A distribution that checks its arguments only reports a NaN; the fault is where that was born."""
         is_validation = self.stack[0].co_filename.startswith(f"{_TORCH}distributions{os.sep}")
         return [native for native in self.operands if is_validation and native.isnan().any()]
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def refusal_behind(error: BaseException) -> Refusal | None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tfdbg_cli.core.errors import Unsupported, ValueMissing
-from tfdbg_cli.runtimes.eager_evidence import Link
+from tfdbg_cli.runtimes.links import Link
 from tfdbg_cli.runtimes.torch.values import DTYPE_NAMES, to_native, to_value, unobserved
 from tfdbg_cli.trace.model import Alias, Role, Tensor
 from tfdbg_cli.trace.values import Value

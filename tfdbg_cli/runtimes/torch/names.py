@@ -2,17 +2,15 @@
 
 import dataclasses
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from types import FrameType
 from typing import Any
 from weakref import ref
 
 import torch
 
 from tfdbg_cli.core.scopes import thread_scopes
-from tfdbg_cli.trace.source import is_user_file
+from tfdbg_cli.runtimes.user_variables import name_in, user_variables
 
 _DEEPEST_NESTING = 6
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
@@ -115,31 +113,11 @@ def variable_name(wanted: object) -> str | None:
     return next(filter(None, (_find(wanted, variables) for variables in user_variables())), None)
 
 
-def user_variables() -> Iterator[Mapping[str, Any]]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if is_user_file(frame.f_code.co_filename):
-            yield locals_of(frame)
-            yield frame.f_globals
-        frame = frame.f_back
-
-
-def locals_of(frame: FrameType) -> dict[str, Any]:
-    variables = frame.f_locals
-    copy = dict(variables)
-    # Before Python 3.13, asking leaves a copy on the frame, which would keep the program's tensors alive.
-    is_our_copy = isinstance(variables, dict) and sys.getrefcount(variables) <= 3 and sys.gettrace() is None
-    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_our_copy:
-        variables.clear()
-    return copy
-
-
 def _find(wanted: object, variables: Mapping[str, Any]) -> str | None:
-    items = list(variables.items())
-    direct = next((name for name, each in items if each is wanted), None)
+    direct = name_in(variables, wanted)
     if direct or not isinstance(wanted, torch.nn.Module):
         return direct
-    for name, each in items:
+    for name, each in list(variables.items()):
         if issubclass(type(each), torch.nn.Module):
             if vars(each) is vars(wanted):  # its wrapper
                 return name

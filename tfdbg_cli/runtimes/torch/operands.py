@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tfdbg_cli.runtimes.eager import Recorder
-from tfdbg_cli.runtimes.eager_evidence import nonfinite_ancestry
+from tfdbg_cli.runtimes.links import nonfinite_ancestry
 from tfdbg_cli.runtimes.torch.devices import Checks
 from tfdbg_cli.runtimes.torch.memory import Layout, Memories, Memory, TorchTensor
 from tfdbg_cli.runtimes.torch.names import variable_name

@@ -5,19 +5,19 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from tfdbg_cli.runtimes.patching import Decorator, Function, SharedPatches, patch_function
 from tfdbg_cli.runtimes.torch.names import is_tracing
 from tfdbg_cli.runtimes.torch.rehearsal import OPTIMIZERS, rehearse
 from tfdbg_cli.runtimes.torch.watch import Watch
 
 COMPILE_NOTICE = "Code under torch.compile runs eagerly while it is watched, and compiles again afterwards."
 
-Replacement = tuple[Any, str, Callable[[Callable[..., Any]], Callable[..., Any]]]  # an owner, a name, a decorator
+Replacement = tuple[Any, str, Decorator]  # an owner, a name, and what becomes of that function
 ModuleCall = Callable[[torch.nn.Module, Any, Any], Any]
 
 
@@ -25,53 +25,38 @@ class _Thread(threading.local):
     watch: Watch | None = None
 
 
-class _Hooks:
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.users = 0
-        self.undo = ExitStack()
-        self.forked = False
-        self.on_other_threads: list[ModuleCall] = []
-
-
-thread, _hooks = _Thread(), _Hooks()
+thread = _Thread()
+_on_other_threads: list[ModuleCall] = []
+_forked = False
 
 
 def _in_child() -> None:
-    _hooks.forked, _hooks.lock = _hooks.users > 0 or _hooks.forked, threading.Lock()
+    global _forked
+    _forked |= _patches.users > 0
     if thread.watch:
         thread.watch.busy = True
 
 
-os.register_at_fork(after_in_child=_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)
 
 
 def is_forked() -> bool:
     """Whether this process is a child of a watched one, such as a DataLoader's worker."""
-    return _hooks.forked
+    return _forked
 
 
 @contextmanager
 def hooked(watch: Watch, on_other_threads: ModuleCall | None = None) -> Iterator[None]:
-    with _hooks.lock:
-        _hooks.users += 1
-        if _hooks.users == 1:
-            _install(_hooks.undo)
-        _hooks.on_other_threads += [on_other_threads] if on_other_threads else []
-    thread.watch = watch
-    try:
-        with ExitStack() as undo:
-            if watch.in_script:
-                _replace(_SCRIPT_REPLACEMENTS, undo)
-            yield
-    finally:
-        thread.watch = None
-        with _hooks.lock:
-            if on_other_threads:
-                _hooks.on_other_threads.remove(on_other_threads)
-            _hooks.users -= 1
-            if not _hooks.users:
-                _hooks.undo.close()
+    with _patches.applied(), ExitStack() as undo:
+        if on_other_threads:
+            _on_other_threads.append(on_other_threads)
+            undo.callback(_on_other_threads.remove, on_other_threads)
+        thread.watch = watch
+        undo.callback(setattr, thread, "watch", None)
+        for replacement in _SCRIPT_REPLACEMENTS if watch.in_script else ():
+            patch_function(undo, *replacement)
+        yield
 
 
 def _watch() -> Watch | None:
@@ -79,33 +64,28 @@ def _watch() -> Watch | None:
     return None if watch is None or watch.busy else watch
 
 
-def _replace(replacements: list[Replacement], undo: ExitStack) -> None:
-    for owner, name, replacement in replacements:
-        if name in vars(owner):
-            undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            undo.callback(delattr, owner, name)
-        setattr(owner, name, replacement(getattr(owner, name)))
-
-
 def _install(undo: ExitStack) -> None:
-    _replace(_REPLACEMENTS, undo)
+    for replacement in _REPLACEMENTS:
+        patch_function(undo, *replacement)
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
     if "torch._dynamo" in sys.modules:
         _stop_compiling()
 
 
+_patches = SharedPatches(_install)
+
+
 def _stop_compiling() -> None:
     # Left alone, compiled code would give up under a dispatch mode, and stay eager for good.
-    _hooks.undo.enter_context(torch.compiler.set_stance("force_eager"))
+    _patches.undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
-def _call_impl(original: Callable[..., Any]) -> Callable[..., Any]:
+def _call_impl(original: Function) -> Function:
     def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         watch = thread.watch
-        if watch is None and _hooks.on_other_threads and not _hooks.forked:
-            return _hooks.on_other_threads[-1](module, args, kwargs)
+        if watch is None and _on_other_threads and not _forked:
+            return _on_other_threads[-1](module, args, kwargs)
         if watch is None or watch.busy or is_tracing():
             return original(module, *args, **kwargs)
         if type(module).__name__ == "OptimizedModule":
@@ -116,7 +96,6 @@ def _call_impl(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _module_init(original: Callable[..., None]) -> Callable[..., None]:
-    @wraps(original)
     def initialise(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
         if watch := _watch():
             watch.sites.note_constructors(type(module))
@@ -125,7 +104,7 @@ def _module_init(original: Callable[..., None]) -> Callable[..., None]:
     return initialise
 
 
-def _run_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+def _run_backward(original: Function) -> Function:
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         watch = _watch()
         if watch is None:
@@ -140,7 +119,7 @@ def _run_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     return run_backward
 
 
-def _reading_out(original: Callable[..., Any]) -> Callable[..., Any]:
+def _reading_out(original: Function) -> Function:
     def read_out(native: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if watch := _watch():
             watch.safely(watch.read_out, native)
@@ -160,9 +139,8 @@ def _rehearsing(original: Callable[..., None]) -> Callable[..., None]:
     return update
 
 
-def _noting(note: Callable[[Watch, Any], None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def replacement(original: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(original)
+def _noting(note: Callable[[Watch, Any], None]) -> Decorator:
+    def replacement(original: Function) -> Function:
         def noted(*args: Any, **kwargs: Any) -> Any:
             if watch := _watch():
                 note(watch, args[0] if args else None)
@@ -205,7 +183,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tu
     return None
 
 
-def _as_closure(watch: Watch, closure: Callable[..., Any]) -> Callable[..., Any]:
+def _as_closure(watch: Watch, closure: Function) -> Function:
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         was_in_closure, watch.in_closure = watch.in_closure, True
         try:

@@ -26,7 +26,6 @@ class Profiler:
         self._torch.__enter__()
         self._started = self._last = time.perf_counter()
         self._ours = 0.0  # seconds
-        self._ours_by_last = 0.0
 
     def call(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._calls.append((op, []))

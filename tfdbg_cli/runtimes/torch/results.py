@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from tfdbg_cli.runtimes.eager_evidence import nonfinite_ancestry
+from tfdbg_cli.runtimes.links import nonfinite_ancestry
 from tfdbg_cli.runtimes.torch.meanings import TESTS
 from tfdbg_cli.runtimes.torch.memory import TorchTensor
 from tfdbg_cli.runtimes.torch.operands import Operands

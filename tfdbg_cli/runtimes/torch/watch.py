@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.core.errors import causes, describe_exception
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.runtimes.eager import Recorder
 from tfdbg_cli.runtimes.torch.backward import Backward
 from tfdbg_cli.runtimes.torch.devices import Checks
-from tfdbg_cli.runtimes.torch.failures import causes, refusal_behind
+from tfdbg_cli.runtimes.torch.failures import refusal_behind
 from tfdbg_cli.runtimes.torch.names import Names, Root, is_readable, named_arguments, named_tensors
 from tfdbg_cli.runtimes.torch.operands import Operands
 from tfdbg_cli.runtimes.torch.profiler import Profiler

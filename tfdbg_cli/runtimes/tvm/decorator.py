@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 from weakref import WeakKeyDictionary
 
 import tvm
@@ -14,6 +13,7 @@ from tvm.runtime.vm import VirtualMachine
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.adapter import Attachment, GraphDecorator, Wrapper
 from tfdbg_cli.runtimes.driver import drive
+from tfdbg_cli.runtimes.patching import patch
 from tfdbg_cli.runtimes.tvm import onnx_names
 from tfdbg_cli.runtimes.tvm.call import RUNTIME, VmCall
 from tfdbg_cli.runtimes.tvm.launches import Instrument, is_tuple
@@ -120,7 +120,7 @@ class TvmDecorator(GraphDecorator):
             undo.callback(_imported.clear)
             undo.enter_context(onnx_names.noting_imports(_imported))
             for name in _WATCHED_METHODS:
-                undo.enter_context(mock.patch.object(VirtualMachine, name, forwarding(name)))
+                patch(undo, VirtualMachine, name, forwarding(name))
             yield
 
 

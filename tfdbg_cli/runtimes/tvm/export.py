@@ -7,7 +7,6 @@ from tfdbg_cli.runtimes.repro_script import write_and_run
 from tfdbg_cli.runtimes.tvm.launches import Relaunch
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Reproduction, Run
-from tfdbg_cli.trace.values import widened
 
 _FAULT = "not finite"
 _SCRIPT = '''"""Launches one compiled kernel on the inputs that it had."""
@@ -58,5 +57,4 @@ def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
             raise Unsupported(f"{name} takes a {type(arg).__name__}, which cannot be written as source.")
     lines = "".join(f"    {arg},\n" for arg in args)
     source = _SCRIPT.format(symbol=launch.symbol, args=lines, writes=list(launch.writes), fault=_FAULT)
-    storable = {key: value if value.dtype.isbuiltin == 1 else widened(value) for key, value in inputs.items()}
-    return write_and_run(folder, source, storable, _FAULT)
+    return write_and_run(folder, source, inputs, _FAULT)

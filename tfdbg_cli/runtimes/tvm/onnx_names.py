@@ -6,15 +6,12 @@ imported is kept on the side, and each kernel is found in it by its inputs, its 
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
-from unittest import mock
 
 import onnx
 import tvm
@@ -22,8 +19,9 @@ from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
+from tfdbg_cli.runtimes.patching import patch
 from tfdbg_cli.runtimes.tvm.kernels import RESHAPE, kernel_op_of, op_of
-from tfdbg_cli.trace.source import is_user_file
+from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.values import Value
 
 Shape = tuple[int | None, ...]
@@ -82,7 +80,8 @@ def noting_imports(graphs: deque[ImportedGraph]) -> Iterator[None]:
             graphs.appendleft(_read_graph(module["main"], graph, importer._nodes))
         return module
 
-    with mock.patch.object(ONNXGraphImporter, "from_onnx", noting):
+    with ExitStack() as undo:
+        patch(undo, ONNXGraphImporter, "from_onnx", noting)
         yield
 
 
@@ -92,13 +91,8 @@ def recent_graphs() -> deque[ImportedGraph]:
 
 def models_in_scope() -> list[Any]:
     """The ONNX models that the calling code holds, for a VM that was built before tfdbg was watching."""
-    found: dict[int, Any] = {}
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if is_user_file(frame.f_code.co_filename):
-            variables = (*frame.f_locals.values(), *frame.f_globals.values())
-            found |= {id(value): value for value in variables if type(value) is onnx.ModelProto}
-        frame = frame.f_back
+    values = (value for variables in user_variables() for value in list(variables.values()))
+    found = {id(value): value for value in values if type(value) is onnx.ModelProto}
     return list(found.values())[:_MOST_GRAPHS]
 
 

@@ -1,0 +1,85 @@
+"""Ties a non-finite tensor that outlives its run to where it came from, so that a later run can explain it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tfdbg_cli.trace.model import Alias, Tensor
+from tfdbg_cli.trace.run import Run
+
+_LONGEST_CHAIN = 4  # of runs that one link keeps alive
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """Where a non-finite tensor that outlived its run came from."""
+
+    tensor: Tensor
+    exact: bool = True  # false if runs that only passed the NaN on were cut out
+    depth: int = 1  # how many runs it keeps alive
+
+    def alias(self, holder: Tensor) -> Alias:
+        return Alias(self.tensor, exact=self.exact and holder.shape == self.tensor.shape)
+
+
+def links_for(alive: Sequence[Tensor], inherited: Mapping[Tensor, Link]) -> dict[Tensor, Link]:
+    """Link each tensor to itself, or if that would keep too many runs alive, to the old NaN that it passes on."""
+    deepest = max((link.depth for link in inherited.values()), default=0)
+    links = {}
+    oldest: dict[Tensor, Link | None] = {}
+    for tensor in alive:
+        if tensor in inherited:
+            links[tensor] = inherited[tensor]
+            continue
+        older = _link_behind(tensor, inherited, oldest) if deepest else None
+        if older is None:
+            links[tensor] = Link(tensor)
+        elif older.depth < _LONGEST_CHAIN or (holds_nan(tensor) and not _may_hold_nan(older.tensor)):
+            links[tensor] = Link(tensor, depth=older.depth + 1)
+        else:
+            links[tensor] = Link(older.tensor, exact=False, depth=older.depth)
+    return links
+
+
+def links_to_results(run: Run, inherited: Mapping[Tensor, Link]) -> dict[Tensor, Link]:
+    """For a graph's run, whose tensors have not all been checked as an eager run's have."""
+    spoiled = [result for result in run.results if result.is_nonfinite()]
+    for tensor in (*run.stored(), *run.tensors, *run.results) if spoiled else ():
+        tensor.finite = not tensor.is_nonfinite()
+    return links_for(spoiled, inherited)
+
+
+def _link_behind(start: Tensor, inherited: Mapping[Tensor, Link], found: dict[Tensor, Link | None]) -> Link | None:
+    """The link through which a tensor got its bad values: one with NaN if there is one, and then the deepest."""
+    pending = [start]
+    while pending:
+        tensor = pending[-1]
+        sources = [] if tensor in inherited else [each for each in tensor.sources() if each.finite is False]
+        if unknown := [source for source in sources if source not in found]:
+            pending += unknown
+            continue
+        behind = {id(link): link for source in sources if (link := found[source])}.values()
+        found[pending.pop()] = inherited.get(tensor) or max(
+            behind, key=lambda link: (len(behind) > 1 and _may_hold_nan(link.tensor), link.depth), default=None
+        )
+    return found[start]
+
+
+def nonfinite_ancestry(roots: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The non-finite roots, and what they were made from for as far back as that is non-finite too."""
+    pending, seen = list(roots), set()
+    while pending:
+        tensor = pending.pop()
+        if tensor.finite is False and tensor not in seen:
+            seen.add(tensor)
+            yield tensor
+            pending += tensor.sources()
+
+
+def holds_nan(tensor: Tensor) -> bool:
+    """Whether it is known to hold a NaN, as against only an Inf."""
+    stats = tensor.statistics()
+    return stats is not None and stats.nan > 0
+
+
+def _may_hold_nan(tensor: Tensor) -> bool:
+    return tensor.statistics() is None or holds_nan(tensor)

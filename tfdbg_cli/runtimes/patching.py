@@ -1,0 +1,55 @@
+"""Replaces parts of a framework for a while, and leaves nothing behind."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+Function = Callable[..., Any]
+Decorator = Callable[[Function], Function]
+
+
+def patch(undo: ExitStack, owner: object, name: str, replacement: object) -> None:
+    """Set an attribute until `undo` closes."""
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, replacement)
+
+
+def patch_function(undo: ExitStack, owner: object, name: str, decorator: Decorator) -> None:
+    """Decorate a function or a method until `undo` closes."""
+    original = getattr(owner, name)
+    patch(undo, owner, name, wraps(original)(decorator(original)))
+
+
+class SharedPatches:
+    """Patches that stay in place while any thread is inside `applied`."""
+
+    def __init__(self, apply: Callable[[ExitStack], None]) -> None:
+        self.users = 0
+        self.undo = ExitStack()
+        self._apply = apply
+        self._renew_lock()
+        if hasattr(os, "register_at_fork"):  # another thread may hold the lock as the process forks
+            os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self.users += 1
+                if self.users == 1:
+                    self._apply(self.undo)
+            yield
+        finally:
+            with self._lock:
+                self.users -= 1
+                if not self.users:
+                    self.undo.close()
