@@ -5,6 +5,7 @@ from tfdbg_cli.handlers import (
     diff,
     evaluate,
     hexdump,
+    history,
     inject,
     nodes,
     plot,
@@ -12,6 +13,7 @@ from tfdbg_cli.handlers import (
     profile,
     repro,
     run,
+    runs,
     shell_commands,
     source,
     step,
@@ -29,6 +31,6 @@ def all_commands() -> list[Command]:
         (tensor_list, tensor_print, plot, hexdump, evaluate, nodes),
         (step, breakpoints, inject),
         (why, diff, precision, repro),
-        (source, watch, profile, shell_commands),
+        (source, watch, history, runs, profile, shell_commands),
     ]
     return [command for family in families for module in family for command in module.COMMANDS]

@@ -10,11 +10,12 @@ from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.diff_pair import find_pair, side_by_side
 from tfdbg_cli.handlers.diff_screen import comparison_lines, pair_columns
-from tfdbg_cli.handlers.formatting import dim, tensor_label, tensor_reference
+from tfdbg_cli.handlers.formatting import tensor_label, tensor_reference
+from tfdbg_cli.handlers.layout import dim
 from tfdbg_cli.handlers.table import Column, table
 from tfdbg_cli.recording.runs import as_runs, find_run
 from tfdbg_cli.shell.declare import Flag, Kind, command
-from tfdbg_cli.shell.kinds import parse_path
+from tfdbg_cli.shell.kinds import as_typed, parse_path
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import Span, link
 from tfdbg_cli.shell.tokens import quote
@@ -27,8 +28,8 @@ def _paired_names(debugger: Debugger) -> list[str]:
     return [pair.subject.name for pair in debugger.comparison.pairs()] if debugger.comparison else []
 
 
-Other = Annotated[str, Kind("OTHER", lambda debugger, text: text, lambda debugger: _VARIANTS)]
-PairedTensor = Annotated[str, Kind("TENSOR[SLICE]", lambda debugger, text: text, _paired_names)]
+Other = Annotated[str, Kind("OTHER", as_typed, lambda debugger: _VARIANTS)]
+PairedTensor = Annotated[str, Kind("TENSOR[SLICE]", as_typed, _paired_names)]
 
 
 @command(family="Explain")

@@ -9,25 +9,16 @@ from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted, format_index
 from tfdbg_cli.handlers.arguments import find_tensor
 from tfdbg_cli.handlers.diff_screen import added_and_inherited, pair_columns, percent
-from tfdbg_cli.handlers.elements import position_of
-from tfdbg_cli.handlers.formatting import (
-    dim,
-    flowed,
-    number,
-    sparkline,
-    tensor_label,
-    tensor_reference,
-    type_and_shape,
-    value_range,
-    wrapped,
-)
+from tfdbg_cli.handlers.formatting import number, sparkline, tensor_label, tensor_reference, type_and_shape, value_range
+from tfdbg_cli.handlers.layout import dim, flowed, wrapped
 from tfdbg_cli.handlers.numbers import is_numeric
 from tfdbg_cli.handlers.slices import parse_index, split_slice
 from tfdbg_cli.handlers.table import Column, table
+from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.trace.model import Tensor
-from tfdbg_cli.trace.values import Value, widened
+from tfdbg_cli.trace.values import Value, position_of, widened
 
 _ROWS_WITHOUT_SCROLLING = 16
 

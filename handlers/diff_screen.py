@@ -10,19 +10,10 @@ from tfdbg_cli.analysis.diff.gap import Gap
 from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.steps import Step
 from tfdbg_cli.analysis.origin.finding import Verdict
-from tfdbg_cli.core.names import counted, format_index
-from tfdbg_cli.handlers.formatting import (
-    BARS,
-    dim,
-    flowed,
-    iteration_label,
-    number,
-    shortened,
-    source_link,
-    tensor_label,
-    tensor_reference,
-    wrapped,
-)
+from tfdbg_cli.core.names import counted, first_few, format_index
+from tfdbg_cli.handlers.abbreviation import shortened
+from tfdbg_cli.handlers.formatting import BARS, iteration_label, number, source_link, tensor_label, tensor_reference
+from tfdbg_cli.handlers.layout import dim, flowed, wrapped
 from tfdbg_cli.handlers.table import Column, table
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
@@ -98,8 +89,7 @@ def _origin(comparison: Comparison, step: Step, screen: Screen) -> list[RichLine
     heading = [Span("A and B part at", Style.ERROR), *place, f"in {comparison.side_of(step).label}"]
     lines = [*flowed(heading, screen, gap=" "), *wrapped(comparison.reason(step), screen, 2, Style.BOLD)]
     if suspects := [shortened(each.node.name, _NAME_WIDTH) for each in culprit.suspects]:
-        more = f" and {len(suspects) - _MOST_SUSPECTS} more" if len(suspects) > _MOST_SUSPECTS else ""
-        listed = ", ".join(suspects[:_MOST_SUSPECTS]) + more
+        listed = first_few(suspects, _MOST_SUSPECTS)
         lines += wrapped(f"It may also be {listed}: no tensor between them has a partner.", screen, 2, Style.WARNING)
     lines += wrapped(" ".join(filter(None, [added_and_inherited(step), _worst(comparison, step.pair)])), screen, 2)
     if (amplifier := comparison.amplifier()) and (maker := amplifier.pair.subject.producer):

@@ -9,9 +9,12 @@ import numpy as np
 
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import format_index
-from tfdbg_cli.handlers.formatting import dim, number
-from tfdbg_cli.shell.text import LazyLines, RichLine, Span, Style, cell_width
-from tfdbg_cli.trace.values import Mask, Value, dtype_name, is_inexact, widened
+from tfdbg_cli.handlers.formatting import number
+from tfdbg_cli.handlers.layout import dim
+from tfdbg_cli.shell.lazy_lines import LazyLines
+from tfdbg_cli.shell.text import RichLine, Span, Style
+from tfdbg_cli.shell.widths import cell_width
+from tfdbg_cli.trace.values import Mask, Value, dtype_name, is_inexact, position_of, widened
 
 Highlight = Callable[[Value], Mask]
 Position = tuple[int, ...]
@@ -47,10 +50,6 @@ def checked_position(index: Position, shape: tuple[int, ...]) -> Position:
     if len(index) > len(shape) or any(not -size <= at < size for at, size in zip(whole, shape, strict=True)):
         raise BadArguments(f"{format_index(index)} is outside the shape {format_index(shape)}.")
     return tuple(at % size for at, size in zip(whole, shape, strict=True))
-
-
-def position_of(flat: int, shape: Sequence[int]) -> Position:
-    return tuple(map(int, np.unravel_index(flat, shape))) if shape else ()
 
 
 def plain(value: Value) -> Any:

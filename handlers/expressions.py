@@ -9,8 +9,8 @@ import numpy as np
 
 from tfdbg_cli.core.errors import BadArguments, describe_exception
 from tfdbg_cli.handlers.arguments import Selection, select, tensor_names
-from tfdbg_cli.shell.kinds import Kind
-from tfdbg_cli.trace.values import Value, as_value, is_sequence
+from tfdbg_cli.shell.kinds import Kind, as_typed
+from tfdbg_cli.trace.values import read_only
 
 if TYPE_CHECKING:
     from tfdbg_cli.debugger import Debugger
@@ -19,7 +19,7 @@ _BACKTICKS = re.compile(r"`([^`]*)`")
 # TensorFlow's tfdbg spelt the i-th dump of a tensor `node:slot[i]`.
 _DUMP_NUMBER = re.compile(r"(?P<name>.+:\d+(?::Debug\w+)?)\[(?P<number>\d{1,18})\]")
 
-Expression = Annotated[str, Kind("EXPRESSION", lambda debugger, text: text, tensor_names, expression=True)]
+Expression = Annotated[str, Kind("EXPRESSION", as_typed, tensor_names, expression=True)]
 
 
 def evaluate(debugger: Debugger, text: str) -> object:
@@ -31,7 +31,7 @@ def evaluate(debugger: Debugger, text: str) -> object:
 
     def bind(reference: re.Match[str]) -> str:
         variable = f"_tensor_{len(namespace)}"
-        namespace[variable] = _read_only(_select(debugger, reference[1].strip()).value())
+        namespace[variable] = read_only(_select(debugger, reference[1].strip()).value())
         return f"({variable})"
 
     code = _BACKTICKS.sub(bind, source)
@@ -58,11 +58,3 @@ def _select(debugger: Debugger, reference: str) -> Selection:
     if selection.index is not None and (dump := _DUMP_NUMBER.fullmatch(reference)):
         return select(debugger, dump["name"]).numbered(int(dump["number"]))
     return selection
-
-
-def _read_only(value: Value) -> Value:
-    if is_sequence(value):
-        return as_value([_read_only(item) if isinstance(item, np.ndarray) else dict(item) for item in value])
-    view = value.view()
-    view.flags.writeable = False
-    return view

@@ -2,17 +2,15 @@
 
 import math
 import re
-import textwrap
-from collections.abc import Callable, Sequence
-from itertools import groupby
 from pathlib import PurePath
 
 import numpy as np
 
 from tfdbg_cli.core.names import format_index
-from tfdbg_cli.handlers.table import Column, Row, table
+from tfdbg_cli.handlers.abbreviation import shortened
+from tfdbg_cli.handlers.layout import spaced, wrapped
 from tfdbg_cli.shell.output import Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style, cell_width, escape_controls, fit, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Execution, Iteration, Mark, Node, Tensor
 from tfdbg_cli.trace.run import Run
@@ -22,12 +20,8 @@ from tfdbg_cli.trace.statistics import Statistics
 BARS = "▁▂▃▄▅▆▇█"
 SPARKLINE_WIDTH = 8
 
-_LEAF_WIDTH = 14
-_MOST_SCOPES = 20
 _DTYPE_PREFIX = re.compile(r"^(bf|f|u|i|c)(?:loat|int|nt|omplex)(?=\d)")
 _EXPONENT = re.compile(r"e\+?(-?)0*(?=\d)")
-_WORD = re.compile(r"([^\W\d_]+)")
-_NUMBERED = re.compile(r"(?:^|[.\[]|(?:layer|block)s?_?)\d+\]?$", re.IGNORECASE)
 _MARK_STYLES = {
     Mark.INJECTED: Style.WARNING,
     Mark.STALE: Style.WARNING,
@@ -108,54 +102,6 @@ def marks(tensor: Tensor) -> RichLine:
     return spaced(*(Span(str(mark.name).lower(), _MARK_STYLES[mark]) for mark in tensor.marks))
 
 
-def spaced(*parts: str | Span | RichLine, gap: str = " ") -> RichLine:
-    """The parts that are not empty, with `gap` between them."""
-    lines = [line for line in map(RichLine, parts) if line.text]
-    return RichLine(*[piece for line in lines for piece in (gap, line)][1:])
-
-
-def dim(text: str) -> Span:
-    return Span(text, Style.DIM)
-
-
-def shortened(name: str, width: int | None) -> str:
-    """A name in at most `width` cells. Scopes lose their letters first, since their numbers tell layers apart."""
-    name = escape_controls(name)
-    if width is None or cell_width(name) <= width:
-        return name
-    stem = name.removeprefix("/").removesuffix("_output_0")
-    scopes, separator, leaf = stem.rpartition("/" if "/" in name else ".")
-    if separator and cell_width(stem) >= width:
-        # The scopes' share does not depend on the leaf, so that neighbours are spelt alike.
-        scopes = _fewer_scopes(scopes, separator, width - min(width // 3, _LEAF_WIDTH) - 1)
-        room = width - cell_width(scopes + separator) - 1
-        stem = scopes + separator + (_clipped(leaf, room, 2) or fit(leaf, room).rstrip())
-    return stem + "…" if cell_width(stem) < width else fit(name, width).rstrip()
-
-
-def _fewer_scopes(path: str, separator: str, width: int) -> str:
-    """If short words are not enough, outer scopes are left out, those that number a layer last."""
-    scopes = path.split(separator)[-_MOST_SCOPES:]
-    clipped = _clipped(path, width, 2)
-    for position in sorted(range(len(scopes) - 1), key=lambda at: bool(_NUMBERED.search(scopes[at]))):
-        if clipped:
-            break
-        scopes[position] = ""
-        kept = (separator.join(run) if named else "…" for named, run in groupby(scopes, key=bool))
-        clipped = _clipped("".join(kept), width, 3)
-    return clipped or fit(scopes[-1], width).rstrip()
-
-
-def _clipped(text: str, width: int, fewest_letters: int) -> str | None:
-    """With every word cut to the most letters that let the whole fit."""
-    words = _WORD.split(text)  # every other one is made of letters
-    spare = width - cell_width("".join(words[::2]))
-    for letters in (len(text), *range(12, fewest_letters - 1, -1)):
-        if cell_width("".join([word[:letters] for word in words[1::2]])) <= spare:
-            return "".join(word[:letters] if position % 2 else word for position, word in enumerate(words))
-    return None
-
-
 def iteration_label(iteration: Iteration) -> str:
     """`iteration 3`, `iteration 3,0` in nested loops, and nothing outside a loop."""
     return "iteration " + ",".join(map(str, iteration)) if iteration else ""
@@ -199,104 +145,8 @@ def source_link(frame: Frame) -> Span:
     return link(text, f"ps {quote(frame.file)} -b {frame.line}")
 
 
-def name_column(
-    tensor_of: Callable[[Row], Tensor], heading: str = "", command: str | None = None, seen_in: Execution | None = None
-) -> Column[Row]:
-    return Column(
-        heading,
-        lambda row: tensor_link(tensor_of(row), seen_in=seen_in),
-        command=command,
-        least=22,
-        narrow=lambda row, width: tensor_link(tensor_of(row), width, seen_in=seen_in),
-        measure=lambda row: cell_width(tensor_label(tensor_of(row))),
-    )
-
-
-def condition_column(
-    tensor_of: Callable[[Row], Tensor], heading: str = "", command: str | None = None, seen_in: Execution | None = None
-) -> Column[Row]:
-    """The sparkline, health and marks, for the end of a row. Where they do not all fit, bad news comes first."""
-    return Column(
-        heading,
-        lambda row: _condition(tensor_of(row), seen_in),
-        command=command,
-        least=SPARKLINE_WIDTH,
-        narrow=lambda row, width: _brief_condition(tensor_of(row), width, seen_in),
-        measure=lambda row: _condition_width(tensor_of(row)),
-    )
-
-
-def _condition_width(tensor: Tensor) -> int:
-    """Found without taking statistics, which may need a replay."""
-    if not tensor.marks and (tensor.stats is None or tensor.stats.finite):
-        return SPARKLINE_WIDTH
-    notes = _notes(tensor) if tensor.stats else marks(tensor)
-    return SPARKLINE_WIDTH + 1 + len(notes)
-
-
-def _notes(tensor: Tensor) -> RichLine:
-    return spaced(health(tensor), marks(tensor))
-
-
-def _spark(tensor: Tensor, seen_in: Execution | None) -> Span:
-    return link(sparkline(tensor.statistics()), f"plot {tensor_reference(tensor, seen_in)}", Style.NUMBER)
-
-
-def _condition(tensor: Tensor, seen_in: Execution | None) -> RichLine:
-    spark = _spark(tensor, seen_in)
-    notes = _notes(tensor) if tensor.stats else spaced(_notes(tensor), dim("not kept"))
-    return spaced(spark, notes)
-
-
-def _brief_condition(tensor: Tensor, width: int, seen_in: Execution | None) -> RichLine:
-    if not health(tensor).text and tensor.marks in Mark.RECOMPUTED and tensor.stats:
-        return RichLine(_spark(tensor, seen_in))
-    notes = _notes(tensor)
-    return notes if len(notes) <= width else spaced(health(tensor, brief=True), marks(tensor))
-
-
-def tensor_rows(labelled: Sequence[tuple[str, Tensor]], screen: Screen, indent: int = 2) -> list[RichLine]:
-    """Aligned one-line summaries: label, name, dtype and shape, range, sparkline, health and marks."""
-    # Where the rows are a node's inputs and then its outputs, a feed among them belongs to that node's run.
-    last = labelled[-1][1].producer if labelled else None
-    seen_in = last if last and labelled[0][1] in last.inputs else None
-    columns: list[Column[tuple[str, Tensor]]] = [
-        Column("", lambda row: dim(row[0])),
-        name_column(lambda row: row[1], seen_in=seen_in),
-        Column("", lambda row: type_and_shape(row[1])),
-        Column("", lambda row: value_range(row[1].statistics()), optional=True),
-        condition_column(lambda row: row[1], seen_in=seen_in),
-    ]
-    return list(table(labelled, columns, screen, headings=False, indent=indent))
-
-
-def wrapped(text: str, screen: Screen, indent: int = 0, style: Style = Style.PLAIN) -> list[RichLine]:
-    """Prose laid out to the screen's width. A long name is never split."""
-    width = max(screen.width - indent, 20)
-    return [
-        RichLine(" " * indent, Span(line, style))
-        for paragraph in text.splitlines()
-        for line in textwrap.wrap(paragraph, width, break_long_words=False, break_on_hyphens=False) or [""]
-    ]
-
-
-def flowed(parts: Sequence[str | Span | RichLine], screen: Screen, indent: int = 0, gap: str = "  ") -> list[RichLine]:
-    """Short pieces, such as links, side by side on as few lines as hold them."""
-    rows: list[list[RichLine]] = []
-    used = 0
-    for part in (line for line in map(RichLine, parts) if line.text):
-        used += len(gap) + cell_width(part.text)
-        if not rows or used > screen.width:
-            rows.append([])
-            used = indent + cell_width(part.text)
-        rows[-1].append(part)
-    return [RichLine(" " * indent, spaced(*row, gap=gap)) for row in rows]
-
-
 def notices(run: Run, screen: Screen) -> list[RichLine]:
-    """What the user must know before trusting this run's values."""
-    texts = [*run.notices, *([run.disagreement] if run.disagreement else [])]
-    return [line for text in texts for line in wrapped(text, screen, style=Style.WARNING)]
+    return [line for text in run.caveats for line in wrapped(text, screen, style=Style.WARNING)]
 
 
 def statistics_data(stats: Statistics | None) -> dict[str, float | None]:

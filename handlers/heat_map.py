@@ -7,11 +7,11 @@ import numpy as np
 
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.core.progress import report_progress
-from tfdbg_cli.handlers.elements import position_of
-from tfdbg_cli.handlers.formatting import dim, flowed, number
+from tfdbg_cli.handlers.formatting import number
+from tfdbg_cli.handlers.layout import dim, flowed
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import Rgb, RichLine, Span, Style
-from tfdbg_cli.trace.values import Value, comparable
+from tfdbg_cli.trace.values import Value, comparable, position_of
 
 _SHADES = "·░▒▓█"
 # Dark blue to yellow: lightness rises all the way, and red is left for NaN.

@@ -10,12 +10,13 @@ from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import LastTensorSlice
 from tfdbg_cli.handlers.elements import Position, checked_position
-from tfdbg_cli.handlers.formatting import dim, flowed
+from tfdbg_cli.handlers.layout import dim, flowed
 from tfdbg_cli.handlers.numbers import is_numeric
 from tfdbg_cli.handlers.value_page import Shown, heading
 from tfdbg_cli.shell.declare import Flag, command
+from tfdbg_cli.shell.lazy_lines import LazyLines, chain_lines
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import LazyLines, RichLine, Span, Style, chain_lines, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.trace.values import Value, dtype_name, nonfinite_mask
 
 _OFFSET_WIDTH = 8

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from tfdbg_cli.analysis.history import Point
-from tfdbg_cli.handlers.formatting import dim, number
+from tfdbg_cli.handlers.formatting import number
+from tfdbg_cli.handlers.layout import dim
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 

@@ -11,7 +11,8 @@ from tfdbg_cli.core.names import format_index
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import Selection, TensorSlice
 from tfdbg_cli.handlers.expressions import Expression, evaluate
-from tfdbg_cli.handlers.formatting import spaced, tensor_link, type_and_shape, value_range
+from tfdbg_cli.handlers.formatting import tensor_link, type_and_shape, value_range
+from tfdbg_cli.handlers.layout import spaced
 from tfdbg_cli.handlers.stepper_screen import staleness
 from tfdbg_cli.handlers.stops import opening
 from tfdbg_cli.shell.declare import Flag, command

@@ -5,25 +5,18 @@ from typing import Annotated
 
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.abbreviation import shortened
 from tfdbg_cli.handlers.arguments import NodeOrStored
 from tfdbg_cli.handlers.dataflow import MOST_GUIDES, Branch, Dataflow, Edge, walk
-from tfdbg_cli.handlers.formatting import (
-    dim,
-    flowed,
-    health,
-    marks,
-    node_link,
-    shortened,
-    spaced,
-    tensor_link,
-    tensor_reference,
-    type_and_shape,
-)
+from tfdbg_cli.handlers.formatting import health, marks, node_link, tensor_link, tensor_reference, type_and_shape
+from tfdbg_cli.handlers.layout import dim, flowed, spaced
 from tfdbg_cli.shell.declare import Flag, command
 from tfdbg_cli.shell.dispatcher import Shell
+from tfdbg_cli.shell.lazy_lines import LazyLines, chain_lines
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import LazyLines, RichLine, Span, Style, cell_width, chain_lines, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
+from tfdbg_cli.shell.widths import cell_width
 from tfdbg_cli.trace.model import Mark, Role
 
 Control = Annotated[bool, Flag("-c", help="Also follow control flow, between a loop or branch and its body.")]

@@ -5,29 +5,26 @@ from typing import Annotated
 
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.abbreviation import shortened
 from tfdbg_cli.handlers.arguments import NodeOrStored
 from tfdbg_cli.handlers.dataflow import Dataflow, Edge
 from tfdbg_cli.handlers.formatting import (
-    condition_column,
-    dim,
-    flowed,
     iteration_label,
-    name_column,
     node_link,
-    shortened,
     source_link,
     tensor_link,
-    tensor_rows,
     type_and_shape,
     value_range,
-    wrapped,
 )
+from tfdbg_cli.handlers.layout import dim, flowed, wrapped
 from tfdbg_cli.handlers.neighbours import list_inputs, list_outputs
 from tfdbg_cli.handlers.stack_page import frames_data, stack_lines
 from tfdbg_cli.handlers.table import Cell, Column, table
+from tfdbg_cli.handlers.tensor_columns import condition_column, name_column, tensor_rows
 from tfdbg_cli.shell.declare import Flag, command
+from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Execution, Node, Phase, Tensor
 from tfdbg_cli.trace.run import Run

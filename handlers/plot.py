@@ -7,8 +7,9 @@ import numpy as np
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import LastTensorSlice
-from tfdbg_cli.handlers.formatting import BARS, dim, number, statistics_data
+from tfdbg_cli.handlers.formatting import BARS, number, statistics_data
 from tfdbg_cli.handlers.heat_map import heat_map
+from tfdbg_cli.handlers.layout import dim
 from tfdbg_cli.handlers.numbers import chunks, is_numeric
 from tfdbg_cli.handlers.value_page import Shown, heading
 from tfdbg_cli.shell.declare import command

@@ -10,11 +10,14 @@ from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.diff_screen import percent
-from tfdbg_cli.handlers.formatting import dim, flowed, name_column, node_link, notices, number, tensor_link, wrapped
+from tfdbg_cli.handlers.formatting import node_link, notices, number, tensor_link
+from tfdbg_cli.handlers.layout import dim, flowed, wrapped
 from tfdbg_cli.handlers.table import Column, table
+from tfdbg_cli.handlers.tensor_columns import name_column
 from tfdbg_cli.shell.declare import command
+from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.run import Run
 

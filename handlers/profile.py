@@ -12,8 +12,10 @@ from tfdbg_cli.analysis.profile.views import build_tree
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import compile_pattern, did_you_mean
 from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.profile_comparison import comparison_screen
 from tfdbg_cli.handlers.profile_list import list_profile
-from tfdbg_cli.handlers.profile_screen import TreeScreen, comparison_screen, memory_screen
+from tfdbg_cli.handlers.profile_memory import memory_screen
+from tfdbg_cli.handlers.profile_screen import TreeScreen
 from tfdbg_cli.handlers.profile_text import FIGURE_COLUMNS, Step, chosen_costs
 from tfdbg_cli.recording.opening import open_recording
 from tfdbg_cli.shell.declare import Flag, Kind, command

@@ -10,7 +10,8 @@ from tfdbg_cli.analysis.profile.costs import RUNTIME_SCOPE, Metric
 from tfdbg_cli.analysis.profile.report import known_flops
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.debugger import Debugger
-from tfdbg_cli.handlers.formatting import dim, node_link, source_link
+from tfdbg_cli.handlers.formatting import node_link, source_link
+from tfdbg_cli.handlers.layout import dim
 from tfdbg_cli.handlers.profile_text import (
     FIGURE_COLUMNS,
     MICROS_IN,
@@ -24,8 +25,10 @@ from tfdbg_cli.handlers.profile_text import (
 )
 from tfdbg_cli.handlers.table import Column, table
 from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Output, Screen, Typed
-from tfdbg_cli.shell.text import Span, chain_lines, fit
+from tfdbg_cli.shell.text import Span
+from tfdbg_cli.shell.widths import fit
 from tfdbg_cli.trace.model import Node
 from tfdbg_cli.trace.source import Frame
 

@@ -1,4 +1,4 @@
-"""A profile on the screen: a tree whose rows fold, a comparison, or the peak of memory."""
+"""A profile as a tree whose rows fold."""
 
 import heapq
 import re
@@ -9,28 +9,18 @@ from pathlib import PurePath
 import numpy as np
 
 from tfdbg_cli.analysis.profile.costs import RUNTIME_SCOPE, Metric
-from tfdbg_cli.analysis.profile.memory import peak_memory
-from tfdbg_cli.analysis.profile.report import Change, Report, changes
+from tfdbg_cli.analysis.profile.report import Report
 from tfdbg_cli.analysis.profile.views import ROOT
-from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.core.names import counted
-from tfdbg_cli.handlers.formatting import (
-    byte_size,
-    flowed,
-    name_column,
-    node_link,
-    shortened,
-    source_link,
-    type_and_shape,
-    wrapped,
-)
+from tfdbg_cli.handlers.abbreviation import shortened
+from tfdbg_cli.handlers.formatting import node_link, source_link, type_and_shape
+from tfdbg_cli.handlers.layout import flowed, wrapped
 from tfdbg_cli.handlers.profile_text import FIGURE_COLUMNS, duration, share_bar, summary, view_links
 from tfdbg_cli.handlers.table import Column, table
-from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, fit, link
+from tfdbg_cli.shell.lazy_lines import chain_lines
+from tfdbg_cli.shell.output import Screen
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
-from tfdbg_cli.trace.model import Tensor
-from tfdbg_cli.trace.run import Run
+from tfdbg_cli.shell.widths import fit
 from tfdbg_cli.trace.source import is_user_file
 
 _DEEPEST_INDENT = 8
@@ -187,43 +177,3 @@ class TreeScreen:
         node = self.report.tree.node(row)
         executions = self.report.tree.costs.runs[-1].executions_of(node) if node else []
         return " ".join(map(type_and_shape, executions[-1].inputs)) if executions else ""
-
-
-def comparison_screen(before: Report, after: Report, label: str, screen: Screen) -> Output:
-    found = changes(before, after)
-    old, new = (float(report.total[ROOT, Metric.MICROS]) for report in (before, after))
-
-    def change(row: Change) -> Span:
-        gap = row.after_us - row.before_us
-        return Span(("+" if gap > 0 else "") + duration(gap), Style.ERROR if gap > 0 else Style.GOOD)
-
-    columns: list[Column[Change]] = [
-        Column("name", lambda row: row.name, least=20, narrow=lambda row, width: shortened(row.name, width)),
-        Column("change", change, right=True),
-        Column("before", lambda row: duration(row.before_us) if row.before_us else "-", right=True),
-        Column("now", lambda row: duration(row.after_us) if row.after_us else "-", right=True),
-    ]
-    title = RichLine(Span(f"Self times against {label}: {duration(old)} before, {duration(new)} now", Style.TITLE))
-    data = [{"name": row.name, "before_us": row.before_us, "after_us": row.after_us} for row in found]
-    return Output(chain_lines([title], table(found, columns, screen)), data)
-
-
-def memory_screen(run: Run, screen: Screen) -> Output:
-    peak = peak_memory(run)
-    if peak is None:
-        raise Unsupported(f"Run #{run.number} made no tensor.")
-    columns: list[Column[tuple[Tensor, int]]] = [
-        name_column(lambda row: row[0], "alive then"),
-        Column("", lambda row: type_and_shape(row[0])),
-        Column("size", lambda row: byte_size(row[1]), right=True),
-        Column("share", lambda row: share_bar(row[1], peak.size)),
-    ]
-    title = Span(f"Peak of {byte_size(peak.size)} in {counted(len(peak.alive), 'tensor')}, at", Style.TITLE)
-    head = [
-        *flowed([title, node_link(peak.execution.node, screen.width)], screen, gap=" "),
-        *wrapped("From shapes, if each is freed after its last reader. No feeds or weights.", screen, style=Style.DIM),
-        *(view_links(run, "memory", screen) if screen.scrolls else []),
-    ]
-    alive = [{"name": tensor.name, "bytes": size} for tensor, size in peak.alive]
-    data = {"bytes": peak.size, "node": peak.execution.node.name, "alive": alive}
-    return Output(chain_lines(head, table(peak.alive, columns, screen)), data)

@@ -10,7 +10,8 @@ from tfdbg_cli.analysis.profile.views import View
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
-from tfdbg_cli.handlers.formatting import byte_size, dim, flowed, number, wrapped
+from tfdbg_cli.handlers.formatting import byte_size, number
+from tfdbg_cli.handlers.layout import dim, flowed, wrapped
 from tfdbg_cli.shell.declare import Flag
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link

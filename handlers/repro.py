@@ -11,17 +11,18 @@ from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import find_node, node_names
 from tfdbg_cli.handlers.diff import shown_origin
-from tfdbg_cli.handlers.formatting import byte_size, dim, flowed, wrapped
+from tfdbg_cli.handlers.formatting import byte_size
+from tfdbg_cli.handlers.layout import dim, flowed, wrapped
 from tfdbg_cli.recording.runs import find_run
 from tfdbg_cli.shell.declare import Kind, command
-from tfdbg_cli.shell.kinds import parse_path
+from tfdbg_cli.shell.kinds import as_typed, parse_path
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Style
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Reproduction, Run
 
 Writer = Callable[[Path], Reproduction]
-NodeOrFolder = Annotated[str, Kind("[NODE] DIR", lambda debugger, text: text, node_names)]
+NodeOrFolder = Annotated[str, Kind("[NODE] DIR", as_typed, node_names)]
 
 
 @command(family="Explain")

@@ -77,7 +77,7 @@ def run_info(debugger: Debugger, screen: Screen) -> Output:
     data = {
         "run": shown.number,
         "runtime": shown.runtime.name,
-        "outputs": list(flat_names(fetches)),
+        "outputs": flat_names(fetches),
         "feeds": list(shown.feeds),
         "filters": list(debugger.filters),
     }

@@ -1,13 +1,17 @@
 """The title of a run, and the screen that introduces it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tfdbg_cli.core.names import counted
-from tfdbg_cli.handlers.formatting import dim, health, notices, spaced, type_and_shape, value_range
+from tfdbg_cli.core.nesting import leaves
+from tfdbg_cli.handlers.formatting import health, notices, type_and_shape, value_range
+from tfdbg_cli.handlers.layout import dim, spaced
 from tfdbg_cli.shell.output import Screen
-from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, RichTextLines, Span, Style, cell_width, link
+from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
+from tfdbg_cli.shell.user_text import RichTextLines
+from tfdbg_cli.shell.widths import cell_width
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.run import Run
 
@@ -27,7 +31,7 @@ def get_run_short_description(
     run_call_count: int, fetches: Any, feed_dict: Mapping[Any, Any] | None, is_callable_runner: bool = False
 ) -> str:
     """A run's title, such as `run #3: 1 output (logits); 2 inputs`. Fetches of None stand for all outputs."""
-    outputs = "all outputs" if fetches is None else name_or_count(list(flat_names(fetches)), "output")
+    outputs = "all outputs" if fetches is None else name_or_count(flat_names(fetches), "output")
     parts = [*([_RUNNER] if is_callable_runner else []), outputs, name_or_count(_feed_names(feed_dict), "input")]
     return f"run #{run_call_count}: {'; '.join(parts)}"
 
@@ -40,14 +44,14 @@ def get_run_start_intro(
     is_callable_runner: bool = False,
 ) -> RichTextLines:
     """The screen shown before a run: what it takes and gives, and the ways to go on."""
-    outputs = ["(all)"] if fetches is None else list(flat_names(fetches))
+    outputs = ["(all)"] if fetches is None else flat_names(fetches)
     lines = [*_call(run_call_count, outputs, feed_dict, is_callable_runner), *_ways_on(tensor_filters or ())]
     return RichTextLines(lines, menu=Menu(MenuItem(name, name) for name in ("run", "step", "help", "exit")))
 
 
 def introduction(run: Run, fetches: Any, filters: Iterable[str], live: bool, screen: Screen) -> list[RichLine]:
     """The same for a run that the debugger holds, which may be a recording's, with no way to go on."""
-    outputs = list(flat_names(fetches)) or ([] if run.finished else ["(not known until it has run)"])
+    outputs = flat_names(fetches) or ([] if run.finished else ["(not known until it has run)"])
     call = _call(run.number, outputs, run.feeds, run.is_callable_runner)
     return [*notices(run, screen), *call, *(_ways_on(filters) if live else [])]
 
@@ -79,12 +83,8 @@ def _ways_on(filter_names: Iterable[str]) -> list[RichLine]:
     ]
 
 
-def flat_names(nested: Any) -> Iterator[str]:
-    if isinstance(nested, Mapping | list | tuple):
-        for item in nested.values() if isinstance(nested, Mapping) else nested:
-            yield from flat_names(item)
-    else:
-        yield str(getattr(nested, "name", nested))
+def flat_names(nested: Any) -> list[str]:
+    return [str(getattr(leaf, "name", leaf)) for leaf in leaves(nested)]
 
 
 def name_or_count(names: list[str], noun: str) -> str:

@@ -9,12 +9,12 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.shell import manual
 from tfdbg_cli.shell.declare import Kind, command
 from tfdbg_cli.shell.dispatcher import Shell
-from tfdbg_cli.shell.kinds import COMMAND_NAME
+from tfdbg_cli.shell.kinds import COMMAND_NAME, as_typed
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.settings import DEFAULTS, spell
 from tfdbg_cli.shell.text import RichLine, Span, Style
 
-SettingName = Annotated[str, Kind("NAME", lambda debugger, text: text, lambda debugger: DEFAULTS)]
+SettingName = Annotated[str, Kind("NAME", as_typed, lambda debugger: DEFAULTS)]
 
 _REPORTED_PACKAGES = (
     "numpy",

@@ -12,7 +12,8 @@ from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import NodeName
-from tfdbg_cli.handlers.formatting import dim, flowed, node_link, wrapped
+from tfdbg_cli.handlers.formatting import node_link
+from tfdbg_cli.handlers.layout import dim, flowed, wrapped
 from tfdbg_cli.handlers.source_map import SourceMap
 from tfdbg_cli.handlers.source_print import node_in_question, print_source
 from tfdbg_cli.handlers.stack_page import frame_lines, frames_data, scope_entries, stack_lines

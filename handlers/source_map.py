@@ -7,10 +7,9 @@ from pathlib import Path, PurePath
 
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import did_you_mean
-from tfdbg_cli.handlers.source_text import from_the_program
 from tfdbg_cli.trace.model import Node, Tensor
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.source import is_user_file
+from tfdbg_cli.trace.source import from_the_program, is_user_file
 
 
 @dataclass

@@ -8,25 +8,19 @@ from tfdbg_cli.analysis.profile.costs import Metric, costs_of
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
-from tfdbg_cli.handlers.formatting import (
-    dim,
-    flowed,
-    health,
-    node_link,
-    number,
-    spaced,
-    tensor_link,
-    tensor_rows,
-    wrapped,
-)
+from tfdbg_cli.handlers.formatting import health, node_link, number, tensor_link
+from tfdbg_cli.handlers.layout import dim, flowed, spaced, wrapped
 from tfdbg_cli.handlers.profile_text import MICROS_IN, TimeUnit
 from tfdbg_cli.handlers.source_map import SourceLine, SourceMap
 from tfdbg_cli.handlers.source_text import file_lines, highlighted
 from tfdbg_cli.handlers.table import Cell
+from tfdbg_cli.handlers.tensor_columns import tensor_rows
 from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.kinds import as_typed
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style, cell_width, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
+from tfdbg_cli.shell.widths import cell_width
 from tfdbg_cli.trace.model import Node, Phase, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import is_user_file
@@ -36,9 +30,7 @@ _LONG_NAME = 32
 _LINES_OF_CONTEXT = 4
 _MOST_LINES_UNSCROLLED = 60
 
-SourceFile = Annotated[
-    str | None, Kind("FILE", lambda debugger, text: text, lambda debugger: SourceMap(debugger.run).files, rest=True)
-]
+SourceFile = Annotated[str | None, Kind("FILE", as_typed, lambda debugger: SourceMap(debugger.run).files, rest=True)]
 
 
 @command(aliases=["ps"], family="Source")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tfdbg_cli.shell.text import RichLine, Span, Style
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.source import Frame, is_user_file
+from tfdbg_cli.trace.source import Frame
 
 # A model or a recording can name any file as its source.
 _LARGEST_FILE = 10_000_000
@@ -23,11 +23,6 @@ _TOKEN_STYLES = {
     "Token.Name.Function": Style.BOLD,
     "Token.Name.Class": Style.BOLD,
 }
-
-
-def from_the_program(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """Without the launcher's frames, which come before the user's first."""
-    return frames[next((at for at, frame in enumerate(frames) if is_user_file(frame.file)), 0) :]
 
 
 def file_lines(run: Run, file: str) -> Sequence[str]:

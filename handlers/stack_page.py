@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from tfdbg_cli.core.names import scopes_of
-from tfdbg_cli.handlers.formatting import dim, flowed, node_link, source_link, spaced, wrapped
-from tfdbg_cli.handlers.source_text import code_at, from_the_program, highlighted
+from tfdbg_cli.handlers.formatting import node_link, source_link
+from tfdbg_cli.handlers.layout import dim, flowed, spaced, wrapped
+from tfdbg_cli.handlers.source_text import code_at, highlighted
 from tfdbg_cli.handlers.table import Column, cut, table
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.trace.model import Node
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.source import Frame, is_user_file, user_frame
+from tfdbg_cli.trace.source import Frame, from_the_program, is_user_file, user_frame
 
 
 def stack_lines(run: Run, node: Node, screen: Screen) -> list[RichLine]:

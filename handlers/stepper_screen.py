@@ -6,9 +6,10 @@ from typing import Any
 
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
-from tfdbg_cli.handlers import formatting
-from tfdbg_cli.handlers.formatting import dim, iteration_label, node_link, spaced, tensor_rows, wrapped
+from tfdbg_cli.handlers.formatting import health, iteration_label, node_link, notices, source_link
+from tfdbg_cli.handlers.layout import dim, flowed, spaced, wrapped
 from tfdbg_cli.handlers.table import Column, table
+from tfdbg_cli.handlers.tensor_columns import tensor_rows
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.trace.edits import stale_tensors
@@ -66,11 +67,11 @@ def _is_after(execution: Execution, current: Execution) -> bool:
 def _state(execution: Execution) -> RichLine:
     outputs = execution.outputs
     edited = [mark for mark in (Mark.INJECTED, Mark.STALE) if any(mark in tensor.marks for tensor in outputs)]
-    health = (formatting.health(tensor, brief=True) for tensor in outputs if tensor.is_nonfinite())
+    bad = (health(tensor, brief=True) for tensor in outputs if tensor.is_nonfinite())
     return spaced(
         dim(iteration_label(execution.iteration)),
         Span("raised" if execution.error else "", Style.ERROR),
-        next(health, ""),
+        next(bad, ""),
         *(Span(str(mark.name).lower(), Style.WARNING) for mark in edited),
     )
 
@@ -91,11 +92,11 @@ def stepper_screen(debugger: Debugger, screen: Screen) -> Output:
     )
     operands = [("in", tensor) for tensor in execution.inputs[:_MOST_OPERANDS]]
     operands += [("out", tensor) for tensor in execution.outputs[:_MOST_OPERANDS]]
-    warnings = formatting.notices(run, screen)
+    warnings = notices(run, screen)
     lines = [
         *node_table(rows, execution, screen),
         RichLine(),
-        *formatting.flowed([heading, formatting.source_link(frame) if frame else ""], screen),
+        *flowed([heading, source_link(frame) if frame else ""], screen),
         *wrapped(execution.error or "", screen, 2, Style.ERROR),
         *tensor_rows(operands, screen),
         *_edits(debugger, screen),
@@ -109,7 +110,7 @@ def _edits(debugger: Debugger, screen: Screen) -> list[RichLine]:
         return []
     names = dict.fromkeys(edit.tensor.name for edit in debugger.injections)
     parts: list[str | Span] = [Span("Injected:", Style.WARNING), *names, link("undo", "inject --undo")]
-    return [RichLine(), *formatting.flowed(parts, screen), *wrapped(staleness(debugger.run), screen, 0, Style.WARNING)]
+    return [RichLine(), *flowed(parts, screen), *wrapped(staleness(debugger.run), screen, 0, Style.WARNING)]
 
 
 def staleness(run: Run) -> str:

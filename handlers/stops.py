@@ -7,15 +7,16 @@ from tfdbg_cli.analysis.origin.elements import Kind, holds
 from tfdbg_cli.analysis.origin.finding import Finding, Verdict
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.goal import Stop
-from tfdbg_cli.handlers.formatting import dim, spaced, wrapped
+from tfdbg_cli.handlers.layout import dim, spaced, wrapped
 from tfdbg_cli.handlers.profile import profile
 from tfdbg_cli.handlers.run import run_info
 from tfdbg_cli.handlers.run_intro import get_run_short_description
 from tfdbg_cli.handlers.stepper_screen import stepper_screen
 from tfdbg_cli.handlers.tensor_list import list_tensors
 from tfdbg_cli.handlers.why import why
+from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Output, Screen, Typed
-from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, Span, Style, chain_lines
+from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, Span, Style
 from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.run import Capability
 

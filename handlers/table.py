@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from tfdbg_cli.shell.lazy_lines import LazyLines
 from tfdbg_cli.shell.output import Screen
-from tfdbg_cli.shell.text import LazyLines, RichLine, Span, Style, cell_width, take_cells
+from tfdbg_cli.shell.text import RichLine, Span, Style
+from tfdbg_cli.shell.widths import cell_width, take_cells
 
 Row = TypeVar("Row")
 Cell = str | Span | RichLine

@@ -8,26 +8,24 @@ from typing import Annotated, Any, Literal
 from tfdbg_cli.core.names import counted, scopes_of
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.abbreviation import shortened
 from tfdbg_cli.handlers.arguments import FilterName
 from tfdbg_cli.handlers.formatting import (
     byte_size,
-    condition_column,
-    dim,
-    flowed,
     marks,
-    name_column,
     notices,
     number,
-    shortened,
     statistics_data,
     type_and_shape,
     value_range,
-    wrapped,
 )
+from tfdbg_cli.handlers.layout import dim, flowed, wrapped
 from tfdbg_cli.handlers.table import Cell, Column, table
+from tfdbg_cli.handlers.tensor_columns import condition_column, name_column
 from tfdbg_cli.shell.declare import Flag, command
+from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.run import Run
@@ -182,17 +180,12 @@ def _bytes(tensor: Tensor) -> int:
     return dense_bytes(tensor.dtype, tensor.shape)
 
 
-def _magnitude(tensor: Tensor) -> float | None:
-    stats = tensor.statistics()
-    return None if stats is None or stats.min is None or stats.max is None else max(-stats.min, stats.max)
-
-
 _KEYS: dict[str, Callable[[Tensor], Any]] = {
     "tensor_name": lambda tensor: tensor.name,
     "op_type": _op,
     "dtype": lambda tensor: tensor.dtype,
     "dump_size": _bytes,
-    "magnitude": _magnitude,
+    "magnitude": lambda tensor: (stats := tensor.statistics()) and stats.absmax,
     "nan": lambda tensor: (stats := tensor.statistics()) and (stats.nan, stats.inf),
 }
 

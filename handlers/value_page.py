@@ -10,34 +10,32 @@ import numpy as np
 from tfdbg_cli.core.errors import BadArguments, ValueMissing
 from tfdbg_cli.core.names import counted, format_index
 from tfdbg_cli.handlers.arguments import Selection
-from tfdbg_cli.handlers.elements import Position, grid, plain, position_of
+from tfdbg_cli.handlers.elements import Position, grid, plain
 from tfdbg_cli.handlers.formatting import (
     byte_size,
-    dim,
-    flowed,
     health,
     iteration_label,
     marks,
     node_link,
     number,
     source_link,
-    spaced,
     statistics_data,
     tensor_label,
     tensor_link,
     tensor_reference,
     type_and_shape,
     value_range,
-    wrapped,
 )
+from tfdbg_cli.handlers.layout import dim, flowed, spaced, wrapped
 from tfdbg_cli.handlers.numbers import Ranges, is_numeric, sign_counts
 from tfdbg_cli.handlers.table import Cell
+from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import RichLine, Span, Style, chain_lines, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.statistics import Statistics, measure
-from tfdbg_cli.trace.values import Value, dtype_name, in_numpy_dtype, is_sequence, size_in_bytes
+from tfdbg_cli.trace.values import Value, dtype_name, in_numpy_dtype, is_sequence, position_of, size_in_bytes
 
 _MOST_UNELIDED = 2000
 _MOST_MEASURED_UNASKED = 1_000_000

@@ -13,18 +13,9 @@ from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted, format_index
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import LastTensorSlice
-from tfdbg_cli.handlers.formatting import (
-    dim,
-    flowed,
-    iteration_label,
-    node_link,
-    number,
-    source_link,
-    tensor_link,
-    tensor_reference,
-    tensor_rows,
-    wrapped,
-)
+from tfdbg_cli.handlers.formatting import iteration_label, node_link, number, source_link, tensor_link, tensor_reference
+from tfdbg_cli.handlers.layout import dim, flowed, wrapped
+from tfdbg_cli.handlers.tensor_columns import tensor_rows
 from tfdbg_cli.shell.declare import command
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link

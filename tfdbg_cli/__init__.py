@@ -19,8 +19,8 @@ _NAMES_BY_MODULE = {
     "core.watches": "summarize_debug_tensor_watches",
     "debugger.filters": "has_inf_or_nan",
     "handlers.run_intro": "get_run_short_description get_run_start_intro",
-    "shell.public_line": "RichLine",
-    "shell.text": "Menu MenuItem RichTextLines",
+    "shell.text": "Menu MenuItem",
+    "shell.user_text": "RichLine RichTextLines",
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

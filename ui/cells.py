@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tfdbg_cli.shell.text import RichLine, Span, Style, cell_width, take_cells
+from tfdbg_cli.shell.text import RichLine, Span, Style
+from tfdbg_cli.shell.widths import cell_width, take_cells
 
 _SHORTEST_SQUEEZED = 6
 

@@ -2,7 +2,8 @@
 
 import time
 
-from tfdbg_cli.shell.text import RichLine, Span, Style, fit
+from tfdbg_cli.shell.text import RichLine, Span, Style
+from tfdbg_cli.shell.widths import fit
 
 _QUIET_SECONDS = 0.4
 _REDRAW_SECONDS = 0.1

@@ -8,7 +8,8 @@ from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.history import History
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.pages import Page
-from tfdbg_cli.shell.text import RichLine, Span, Style, cell_width, fit, link
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
+from tfdbg_cli.shell.widths import cell_width, fit
 from tfdbg_cli.ui.cells import Link, links_in, squeezed, width_of, window, wrapped
 from tfdbg_cli.ui.editor import Choices, Editor
 from tfdbg_cli.ui.frontend import PROMPT

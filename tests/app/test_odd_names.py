@@ -11,7 +11,7 @@ from tests.onnx_models import build, floats
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.shell.output import Screen
-from tfdbg_cli.shell.text import RichTextLines
+from tfdbg_cli.shell.user_text import RichTextLines
 
 NAMES = [
     "red\x1b[31m\x1b]0;title\x07",

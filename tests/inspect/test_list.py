@@ -3,7 +3,7 @@ import pytest
 
 from tests.inspect.runs import BATCH, Viewer, add, new_run
 from tfdbg_cli.shell.output import Screen
-from tfdbg_cli.shell.text import cell_width
+from tfdbg_cli.shell.widths import cell_width
 from tfdbg_cli.trace.model import Mark, Node
 
 LONG = "/encoder/layer.{}/attention/output/LayerNorm/ReduceMean_1_output_0"

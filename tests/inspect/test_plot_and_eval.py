@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis.extra import numpy as npst
 
 from tests.inspect.runs import BATCH, FULL_SCREEN, Viewer, add, run_of
-from tfdbg_cli.shell.text import Style, cell_width
+from tfdbg_cli.shell.text import Style
+from tfdbg_cli.shell.widths import cell_width
 
 
 def test_the_histogram_agrees_with_numpy():

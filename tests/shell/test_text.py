@@ -3,7 +3,11 @@ import unicodedata
 import pytest
 from wcwidth import wcswidth
 
-from tfdbg_cli.shell.text import LazyLines, MenuItem, RichLine, RichTextLines, Span, Style, chain_lines, fit
+import tfdbg_cli
+from tfdbg_cli.shell.lazy_lines import LazyLines, chain_lines
+from tfdbg_cli.shell.text import MenuItem, RichLine, Span, Style
+from tfdbg_cli.shell.user_text import RichTextLines
+from tfdbg_cli.shell.widths import fit
 
 
 def test_controls_become_visible():
@@ -13,7 +17,7 @@ def test_controls_become_visible():
 
 
 def test_font_attributes_give_styles_and_links():
-    line = RichLine("see ") + RichLine("this", font_attr=["bold", "red", MenuItem(None, "pt x")])
+    line = tfdbg_cli.RichLine("see ") + tfdbg_cli.RichLine("this", font_attr=["bold", "red", MenuItem(None, "pt x")])
     assert line.spans == (Span("see "), Span("this", Style.ERROR, "pt x"))
     assert len(line) == 8
 

@@ -18,8 +18,9 @@ from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.handlers import shell_commands
 from tfdbg_cli.shell.declare import Flag, Kind, command
 from tfdbg_cli.shell.dispatcher import Shell
+from tfdbg_cli.shell.lazy_lines import LazyLines
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import LazyLines, Menu, MenuItem, RichLine, link
+from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.ui.choose import open_frontend
 

@@ -60,12 +60,10 @@ def departures(points: Sequence[Point]) -> list[Point]:
 
 
 def _figure(stats: Statistics, statistic: Statistic) -> float | None:
-    if statistic not in ("absmax", "norm"):
+    if statistic != "norm":
         figure: float | None = getattr(stats, statistic)
-    elif stats.min is None or stats.max is None or stats.mean is None or stats.std is None:
+    elif stats.mean is None or stats.std is None:
         return None
-    elif statistic == "absmax":
-        figure = max(abs(stats.min), abs(stats.max))
     else:
         figure = math.hypot(stats.mean, stats.std) * math.sqrt(max(stats.size - stats.nan - stats.inf, 0))
     return figure if figure is not None and math.isfinite(figure) else None

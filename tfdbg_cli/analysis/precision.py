@@ -96,7 +96,7 @@ def _gravity(risk: Risk) -> tuple[int, float]:
 
 def _risk(tensor: Tensor, stats: Statistics, dtype: str) -> Risk:
     low, high = stats.min or 0.0, stats.max or 0.0
-    largest, value = max(-low, high), tensor.value_or_none()
+    largest, value = stats.absmax or 0.0, tensor.value_or_none()
     is_mask = low < _MASK_LEVEL and high < -low * 1e-3
     if dtype == "int8":
         step = (max(high, 0) - min(low, 0)) / _LEVELS
@@ -161,7 +161,7 @@ def _error_from_rounded_inputs(tensor: Tensor, dtype: str) -> float:
 def _rounded_within_range(tensor: Tensor, dtype: str) -> Value:
     """What overflows is reported already, and stays in float32."""
     value, stats = tensor.value(), tensor.statistics()
-    if tensor.dtype not in _WIDE or stats is None or max(-(stats.min or 0), stats.max or 0) > largest_finite(dtype):
+    if tensor.dtype not in _WIDE or stats is None or (stats.absmax or 0) > largest_finite(dtype):
         return value
     return _rounded(value, dtype)
 

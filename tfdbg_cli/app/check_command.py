@@ -11,7 +11,7 @@ from tfdbg_cli.app.output import own_stdout
 from tfdbg_cli.app.script import Ending
 from tfdbg_cli.app.targets import TargetKind, run_target, target_kind, unattended
 from tfdbg_cli.core.names import counted
-from tfdbg_cli.handlers.formatting import dim, wrapped
+from tfdbg_cli.handlers.layout import dim, wrapped
 from tfdbg_cli.handlers.why import finding_lines
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine

@@ -5,11 +5,10 @@ from contextlib import suppress
 
 from tfdbg_cli.app.output import own_stdout
 from tfdbg_cli.app.session import Options, Session
-from tfdbg_cli.app.targets import TargetKind, call_model, open_model_target, run_target, target_kind
+from tfdbg_cli.app.targets import TargetKind, open_model_target, run_target, target_kind
 from tfdbg_cli.core.watches import read_watches
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.recording.opening import open_recording
-from tfdbg_cli.trace.control import Level
 
 
 def run(arguments: Namespace) -> int:
@@ -36,7 +35,7 @@ def run(arguments: Namespace) -> int:
                 if kind is TargetKind.RECORDING:
                     session.interact()
                 elif kind is TargetKind.MODEL:
-                    _debug_model(session, arguments)
+                    session.debug_model(open_model_target(arguments))
                 else:
                     status = _debug_script(session, arguments)
         finally:
@@ -47,13 +46,6 @@ def run(arguments: Namespace) -> int:
 def _recorded(arguments: Namespace) -> Debugger:
     recording = open_recording(arguments.target)
     return Debugger.of_runs(recording.runs, recording.first_shown, arguments.ignore)
-
-
-def _debug_model(session: Session, arguments: Namespace) -> None:
-    """The program is a loop that feeds the model the same input until the person leaves."""
-    model, observer = open_model_target(arguments), session.attach().observer
-    while session.debugger.goal.level > Level.UNWATCHED:
-        call_model(model, observer)
 
 
 def _debug_script(session: Session, arguments: Namespace) -> int:

@@ -4,12 +4,10 @@ from contextlib import suppress
 
 from tfdbg_cli.analysis.diff.comparison import Comparison
 from tfdbg_cli.app.session import Options, Session
-from tfdbg_cli.app.targets import call_model
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.goal import Goal
 from tfdbg_cli.handlers.diff import diff
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
-from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.run import Run
 
 
@@ -33,9 +31,7 @@ def open_run(run: Run, options: Options, comparison: Comparison | None = None) -
             else:
                 from tfdbg_cli.runtimes.onnx.files import OpenedModel
 
-                model, observer = OpenedModel(call.host, call.feeds()), session.attach().observer
-                while debugger.goal.level > Level.UNWATCHED:
-                    call_model(model, observer)
+                session.debug_model(OpenedModel(call.host, call.feeds()))
     finally:
         session.close()
     return not session.frontend.failed

@@ -2,13 +2,13 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.core.nesting import leaves
 from tfdbg_cli.core.registries import DebuggerStateRegistry, DebugGraphDecoratorRegistry, Factory
 
 __all__ = ["DebugGraphDecoratorRegistry", "DebuggerStateRegistry"]
@@ -67,7 +67,7 @@ def runtime_of(target: object) -> str | None:
 
 def runtime_of_call(function: Any, arguments: object) -> str:
     """For a plain function: by its arguments, then by what its code refers to, then by what is imported."""
-    for value in (*_leaves(arguments), *_referents(function)):
+    for value in (*leaves(arguments), *_referents(function)):
         packages = [value.__name__.partition(".")[0]] if inspect.ismodule(value) else _packages_of(value)
         for package in filter(_EAGER.__contains__, packages):
             return package
@@ -79,14 +79,6 @@ def runtime_of_call(function: Any, arguments: object) -> str:
 def _packages_of(value: object) -> list[str]:
     packages = (str(kind.__module__).partition(".")[0] for kind in type(value).__mro__)
     return [_PART_OF.get(package, package) for package in packages if package != "builtins"]
-
-
-def _leaves(nested: object) -> Iterator[object]:
-    if isinstance(nested, dict | list | tuple):
-        for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from _leaves(item)
-    else:
-        yield nested
 
 
 def _referents(function: Any) -> list[object]:

@@ -3,7 +3,7 @@
 import argparse
 
 from tfdbg_cli.analysis.origin.search import find_fault
-from tfdbg_cli.app.targets import launch
+from tfdbg_cli.app.targets import run_target, unattended
 from tfdbg_cli.core.watches import read_watches
 from tfdbg_cli.recording.recorder import FlightRecorder
 from tfdbg_cli.recording.watcher import Watcher
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
         Plan(strict=arguments.strict, profile=arguments.profile),
     )
     try:
-        status = launch(arguments, recorder)
+        status = run_target(arguments, unattended(arguments, recorder)).status
     finally:
         recorder.close()
     recorder.report()

@@ -4,9 +4,10 @@ import atexit
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from tfdbg_cli.app import interrupts
+from tfdbg_cli.app.targets import call_model
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
 from tfdbg_cli.debugger import Debugger
@@ -21,6 +22,9 @@ from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.ui.choose import open_frontend
+
+if TYPE_CHECKING:
+    from tfdbg_cli.runtimes.onnx.files import OpenedModel
 
 _unclosed: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -76,6 +80,12 @@ class Session:
         self._controller = Controller(self.debugger, self, strict=self.options.strict, same_feed=self._same_feed)
         interrupts.listen(self._controller)
         return Attachment(self._controller, self.options.optimize and optimization_allowed(), self)
+
+    def debug_model(self, model: "OpenedModel") -> None:
+        """The program is a loop that feeds the model the same input until the person leaves."""
+        observer = self.attach().observer
+        while self.debugger.goal.level > Level.UNWATCHED:
+            call_model(model, observer)
 
     def program_ended(self) -> None:
         if self._controller:

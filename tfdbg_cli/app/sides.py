@@ -11,13 +11,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tfdbg_cli.analysis.diff.search import BUDGET
 from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry
 from tfdbg_cli.app.targets import TargetKind, call_model, kind_of
 from tfdbg_cli.core.errors import BadInput, Unsupported
-from tfdbg_cli.core.names import format_index
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
 from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, Host
@@ -25,7 +22,7 @@ from tfdbg_cli.runtimes.onnx.source import ModelSource
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.values import Value, dtype_name, is_inexact
+from tfdbg_cli.trace.values import Value
 
 _OUTPUT_TAIL = 15  # lines of a failed script's output
 
@@ -121,6 +118,7 @@ def host_of(source: ModelSource, optimize: bool = True, reference: bool = False)
 
 def take_model(description: str, host: Host, feed: Mapping[str, Value], notices: Sequence[str] = ()) -> Taken:
     from tfdbg_cli.runtimes.onnx.files import OpenedModel
+    from tfdbg_cli.runtimes.onnx.fitting import fitted_feed
 
     collector, said = Collector(statistics=False), list(notices)
     call_model(OpenedModel(host, fitted_feed(description, host, feed, said), said), collector)
@@ -129,14 +127,9 @@ def take_model(description: str, host: Host, feed: Mapping[str, Value], notices:
 
 def take_optimised(description: str, host: Any, feed: Mapping[str, Value]) -> Taken:
     """Watches the graph that ONNX Runtime's optimiser made, since a trace of the model would not show its fusions."""
-    from tfdbg_cli.runtimes.onnx.ort import UNOPTIMIZED
-    from tfdbg_cli.runtimes.onnx.ort_host import OrtHost
+    from tfdbg_cli.runtimes.onnx.optimized import optimized_host
 
-    with tempfile.TemporaryDirectory(prefix="tfdbg-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder) / "optimised.onnx"
-        beside = {"session.optimized_model_external_initializers_file_name": f"{path.name}.data"}
-        host.twin(host.source.loadable(), beside, optimized_model_filepath=str(path))
-        optimised = OrtHost(host.twin(str(path), graph_optimization_level=UNOPTIMIZED), ModelSource(path))
+    with optimized_host(host) as optimised:
         return take_model(f"{description}, optimised", optimised, feed)
 
 
@@ -146,6 +139,7 @@ def take_compiled(description: str, host: Host, feed: Mapping[str, Value]) -> Ta
     from onnx.external_data_helper import load_external_data_for_model
 
     from tfdbg_cli.runtimes import tvm_build
+    from tfdbg_cli.runtimes.onnx.fitting import fitted_feed
 
     collector, model = Collector(), host.engine.model
     whole, feed = model.whole(), fitted_feed(description, host, feed, [])
@@ -154,48 +148,6 @@ def take_compiled(description: str, host: Host, feed: Mapping[str, Value]) -> Ta
         machine = tvm_build.build(whole, feed)
         tvm_build.call(machine, [feed[name] for name, each in host.engine.inputs.items() if each.required])
     return Taken(f"{description}, compiled", collector.runs)
-
-
-def fitted_feed(description: str, host: Host, feed: Mapping[str, Value], notices: list[str]) -> dict[str, Value]:
-    """The other side's feed under this model's names and dtypes."""
-    from tfdbg_cli.runtimes.onnx.signature import check_feed
-
-    inputs = host.engine.inputs
-    fitted = {name: value for name, value in feed.items() if name in inputs}
-    spare = {name: value for name, value in feed.items() if name not in inputs}
-    for wanted in (each for each in inputs.values() if each.required and each.name not in fitted):
-        floats = wanted.dtype is not None and is_inexact(wanted.dtype.name)
-        fits = (
-            name
-            for name, value in spare.items()
-            if is_inexact(dtype_name(value)) == floats and _arranged(value, wanted) is not None
-        )
-        if (name := next(fits, None)) is None:
-            given = ", ".join(f"{name} {value.dtype}{format_index(value.shape)}" for name, value in feed.items())
-            raise BadInput(
-                f'{description} takes "{wanted.name}" {wanted}, and nothing in the feed fits: it has '
-                f"{given or 'no tensors'}. Give the inputs with --feed."
-            )
-        fitted[wanted.name] = spare.pop(name)
-        if len(inputs) > 1:
-            notices.append(f"Fed {name} to {wanted.name}, by their order.")
-    for name, value in fitted.items():
-        wanted, arranged = inputs[name], _arranged(value, inputs[name])
-        if arranged is not None and arranged is not value:
-            notices.append(f"Transposed {name} to {format_index(arranged.shape)}.")
-            value = np.ascontiguousarray(arranged)
-        recast = wanted.kind == "tensor" and wanted.dtype is not None and value.dtype.kind not in "OUS"
-        fitted[name] = value.astype(wanted.dtype, copy=False) if recast else value
-    check_feed(inputs, fitted)
-    return fitted
-
-
-def _arranged(value: Value, wanted: Any) -> Value | None:
-    """As it is, or with its channels moved to the other end, whichever the input takes."""
-    if wanted.kind != "tensor" or wanted.accepts_shape(value.shape):
-        return value
-    moved = [np.moveaxis(value, 1, -1), np.moveaxis(value, -1, 1)] if value.ndim > 2 else []
-    return next((each for each in moved if wanted.accepts_shape(each.shape)), None)
 
 
 def counterpart(run: Run, what: str) -> Run:

@@ -82,11 +82,6 @@ def call_model(model: "OpenedModel", observer: Observer) -> Ending:
     return Ending()
 
 
-def launch(arguments: Namespace, observer: Observer) -> int:
-    """Run the target with no prompt, and return its status."""
-    return run_target(arguments, unattended(arguments, observer)).status
-
-
 def unattended(arguments: Namespace, observer: Observer) -> Attachment:
     return Attachment(observer, _optimizes(arguments))
 

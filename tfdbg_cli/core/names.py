@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tfdbg_cli.core.errors import BadArguments
 
@@ -18,6 +18,11 @@ def scopes_of(name: str) -> list[str]:
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """`1 node`, `2,048 nodes`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def first_few(items: Sequence[str], most: int) -> str:
+    """`a, b and 3 more`."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:

@@ -93,10 +93,7 @@ def _lookup(word: str, execution: Execution, tensor: Tensor) -> object:
             return execution.run_number
         case "nan" | "inf" if not tensor.is_nonfinite():
             return 0
-    stats = tensor.statistics()
-    if word == "absmax":
-        return max(-stats.min, stats.max) if stats and stats.min is not None and stats.max is not None else math.nan
-    number = getattr(stats, word, None)
+    number = getattr(tensor.statistics(), word, None)
     return math.nan if number is None else number  # every comparison with it is false
 
 

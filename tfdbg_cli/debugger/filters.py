@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tfdbg_cli.trace.model import Tensor
-from tfdbg_cli.trace.values import Value, all_finite, size_in_bytes
+from tfdbg_cli.trace.values import Value, all_finite, read_only, size_in_bytes
 
 TensorFilter = Callable[["Datum", Value], Any]
 
@@ -32,9 +32,7 @@ class Datum:
 
     def get_tensor(self) -> Value:
         """Read-only, since the program may yet use it."""
-        view = self._tensor.value().view()
-        view.flags.writeable = False
-        return view
+        return read_only(self._tensor.value())
 
 
 def has_inf_or_nan(datum: Datum | None, tensor: Value | None) -> bool:

@@ -30,6 +30,10 @@ class Kind:
     expression: bool = False
 
 
+def as_typed(debugger: Debugger, text: str) -> str:
+    return text
+
+
 def _number(convert: Callable[[str], object], description: str) -> Callable[[Debugger, str], object]:
     def parse(debugger: Debugger, text: str) -> object:
         try:
@@ -60,9 +64,9 @@ def _choice(values: tuple[object, ...]) -> Kind:
     return Kind("|".join(by_text), parse, lambda debugger: by_text)
 
 
-TEXT = Kind("TEXT", lambda debugger, text: text)
+TEXT = Kind("TEXT", as_typed)
 PATH = Kind("FILE", lambda debugger, text: parse_path(text))
-COMMAND_NAME = Kind("COMMAND", lambda debugger, text: text)
+COMMAND_NAME = Kind("COMMAND", as_typed)
 _BUILT_IN: dict[object, Kind] = {
     str: TEXT,
     int: Kind("N", _number(int, "a whole number")),

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tfdbg_cli.core.errors import TfdbgError, describe_exception
-from tfdbg_cli.shell.text import LazyLines, Menu, RichLine, Span, Style
+from tfdbg_cli.shell.lazy_lines import LazyLines
+from tfdbg_cli.shell.text import Menu, RichLine, Span, Style
 
 
 class Supplied:

@@ -10,7 +10,8 @@ from tfdbg_cli.core.errors import BadArguments, UnknownCommand
 from tfdbg_cli.core.names import did_you_mean
 from tfdbg_cli.shell.declare import Command
 from tfdbg_cli.shell.output import Output, Screen
-from tfdbg_cli.shell.text import RichLine, RichTextLines
+from tfdbg_cli.shell.text import RichLine
+from tfdbg_cli.shell.user_text import RichTextLines
 
 if TYPE_CHECKING:
     from tfdbg_cli.debugger import Debugger

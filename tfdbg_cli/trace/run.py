@@ -137,6 +137,11 @@ class Run:
         if text not in self.notices:
             self.notices.append(text)
 
+    @property
+    def caveats(self) -> list[str]:
+        """What the user must know before trusting this run's values."""
+        return [*([self.disagreement] if self.disagreement else []), *self.notices]
+
     def named(self, name: str) -> list[Tensor]:
         """Every iteration and version of a tensor, oldest first."""
         for tensor in self.tensors[self._indexed :]:

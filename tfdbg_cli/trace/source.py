@@ -40,6 +40,12 @@ def user_frame(frames: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in reversed(frames) if is_user_file(frame.file)), frames[-1] if frames else None)
 
 
+def from_the_program(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Less those of whatever launched the program, such as the `python -c` that starts a worker."""
+    places = (place for place, frame in enumerate(frames) if frame.file != "<string>" and is_user_file(frame.file))
+    return frames[next(places, 0) :]
+
+
 @cache
 def is_user_file(file: str) -> bool:
     # By folder name too, since a model or a recording may come from another machine.

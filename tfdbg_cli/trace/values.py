@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -106,3 +107,15 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Value:
     """Starts on a cache line, which vector instructions read a fifth faster."""
     block = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE_BYTES, np.uint8)
     return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE_BYTES)
+
+
+def position_of(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(flat, shape))) if shape else ()
+
+
+def read_only(value: Value) -> Value:
+    if is_sequence(value):
+        return as_value([read_only(item) if isinstance(item, np.ndarray) else dict(item) for item in value])
+    view = value.view()
+    view.flags.writeable = False
+    return view

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from tfdbg_cli.trace.values import Value, widened
+from tfdbg_cli.trace.values import Value, position_of, widened
 
 TOTAL = 2.0  # the largest relative error there is: that of a tensor against its negative
 # One channel of many is often several times worse than the whole by chance, so its error counts for less.
 CHANNEL_SLACK = 4
 _SMALLEST_CHANNEL = 8
-_MASK_LEVEL = -9000  # masks are written as anything from -1e4 to -inf
+MASK_LEVEL = -9000  # masks are written as anything from -1e4 to -inf
 _SMALLEST_SQUARE = 1e-24  # that float32 sums well
 
 
@@ -43,7 +43,7 @@ class Gap:
         ours, theirs = self._flat()
         with np.errstate(all="ignore"):
             squares = _squares(ours), _squares(theirs)
-            self._is_wild = not (_SMALLEST_SQUARE < sum(squares) < _MASK_LEVEL**2) and not _is_ordinary(ours, theirs)
+            self._is_wild = not (_SMALLEST_SQUARE < sum(squares) < MASK_LEVEL**2) and not _is_ordinary(ours, theirs)
             ours, theirs, difference = self._arrays()
             squares = (_squares(ours), _squares(theirs)) if self._is_wild else squares
             self._squares = *squares, _squares(difference)
@@ -65,7 +65,7 @@ class Gap:
         ours, theirs = (each.astype(np.promote_types(each.dtype, np.float64)) for each in (ours, theirs))
         level = -1e30
         if self._masks and all(_is_one_sided(each) for each in (ours, theirs)):
-            level = _MASK_LEVEL
+            level = MASK_LEVEL
         agree = ((ours.real <= level) & (theirs.real <= level)) | (np.isnan(ours) & np.isnan(theirs))
         agree |= np.isinf(ours) & (ours == theirs)
         clash = ~(agree | (np.isfinite(ours) & np.isfinite(theirs)))
@@ -108,7 +108,7 @@ class Gap:
         difference = self.differences()
         if not difference.size:
             return (), 0.0
-        return tuple(map(int, np.unravel_index(difference.argmax(), self.shape))), float(difference.max())
+        return position_of(int(difference.argmax()), self.shape), float(difference.max())
 
     @cached_property
     def channel(self) -> Channel | None:
@@ -169,7 +169,7 @@ def _norms_along(flat: Value, shape: tuple[int, ...], axis: int) -> Value:
 def _is_ordinary(ours: Value, theirs: Value) -> bool:
     """Whether all are finite, none is as large as a mask, and their squares do not vanish."""
     largest = np.abs([(each.min(initial=0), each.max(initial=0)) for each in (ours, theirs)]).max()
-    return bool(largest == 0 or math.sqrt(_SMALLEST_SQUARE) < largest < -_MASK_LEVEL)
+    return bool(largest == 0 or math.sqrt(_SMALLEST_SQUARE) < largest < -MASK_LEVEL)
 
 
 def _is_one_sided(flat: Value) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from tfdbg_cli.analysis.diff.gap import MASK_LEVEL
 from tfdbg_cli.analysis.diff.layout import Layout, is_numeric, size_of
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.statistics import sample_places
@@ -17,7 +18,6 @@ NEAR = 0.5
 UNKNOWN = 1.0
 _FEWEST_ELEMENTS = 4  # fewer agree by chance
 _WINDOW = 512  # a tensor is looked for among this many of its size, on either side of its own place in the run
-_MASK_LEVEL = -9000
 _MOST_LAYOUTS = 24
 _MOST_AXES = 6
 _BLOCKS = (8, 16)
@@ -156,10 +156,10 @@ def _sample(value: Value) -> Value:
 
 def _cleaned(sample: Value) -> Value:
     sample = (np.abs(sample) if sample.dtype.kind == "c" else widened(sample)).astype(np.float64)
-    if sample.size and not _MASK_LEVEL < sample.min() <= sample.max() < 1e100:
+    if sample.size and not MASK_LEVEL < sample.min() <= sample.max() < 1e100:
         sample = np.nan_to_num(sample, nan=0, posinf=0, neginf=-1e100).clip(-1e100, 1e100)
         if sample.max() < 0.1 * -sample.min():
-            sample[sample <= _MASK_LEVEL] = -1
+            sample[sample <= MASK_LEVEL] = -1
     return sample
 
 

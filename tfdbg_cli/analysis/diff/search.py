@@ -15,7 +15,7 @@ from tfdbg_cli.analysis.diff.steps import Step, Steps
 from tfdbg_cli.analysis.diff.tolerance import FLOAT32, Tolerance, quantises, rounding_of
 from tfdbg_cli.analysis.origin.finding import Verdict
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.core.names import counted, format_index
+from tfdbg_cli.core.names import counted, first_few, format_index
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.run import Run
 
@@ -136,7 +136,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     said: set[str] = set()
     for side in comparison.sides:
         run = side.run
-        for text in filter(None, [*run.notices, run.disagreement]):
+        for text in run.caveats:
             if text not in said:
                 said.add(text)
                 yield f"{side.label}: {text}"
@@ -162,5 +162,4 @@ def _notes(comparison: Comparison) -> Iterator[str]:
 
 
 def _listed(tensors: Sequence[Tensor]) -> str:
-    more = f" and {len(tensors) - _MOST_NAMED:,} more" if len(tensors) > _MOST_NAMED else ""
-    return ", ".join(each.name + format_index(each.shape) for each in tensors[:_MOST_NAMED]) + more
+    return first_few([each.name + format_index(each.shape) for each in tensors], _MOST_NAMED)

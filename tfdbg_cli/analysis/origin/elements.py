@@ -5,7 +5,7 @@ from enum import StrEnum
 import numpy as np
 
 from tfdbg_cli.trace.model import Tensor
-from tfdbg_cli.trace.values import Mask, is_inexact, widened
+from tfdbg_cli.trace.values import Mask, is_inexact, position_of, widened
 
 
 class Kind(StrEnum):
@@ -45,4 +45,4 @@ def first_index(tensor: Tensor, mask: Mask | None) -> tuple[int, ...] | None:
         flat: int | None = int(mask.argmax())
     else:
         flat = tensor.stats.first_nonfinite if tensor.stats and is_inexact(tensor.dtype) else None
-    return None if flat is None else tuple(map(int, np.unravel_index(flat, tensor.shape)))
+    return None if flat is None else position_of(flat, tensor.shape)

@@ -51,11 +51,11 @@ def explain_tensor(run: Run, tensor: Tensor, index: object = None) -> Finding:
 def _error_finding(run: Run, failed: Execution | None, ignore: Sequence[str]) -> Finding:
     message = run.error or (failed.error if failed else None) or ""
     if failed is None:
-        return Finding(Verdict.ERROR, notes=[message, *_notes(run)])
+        return Finding(Verdict.ERROR, notes=[message, *run.caveats])
     origin = Origin(failed, None, Cause(message, "compare the shapes, dtypes and values of its inputs"))
     if _is_known(origin, ignore):
-        return Finding(Verdict.HEALTHY, ignored=[origin], notes=_notes(run))
-    return Finding(Verdict.ERROR, [origin], notes=[*_bad_inputs(run, failed), *_notes(run)])
+        return Finding(Verdict.HEALTHY, ignored=[origin], notes=run.caveats)
+    return Finding(Verdict.ERROR, [origin], notes=[*_bad_inputs(run, failed), *run.caveats])
 
 
 def _bad_inputs(run: Run, failed: Execution) -> Iterator[str]:
@@ -81,7 +81,7 @@ def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequenc
     origins = [origin for origin in found if not _is_known(origin, ignore)]
     ignored = [origin for origin in found if _is_known(origin, ignore)]
     verdict = Verdict.NONFINITE if origins or walk.untraced else Verdict.HEALTHY
-    return Finding(verdict, origins, harmless, walk.untraced, ignored, _notes(run))
+    return Finding(verdict, origins, harmless, walk.untraced, ignored, run.caveats)
 
 
 def _mask_in_a_loss(mask: Lead) -> Origin | None:
@@ -96,10 +96,6 @@ def _mask_in_a_loss(mask: Lead) -> Origin | None:
     return (
         Origin(tensor.producer, tensor, cause, Kind.INF, first_index(tensor, None), path) if tensor.producer else None
     )
-
-
-def _notes(run: Run) -> list[str]:
-    return [*([run.disagreement] if run.disagreement else []), *run.notices]
 
 
 def _origin(run: Run, lead: Lead) -> Origin:

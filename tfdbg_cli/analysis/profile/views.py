@@ -12,7 +12,7 @@ import numpy as np
 
 from tfdbg_cli.analysis.profile.costs import Costs, Figures
 from tfdbg_cli.trace.model import Node, Tensor
-from tfdbg_cli.trace.source import Frame, is_user_file
+from tfdbg_cli.trace.source import Frame, from_the_program, is_user_file
 
 View = Literal["scope", "graph", "code", "op"]
 ROOT = 0
@@ -137,17 +137,11 @@ def _by_code(tree: Tree) -> None:
 
     for node in tree.costs.nodes:
         row = ROOT
-        for frame in _from_the_users_code(node.frames()):
+        for frame in from_the_program(node.frames()):
             row = child(row, frame)
         if row == ROOT:
             row = child(ROOT, "(no source)")
         tree.homes.append(child(row, "(backward)") if node.forward else row)
-
-
-def _from_the_users_code(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """Less those of whatever launched the program, such as the `python -c` that starts a worker."""
-    places = (place for place, frame in enumerate(frames) if frame.file != "<string>" and is_user_file(frame.file))
-    return frames[next(places, 0) :]
 
 
 def _frame_name(frame: Frame) -> str:

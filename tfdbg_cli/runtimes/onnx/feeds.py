@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from onnx import SequenceProto, TensorProto, numpy_helper
 
 from tfdbg_cli.core.errors import BadInput
-from tfdbg_cli.core.names import did_you_mean
+from tfdbg_cli.core.names import did_you_mean, format_index
 from tfdbg_cli.runtimes.onnx.signature import Input
 from tfdbg_cli.trace.tensor_files import load_tensor_file, read_tensor_bytes
 from tfdbg_cli.trace.values import Value, as_value, dtype_name, is_inexact, widened
@@ -79,7 +79,7 @@ def _fitted(value: Value, wanted: Input, path: Path, notices: list[str]) -> Valu
             raise BadInput(f'"{wanted.name}" in {path} is one number, but the model takes a {wanted}.')
         return as_value([_cast(np.asarray(item), wanted, path, notices) for item in value])
     if not wanted.accepts_shape(value.shape):
-        shape = str(list(value.shape)).replace(" ", "")
+        shape = format_index(value.shape)
         hint = " It may lack the batch axis." if wanted.accepts_shape((1, *value.shape)) else ""
         raise BadInput(f'"{wanted.name}" in {path} has shape {shape}, but the model takes {wanted}.{hint}')
     return _cast(value, wanted, path, notices)

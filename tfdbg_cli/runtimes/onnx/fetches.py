@@ -11,14 +11,8 @@ def is_flat(fetches: Any) -> bool:
     return not hasattr(fetches, "_fields") and all(isinstance(each, str) for each in fetches)
 
 
-def flatten(fetches: Any) -> list[Any]:
-    if isinstance(fetches, Mapping):
-        fetches = list(fetches.values())
-    return [name for each in fetches for name in flatten(each)] if isinstance(fetches, list | tuple) else [fetches]
-
-
 def nest(fetches: Any, values: Iterator[Any]) -> Any:
-    """Values in the shape of the fetches, taken in the order of `flatten`."""
+    """Values in the shape of the fetches, taken in the order of `leaves`."""
     if isinstance(fetches, Mapping):
         return {key: nest(each, values) for key, each in fetches.items()}
     if not isinstance(fetches, list | tuple):

@@ -9,7 +9,9 @@ from typing import Any
 from onnx import ModelProto, TensorProto, helper
 
 from tfdbg_cli.runtimes.onnx.model import is_hollow
+from tfdbg_cli.runtimes.onnx.ort import UNOPTIMIZED
 from tfdbg_cli.runtimes.onnx.ort_host import OrtHost
+from tfdbg_cli.runtimes.onnx.source import ModelSource
 
 # Starts the name of each Cast that widens float16 for a provider, and of each tensor that is so widened.
 WIDENED = "InsertedPrecisionFreeCast_"
@@ -25,6 +27,15 @@ def saving_session(host: OrtHost, model: ModelProto, **settings: Any) -> Iterato
         path = Path(folder, "optimized.onnx")
         settings |= {"optimized_model_filepath": str(path), "profile_file_prefix": str(Path(folder, "profile"))}
         yield host.twin(model.SerializeToString(), {_DATA_FILE_KEY: "weights"}, **settings), path
+
+
+@contextmanager
+def optimized_host(host: OrtHost) -> Iterator[OrtHost]:
+    """Runs the optimised graph as it stands. Its files are held open, and so outlive the block."""
+    with TemporaryDirectory(prefix="tfdbg-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "optimised.onnx")
+        host.twin(host.source.loadable(), {_DATA_FILE_KEY: f"{path.name}.data"}, optimized_model_filepath=str(path))
+        yield OrtHost(host.twin(str(path), graph_optimization_level=UNOPTIMIZED), ModelSource(path))
 
 
 def without_weights(model: ModelProto) -> ModelProto:

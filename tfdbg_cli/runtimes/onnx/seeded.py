@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tfdbg_cli.core.errors import BadInput
-from tfdbg_cli.core.names import did_you_mean
+from tfdbg_cli.core.names import did_you_mean, first_few, format_index
 from tfdbg_cli.runtimes.onnx.host import Host
 from tfdbg_cli.runtimes.onnx.model import Model
 from tfdbg_cli.runtimes.onnx.signature import Input, inputs_of
@@ -71,11 +71,8 @@ def complete_feed(
         feed = accepted or feed
         if not accepted:
             notices.append("The model raised at every size of input that was tried, so the inputs may be to blame.")
-    shown = [f"{each.name} {list(feed[each.name].shape)}".replace(", ", ",") for each in missing]
-    more = f" and {len(shown) - _MOST_NAMES_SHOWN} more" if len(shown) > _MOST_NAMES_SHOWN else ""
-    notices.append(
-        f"Made up seeded inputs: {', '.join(shown[:_MOST_NAMES_SHOWN])}{more}. Use --feed or --shape for others."
-    )
+    shown = first_few([f"{each.name} {format_index(feed[each.name].shape)}" for each in missing], _MOST_NAMES_SHOWN)
+    notices.append(f"Made up seeded inputs: {shown}. Use --feed or --shape for others.")
     return {name: feed[name] for name in inputs if name in feed}
 
 

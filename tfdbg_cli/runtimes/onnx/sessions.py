@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.core.nesting import leaves
 from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
 from tfdbg_cli.runtimes.driver import drive
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
 from tfdbg_cli.runtimes.onnx.claims import CLAIMED, claim
-from tfdbg_cli.runtimes.onnx.fetches import flatten, is_flat, nest
+from tfdbg_cli.runtimes.onnx.fetches import is_flat, nest
 from tfdbg_cli.runtimes.onnx.host import Feed, Host, Invoke
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.trace.control import Observer
@@ -43,7 +44,7 @@ def watch(
 ) -> Any:
     """Make one call, `invoke(output names)`, under an observer."""
     flat = is_flat(fetches)
-    asked = fetches if flat else flatten(fetches)
+    asked = fetches if flat else list(leaves(fetches))
     token = CLAIMED.set(True)
     try:
         try:

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ModelProto, TypeProto, helper
 
 from tfdbg_cli.core.errors import BadInput
-from tfdbg_cli.core.names import did_you_mean
+from tfdbg_cli.core.names import did_you_mean, format_index
 from tfdbg_cli.runtimes.onnx.metadata import text
 from tfdbg_cli.trace.values import Value, dtype_name
 
@@ -62,7 +62,7 @@ def check_feed(inputs: Mapping[str, Input], feed: Mapping[str, Value]) -> None:
         same_dtype = value.dtype == wanted.dtype or (wanted.dtype.kind == "O" and value.dtype.kind in "UST")
         # ONNX Runtime takes a declared scalar for an unknown shape.
         if not same_dtype or not (wanted.accepts_shape(value.shape) or wanted.shape == ()):
-            found = dtype_name(value) + str(list(value.shape)).replace(" ", "")
+            found = dtype_name(value) + format_index(value.shape)
             raise BadInput(f'The feed "{name}" is {found}, but the model takes {wanted}.')
 
 

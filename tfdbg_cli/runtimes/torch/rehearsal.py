@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tfdbg_cli.runtimes.torch.values import may_be_nonfinite
+from tfdbg_cli.runtimes.torch.reader import may_be_nonfinite
 
 # Each has a function `_single_tensor_NAME` that takes lists: the weights, their gradients, and its state.
 OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "nadam", "radam", "rmsprop", "sgd")

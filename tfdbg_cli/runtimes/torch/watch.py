@@ -17,11 +17,11 @@ from tfdbg_cli.runtimes.torch.failures import refusal_behind
 from tfdbg_cli.runtimes.torch.names import Names, Root, is_readable, named_arguments, named_tensors
 from tfdbg_cli.runtimes.torch.operands import Operands
 from tfdbg_cli.runtimes.torch.profiler import Profiler
+from tfdbg_cli.runtimes.torch.reader import TorchReader
 from tfdbg_cli.runtimes.torch.results import Results
 from tfdbg_cli.runtimes.torch.sites import Sites
 from tfdbg_cli.runtimes.torch.special import current_rank
 from tfdbg_cli.runtimes.torch.steps import Stage, Steps
-from tfdbg_cli.runtimes.torch.values import TorchReader
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role
