@@ -39,6 +39,7 @@ class Batch(Frontend):
         try:
             while self._reads_stdin and sys.stdin and (text := sys.stdin.readline()):
                 if lines := command_lines(text):
+                    self._queued += lines[1:]
                     return lines[0]
         except UnicodeError as error:
             self.failed = True

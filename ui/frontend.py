@@ -1,6 +1,7 @@
 """What every front end does at a stop. Each supplies only how it reads a line and shows an answer."""
 
 import os
+import re
 import signal
 import sys
 import threading
@@ -133,7 +134,7 @@ class Frontend(ABC):
 
 def command_lines(text: str) -> list[str]:
     """The commands in text as people save it: less a byte-order mark, line ends, blank lines and comments."""
-    lines = (line.strip() for line in text.removeprefix("\ufeff").split("\n"))
+    lines = (line.strip() for line in re.split("[\r\n]", text.removeprefix("\ufeff")))
     return [line for line in lines if line and not line.startswith("#")]
 
 

@@ -160,3 +160,9 @@ def test_shell_completion_covers_every_form(shell, capsys):
         main(["--print-completion", shell])
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("record", "--no-values", "--stop", "--rtol"))
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_a_command_file_is_read_whatever_its_line_ends(line_end):
+    done = run_tfdbg("--json", stdin=line_end.join(["# first", "run", "list_tensors", ""]))
+    assert [record["command"] for record in records_of(done)] == ["run", "list_tensors"]

@@ -168,3 +168,16 @@ def test_dropped_runs_do_not_wait_for_pythons_collector_with_their_feeds():
     finally:
         gc.enable()
     assert len(runs) == 40 and most_alive < 20
+
+
+def test_a_spawned_process_is_said_to_run_unwatched(tmp_path):
+    body = """
+        import multiprocessing
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=root, args=[-1])
+            child.start()
+            child.join()
+            print("the child gave", child.exitcode, root(4))
+    """
+    done = run_tfdbg("check", script(tmp_path, body))
+    assert "the child gave 0 2.0" in done.stdout and "a spawned process runs unwatched" in done.stderr

@@ -6,11 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
+from multiprocessing.process import BaseProcess
 from types import ModuleType
+from typing import Any
 
 from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry, watchable_modules
 from tfdbg_cli.core.errors import TfdbgError
 from tfdbg_cli.runtimes.adapter import Attachment
+from tfdbg_cli.runtimes.patching import Function, patch_function
+
+_SPAWNED = "tfdbg: a spawned process runs unwatched. Start each worker under tfdbg, or use tfdbg_cli.debug() inside it."
 
 _active: list[Attachment] = []
 
@@ -35,11 +40,23 @@ def watching_all_runtimes(attachment: Attachment) -> Iterator[None]:
         finder = _AfterImport({module for module in modules if module not in sys.modules}, install)
         _active.append(attachment)
         installed.callback(_active.remove, attachment)
+        patch_function(installed, BaseProcess, "start", _noticing_spawns)
         sys.meta_path.insert(0, finder)
         installed.callback(sys.meta_path.remove, finder)
         for module in [module for module in modules if module not in finder.awaited]:
             install(module)
         yield
+
+
+def _noticing_spawns(start: Function) -> Function:
+    """A new interpreter knows nothing of us. Daemons, such as a data loader's workers, seldom run the model."""
+
+    def noticing(process: Any) -> None:
+        start(process)
+        if not process.daemon and getattr(process._popen, "method", "fork") != "fork":
+            warnings.warn(_SPAWNED, stacklevel=2)
+
+    return noticing
 
 
 class _AfterImport(MetaPathFinder):
