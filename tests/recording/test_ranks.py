@@ -100,3 +100,26 @@ def test_another_job_cannot_add_ranks_but_a_restart_gets_its_own_folder(tmp_path
             Writer(str(tmp_path), Policy(), is_fault, place)
     Writer(str(tmp_path), Policy(), is_fault, Place(1, 2, restarts=1))
     assert "restart-1" in open_recording(str(tmp_path)).first_shown.notices[0]
+
+
+COLLECTIVES = """
+import torch, torch.distributed as distributed
+distributed.init_process_group("gloo")
+model = torch.nn.Linear(4, 4)
+own = torch.log((model(torch.ones(2, 4)).detach().abs() + 1) * (1 - 2 * distributed.get_rank()))  # origin
+parts = [torch.empty_like(own) for _ in range(2)]
+distributed.all_gather(parts, own)
+whole, swapped, copy = torch.empty(4, 4), torch.empty(2, 4), own.clone()
+distributed.all_gather_into_tensor(whole, own)
+distributed.all_to_all_single(swapped, own)
+distributed.broadcast(copy, 1)
+if not distributed.get_rank():
+    print(model(torch.cat([*parts, whole, swapped, copy])))
+"""
+
+
+def test_each_kind_of_collective_is_followed_even_from_a_later_run(tmp_path):
+    (script := tmp_path / "job.py").write_text(COLLECTIVES)
+    assert record_job(fork, 2, tmp_path / "out", script).returncode == 0
+    origins = finding_in(tmp_path / "out")["origins"]
+    assert [(each["rank"], each["line"]) for each in origins] == [(1, line_of("# origin", script))]

@@ -13,7 +13,7 @@ from tfdbg_cli.recording.arrays import digest_of, read_value
 from tfdbg_cli.recording.decoding import MALFORMED, Decoding, by_id, optional
 from tfdbg_cli.recording.folder import Folder
 from tfdbg_cli.recording.layout import RunFile
-from tfdbg_cli.trace.model import Alias, Tensor
+from tfdbg_cli.trace.model import Alias, Execution, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value
 
@@ -39,7 +39,9 @@ class LazyAliases(Sequence[Alias]):
 
 
 class Part:
-    def __init__(self, folder: Folder, rank: int | None, on_load: Callable[["Part", pb.RunHead, Run], None]) -> None:
+    def __init__(
+        self, folder: Folder, rank: int | None, on_load: Callable[["Part", Sequence[Execution]], None]
+    ) -> None:
         self.folder = folder
         self.rank = rank
         self.files = {file.number: file for file in layout.run_files(folder.names())}
@@ -100,7 +102,7 @@ class Part:
         run.sources |= {source.path: self._source(source.file, run) for source in body.sources}
         if self.header.values_withheld:
             run.notice("Recorded with --no-values: statistics are rounded, and absent where they would be elements.")
-        self._on_load(self, head, run)
+        self._on_load(self, decoding.executions)
         return run
 
     def _load(self, stored: pb.StoredValue, tensor: Tensor) -> Value:

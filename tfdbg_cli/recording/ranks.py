@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from tfdbg_cli.core.errors import BadInput
@@ -9,32 +10,42 @@ from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.recording.decoding import by_id
 from tfdbg_cli.recording.layout import RunFile
 from tfdbg_cli.recording.part import LazyAliases, Part
+from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Alias, Execution, Tensor
-from tfdbg_cli.trace.run import Run
 
 # Once every rank sends NaN, reading them all would add nothing but time.
 _MOST_SENDERS = 8
 
 
-def link_collectives(parts: Sequence[Part], part: Part, head: pb.RunHead, run: Run) -> None:
-    """Only bad elements are traced across ranks, so only a tensor that holds some is linked."""
-    if part.header.world_size < 2:
-        return
-    for collective in head.collectives:
-        execution = by_id(run.executions, collective.execution_id)
-        for tensor in execution.outputs:
+def link_collectives(parts: Sequence[Part], part: Part, executions: Sequence[Execution]) -> None:
+    """For a run's executions, and those of earlier runs that its file repeats.
+
+    Only bad elements are traced across ranks, so only a tensor that holds some is linked.
+    """
+    for execution in executions if part.header.world_size > 1 else ():
+        for tensor in execution.outputs if execution.node.meaning is Meaning.COLLECTIVE else ():
             if not tensor.aliases and tensor.is_nonfinite():
-                tensor.aliases = LazyAliases(partial(_senders, parts, part, run, collective, tensor))
+                tensor.aliases = LazyAliases(partial(_senders, parts, part, execution, tensor))
 
 
-def _senders(parts: Sequence[Part], own: Part, run: Run, collective: pb.Collective, received: Tensor) -> list[Alias]:
+def _entry_of(execution: Execution, part: Part) -> pb.Collective | None:
+    """None if its run is no longer in the recording."""
+    with suppress(KeyError, BadInput):
+        entries = part.head(part.files[execution.run_number]).collectives
+        return next((each for each in entries if each.execution_id == execution.position + 1), None)
+    return None
+
+
+def _senders(parts: Sequence[Part], own: Part, execution: Execution, received: Tensor) -> list[Alias]:
     """None if every rank sent finite numbers: then the collective itself overflowed."""
+    if (collective := _entry_of(execution, own)) is None:
+        return []
     senders: list[tuple[bool, int, Part, RunFile, int]] = []
     absent = set(range(min(own.header.world_size, len(parts) + _MOST_SENDERS))) - {part.rank for part in parts}
     missing = [str(rank) for rank in sorted(absent)]
     for part in parts:
         try:
-            found = _find(part, collective, run.number)
+            found = _find(part, collective, execution.run_number)
         except BadInput:
             found = None
         if found is None:
