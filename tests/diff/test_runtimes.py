@@ -165,3 +165,37 @@ def test_a_script_that_fails_is_reported_with_its_output(tmp_path, capfd):
     (tmp_path / "broken.py").write_text("raise KeyError('no such setting')")
     assert main(["diff", str(tmp_path / "broken.py"), str(tmp_path / "broken.py")]) == 2
     assert "no such setting" in capfd.readouterr().err
+
+
+def layer_norm_in(runtime, weight, epsilon):
+    if runtime == "torch":
+        import torch
+
+        return lambda x: torch.nn.functional.layer_norm(torch.tanh(x @ torch.from_numpy(weight)), [16], eps=epsilon)
+    if runtime == "jax":
+        import jax.numpy as jnp
+        from jax import jit
+
+        def spelt_out(x):
+            hidden = jnp.tanh(x @ weight)
+            return (hidden - hidden.mean(-1, keepdims=True)) / jnp.sqrt(hidden.var(-1, keepdims=True) + epsilon)
+
+        return jit(spelt_out)
+    import keras
+
+    dense = keras.layers.Dense(16, "tanh", use_bias=False)
+    model = keras.Sequential([keras.Input((8,)), dense, keras.layers.LayerNormalization(epsilon=epsilon)])
+    dense.set_weights([weight])
+    return model
+
+
+@pytest.mark.parametrize("runtime", ["jax", "tensorflow"])
+def test_a_port_with_another_epsilon_is_told_so(runtime):
+    pytest.importorskip(runtime)
+    random = np.random.default_rng(0)
+    weight, x = random.normal(size=(8, 16)).astype(np.float32), random.normal(size=(4, 8)).astype(np.float32)
+    original = layer_norm_in("torch", weight, 1e-5)
+    assert diff(original, layer_norm_in(runtime, weight, 1e-5), x).verdict == "same"
+    assert diff(original, layer_norm_in(runtime, weight, 1e-2), x).origin["cause"] == (
+        "Its epsilon is 0.01 in B, and 1e-05 in A."
+    )

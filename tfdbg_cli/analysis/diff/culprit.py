@@ -1,5 +1,6 @@
 """Picks the node to name, among the few between one pair and the next, and says what is different about it."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ _PARTS = {
     Meaning.MATMUL: {Meaning.ADD},
     Meaning.CONVOLUTION: {Meaning.ADD},
     Meaning.ATTENTION: {Meaning.MATMUL, Meaning.SOFTMAX, Meaning.ADD, Meaning.SELECT, *_SCALING},
-    Meaning.NORMALIZE: {Meaning.REDUCE, Meaning.SUBTRACT, Meaning.POWER, Meaning.ADD, *_SCALING},
+    Meaning.NORMALIZE: {Meaning.REDUCE, Meaning.SUBTRACT, Meaning.POWER, Meaning.ADD, Meaning.SELECT, *_SCALING},
     Meaning.SOFTMAX: {Meaning.REDUCE, Meaning.SUBTRACT, Meaning.EXP, Meaning.DIVIDE},
 }
 _OTHER_OP = "{here} has {0} where {there} has {1}."
@@ -58,7 +59,8 @@ def find_culprit(pair: Pair, inputs: Sequence[Pair], ours: Segment, theirs: Segm
     if folded := _folded([*left, *left_there], ours, theirs):
         return folded
     return (
-        _skipped_op(inputs, left, left_there)
+        _changed_epsilon(mine, others)
+        or _skipped_op(inputs, left, left_there)
         or _changed_op(left, left_there, mine)
         or _changed_setting(mine, others)
         or _changed_operand(ours, theirs)
@@ -180,6 +182,32 @@ def _folded(unmatched: Sequence[Execution], ours: Segment, theirs: Segment) -> C
         return None
     reason = "One side has {0} folded into this node's weights, and the two do not come to the same."
     return _at(found.execution, reason, unmatched[0].node.op, is_certain=False)
+
+
+def _changed_epsilon(mine: Sequence[Execution], others: Sequence[Execution]) -> Culprit | None:
+    """Frameworks differ in their defaults, and one may spell out a normalisation that the other has as one op."""
+    ours, theirs = (list(_epsilons(side)) for side in (mine, others))
+    if len(ours) != 1 or len(theirs) != 1 or ours[0][0].node.op == theirs[0][0].node.op:
+        return None
+    (execution, epsilon), (_, wanted) = ours[0], theirs[0]
+    if math.isclose(epsilon, wanted, rel_tol=0.02):  # as a half-precision literal rounds it
+        return None
+    return _at(execution, "Its epsilon is {0:.3g} in {here}, and {1:.3g} in {there}.", epsilon, wanted)
+
+
+def _epsilons(executions: Sequence[Execution]) -> Iterator[tuple[Execution, float]]:
+    """A fused normalisation's setting, or the number that is added under a root."""
+    for execution in executions:
+        node = execution.node
+        if node.meaning is Meaning.NORMALIZE:
+            yield from (
+                (execution, float(node.attributes[key])) for key in ("eps", "epsilon") if key in node.attributes
+            )
+        elif node.meaning in (Meaning.SQRT, Meaning.RSQRT) and execution.inputs:
+            total = execution.inputs[0].producer
+            if total and total.node.meaning is Meaning.ADD:
+                values = (each.value_or_none() for each in total.inputs if size_of(each) == 1 and is_given(each))
+                yield from ((total, value.astype(float).item()) for value in values if value is not None)
 
 
 def _skipped_op(inputs: Sequence[Pair], left: Sequence[Execution], there: Sequence[Execution]) -> Culprit | None:

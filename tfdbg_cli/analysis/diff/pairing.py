@@ -35,8 +35,8 @@ class Pairing:
         self.taken: set[Tensor] = set()
         ours = [each for each in (*subject.feeds.values(), *subject.tensors) if is_comparable(each)]
         theirs = [each for each in (*reference.feeds.values(), *reference.tensors) if is_comparable(each)]
-        originals = [each for each in (*theirs, *reference.graph.weights.values()) if self.roots[each] is each]
-        self._likeness = Likeness([each for each in ours if self.roots[each] is each], originals)
+        sides = ours, [*theirs, *reference.graph.weights.values()]
+        self._likeness = Likeness(*(list(filter(self._is_worth_seeking, side)) for side in sides))
         self._named = {tensor.key: tensor for tensor in theirs}
         self._names_hold = self._judge_names(ours)
         self._alike = subject.runtime.name == reference.runtime.name
@@ -62,6 +62,10 @@ class Pairing:
                 distance = self._likeness.distance(pair.subject, pair.reference)
                 if distance != UNKNOWN and distance > NEAR:
                     del self.pairs[pair.subject]
+
+    def _is_worth_seeking(self, tensor: Tensor) -> bool:
+        """By its values. A fused normalisation also gives its mean and deviation, but its result does not read them."""
+        return self.roots[tensor] is tensor and not (tensor.slot and _meaning(tensor) is Meaning.NORMALIZE)
 
     def _add(self, pair: Pair) -> None:
         self.pairs[pair.subject] = pair
