@@ -62,14 +62,7 @@ class Batch(Frontend):
         self.failed |= not _succeeded(output)
 
     def _print(self, lines: Iterable[RichLine]) -> None:
-        try:
-            if not self._reader_left:
-                print_lines(lines, self._stream)
-        except BrokenPipeError:
-            # As after `| head`. What is still buffered must go somewhere, or Python complains at exit.
-            self._reader_left = True
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+        self._reader_left = self._reader_left or not print_lines(lines, self._stream)
 
 
 class JsonBatch(Batch):

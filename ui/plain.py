@@ -29,13 +29,20 @@ def screen_of(stream: TextIO) -> Screen:
     return Screen(width or 80, height or 24, color=color_depth() >= 256)
 
 
-def print_lines(lines: Iterable[RichLine], stream: TextIO) -> None:
+def print_lines(lines: Iterable[RichLine], stream: TextIO) -> bool:
+    """False if the reader has left, as after `| head`."""
     depth = color_depth() if is_terminal(stream) else 1
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    for line in lines:
-        text = line.text if depth == 1 else "".join(_painted(span, depth) for span in line.spans)
-        stream.write(text.encode(encoding, "replace").decode(encoding) + "\n")
-    stream.flush()
+    try:
+        for line in lines:
+            text = line.text if depth == 1 else "".join(_painted(span, depth) for span in line.spans)
+            stream.write(text.encode(encoding, "replace").decode(encoding) + "\n")
+        stream.flush()
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:  # what is still buffered must go somewhere, or Python complains at exit
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return False
+    return True
 
 
 def _painted(span: Span, depth: int) -> str:

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -166,3 +167,12 @@ def test_shell_completion_covers_every_form(shell, capsys):
 def test_a_command_file_is_read_whatever_its_line_ends(line_end):
     done = run_tfdbg("--json", stdin=line_end.join(["# first", "run", "list_tensors", ""]))
     assert [record["command"] for record in records_of(done)] == ["run", "list_tensors"]
+
+
+def test_a_reader_that_leaves_early_changes_neither_the_status_nor_standard_error(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "tfdbg_cli", "check", script(tmp_path, "root(-1)")]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (1, "")
