@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tfdbg_cli.trace.model import Execution, Node, Tensor
+from tfdbg_cli.trace.model import Execution, Node, Phase, Tensor
 from tfdbg_cli.trace.run import Run
 
 
@@ -40,12 +40,18 @@ class _Index:
     seen: int = 0
     ran: set[Node] = field(default_factory=set)
     reading: dict[Tensor, list[Execution]] = field(default_factory=dict)
+    backward: dict[Node, dict[Node, None]] = field(default_factory=dict)  # by the node that they differentiate
+    has_backward_pass: bool = False
     waiting: dict[str, list[Node]] | None = None  # readers that have not run, by a tensor's name
 
     def catch_up(self, executions: list[Execution]) -> None:
-        reading = self.reading
+        reading, forward = self.reading, Phase.FORWARD
         for execution in executions[self.seen :]:
-            self.ran.add(execution.node)
+            self.ran.add(node := execution.node)
+            if node.phase is not forward:
+                self.has_backward_pass = True
+            if node.forward:
+                self.backward.setdefault(node.forward, {})[node] = None
             for tensor in execution.inputs:
                 reading.setdefault(tensor, []).append(execution)
                 if tensor.aliases and not tensor.producer:
@@ -93,6 +99,14 @@ class Dataflow:
         ran = {each.node: each for each in self._index.reading.get(tensor, ())} if tensor else {}
         waiting = (node for node in self._waiting_readers.get(name, ()) if node not in ran)
         return [Edge(name, tensor, node, ran.get(node)) for node in dict.fromkeys([*ran, *waiting])]
+
+    def backward_nodes(self, node: Node) -> list[Node]:
+        return list(self._index.backward.get(node, ()))
+
+    def gradients(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        wanted, run = set(tensors), self._run
+        made = (*run.tensors, *run.results) if self._index.has_backward_pass else run.results
+        return list(dict.fromkeys(each for each in made if each.gradient_of and each.gradient_of in wanted))
 
     def _to_maker_of(self, name: str) -> Edge:
         found = self._run.named(name)

@@ -53,7 +53,7 @@ def node_info(
     start = flow.start(node)
     readers = list(dict.fromkeys(edge.node for edge in flow.outputs(start) if edge.node))
     if isinstance(node, Tensor):
-        return _stored(run, node, readers, screen)
+        return _stored(flow, node, readers, screen)
     executions = run.executions_of(node)
     inputs = flow.inputs(start)
     last = start.execution
@@ -66,7 +66,7 @@ def node_info(
     makers = list(dict.fromkeys(edge.node for edge in inputs if edge.node))
     lines += _related("reads from", _node_links(makers, screen), screen)
     lines += _related("read by", _node_links(readers, screen), screen)
-    lines += _differentiation(run, node, last.outputs if last else (), screen)
+    lines += _differentiation(flow, node, last.outputs if last else (), screen)
     sections: list[Sequence[RichLine]] = [lines]
     if attributes:
         sections += [_section("Attributes"), _attributes(node, screen)]
@@ -99,12 +99,12 @@ def node_info(
     return Output(chain_lines(*sections), data)
 
 
-def _stored(run: Run, tensor: Tensor, readers: list[Node], screen: Screen) -> Output:
+def _stored(flow: Dataflow, tensor: Tensor, readers: list[Node], screen: Screen) -> Output:
     """A feed, weight or literal, which no node makes."""
     lines = [RichLine(Span(f"{tensor.name} ({tensor.role})", Style.TITLE)), RichLine()]
     lines += [*tensor_rows([("", tensor)], screen), RichLine()]
     lines += _related("read by", _node_links(readers, screen) or [dim("no node")], screen)
-    lines += _related("gradient", _gradients(run, [tensor], screen), screen)
+    lines += _related("gradient", _gradients(flow, [tensor], screen), screen)
     return Output(lines, {"name": tensor.name, "op": tensor.role, "readers": [reader.name for reader in readers]})
 
 
@@ -153,22 +153,17 @@ def _related(label: str, links: list[Span], screen: Screen) -> list[RichLine]:
     return first + lines[1:]
 
 
-def _gradients(run: Run, tensors: Sequence[Tensor], screen: Screen) -> list[Span]:
-    wanted = set(tensors)
-    gradients = dict.fromkeys(
-        each for made in (run.tensors, run.results) for each in made if each.gradient_of and each.gradient_of in wanted
-    )
-    return [tensor_link(gradient, _name_width(screen)) for gradient in gradients]
+def _gradients(flow: Dataflow, tensors: Sequence[Tensor], screen: Screen) -> list[Span]:
+    return [tensor_link(gradient, _name_width(screen)) for gradient in flow.gradients(tensors)]
 
 
-def _differentiation(run: Run, node: Node, outputs: Sequence[Tensor], screen: Screen) -> list[RichLine]:
-    backward = list(dict.fromkeys(each.node for each in run.executions if each.node.forward is node))
+def _differentiation(flow: Dataflow, node: Node, outputs: Sequence[Tensor], screen: Screen) -> list[RichLine]:
     of = [tensor_link(each.gradient_of, _name_width(screen)) for each in outputs if each.gradient_of]
     return [
         *_related("forward", _node_links([node.forward] if node.forward else [], screen), screen),
         *_related("gradient of", of, screen),
-        *_related("backward", _node_links(backward, screen), screen),
-        *_related("gradient", _gradients(run, outputs, screen), screen),
+        *_related("backward", _node_links(flow.backward_nodes(node), screen), screen),
+        *_related("gradient", _gradients(flow, outputs, screen), screen),
     ]
 
 
