@@ -132,7 +132,8 @@ def _op(tensor: Tensor) -> str:
     if tensor.producer:
         return tensor.producer.node.op
     if tensor.role is Role.COMPUTED:
-        return "argument" if tensor.aliases else "result"  # of a loop's body, or of an unwatched run
+        # An argument is a loop body's, and a result is that of a run whose nodes were not watched.
+        return "result" if not tensor.aliases else "argument" if tensor.iteration else "alias"
     return str(tensor.role)
 
 
