@@ -34,12 +34,12 @@ def measure() -> Iterator[Figure]:
 def tiny_mlp() -> Iterator[Figure]:
     step = _mlp_step()
     contenders = {"check": _as_script(step, Checker(), 200), "anomaly": _with_anomaly_detection(_repeated(step, 200))}
-    found = ratios(_repeated(step, 200), contenders)
+    found = ratios(_repeated(step, 200), contenders, rounds=15)
     yield Figure("tiny MLP step under check", found["check"], "x plain", at_most=4)
     yield Figure("tiny MLP step under detect_anomaly", found["anomaly"], "x plain")
 
 
-def distilgpt2(rounds: int = 3) -> Iterator[Figure]:
+def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()

@@ -18,6 +18,14 @@ def program(*parts):
 
 # Each with the op, phase and run that are to blame.
 FAULTS = {
+    "a root that overflows when it is scaled": (
+        """
+        root = torch.full([3], 3e38).sqrt()
+        print((root / 1e-18).max() > 0)
+        print(root / 1e-20)  # origin
+        """,
+        ("aten.div", "forward", 1),
+    ),
     "a NaN that torch's anomaly detection stops at": (
         """
         weight = torch.zeros(3, requires_grad=True)

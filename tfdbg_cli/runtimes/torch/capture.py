@@ -20,6 +20,8 @@ _NUMBERS = frozenset({int, float, bool, complex})
 _SLOTS = [Slot(place) for place in range(64)]
 _LARGEST_SNAPSHOT = 4 << 20  # bytes
 _SMALLEST_SHARED_VIEW = 1 << 16
+_WIDE_RANGE = ("bfloat16", "float32", "float64")
+_ROOM_ABOVE_A_ROOT = 1e18
 _KEEP_LITTER = {*MOVING_MEANINGS, Meaning.CAST}
 
 
@@ -157,7 +159,7 @@ class Capture:
             if gradient_of is not None:
                 tensor.role, tensor.gradient_of = Role.GRADIENT, self._operands.tensor(gradient_of)
             if layout[3] not in CAN_BE_NAN or (
-                clean and (op.stays_finite or (op.is_scaling and _cannot_grow(op, reading.args)))
+                clean and (op.stays_finite or (op.is_scaling and _cannot_overflow(op, reading)))
             ):
                 tensor.finite = True
             if op.is_uninitialised:
@@ -235,11 +237,16 @@ class Capture:
         tensor.memory.current[tensor.layout] = tensor
 
 
-def _cannot_grow(op: Op, args: Sequence[Any]) -> bool:
+def _cannot_overflow(op: Op, reading: Reading) -> bool:
     """Whether arithmetic with a Python number is sure to keep finite elements finite, which spares reading them."""
+    args = reading.args
     if len(args) != 2 or type(args[1]) not in (int, float):
         return False
-    return bool(1 <= abs(args[1]) < 1e4 if op.meaning is Meaning.DIVIDE else abs(args[1]) <= 1)
+    source = reading.inputs[0]
+    # A root, such as Adam divides, uses only half of its dtype's range of exponents.
+    is_root = source.producer and source.producer.node.meaning is Meaning.SQRT and source.dtype in _WIDE_RANGE
+    room = _ROOM_ABOVE_A_ROOT if is_root and not source.marks else 1
+    return bool(1 / room <= abs(args[1]) < 1e4 if op.meaning is Meaning.DIVIDE else abs(args[1]) <= room)
 
 
 def _blank(argument: Any) -> Any:
