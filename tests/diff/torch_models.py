@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 import torch
 from torch import nn
 
@@ -66,6 +67,7 @@ def exported(module, *arguments, dynamo=True):
 
     with warnings.catch_warnings(action="ignore"):
         if dynamo:
+            pytest.importorskip("onnxscript")
             return torch.onnx.export(module, arguments, dynamo=True, verbose=False).model_proto
         file = io.BytesIO()
         torch.onnx.export(module, arguments, file, dynamo=False, opset_version=17)

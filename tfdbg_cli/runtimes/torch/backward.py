@@ -110,7 +110,7 @@ class Backward:
             earlier = (nodes for peer in _thread.peers for nodes in reversed(peer._earlier))
             self._node = next((nodes[number] for nodes in earlier if number in nodes), None)
         if self._node and isinstance(grad_node, torch.autograd.function.BackwardCFunction):
-            self._node, self._outputs = self._function_node(self._node), []
+            self._node, self._outputs = self._function_node(self._node, grad_node), []
         self._prefix = f"{self._node.name}.backward/" if self._node else f"backward/{self._op}/"
 
     def refusing(self, grad_node: Any) -> Node:
@@ -119,11 +119,11 @@ class Backward:
         name = self._recorder.unique(self._prefix.removesuffix("/"))
         return Node(name, self._op, phase=_BACKWARD, stack=self._stack, forward=self._node)
 
-    def _function_node(self, first: Node) -> Node:
+    def _function_node(self, first: Node, grad_node: Any) -> Node:
         """A custom Function's forward op is its `apply`, not the first op inside it."""
         stack = first.stack if isinstance(first.stack, RawStack) else RawStack()
-        apply = torch.autograd.Function.apply.__func__.__code__
-        place = next((place for place in range(0, len(stack), 2) if stack[place] is apply), 0)
+        forward = getattr(grad_node._forward_cls.forward, "__code__", None)
+        place = next((place + 2 for place in range(0, len(stack), 2) if stack[place] is forward), 0)
         op = self._op.removesuffix("Backward")
         name = first.name[: first.name.rfind("/") + 1] + op
         return replace(first, name=name, op=op, meaning=Meaning.OTHER, attributes={}, stack=RawStack(stack[place:]))

@@ -75,8 +75,8 @@ def _raises_again(grad_node: Any, error: BaseException) -> bool:
     for name in (name for name in dir(grad_node) if name.startswith("_raw_saved_")):
         try:
             saved = getattr(grad_node, name)
-            # Unpacking a checkpoint's tensor would run the program's code.
-            if not any(each.unpack_hook for each in (saved if isinstance(saved, tuple) else [saved])):
+            # Unpacking a checkpoint's tensor would run the program's code, and older torch does not say which is one.
+            if not any(getattr(each, "unpack_hook", True) for each in (saved if isinstance(saved, tuple) else [saved])):
                 getattr(grad_node, name.replace("_raw_saved_tensors", "saved_tensors").removeprefix("_raw"))
         except RuntimeError as raised:
             if str(raised) == str(error):
