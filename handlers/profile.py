@@ -9,7 +9,7 @@ from tfdbg_cli.analysis.profile import exports
 from tfdbg_cli.analysis.profile.costs import Costs, Metric, costs_of, profiled_runs
 from tfdbg_cli.analysis.profile.report import Options, Patterns, Report
 from tfdbg_cli.analysis.profile.views import build_tree
-from tfdbg_cli.core.errors import BadArguments
+from tfdbg_cli.core.errors import BadArguments, writing
 from tfdbg_cli.core.names import compile_pattern, did_you_mean
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.profile_comparison import comparison_screen
@@ -131,7 +131,8 @@ def profile(
     if destination := _destination(write_path, output):
         kind, path = destination
         text = "".join(line.text + "\n" for line in lines) if kind == "file" else ""
-        path.write_bytes(_WRITERS[kind](report) if kind in _WRITERS else text.encode())
+        with writing(path):
+            path.write_bytes(_WRITERS[kind](report) if kind in _WRITERS else text.encode())
         return Output([RichLine(f"Wrote {path} ({kind}).")], {"path": str(path), "kind": kind}, remark=True)
     return Output(() if output == "none" else lines, lambda: exports.as_json(report), scroll_to=scroll_to)
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from tfdbg_cli.core.errors import BadArguments, Unsupported
+from tfdbg_cli.core.errors import BadArguments, Unsupported, writing
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import find_node, node_names
 from tfdbg_cli.handlers.diff import shown_origin
@@ -116,9 +116,10 @@ def _written(write: Writer, folder: Path) -> Reproduction:
     existed = folder.exists()
     if existed and (not folder.is_dir() or any(folder.iterdir())):
         raise BadArguments(f"{folder} is not an empty folder, and repro never overwrites. Give a new one.")
-    folder.mkdir(parents=True, exist_ok=True)
     try:
-        return write(folder)
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            return write(folder)
     except BaseException:
         with suppress(OSError):
             for path in folder.iterdir():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfdbg_cli.core.errors import BadArguments, ValueMissing
+from tfdbg_cli.core.errors import BadArguments, ValueMissing, writing
 from tfdbg_cli.core.names import counted, format_index
 from tfdbg_cli.handlers.arguments import Selection
 from tfdbg_cli.handlers.elements import Position, grid, plain
@@ -261,14 +261,11 @@ def _save(value: Value, path: Path) -> str:
     """Write a file that numpy loads without unpickling, and say what is in it."""
     items = [np.asarray(item) for item in value] if is_sequence(value) else [value]
     arrays = [_storable(item) for item in items]
-    try:
-        with path.open("wb") as file:
-            if is_sequence(value):
-                np.savez(file, *arrays)
-                return f"Saved {counted(len(arrays), 'item')} to {path}, as an .npz archive."
-            np.save(file, arrays[0], allow_pickle=False)
-    except OSError as error:
-        raise BadArguments(f"Cannot write {path}: {error.strerror}.") from None
+    with writing(path), path.open("wb") as file:
+        if is_sequence(value):
+            np.savez(file, *arrays)
+            return f"Saved {counted(len(arrays), 'item')} to {path}, as an .npz archive."
+        np.save(file, arrays[0], allow_pickle=False)
     if is_numeric(value) and arrays[0].dtype != value.dtype:
         return f"Saved to {path} as {arrays[0].dtype}, which holds every value: .npy has no {value.dtype}."
     return f"Saved to {path}."

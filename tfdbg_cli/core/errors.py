@@ -1,5 +1,9 @@
 """Expected failures. Each message states the problem and the next step; only bugs show tracebacks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+
 
 class TfdbgError(Exception):
     """tfdbg could not do what was asked, and the message says why."""
@@ -37,3 +41,12 @@ def causes(error: BaseException | None) -> list[BaseException]:
         chain.append(error)
         error = error.__cause__ or error.__context__
     return chain
+
+
+@contextmanager
+def writing(path: PurePath) -> Iterator[None]:
+    """Names the file if a command cannot write it: a full disk's own error does not."""
+    try:
+        yield
+    except OSError as error:
+        raise BadArguments(f"Cannot write {path}: {error.strerror or error}.") from None

@@ -1,5 +1,6 @@
 """Writes one rank's runs, each whole or not at all, and keeps only the recent ones and the first fault."""
 
+import errno
 import hashlib
 import os
 import weakref
@@ -88,9 +89,13 @@ class Writer:
                     evidence.values[tensor] = value
         try:
             self._commit(run, head, evidence, wanted, watched)
-        except OSError:
+        except OSError as error:
             # On a full disk, old values make room for this run, and failing that its own do.
             self.values.shrink_to(0)
+            if evidence.is_fault and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                # The fault is what the recording is for, so it is worth the older half of the runs.
+                for _ in range((len(self._recent) + 1) // 2):
+                    self._drop_oldest_run()
             try:
                 self._commit(run, head, evidence)
             except OSError:
@@ -141,11 +146,14 @@ class Writer:
         while len(self._recent) > (keep or _MOST_RUNS) or (
             not keep and len(self._recent) > _FEWEST_RUNS and self._recent_bytes > _MOST_STATISTICS_BYTES
         ):
-            file, size = self._recent[0]
-            self.folder.remove(file.name)
-            self._recent.popleft()
-            self._recent_bytes -= size
-            self.values.forget(file.number)
+            self._drop_oldest_run()
+
+    def _drop_oldest_run(self) -> None:
+        file, size = self._recent[0]
+        self.folder.remove(file.name)
+        self._recent.popleft()
+        self._recent_bytes -= size
+        self.values.forget(file.number)
 
     def _head(self, run: Run, ended: float | None) -> pb.RunHead:
         head = pb.RunHead(

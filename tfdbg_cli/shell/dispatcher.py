@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tfdbg_cli.core.errors import BadArguments
+from tfdbg_cli.core.errors import BadArguments, writing
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.shell import manual
@@ -152,11 +152,8 @@ def _write(output: Output, redirection: Redirection) -> Output:
     if not output.ok:
         return output
     path = parse_path(redirection.path)
-    try:
-        with path.open("a" if redirection.append else "w", encoding="utf-8") as file:
-            for done, line in enumerate(output.lines):
-                report_progress(f"Writing {path.name}", done, len(output.lines))
-                file.write(line.text + "\n")
-    except OSError as error:
-        raise BadArguments(f"Cannot write {path}: {error.strerror}.") from None
+    with writing(path), path.open("a" if redirection.append else "w", encoding="utf-8") as file:
+        for done, line in enumerate(output.lines):
+            report_progress(f"Writing {path.name}", done, len(output.lines))
+            file.write(line.text + "\n")
     return Output([RichLine(f"Wrote {counted(len(output.lines), 'line')} to {path}")], output.data)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import platformdirs
 
@@ -78,8 +79,13 @@ class Settings:
     def save(self, name: str) -> None:
         """Write one setting to the file, leaving its other lines as they are."""
         lines = [line for line in self._lines() if _entry(line)[0] != name]
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.write_text("\n".join([*lines, f"{name} = {spell(self.values[name])}", ""]), encoding="utf-8")
+        path = self.path.resolve()  # it may be a link into the user's dotfiles
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Written beside the file and then moved over it, so that a full disk does not empty it.
+        with TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_text("\n".join([*lines, f"{name} = {spell(self.values[name])}", ""]), encoding="utf-8")
+            draft.replace(path)
 
     def _lines(self) -> list[str]:
         try:
