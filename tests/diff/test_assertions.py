@@ -65,3 +65,15 @@ def test_pytest_opens_the_debugger_on_a_fault_and_on_a_divergence(tmp_path):
     assert done.stdout.count("tfdbg> list_tensors") == 2
     assert "root_out" in done.stdout
     assert "1 failed, 2 passed" in done.stdout
+
+
+def test_pytest_shows_its_progress_after_a_stop(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "test_model.py").write_text(
+        "import torch\ndef test_root():\n    assert (torch.nn.Linear(1, 1)(torch.ones(1)) * 0 - 1).sqrt() > 0\n"
+    )
+    command = [sys.executable, "-m", "pytest", "--tfdbg", "--tfdbg-command", "why", "-v"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert "NaN was born at sqrt" in done.stdout
+    assert "FAILED" in done.stdout.partition("= FAILURES =")[0]
+    assert "Captured stdout" not in done.stdout

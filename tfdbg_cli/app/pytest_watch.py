@@ -31,6 +31,9 @@ class Watch:
                 yield
         finally:
             _active.remove(self)
+            # pytest has stopped capturing by now, and would lose its report on the test to a capture left running.
+            if capture := self._plugins.getplugin("capturemanager"):
+                capture.suspend_global_capture()
 
     def start(self) -> None:
         with self.terminal():  # the front end is chosen by what standard input is
