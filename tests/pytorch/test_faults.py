@@ -542,6 +542,8 @@ def test_program_error_outside_any_op_blames_none(tmp_path):
 
 
 def test_a_saved_tensor_that_was_written_over_is_blamed_on_the_op_that_saved_it(tmp_path):
+    if not hasattr(pytest.importorskip("torch")._C._autograd.SavedTensor, "unpack_hook"):
+        pytest.skip("this torch does not say which saved tensors can be read")
     source = """
         hidden = nn.Linear(3, 3)(torch.ones(3)).tanh()
         gate = hidden.sigmoid()  # origin

@@ -7,10 +7,11 @@ makes a `node` and its outputs, and calls `add`. A "native" is the framework's o
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from textwrap import shorten
 from typing import Any, Protocol
 from weakref import finalize
 
-from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.core.errors import ValueMissing, describe_exception
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.core.traceable import TraceableObject
 from tfdbg_cli.runtimes.eager_evidence import Evidence
@@ -189,11 +190,14 @@ class Recorder:
         if native is None or (tensor.marks is not Mark.NONE and Mark.UNINITIALISED in tensor.marks):
             return
         if self.reporting and tensor.listed:
-            if self.plan.level is Level.VALUES and tensor.held is None:
-                self._keep(tensor, native)
-            # Weights are many and large, and are measured when someone asks.
-            if tensor.stats is None and tensor.role is not Role.WEIGHT:
-                tensor.stats = self.reader.measure(native)
+            try:
+                if self.plan.level is Level.VALUES and tensor.held is None:
+                    self._keep(tensor, native)
+                # Weights are many and large, and are measured when someone asks.
+                if tensor.stats is None and tensor.role is not Role.WEIGHT:
+                    tensor.stats = self.reader.measure(native)
+            except ValueMissing:  # it has no elements to read
+                pass
         if tensor.stats is not None:
             tensor.finite = tensor.stats.finite
         elif tensor.finite is None:
@@ -211,7 +215,7 @@ class Recorder:
 
     def give_up(self, error: Exception) -> None:
         """Call with any exception from capture itself: the program goes on, unwatched until the next run."""
-        self.run.notice(f"This run could not be watched to its end: {describe_exception(error)}")
+        self.run.notice(f"This run could not be watched to its end: {shorten(describe_exception(error), 200)}")
         self.watching = self.reporting = False
 
     def _selected(self, tensor: Tensor) -> bool:

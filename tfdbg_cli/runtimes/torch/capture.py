@@ -10,7 +10,7 @@ from tfdbg_cli.runtimes.torch.devices import is_on_accelerator
 from tfdbg_cli.runtimes.torch.memory import TorchTensor
 from tfdbg_cli.runtimes.torch.operands import Operands, constant
 from tfdbg_cli.runtimes.torch.ops import Blank, Call, NumberSlot, Op, Slot, tensors_in
-from tfdbg_cli.runtimes.torch.values import CAN_BE_NAN, to_native, unobserved
+from tfdbg_cli.runtimes.torch.values import CAN_BE_NAN, is_hollow, to_native, unobserved
 from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
 from tfdbg_cli.trace.values import Value
@@ -216,7 +216,7 @@ class Capture:
         for slot, tensor in enumerate(outputs if is_view else ()):
             assert isinstance(source, TorchTensor)
             is_large = self._recorder.reader.nbytes(made[slot]) > _SMALLEST_SHARED_VIEW
-            if is_large and tensor.finite and tensor.share_value_of(source):
+            if is_large and tensor.finite and not is_hollow(made[slot]) and tensor.share_value_of(source):
                 tensor.stats, natives[slot] = tensor.stats or self._recorder.reader.measure(made[slot]), None
             if self._recorder.plan.stepping and (tensor.repeats_elements() or tensor.memory.is_weight):
                 tensor.write = lambda value, at=slot: self._replace(outputs[at], made, at, value)

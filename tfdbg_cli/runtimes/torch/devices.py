@@ -8,7 +8,7 @@ import torch
 
 from tfdbg_cli.runtimes.eager import Recorder
 from tfdbg_cli.runtimes.torch.memory import TorchTensor
-from tfdbg_cli.runtimes.torch.values import unobserved
+from tfdbg_cli.runtimes.torch.values import is_hollow, unobserved
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.statistics import Statistics
 
@@ -19,7 +19,7 @@ Pair = tuple[Any, Any]  # a Tensor and its native
 
 
 def is_on_accelerator(native: torch.Tensor) -> bool:
-    return not native.is_cpu
+    return not (native.is_cpu or native.is_meta)
 
 
 class Checks:
@@ -44,7 +44,9 @@ class Checks:
             return
         for tensor, native in pairs:
             self._summarise(tensor, native)
-        self._waiting.append((pairs, then))
+        with unobserved():  # holding the program's own tensors would keep their graph, and forbid swapping them
+            held = [(tensor, each.detach() if isinstance(each, torch.Tensor) else each) for tensor, each in pairs]
+        self._waiting.append((held, then))
         if len(self._waiting) >= _MOST_WAITING or self._bytes >= _MOST_WAITING_BYTES:
             self.flush()
 
@@ -55,7 +57,9 @@ class Checks:
         summaries = self._summaries.setdefault(native.device, {})
         if tensor in summaries or not (measuring or (tensor.finite is None and native.is_floating_point())):
             return
-        if native.layout is not torch.strided or native.is_complex() or native.is_quantized or not native.numel():
+        if native.layout is not torch.strided or native.is_complex() or native.is_quantized or native.is_nested:
+            return
+        if not native.numel() or is_hollow(native):
             return
         with unobserved():
             numbers = native.detach()

@@ -2,11 +2,12 @@
 
 import sys
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.runtimes.torch.backward import ENGINE
@@ -21,6 +22,8 @@ from tfdbg_cli.runtimes.torch.watch import Watch
 from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
+
+HIGHER_ORDER_NOTICE = "The ops inside {} ran unwatched."
 
 _current_autograd_node = torch._C._current_autograd_node
 _modes_below = torch._C._len_torch_dispatch_stack
@@ -54,7 +57,7 @@ class Mode(TorchDispatchMode):
         op = _OPS.get(id(func))
         if op is None:
             if not isinstance(func, torch._ops.OpOverload):
-                self._recorder.run.notice(f"The ops inside {func.__name__} ran unwatched.")
+                self._recorder.run.notice(HIGHER_ORDER_NOTICE.format(func.__name__))
                 return func(*args, **kwargs)
             op = _OPS[id(func)] = Op(func)
         if types and any(map(has_own_dispatch, types)):
@@ -282,3 +285,16 @@ class Mode(TorchDispatchMode):
 
 def _was_computed(tensor: TorchTensor | None) -> bool:
     return tensor is not None and bool(tensor.producer or tensor.aliases)
+
+
+@contextmanager
+def out_of_the_way(watch: Watch) -> Iterator[None]:
+    """Take the mode off, for code that acts differently under any mode, even one that does nothing."""
+    mode = _get_current_dispatch_mode()
+    with ExitStack() as undo:
+        if isinstance(mode, Mode):
+            mode.__exit__(None, None, None)
+            undo.callback(mode.__enter__)
+        undo.callback(setattr, watch, "busy", watch.busy)
+        watch.busy = True
+        yield

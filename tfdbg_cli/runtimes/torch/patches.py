@@ -11,11 +11,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tfdbg_cli.runtimes.patching import Decorator, Function, SharedPatches, patch_function
+from tfdbg_cli.runtimes.torch.mode import HIGHER_ORDER_NOTICE, out_of_the_way
 from tfdbg_cli.runtimes.torch.names import is_tracing
 from tfdbg_cli.runtimes.torch.rehearsal import OPTIMIZERS, rehearse
 from tfdbg_cli.runtimes.torch.watch import Watch
 
 COMPILE_NOTICE = "Code under torch.compile runs eagerly while it is watched, and compiles again afterwards."
+
+_HIGHER_ORDER_MODULES = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
 
 Replacement = tuple[Any, str, Decorator]  # an owner, a name, and what becomes of that function
 ModuleCall = Callable[[torch.nn.Module, Any, Any], Any]
@@ -81,8 +84,47 @@ def _stop_compiling() -> None:
     _patches.undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
+def _with_compiler(original: Function) -> Function:
+    """For what needs the compiler in order to be right, such as an export."""
+
+    def unwatched(*args: Any, **kwargs: Any) -> Any:
+        if (watch := _watch()) is None:
+            return original(*args, **kwargs)
+        with out_of_the_way(watch), torch.compiler.set_stance("default"):
+            return original(*args, **kwargs)
+
+    return unwatched
+
+
+def _compiling(original: Function) -> Function:
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if args and caller.startswith(_HIGHER_ORDER_MODULES):
+            # These compile their functions to find the weights in them, which otherwise would get no gradients.
+            return _with_compiler(original(*args, **kwargs))
+        if watch := _watch():
+            _note_compile(watch)
+        return original(*args, **kwargs)
+
+    return compile
+
+
+def _higher_order(original: Function) -> Function:
+    def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (watch := thread.watch) is None or not type(op).__module__.startswith(_HIGHER_ORDER_MODULES):
+            return original(op, *args, **kwargs)
+        if not is_tracing():
+            watch.recorder.run.notice(HIGHER_ORDER_NOTICE.format(op.__name__))
+        with out_of_the_way(watch):
+            return original(op, *args, **kwargs)
+
+    return call
+
+
 def _call_impl(original: Function) -> Function:
     def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a strict export reads this function, and cannot follow the rest
+            return original(module, *args, **kwargs)
         watch = thread.watch
         if watch is None and _on_other_threads and not _forked:
             return _on_other_threads[-1](module, args, kwargs)
@@ -163,7 +205,7 @@ def _note_scaler(watch: Watch, scaler: Any) -> None:
     watch.results.scales_loss |= scaler.is_enabled()
 
 
-def _note_compile(watch: Watch, target: Any) -> None:
+def _note_compile(watch: Watch) -> None:
     if COMPILE_NOTICE not in watch.notices:
         watch.notices.append(COMPILE_NOTICE)
         watch.recorder.run.notice(COMPILE_NOTICE)
@@ -206,7 +248,9 @@ _REPLACEMENTS: list[Replacement] = [
     (torch.Tensor, "numpy", _reading_out),
     (torch._tensor_str, "_str", _reading_out),
     (torch.amp.GradScaler, "scale", _noting(_note_scaler)),
-    (torch, "compile", _noting(_note_compile)),
+    (torch, "compile", _compiling),
+    (torch._ops.HigherOrderOperator, "__call__", _higher_order),
+    (torch.export, "export", _with_compiler),
     *((sys.modules[f"torch.optim.{name}"], f"_single_tensor_{name}", _rehearsing) for name in OPTIMIZERS),
 ]
 # Only a script's runs depend on these.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from tfdbg_cli.runtimes.torch.values import bytes_at, dense, in_place, to_value, unobserved
+from tfdbg_cli.runtimes.torch.values import address_of, bytes_at, dense, in_place, is_hollow, to_value, unobserved
 from tfdbg_cli.trace.statistics import Statistics, measure, sample_places
 from tfdbg_cli.trace.values import Value
 
@@ -59,11 +59,15 @@ class TorchReader:
         dtype = native.dtype
         if dtype in _SUMMABLE and native.is_cpu and native.layout is torch.strided:
             size = native.nbytes
-            is_small = size <= _SCANNED_BYTES and native.is_contiguous() and (address := native.data_ptr())
+            is_small = size <= _SCANNED_BYTES and native.is_contiguous() and (address := address_of(native))
             if is_small and not may_be_nonfinite(address, size, dtype.itemsize):
                 return True
+        if is_hollow(native):
+            return True
         with unobserved():
             numbers = native.detach()
+            if numbers.is_nested:
+                return all(map(self.finite, numbers.unbind()))
             numbers = numbers._values() if numbers.is_sparse else dense(numbers)
             # A sum keeps NaN and Inf, but finite values can overflow it: confirm every hit.
             if dtype in _SUMMABLE and math.isfinite(numbers.sum().item()):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tfdbg_cli.runtimes.torch.reader import may_be_nonfinite
+from tfdbg_cli.runtimes.torch.values import address_of
 
 # Each has a function `_single_tensor_NAME` that takes lists: the weights, their gradients, and its state.
 OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "nadam", "radam", "rmsprop", "sgd")
@@ -28,9 +29,9 @@ def rehearse(update: Callable[..., None], args: Sequence[Any], kwargs: Mapping[s
             is_plain = type(native) in _PLAIN and native.layout is torch.strided
             if not (is_plain and native.dtype in _DTYPES and native.is_cpu and native.is_contiguous()):
                 return False
-            places.append((native.data_ptr(), size := native.nbytes, native.itemsize))
+            places.append((address := address_of(native), size := native.nbytes, native.itemsize))
             total += size
-            if total > _MOST_BYTES:
+            if total > _MOST_BYTES or (size and not address):
                 return False
     if torch._C._len_torch_dispatch_stack() != 1 or torch.is_grad_enabled():  # someone else is watching too
         return False

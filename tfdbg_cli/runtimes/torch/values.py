@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.values import Value, dtype_name
 
 DTYPE_NAMES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}
@@ -66,15 +67,35 @@ _NUMPY_DTYPES = {
 def in_place(native: torch.Tensor) -> Value | None:
     """A plain CPU tensor's own memory, valid only while the tensor is held."""
     dtype = _NUMPY_DTYPES.get(native.dtype)
-    if dtype is None or not native.is_cpu or native.layout is not torch.strided or native.is_neg():
+    if dtype is None or not native.is_cpu or native.layout is not torch.strided or native.is_neg() or native.is_nested:
         return None
-    address = native.data_ptr()
+    address = address_of(native)
     if not address:
         return None
     return np.ndarray(native.shape, dtype, bytes_at(address), 0, [step * dtype.itemsize for step in native.stride()])
 
 
+def address_of(native: torch.Tensor) -> int:
+    """Of a strided tensor's first element; 0 if no memory is behind it."""
+    address = native.data_ptr()
+    return 0 if address == native.storage_offset() * native.itemsize else address
+
+
+def is_hollow(native: torch.Tensor) -> bool:
+    """Whether its elements are nowhere, so that reading them would crash the process.
+
+    Forward-mode autograd's zeros are like that, and so is a weight whose storage a sharder has released.
+    """
+    return native.layout is torch.strided and native.numel() > 0 and not address_of(native)
+
+
 def dense(native: torch.Tensor) -> torch.Tensor:
+    if native._is_zerotensor():
+        return torch.zeros(native.shape, dtype=native.dtype)
+    if is_hollow(native):
+        raise ValueMissing("This tensor has no memory: it is on the meta device, or the program has released it.")
+    if native.is_nested:
+        raise ValueMissing("This is a nested tensor, whose rows differ in length.")
     if native.is_quantized:
         return native.int_repr()
     return native if native.layout is torch.strided else native.to_dense()
