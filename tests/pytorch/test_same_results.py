@@ -1,6 +1,7 @@
 """Torch's less usual corners print under watch exactly what they print in a plain run."""
 
 import runpy
+from dataclasses import astuple
 
 import pytest
 
@@ -42,6 +43,11 @@ model[0].register_forward_hook(release)
 with torch.no_grad():
     print(model(x), model(x))
 """,
+    "dtypes that numpy lacks": """
+for dtype in ("complex32", "bits8", "uint4", "float8_e8m0fnu", "float4_e2m1fn_x2"):
+    print(nn.Identity()(torch.ones(4, dtype=torch.uint8).view(getattr(torch, dtype, torch.uint8))).shape)
+""",
+    "a view too large to write out": "print(nn.Identity()(x[:1, :1].expand(1 << 20, 1 << 20)).shape)",
     "nested tensors": "print(model(torch.nested.nested_tensor([x, x[:1]])).unbind())",
     "a model on the meta device, and then swapped weights": """
 with torch.device("meta"):
@@ -69,3 +75,13 @@ def test_output_is_that_of_a_plain_run_and_a_later_fault_is_still_found(name, tm
 def test_a_higher_order_op_is_said_to_be_unwatched(tmp_path):
     _, finding = check(write(tmp_path, MODELS + "Branch(2, 2)(x)"))
     assert finding.notes == ["The ops inside cond ran unwatched."]
+
+
+def test_an_expanded_view_has_the_statistics_of_its_copy():
+    import torch
+
+    from tfdbg_cli.runtimes.torch.reader import TorchReader
+
+    view = torch.tensor([[[1.0, 2]], [[torch.inf, 7]], [[3, torch.nan]]]).expand(3, 1 << 16, 2)
+    ours, plain = (astuple(TorchReader().measure(each))[:-1] for each in (view, view.contiguous()))
+    assert ours == pytest.approx(plain)

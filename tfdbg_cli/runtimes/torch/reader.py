@@ -1,11 +1,21 @@
 """Checks and measures torch's tensors where they lie."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from tfdbg_cli.runtimes.torch.values import address_of, bytes_at, dense, in_place, is_hollow, to_value, unobserved
+from tfdbg_cli.runtimes.torch.values import (
+    CAN_BE_NAN,
+    address_of,
+    bytes_at,
+    dense,
+    in_place,
+    is_hollow,
+    to_value,
+    unobserved,
+)
 from tfdbg_cli.trace.statistics import Statistics, measure, sample_places
 from tfdbg_cli.trace.values import Value
 
@@ -54,6 +64,17 @@ def _measure_in_float32(flat: Value) -> Statistics | None:
     )
 
 
+def _measure_expanded(view: Value) -> Statistics:
+    """Reads each element once: written out, a view that repeats them may not fit in memory."""
+    distinct = view[tuple(slice(None if stride else 1) for stride in view.strides)]
+    stats, times = measure(distinct), view.size // distinct.size
+    first = stats.first_nonfinite
+    if first is not None:
+        first = int(np.ravel_multi_index(np.unravel_index(first, distinct.shape), view.shape))
+    nan, posinf, neginf = stats.nan * times, stats.posinf * times, stats.neginf * times
+    return replace(stats, size=view.size, nan=nan, posinf=posinf, neginf=neginf, first_nonfinite=first)
+
+
 class TorchReader:
     def finite(self, native: torch.Tensor) -> bool:
         dtype = native.dtype
@@ -62,7 +83,7 @@ class TorchReader:
             is_small = size <= _SCANNED_BYTES and native.is_contiguous() and (address := address_of(native))
             if is_small and not may_be_nonfinite(address, size, dtype.itemsize):
                 return True
-        if is_hollow(native):
+        if dtype not in CAN_BE_NAN or is_hollow(native):
             return True
         with unobserved():
             numbers = native.detach()
@@ -81,6 +102,8 @@ class TorchReader:
         view = in_place(native)
         if view is None:
             return measure(to_value(native))
+        if 0 in view.strides and view.size > _BLOCK:
+            return _measure_expanded(view)
         # Only the place of a bad element depends on the order, and memory's own needs no copy.
         flat = (view if view.flags.c_contiguous else view.transpose(np.argsort(view.strides)[::-1])).reshape(-1)
         if flat.size >= _BLOCK and flat.dtype == np.float32 and (stats := _measure_in_float32(flat)):

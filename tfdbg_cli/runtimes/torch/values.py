@@ -13,7 +13,11 @@ from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.values import Value, dtype_name
 
 DTYPE_NAMES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}
-CAN_BE_NAN = frozenset(dtype for dtype in DTYPE_NAMES if dtype.is_floating_point or dtype.is_complex)
+CAN_BE_NAN = frozenset(
+    dtype
+    for dtype, name in DTYPE_NAMES.items()
+    if (dtype.is_floating_point or dtype.is_complex) and "float4" not in name
+)
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 # numpy has these only through ml_dtypes, so they cross as integers of their size.
@@ -43,7 +47,10 @@ def to_value(native: torch.Tensor) -> Value:
         return np.array(view, order="C")
     with unobserved():
         whole = dense(native.detach())
-        copy = torch.empty(whole.shape, dtype=whole.dtype, device="cpu").copy_(whole)
+        if whole.dtype not in _NUMPY_DTYPES and not whole.is_complex():
+            raise ValueMissing(f"The elements of a {DTYPE_NAMES[whole.dtype]} tensor are packed, and cannot be read.")
+        dtype = torch.complex64 if whole.dtype is torch.complex32 else whole.dtype
+        copy = torch.empty(whole.shape, dtype=dtype, device="cpu").copy_(whole)
         if copy.dtype in _BORROWED:
             bits = torch._C.TensorBase.numpy(copy.view(_INTEGERS[copy.itemsize]))
             return np.asarray(bits.view(_BORROWED[copy.dtype]))
