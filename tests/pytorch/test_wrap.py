@@ -255,3 +255,21 @@ def test_statistics_of_a_large_tensor_are_right_however_small_its_numbers(scale)
     made = wrapped(torch.randn(300_000) ** 2).double()
     stats = runs[0].results[0].stats
     assert (stats.mean, stats.std) == pytest.approx((made.mean().item(), made.std(correction=0).item()), 1e-6, 0)
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+        lambda model, x: torch.export.export(model, (x,), strict=False).module(),
+        lambda model, x: torch.jit.trace(model, x, check_trace=False),
+        lambda model, x: torch.jit.script(model),
+    ],
+    ids=["strict export", "export", "trace", "script"],
+)
+def test_a_wrapper_is_exported_as_its_module_and_that_is_no_run(export):
+    model, x = mlp(), torch.randn(3, 4)
+    wrapped, runs = watched(model)
+    assert torch.equal(export(wrapped, x)(x), model(x))
+    assert not runs

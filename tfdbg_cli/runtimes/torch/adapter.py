@@ -16,7 +16,7 @@ from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, FunctionWrap
 from tfdbg_cli.runtimes.torch import patches
 from tfdbg_cli.runtimes.torch.later import Claim
 from tfdbg_cli.runtimes.torch.mode import Mode
-from tfdbg_cli.runtimes.torch.names import named_arguments, named_tensors
+from tfdbg_cli.runtimes.torch.names import is_tracing, named_arguments, named_tensors
 from tfdbg_cli.runtimes.torch.repro import export
 from tfdbg_cli.runtimes.torch.values import unobserved
 from tfdbg_cli.runtimes.torch.watch import Watch
@@ -73,6 +73,9 @@ class TorchDecorator(GraphDecorator):
             finally:
                 if not patches.is_forked():
                     watch.safely(watch.finish, True, sys.exception())
+
+
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # new in 2.7
 
 
 class _Calls(threading.local):
@@ -145,7 +148,14 @@ class _Function(FunctionWrapper):
         self._calls = _Calls(attachment)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_being_exported():
+            return self._target(*args, **kwargs)
         return self._calls.run(self._target, self._target, args, kwargs)
+
+
+def _is_being_exported() -> bool:
+    """Such a call is no run, and the graph that it gives must hold nothing of ours."""
+    return _is_exporting() if torch.compiler.is_dynamo_compiling() else is_tracing()
 
 
 def _wrap_module(target: torch.nn.Module, attachment: Attachment) -> Any:
@@ -153,10 +163,14 @@ def _wrap_module(target: torch.nn.Module, attachment: Attachment) -> Any:
     kind, calls = type(target), _Calls(attachment)
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_being_exported():
+            return kind.__call__(self, *args, **kwargs)
         return calls.run(target, target, args, kwargs)
 
     @functools.wraps(getattr(target.forward, "__func__", torch.nn.Module.forward), updated=())
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_being_exported():
+            return kind.forward(self, *args, **kwargs)
         return calls.run(target, target.forward, args, kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
@@ -167,6 +181,7 @@ def _wrap_module(target: torch.nn.Module, attachment: Attachment) -> Any:
         "__call__": call,
         "forward": forward,
         "__reduce_ex__": reduce,
+        "__prepare_scriptable__": lambda self: target,
         "__module__": kind.__module__,
         "_attachment": attachment,
     }

@@ -100,8 +100,8 @@ def is_readable(native: object) -> bool:
 
 
 def is_tracing() -> bool:
-    """Whether the program is being exported or traced, on tensors that hold no numbers."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    """Whether the program is being exported or traced, so that its tensors or their shapes are only symbols."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None or torch._C._is_tracing()
 
 
 def has_own_dispatch(kind: type) -> bool:
