@@ -1,6 +1,8 @@
 """What `wrap` returns for a function, on every runtime that takes one."""
 
 import importlib
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
@@ -27,3 +29,17 @@ def test_a_wrapped_function_is_a_method_with_its_own_name(runtime, named):
 
     assert float(Model().apply(arrays.ones(()))) == 3
     assert (Model.apply.__name__, Model.apply.__doc__, len(collector.runs)) == ("scale", scale.__doc__, 1)
+
+
+def double(x):
+    return x * 2
+
+
+@partial(decorate, attachment=Attachment(Collector()))
+def triple(x):
+    return x * 3
+
+
+def test_a_wrapped_function_can_be_sent_to_another_process():
+    assert ForkingPickler.loads(ForkingPickler.dumps(decorate(double, Attachment(Collector())))) is double
+    assert ForkingPickler.loads(ForkingPickler.dumps(triple)) is triple

@@ -298,3 +298,24 @@ def test_a_seeded_stream_that_began_before_wrap_goes_on():
     drawn = [each().numpy() for each in (function, wrapped, wrapped, function)]
     np.testing.assert_array_equal(drawn, [plain().numpy() for _ in drawn])
     assert "Wrap it before its first call" in runs[0].notices[0]
+
+
+def test_a_wrapped_method_has_variables_for_each_instance_and_is_saved(tmp_path):
+    class Scale(tf.Module):
+        factor = None
+
+        @tf.function(input_signature=[tf.TensorSpec([2])])
+        def __call__(self, x):
+            if self.factor is None:
+                self.factor = tf.Variable(3.0)
+            return x * self.factor
+
+        __call__, runs = watched(__call__)
+
+    runs = Scale.runs
+    del Scale.runs
+    for model in (Scale(), Scale()):
+        assert_array_equal(model(X), X * 3)
+    assert len(runs) == 2
+    tf.saved_model.save(model, str(tmp_path))
+    assert_array_equal(tf.saved_model.load(str(tmp_path))(X), X * 3)

@@ -1,3 +1,5 @@
+import copy
+
 import keras
 import numpy as np
 import pytest
@@ -98,3 +100,14 @@ def test_a_recurrent_layer_is_seen_step_by_step():
     wrapped.train_on_batch(X, Y)
     assert_faithful(runs[0])
     assert [each.iteration for each in runs[0].executions if each.node.op == "Tanh"][-3:] == [(0,), (1,), (2,)]
+
+
+def test_a_wrapped_model_is_saved_and_copied_as_the_model(tmp_path):
+    model, x = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]), tf.ones((1, 2))
+    wrapped, runs = watched(model)
+    keras.saving.save_model(wrapped, tmp_path / "model.keras")
+    twin = keras.models.clone_model(wrapped)
+    tf.train.Checkpoint(model=twin).restore(tf.train.Checkpoint(model=wrapped).save(str(tmp_path / "checkpoint")))
+    for other in (twin, copy.deepcopy(wrapped), keras.saving.load_model(tmp_path / "model.keras")):
+        assert (type(other), float(other(x)[0, 0])) == (keras.Sequential, float(model(x)[0, 0]))
+    assert not runs

@@ -1,13 +1,15 @@
 """What the layers above know of a runtime."""
 
+import copy
 import functools
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from inspect import ismethod
-from typing import Any, Protocol
+from inspect import isfunction, ismethod
+from typing import Any, Protocol, SupportsIndex
 
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.run import Run, Runtime
@@ -82,6 +84,16 @@ class Wrapper(DebuggerMethods):
             raise AttributeError(name)
         return getattr(self._target, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Passes `isinstance` as the target would: a SavedModel silently leaves out a function that does not."""
+        target = vars(self).get("_target")
+        return type(self if target is None or isfunction(target) or ismethod(target) else target)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """A copy, or what is saved, is the plain target."""
+        return copy.copy, (self._target,)
+
 
 class FunctionWrapper(Wrapper):
     """Stands in for something callable: it has the target's name and docstring, and binds as a method if that does."""
@@ -96,6 +108,12 @@ class FunctionWrapper(Wrapper):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and hasattr(type(self._target), "__get__") and not ismethod(self._target)
         return functools.partial(self, instance) if binds else self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """A function goes by its name, and a decorator has given that name to the wrapper."""
+        name = vars(self).get("__qualname__", "")
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_named else super().__reduce_ex__(protocol)
 
 
 class GraphDecorator(ABC):

@@ -113,6 +113,14 @@ class WrappedSession(_Watched, SessionInterface):
 class WrappedGraphFunction(_Watched, FunctionWrapper):
     """A `tf.function`, or one of its concrete functions."""
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a method, a `tf.function` has its own traces and variables for each instance."""
+        if instance is None or not hasattr(type(self._target), "__get__"):
+            return self
+        bound = object.__new__(type(self))
+        vars(bound).update(vars(self), _target=self._target.__get__(instance, owner))
+        return bound
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():  # being traced into another graph
             return self._target(*args, **kwargs)
