@@ -18,8 +18,10 @@ from onnx.reference import ReferenceEvaluator
 import tfdbg_cli
 from tests.app.scripts import REFERENCE, records_of, script
 from tests.onnx_models import build, dense, node
-from tests.support import check, debug, run_tfdbg
+from tests.support import Collector, check, debug, run_tfdbg
 from tests.terminal import Terminal
+from tfdbg_cli.app.wrap import decorate
+from tfdbg_cli.runtimes.adapter import Attachment
 
 SELF_PORTRAIT = """
     import atexit, pickle, threading, time
@@ -181,3 +183,10 @@ def test_a_spawned_process_is_said_to_run_unwatched(tmp_path):
     """
     done = run_tfdbg("check", script(tmp_path, body))
     assert "the child gave 0 2.0" in done.stdout and "a spawned process runs unwatched" in done.stderr
+
+
+def test_wrapping_a_wrapper_replaces_it():
+    model, first, second = dense(), Collector(), Collector()
+    wrapped = decorate(decorate(model.session, Attachment(first)), Attachment(second))
+    model.run(wrapped)
+    assert (len(first.runs), len(second.runs), isinstance(wrapped, type(model.session))) == (0, 1, True)

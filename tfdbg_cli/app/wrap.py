@@ -37,6 +37,8 @@ def wrap(
 def decorate(
     target: Any, attachment: Attachment, runtime: str | None = None, debug_options: DebugOptions | None = None
 ) -> Any:
+    if isinstance(target, Wrapper):  # as when a notebook's cell is run again
+        target = target._target
     runtime = runtime or runtime_of(target)
     if runtime:
         return DebugGraphDecoratorRegistry.create_decorator(debug_options, runtime).decorate(target, attachment)
