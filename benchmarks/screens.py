@@ -1,6 +1,8 @@
 """How soon the full screen answers, from a key sent to a pseudo-terminal until the new screen has been read back."""
 
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,7 +19,9 @@ PAGES = 21
 
 
 def measure() -> Iterator[Figure]:
-    yield Figure("demo, first paint", min(_first_paint() for _ in range(3)) * 1e3, "ms", at_most=1000)
+    paint, imports = map(min, zip(*((_first_paint(), _libraries_alone()) for _ in range(3)), strict=True))
+    yield Figure("demo, first paint", paint * 1e3, "ms", at_most=1000)
+    yield Figure("demo, first paint", paint / imports, "x importing onnx, onnxruntime and urwid")
     shape = helper.make_tensor("shape", TensorProto.INT64, [2], [10_000, 10_000])
     wide = [helper.make_node("Expand", ["x", "shape"], ["y"])]
     yield Figure("paging 100 million elements", _paging(wide, [shape], "print_tensor y -a"), "ms", at_most=50)
@@ -31,6 +35,12 @@ def _first_paint() -> float:
     with Terminal(["tfdbg"]) as terminal:
         terminal.wait_for_prompt()
         return time.perf_counter() - start
+
+
+def _libraries_alone() -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", "import onnx, onnxruntime, urwid, os; os._exit(0)"], check=True)
+    return time.perf_counter() - start
 
 
 def _paging(nodes: list[onnx.NodeProto], weights: list[TensorProto], command: str) -> float:

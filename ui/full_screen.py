@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from tfdbg_cli.core.collector import collector_paused
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style
@@ -95,7 +96,8 @@ class FullScreen(Frontend):
     def _open(self) -> Display:
         """The screen opens only when there is something to ask, so commands given in advance do not flash it."""
         if self._display is None:
-            from tfdbg_cli.ui.display import Display
+            with collector_paused():
+                from tfdbg_cli.ui.display import Display
 
             self._display = Display()
             self._events += self._display.typed_ahead

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from tfdbg_cli.app.forks import ChildEnded
+from tfdbg_cli.core.collector import collector_paused
 from tfdbg_cli.core.errors import TfdbgError
 
 _SUBCOMMANDS = {
@@ -31,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name in ("check", "record") and arguments.target is None:
         parser.error("give a TARGET: a model, a script or a recording")
     try:
-        status: int = import_module(f"tfdbg_cli.app.{name}_command").run(arguments)
+        with collector_paused():
+            command = import_module(f"tfdbg_cli.app.{name}_command")
+        status: int = command.run(arguments)
     except ChildEnded as child:
         return child.status
     except KeyboardInterrupt:
