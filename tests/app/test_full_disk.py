@@ -4,12 +4,14 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from tests.onnx_models import dense
 from tests.recording.support import finding_in
 
+TFDBG = shlex.join([sys.executable, "-m", "tfdbg_cli"])
 SERVE = """
 from tests.recording.support import rooted, levels
 session = rooted().session
@@ -36,7 +38,7 @@ def on_small_disk(tmp_path):
 
 def test_the_first_fault_is_recorded_on_a_disk_that_earlier_runs_filled(tmp_path, on_small_disk):
     (tmp_path / "serve.py").write_text(SERVE)
-    assert "No space left on device" in on_small_disk("tfdbg record -o disk/night serve.py").stderr
+    assert "No space left on device" in on_small_disk(f"{TFDBG} record -o disk/night serve.py").stderr
     assert finding_in(tmp_path / "left" / "night")["origin"]["op"] == "Sqrt"
 
 
@@ -46,7 +48,8 @@ def test_commands_name_the_file_that_did_not_fit_and_settings_survive(tmp_path, 
     commands = ["run -p", *writes.values(), "config set graph_recursion_depth 7"]
     done = on_small_disk(
         "mkdir disk/tfdbg; echo 'mouse_mode = off' > disk/tfdbg/config; cat /dev/zero > disk/filler\n"
-        + shlex.join(["tfdbg", *map(str, dense().save(tmp_path)), *(f"-x{command}" for command in commands)])
+        + f"{TFDBG} "
+        + shlex.join([*map(str, dense().save(tmp_path)), *(f"-x{command}" for command in commands)])
     )
     for name in writes:
         assert f"Cannot write disk/{name}: No space left on device." in done.stdout + done.stderr

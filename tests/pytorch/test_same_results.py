@@ -9,8 +9,6 @@ from tests.pytorch.programs import check, runs_of, write
 from tfdbg_cli.trace.control import Level, Plan
 
 MODELS = """
-torch.compiler.reset()  # the last test has compiled the same code
-
 class Branch(nn.Linear):
     def forward(self, x):
         return torch.cond(x.sum() > 0, lambda x: F.linear(x, self.weight), lambda x: x * 2, (x,))
