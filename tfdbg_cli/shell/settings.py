@@ -3,12 +3,12 @@
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import platformdirs
 
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import did_you_mean
+from tfdbg_cli.recording.folder import open_folder
 
 DEFAULTS: dict[str, int] = {"graph_recursion_depth": 20, "mouse_mode": True}
 _TRUTH = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(("false", "off", "no", "0"), False)
@@ -81,11 +81,8 @@ class Settings:
         lines = [line for line in self._lines() if _entry(line)[0] != name]
         path = self.path.resolve()  # it may be a link into the user's dotfiles
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Written beside the file and then moved over it, so that a full disk does not empty it.
-        with TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_text("\n".join([*lines, f"{name} = {spell(self.values[name])}", ""]), encoding="utf-8")
-            draft.replace(path)
+        text = "\n".join([*lines, f"{name} = {spell(self.values[name])}", ""])
+        open_folder(path.parent).write(path.name, text.encode())  # whole or not at all, should the disk be full
 
     def _lines(self) -> list[str]:
         try:
