@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
-from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +26,8 @@ def active_attachment() -> Attachment | None:
 
 @contextmanager
 def watching_all_runtimes(attachment: Attachment) -> Iterator[None]:
+    from multiprocessing.process import BaseProcess  # a model or a recording opens sooner without it
+
     modules = watchable_modules()
     with ExitStack() as installed:
 
