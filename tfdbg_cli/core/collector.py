@@ -1,4 +1,4 @@
-"""Keeps Python's collector out of start-up, where it takes a tenth of the time and finds nothing."""
+"""Keeps Python's collector out of start-up, where it would walk every new module and find nothing."""
 
 import gc
 from collections.abc import Iterator
