@@ -22,8 +22,11 @@ def patch(undo: ExitStack, owner: object, name: str, replacement: object) -> Non
 
 def patch_function(undo: ExitStack, owner: object, name: str, decorator: Decorator) -> None:
     """Decorate a function or a method until `undo` closes."""
-    original = getattr(owner, name)
-    patch(undo, owner, name, wraps(original)(decorator(original)))
+    patch(undo, owner, name, decorated(getattr(owner, name), decorator))
+
+
+def decorated(original: Function, decorator: Decorator) -> Function:
+    return wraps(original)(decorator(original))
 
 
 class SharedPatches:

@@ -5,12 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from tfdbg_cli.runtimes.patching import Decorator, Function, SharedPatches, patch_function
+from tfdbg_cli.runtimes.patching import Decorator, Function, SharedPatches, decorated, patch, patch_function
 from tfdbg_cli.runtimes.torch.mode import HIGHER_ORDER_NOTICE, out_of_the_way
 from tfdbg_cli.runtimes.torch.names import is_tracing
 from tfdbg_cli.runtimes.torch.rehearsal import OPTIMIZERS, rehearse
@@ -67,9 +68,12 @@ def _watch() -> Watch | None:
     return None if watch is None or watch.busy else watch
 
 
+_hook_for = lru_cache(maxsize=64)(decorated)  # a wrapped module is patched around each call
+
+
 def _install(undo: ExitStack) -> None:
-    for replacement in _REPLACEMENTS:
-        patch_function(undo, *replacement)
+    for owner, name, decorator in _REPLACEMENTS:
+        patch(undo, owner, name, _hook_for(getattr(owner, name), decorator))
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
     if "torch._dynamo" in sys.modules:
