@@ -16,9 +16,9 @@ from onnx import numpy_helper
 
 from benchmarks.harness import TFDBG, Figure, process_cost
 from tests import real_models
-from tests.diff import changes, conversion, torch_models
+from tests.analysis.diff import changes, conversion, torch_models
 from tests.support import Collector
-from tfdbg_cli.app.comparison import diff
+from tfdbg_cli.app.diff.comparison import diff
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.runtimes.onnx.files import open_model
 

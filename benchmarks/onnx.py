@@ -17,8 +17,8 @@ from onnx import numpy_helper
 
 import tfdbg_cli
 from benchmarks.harness import TFDBG, Figure, Latest, process_cost, ratios
-from tests.onnx_runtime.backend_cases import all_cases, stepper_failure
 from tests.real_models import minilm, minilm_feed
+from tests.runtimes.onnx.backend_cases import all_cases, stepper_failure
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.onnx.adapter import create_decorator
 from tfdbg_cli.trace.control import Level, Plan

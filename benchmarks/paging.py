@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.harness import Figure
 from tfdbg_cli.debugger import Debugger
-from tfdbg_cli.handlers import hexdump, nodes, tensor_list, tensor_print
+from tfdbg_cli.handlers.inspect import hexdump, nodes, tensor_list, tensor_print
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.trace.model import Execution, Node, Role, Tensor

@@ -8,8 +8,8 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.catalog import all_commands
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Screen
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Node, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 
@@ -22,7 +22,7 @@ def large_run() -> Run:
     for count in range(NODES):
         name = f"block{count // 1000}/layer{count // 10}/add{count}"
         source, tensor = tensor, Tensor(name, "float32", (8, 64))
-        run.add(Execution(Node(name, f"Op{count % 20}", Meaning.ADD), [source, source], [tensor]))
+        run.add(Execution(Node(name, f"Op{count % 20}", OpKind.ADD), [source, source], [tensor]))
         timings.append(Timing(name, "Add", (name,), count, 1 + count % 7))
     run.profile = Profile(4 * NODES, timings, "Made up")
     return run

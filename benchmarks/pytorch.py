@@ -15,7 +15,7 @@ import torch
 from benchmarks.harness import Figure, Latest, ratios
 from tfdbg_cli.app.checker import Checker
 from tfdbg_cli.runtimes.adapter import Attachment
-from tfdbg_cli.runtimes.torch.adapter import TorchDecorator
+from tfdbg_cli.runtimes.torch.adapter import TorchAdapter
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.raw_stack import capture_stack
 
@@ -50,7 +50,7 @@ def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
         "statistics": Latest(Plan(Level.STATISTICS)),
         "values": Latest(Plan(Level.VALUES, budget=1 << 30)),
     }
-    settings = {name: partial(TorchDecorator().install, Attachment(observer)) for name, observer in observers.items()}
+    settings = {name: partial(TorchAdapter().install, Attachment(observer)) for name, observer in observers.items()}
     found = _steady_ratios(step, {**settings, "anomaly": partial(torch.autograd.set_detect_anomaly, True)}, rounds)
     yield Figure("distilgpt2 step under check", found["check"], "x plain", at_most=1.15)
     yield Figure("distilgpt2 step under detect_anomaly", found["anomaly"], "x plain")
@@ -60,7 +60,7 @@ def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
 
 def memory_growth() -> Figure:
     step, blocks = _mlp_step(), []
-    with TorchDecorator().install(Attachment(Checker())):
+    with TorchAdapter().install(Attachment(Checker())):
         for count in (1000, 9000):
             _repeated(step, count)()
             gc.collect()
@@ -113,7 +113,7 @@ def _repeated(step: Step, count: int) -> Step:
 
 def _as_script(step: Step, observer: Checker, count: int) -> Step:
     def script() -> None:
-        with TorchDecorator().install(Attachment(observer)):
+        with TorchAdapter().install(Attachment(observer)):
             _repeated(step, count)()
 
     return script

@@ -10,7 +10,7 @@ from benchmarks.harness import Figure, Latest, ratios
 from tfdbg_cli.app.checker import Checker
 from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.runtimes.adapter import Attachment
-from tfdbg_cli.runtimes.tensorflow.call import EXACT_REPLAYS_NEEDED
+from tfdbg_cli.runtimes.tensorflow.graph.call import EXACT_REPLAYS_NEEDED
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.run import Run
 

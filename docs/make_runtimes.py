@@ -12,10 +12,10 @@ _ROWS = {
     "[ONNX Runtime](onnx.md)": "onnx.host:ONNX_RUNTIME",
     "[ONNX reference evaluator](onnx.md)": "onnx.host:REFERENCE",
     "[PyTorch](pytorch.md)": "torch.adapter:RUNTIME",
-    "[JAX](jax.md), transformed": "jax.call:RUNTIME",
-    "[JAX](jax.md), eager": "jax.watcher:EAGER_RUNTIME",
-    "[TensorFlow](tensorflow.md), graphs": "tensorflow.call:RUNTIME",
-    "[TensorFlow](tensorflow.md), eager": "tensorflow.eager_runs:EAGER_RUNTIME",
+    "[JAX](jax.md), transformed": "jax.graph.call:RUNTIME",
+    "[JAX](jax.md), eager": "jax.eager.tracer:EAGER_RUNTIME",
+    "[TensorFlow](tensorflow.md), graphs": "tensorflow.graph.call:RUNTIME",
+    "[TensorFlow](tensorflow.md), eager": "tensorflow.eager.tracer:EAGER_RUNTIME",
     "[TVM](tvm.md)": "tvm.call:RUNTIME",
 }
 _COLUMNS = {

@@ -9,10 +9,10 @@ A package would register the adapter in its pyproject.toml, under its own top-le
 import numpy as np
 
 import tfdbg_cli
-from tfdbg_cli.plugin import GRAPH_CAPABILITIES, GraphCall, GraphDecorator, Meaning, Node, Runtime, Wrapper, drive
+from tfdbg_cli.plugin import GRAPH_CAPABILITIES, GraphCall, Node, OpKind, Runtime, RuntimeAdapter, Wrapper, drive
 
 RUNTIME = Runtime("numpy", GRAPH_CAPABILITIES)
-MEANINGS = {"add": Meaning.ADD, "matmul": Meaning.MATMUL, "log": Meaning.LOG, "maximum": Meaning.ELEMENTWISE}
+KINDS = {"add": OpKind.ADD, "matmul": OpKind.MATMUL, "log": OpKind.LOG, "maximum": OpKind.ELEMENTWISE}
 
 
 def apply(op, values):
@@ -46,7 +46,7 @@ class Call(GraphCall):
         return self.program.weights
 
     def nodes(self):
-        return [Node(name, op, MEANINGS.get(op, Meaning.OTHER), ins, [name]) for name, op, ins in self.program.steps]
+        return [Node(name, op, KINDS.get(op, OpKind.OTHER), ins, [name]) for name, op, ins in self.program.steps]
 
     def run(self):
         return self.program.run(**self.feed)
@@ -70,7 +70,7 @@ class WrappedProgram(Wrapper):
         return drive(Call(self._target, feed), self._attachment.observer)
 
 
-class Decorator(GraphDecorator):
+class Decorator(RuntimeAdapter):
     runtime = RUNTIME
 
     def __init__(self, options):

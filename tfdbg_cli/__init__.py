@@ -9,7 +9,7 @@ from typing import Any
 
 _NAMES_BY_MODULE = {
     "app.wrap": "wrap debug",
-    "app.comparison": "diff",
+    "app.diff.comparison": "diff",
     "app.plugins": "DebugGraphDecoratorRegistry DebuggerStateRegistry",
     "app.tensorflow_compat": "LocalCLIDebugWrapperSession",
     "core.errors": "TfdbgError",
@@ -18,7 +18,8 @@ _NAMES_BY_MODULE = {
     "core.traceable": "TraceableObject TraceableStack",
     "core.watches": "summarize_debug_tensor_watches",
     "debugger.filters": "has_inf_or_nan",
-    "handlers.run_intro": "get_run_short_description get_run_start_intro",
+    "handlers.run.intro": "get_run_short_description get_run_start_intro",
+    "runtimes.steps.manual": "step",
     "shell.text": "Menu MenuItem",
     "shell.user_text": "RichLine RichTextLines",
 }

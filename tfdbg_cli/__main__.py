@@ -1,5 +1,5 @@
 import sys
 
-from tfdbg_cli.app.cli import main
+from tfdbg_cli.app.cli.entry import main
 
 sys.exit(main())

@@ -6,10 +6,10 @@ from typing import Any
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
 from tfdbg_cli.analysis.origin.finding import Verdict
 from tfdbg_cli.analysis.origin.search import find_fault
-from tfdbg_cli.app.check_command import summary
-from tfdbg_cli.app.comparison import PLAIN_SCREEN, compared, explanation
-from tfdbg_cli.app.objects import take
-from tfdbg_cli.app.pytest_watch import standing_aside
+from tfdbg_cli.app.cli.check import summary
+from tfdbg_cli.app.diff.comparison import PLAIN_SCREEN, compared, explanation
+from tfdbg_cli.app.diff.objects import take
+from tfdbg_cli.app.pytest.session import standing_aside
 
 __all__ = ["assert_healthy", "assert_same"]
 

@@ -10,7 +10,7 @@ from tests.app.scripts import records_of, script
 from tests.onnx_models import build, countdown, dense, floats, node
 from tests.support import check, run_tfdbg
 from tests.terminal import default_ctrl_c
-from tfdbg_cli.app.cli import main
+from tfdbg_cli.app.cli.entry import main
 
 
 def test_check_names_the_origin_in_at_most_20_lines(tmp_path, capsys):

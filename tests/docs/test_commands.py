@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.docs.pages import PAGES, PROMPT, ROOT, anchors, blocks, links, missing_from, spans, transcript
-from tfdbg_cli.app import cli
+from tfdbg_cli.app.cli import entry as cli
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.catalog import all_commands

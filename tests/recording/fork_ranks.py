@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 
-from tfdbg_cli.app.cli import main
+from tfdbg_cli.app.cli.entry import main
 
 
 def run_rank(rank, ranks, port):

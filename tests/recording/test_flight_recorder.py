@@ -198,7 +198,7 @@ def test_recording_is_checked_with_no_framework(tmp_path):
     assert run_tfdbg("record", "-o", tmp_path / "r", *countdown().save(tmp_path)).returncode == 0
     without_frameworks = (
         "import sys; sys.modules.update(dict.fromkeys(['onnx', 'onnxruntime', 'torch', 'jax', 'tensorflow', 'tvm']));"
-        "from tfdbg_cli.app.cli import main; sys.exit(main())"
+        "from tfdbg_cli.app.cli.entry import main; sys.exit(main())"
     )
     done = subprocess.run(
         [sys.executable, "-c", without_frameworks, "check", "--json", tmp_path / "r"], capture_output=True

@@ -13,11 +13,11 @@ from tests.onnx_models import countdown
 from tests.recording.support import commands_on, record
 from tfdbg_cli.core.errors import TfdbgError, ValueMissing
 from tfdbg_cli.core.protos import recording_pb2 as pb
-from tfdbg_cli.recording.layout import seal
+from tfdbg_cli.recording.format.layout import seal
 from tfdbg_cli.recording.opening import open_recording
 from tfdbg_cli.recording.saving import save_runs
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Alias, Execution, Mark, Node, Phase, Role, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.run import Capability, Graph, Run, Runtime
 from tfdbg_cli.trace.source import Frame, ResolvedStack
@@ -68,7 +68,7 @@ def runs(draw):
     run.profile = draw(st.none() | st.just(Profile(9.5, [Timing("k", "Op", ("a", "b"), 1.0, 2.0, 3)], "toy", True)))
     known = [feed, weight]
     for _ in range(draw(st.integers(1, 3))):
-        node = Node(draw(words), draw(words), draw(st.sampled_from(Meaning)), (draw(words),), (draw(words),))
+        node = Node(draw(words), draw(words), draw(st.sampled_from(OpKind)), (draw(words),), (draw(words),))
         node.attributes, node.axes = {draw(words): [1, 2.5, draw(words)]}, draw(st.none() | counts)
         node.phase, node.transposed = draw(st.sampled_from(Phase)), (draw(st.booleans()), draw(st.booleans()))
         node.stack = draw(st.none() | st.lists(frames, max_size=2).map(tuple).map(ResolvedStack))

@@ -4,8 +4,8 @@ import numpy as np
 
 from tests.recording.support import is_fault
 from tfdbg_cli.recording.writer import Place, Policy, Writer
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Node, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 
 
@@ -18,17 +18,17 @@ def write_job(folder, ranks, steps, culprit, bad_step, layers=2, extra_runs_of_r
             run = Run(Runtime("toy", Capability.NONE), number=number, rank=rank, watched=True, finished=True)
             step = number - extra
             mine = np.float32([1, np.nan if (rank, step) == (culprit, bad_step) else 2])
-            _add(run, "log", Meaning.LOG, mine)
+            _add(run, "log", OpKind.LOG, mine)
             for layer in range(layers):
-                _add(run, f"layer{layer}", Meaning.ELEMENTWISE, mine)
+                _add(run, f"layer{layer}", OpKind.ELEMENTWISE, mine)
             if step > 0:
-                _add(run, "all_reduce", Meaning.COLLECTIVE, np.float32([1, np.nan if step == bad_step else 2]))
+                _add(run, "all_reduce", OpKind.COLLECTIVE, np.float32([1, np.nan if step == bad_step else 2]))
             run.results = run.tensors[-1:]
             writer.write(run, run.results)
 
 
-def _add(run, name, meaning, value):
+def _add(run, name, kind, value):
     output = Tensor.of(name, value)
-    if meaning is Meaning.ELEMENTWISE:
+    if kind is OpKind.ELEMENTWISE:
         output.stats = run.tensors[-1].statistics()
-    run.add(Execution(Node(name, name, meaning), run.tensors[-1:], [output]))
+    run.add(Execution(Node(name, name, kind), run.tensors[-1:], [output]))

@@ -13,8 +13,8 @@ from tfdbg_cli.analysis.diff.gap import Gap
 from tfdbg_cli.analysis.diff.search import fetch_values
 from tfdbg_cli.analysis.diff.tolerance import BFLOAT16, EIGHT_BITS, FLOAT16
 from tfdbg_cli.core.progress import report_progress
-from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Mark, Node, Tensor
+from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.statistics import Statistics
 from tfdbg_cli.trace.values import Value, largest_finite, widened
@@ -24,16 +24,16 @@ _WIDE = ("float32", "float64")
 SAFE_HEADROOM = 2  # other inputs than this run's may well be this much larger
 _MASK_LEVEL = -1e8
 _LEVELS = 255
-_PASSES_ERROR_ON = {Meaning.MULTIPLY, Meaning.DIVIDE, Meaning.ADD, Meaning.SUBTRACT, Meaning.CAST, *MOVING_MEANINGS}
+_PASSES_ERROR_ON = {OpKind.MULTIPLY, OpKind.DIVIDE, OpKind.ADD, OpKind.SUBTRACT, OpKind.CAST, *MOVING_KINDS}
 _LONGEST_FEEDER_CHAIN = 8
 # Their error is bounded by their operands', so running them again on rounded values would tell nothing.
 _WELL_BEHAVED = {
-    Meaning.CONSTANT,
-    Meaning.MATMUL,
-    Meaning.CONVOLUTION,
-    Meaning.MULTIPLY,
-    Meaning.CAST,
-    *MOVING_MEANINGS,
+    OpKind.CONSTANT,
+    OpKind.MATMUL,
+    OpKind.CONVOLUTION,
+    OpKind.MULTIPLY,
+    OpKind.CAST,
+    *MOVING_KINDS,
 }
 
 
@@ -147,7 +147,7 @@ def _rounded(value: Value, dtype: str, low: float = 0, high: float = 0) -> Value
 def _error_from_rounded_inputs(tensor: Tensor, dtype: str) -> float:
     """Cancellation and steep functions make much of a small change."""
     maker = tensor.producer
-    if maker is None or maker.rerun is None or maker.node.meaning in _WELL_BEHAVED or tensor.aliases:
+    if maker is None or maker.rerun is None or maker.node.kind in _WELL_BEHAVED or tensor.aliases:
         return 0
     try:
         inputs = [_rounded_within_range(each, dtype) for each in maker.inputs]
@@ -190,7 +190,7 @@ def _feeders(execution: Execution, dtype: str) -> Iterator[Execution]:
         inputs = (tensor for each in level for tensor in each.inputs if tensor.dtype in _WIDE)
         makers = list(dict.fromkeys(each.producer for each in inputs if each.producer and not _is_exact(each, dtype)))
         yield from makers
-        level = [each for each in makers if each.node.meaning in _PASSES_ERROR_ON]
+        level = [each for each in makers if each.node.kind in _PASSES_ERROR_ON]
 
 
 def _is_exact(tensor: Tensor, dtype: str) -> bool:
@@ -208,4 +208,4 @@ def _overflowed(run: Run) -> list[Tensor]:
 
 def _multiplies(tensor: Tensor) -> bool:
     """Elsewhere a -inf is most likely a mask."""
-    return tensor.producer is not None and tensor.producer.node.meaning in (Meaning.MATMUL, Meaning.CONVOLUTION)
+    return tensor.producer is not None and tensor.producer.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TextIO
 
-from tfdbg_cli.app import interrupts
+from tfdbg_cli.app.launcher import interrupts
 from tfdbg_cli.app.targets import call_model
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.controller import Controller
-from tfdbg_cli.debugger.goal import Goal
-from tfdbg_cli.handlers import stops
+from tfdbg_cli.debugger.stop_condition import StopCondition
 from tfdbg_cli.handlers.catalog import all_commands
+from tfdbg_cli.handlers.run import stops
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
 from tfdbg_cli.shell.dispatcher import Shell
@@ -51,10 +51,10 @@ class Session:
     def __init__(self, options: Options, debugger: Debugger | None = None, same_feed: bool = False) -> None:
         if options.stop not in ("start", "fault"):
             raise BadArguments(f'stop is "start" or "fault", not "{options.stop}".')
-        goal = Goal.until_fault() if options.stop == "fault" else None
+        stop_condition = StopCondition.until_fault() if options.stop == "fault" else None
         self.options = options
         ignore = [options.ignore] if isinstance(options.ignore, str) else options.ignore
-        self.debugger = debugger or Debugger(goal, Watcher(options.debug_options), ignore)
+        self.debugger = debugger or Debugger(stop_condition, Watcher(options.debug_options), ignore)
         self.debugger.budget = options.budget
         self.debugger.open_counterpart = _open_counterpart
         self.first_page: Callable[[Debugger, Screen], Output] | None = None  # replaces the next stop's own
@@ -84,7 +84,7 @@ class Session:
     def debug_model(self, model: "OpenedModel") -> None:
         """The program is a loop that feeds the model the same input until the person leaves."""
         observer = self.attach().observer
-        while self.debugger.goal.level > Level.UNWATCHED:
+        while self.debugger.stop_condition.level > Level.UNWATCHED:
             call_model(model, observer)
 
     def program_ended(self) -> None:
@@ -102,7 +102,7 @@ class Session:
             if debugger.exiting:
                 interrupts.exit_main_thread()
             raise
-        if debugger.goal.level is Level.UNWATCHED:
+        if debugger.stop_condition.level is Level.UNWATCHED:
             interrupts.stop_listening(self._controller)
 
     def progress(self, label: str, done: int, total: int | None) -> None:
@@ -132,7 +132,7 @@ class Session:
 
 
 def _open_counterpart(run: Run, what: str) -> Run:
-    from tfdbg_cli.app.sides import counterpart
+    from tfdbg_cli.app.diff.sides import counterpart
 
     return counterpart(run, what)
 

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tfdbg_cli.app.script import Ending, run_script
+from tfdbg_cli.app.launcher.script import Ending, run_script
 from tfdbg_cli.core.errors import BadInput, TfdbgError
 from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
 from tfdbg_cli.trace.control import Observer

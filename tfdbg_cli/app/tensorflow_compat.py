@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tfdbg_cli.app.hooks import active_attachment
+from tfdbg_cli.app.launcher.hooks import active_attachment
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.runtimes.tensorflow.adapter import is_session
 from tfdbg_cli.runtimes.tensorflow.wrappers import WrappedSession

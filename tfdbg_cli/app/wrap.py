@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tfdbg_cli.app.hooks import active_attachment, watching_all_runtimes
+from tfdbg_cli.app.launcher.hooks import active_attachment, watching_all_runtimes
 from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry, runtime_of, runtime_of_call
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.core.errors import Unsupported

@@ -8,9 +8,9 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from tfdbg_cli.core.errors import describe_exception
-from tfdbg_cli.debugger.goal import FilterSearch, Goal, Stop
 from tfdbg_cli.debugger.kept_runs import make_room
 from tfdbg_cli.debugger.state import Debugger
+from tfdbg_cli.debugger.stop_condition import FilterSearch, Stop, StopCondition
 from tfdbg_cli.trace.control import Level, Plan, Rewind
 from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.garbage import Garbage
@@ -70,7 +70,7 @@ class Controller:
     def is_busy(self) -> bool:
         """Whether the person is waiting for a stop that may be long in coming."""
         watching = any(state.level > Level.CHECK for state in list(self._under_way.values()))
-        return watching or self.debugger.goal.is_open_ended
+        return watching or self.debugger.stop_condition.is_open_ended
 
     def run_starting(self, run: Run) -> Plan:
         if os.getpid() != self.process:  # a forked worker shares our terminal, and perhaps a held lock
@@ -81,7 +81,7 @@ class Controller:
                 return Plan()
             self._count += 1
             run.number = self._count
-            if self.interrupted or (debugger.goal.at_start and not debugger.goal.unwatched_runs):
+            if self.interrupted or (debugger.stop_condition.at_start and not debugger.stop_condition.unwatched_runs):
                 self._pause(run, Stop.RUN_START, _INTERRUPTED if self.interrupted else None)
             plan = self._plan(run)
             self._under_way[run] = _UnderWay(plan.level, plan.stepping)
@@ -106,17 +106,17 @@ class Controller:
         if state.level <= Level.CHECK:
             return
         with self._lock:
-            goal = self.debugger.goal
-            if goal.level is Level.UNWATCHED:
+            stop_condition = self.debugger.stop_condition
+            if stop_condition.level is Level.UNWATCHED:
                 return
-            if goal.search and not goal.search.passed:
-                self._search(goal.search, execution)
+            if stop_condition.search and not stop_condition.search.passed:
+                self._search(stop_condition.search, execution)
             reason = self._breakpoint_hit(execution)
             if self.interrupted and (state.stepping or Capability.REVERSE in run.runtime.capabilities):
                 # A run that was not stepping may have computed ahead, and would not see an edit.
                 self.debugger.must_rewind = not state.stepping
                 reason = _INTERRUPTED
-            if reason or (goal.at_node and (execution.error or goal.at_node(execution))):
+            if reason or (stop_condition.at_node and (execution.error or stop_condition.at_node(execution))):
                 self._pause(run, Stop.NODE, reason, execution)
             else:
                 total, self._holds_terminal = len(run.graph.nodes), True
@@ -135,7 +135,7 @@ class Controller:
                     make_room(self._kept, self._garbage)
                 self._kept.append(run)
             state.has_ended = True
-            if state.level > Level.UNWATCHED and self.debugger.goal.level > Level.UNWATCHED:
+            if state.level > Level.UNWATCHED and self.debugger.stop_condition.level > Level.UNWATCHED:
                 self._stop_if_due(run, state.level > Level.CHECK, faulty)
             del self._under_way[run]
             self.release_terminal()
@@ -144,7 +144,11 @@ class Controller:
         """Offer a last look if the person is still waiting for a stop."""
         debugger = self.debugger
         with self._lock:
-            if debugger.goal.level > Level.CHECK and self._kept and not self._has_shown_the_end_of(self._kept[-1]):
+            if (
+                debugger.stop_condition.level > Level.CHECK
+                and self._kept
+                and not self._has_shown_the_end_of(self._kept[-1])
+            ):
                 self._pause(self._kept[-1], Stop.NO_PROGRAM, "The program ended before the next stop.")
             self.release_terminal()
 
@@ -164,29 +168,31 @@ class Controller:
             return True
 
     def _stop_if_due(self, run: Run, watched: bool, faulty: bool) -> None:
-        goal = self.debugger.goal
-        reason = self._search_outcome(goal.search, run) if goal.search else None
+        stop_condition = self.debugger.stop_condition
+        reason = self._search_outcome(stop_condition.search, run) if stop_condition.search else None
         if watched and self.interrupted:
             reason = reason or _INTERRUPTED
-        if reason or (faulty and (goal.at_fault or run.error)):
+        if reason or (faulty and (stop_condition.at_fault or run.error)):
             self._pause(run, Stop.RUN_END, reason)
-        elif goal.watched_runs:
-            goal.watched_runs -= 1
-        elif goal.at_end and watched:
+        elif stop_condition.watched_runs:
+            stop_condition.watched_runs -= 1
+        elif stop_condition.at_end and watched:
             self._pause(run, Stop.RUN_END)
-        elif self._same_feed and not goal.at_start:
+        elif self._same_feed and not stop_condition.at_start:
             self._pause(run, Stop.RUN_END, "Nothing stopped this run, and the next would get the same feed.")
 
     def _plan(self, run: Run) -> Plan:
-        debugger, goal = self.debugger, self.debugger.goal
-        if goal.unwatched_runs:
-            goal.unwatched_runs -= 1
+        debugger, stop_condition = self.debugger, self.debugger.stop_condition
+        if stop_condition.unwatched_runs:
+            stop_condition.unwatched_runs -= 1
             return Plan()
-        if goal.level is Level.UNWATCHED:
+        if stop_condition.level is Level.UNWATCHED:
             return Plan()
-        stepping = Capability.STEP in run.runtime.capabilities and bool(goal.at_node or debugger.breakpoints)
-        level = Level.VALUES if self._same_feed else goal.level  # it will stop at the end of this run regardless
-        return Plan(level, stepping, self._strict, goal.profile, goal.selects, debugger.budget)
+        stepping = Capability.STEP in run.runtime.capabilities and bool(stop_condition.at_node or debugger.breakpoints)
+        level = (
+            Level.VALUES if self._same_feed else stop_condition.level
+        )  # it will stop at the end of this run regardless
+        return Plan(level, stepping, self._strict, stop_condition.profile, stop_condition.selects, debugger.budget)
 
     def _breakpoint_hit(self, execution: Execution) -> str | None:
         for each in self.debugger.breakpoints:
@@ -231,10 +237,10 @@ class Controller:
         try:
             self._host.interact()
         except BaseException:
-            debugger.resume(Goal.detached())
+            debugger.resume(StopCondition.detached())
             raise
         finally:
-            if debugger.goal.level is Level.UNWATCHED:
+            if debugger.stop_condition.level is Level.UNWATCHED:
                 self.release_terminal()
         if debugger.must_rewind:
             debugger.must_rewind = False

@@ -11,7 +11,7 @@ from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import did_you_mean
 from tfdbg_cli.debugger.breakpoints import Breakpoint
 from tfdbg_cli.debugger.filters import TensorFilter, apply_filter, has_inf_or_nan
-from tfdbg_cli.debugger.goal import Goal, Stop
+from tfdbg_cli.debugger.stop_condition import Stop, StopCondition
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.trace import edits
 from tfdbg_cli.trace.control import Observer
@@ -39,8 +39,10 @@ _CANNOT = {
 class Debugger:
     """Changed only by commands and by the Controller, which holds a lock while either does so."""
 
-    def __init__(self, goal: Goal | None = None, watcher: Watcher | None = None, ignore: Sequence[str] = ()) -> None:
-        self.goal = goal or Goal(at_start=True)
+    def __init__(
+        self, stop_condition: StopCondition | None = None, watcher: Watcher | None = None, ignore: Sequence[str] = ()
+    ) -> None:
+        self.stop_condition = stop_condition or StopCondition(at_start=True)
         self.watcher = watcher or Watcher(None)
         self.companions: list[Observer] = [self.watcher]
         self.ignore = ignore
@@ -114,8 +116,8 @@ class Debugger:
             judged = self._judged = run.results, len(run.notices), find_fault(run, self.ignore)
         return judged[2]
 
-    def resume(self, goal: Goal) -> None:
-        self.goal, self.paused = goal, False
+    def resume(self, stop_condition: StopCondition) -> None:
+        self.stop_condition, self.paused = stop_condition, False
 
     def return_to_live_run(self) -> Run:
         assert self.live_run, "commands that call this require Capability.LIVE"

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tfdbg_cli.core.protos import recording_pb2 as pb
-from tfdbg_cli.recording.arrays import digest_of
-from tfdbg_cli.recording.decoding import Decoding
-from tfdbg_cli.recording.encoding import Encoding, clean
+from tfdbg_cli.recording.format.arrays import digest_of
+from tfdbg_cli.recording.format.decoding import Decoding
+from tfdbg_cli.recording.format.encoding import Encoding, clean
 from tfdbg_cli.trace.model import Compute, Execution, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value

@@ -8,12 +8,12 @@ from functools import partial
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.names import counted
-from tfdbg_cli.recording import layout
-from tfdbg_cli.recording.folder import Folder, open_folder, reason
+from tfdbg_cli.recording.format import layout
+from tfdbg_cli.recording.format.folder import Folder, open_folder, reason
 from tfdbg_cli.recording.part import Part
 from tfdbg_cli.recording.ranks import link_collectives
 from tfdbg_cli.recording.runs import RecordedRuns
-from tfdbg_cli.recording.tensorflow_dumps import DumpedRuns, is_dump
+from tfdbg_cli.recording.tfdbg_v1.dumps import DumpedRuns, is_dump
 from tfdbg_cli.trace.run import Run
 
 

@@ -8,11 +8,11 @@ from weakref import WeakValueDictionary
 
 from tfdbg_cli.core.errors import BadInput, ValueMissing
 from tfdbg_cli.core.protos import recording_pb2 as pb
-from tfdbg_cli.recording import layout
-from tfdbg_cli.recording.arrays import digest_of, read_value
-from tfdbg_cli.recording.decoding import MALFORMED, Decoding, by_id, optional
-from tfdbg_cli.recording.folder import Folder
-from tfdbg_cli.recording.layout import RunFile
+from tfdbg_cli.recording.format import layout
+from tfdbg_cli.recording.format.arrays import digest_of, read_value
+from tfdbg_cli.recording.format.decoding import MALFORMED, Decoding, by_id, optional
+from tfdbg_cli.recording.format.folder import Folder
+from tfdbg_cli.recording.format.layout import RunFile
 from tfdbg_cli.trace.model import Alias, Execution, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value

@@ -7,11 +7,11 @@ from functools import partial
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.protos import recording_pb2 as pb
-from tfdbg_cli.recording.decoding import by_id
-from tfdbg_cli.recording.layout import RunFile
+from tfdbg_cli.recording.format.decoding import by_id
+from tfdbg_cli.recording.format.layout import RunFile
 from tfdbg_cli.recording.part import LazyAliases, Part
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Alias, Execution, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 
 # Once every rank sends NaN, reading them all would add nothing but time.
 _MOST_SENDERS = 8
@@ -23,7 +23,7 @@ def link_collectives(parts: Sequence[Part], part: Part, executions: Sequence[Exe
     Only bad elements are traced across ranks, so only a tensor that holds some is linked.
     """
     for execution in executions if part.header.world_size > 1 else ():
-        for tensor in execution.outputs if execution.node.meaning is Meaning.COLLECTIVE else ():
+        for tensor in execution.outputs if execution.node.kind is OpKind.COLLECTIVE else ():
             if not tensor.aliases and tensor.is_nonfinite():
                 tensor.aliases = LazyAliases(partial(_senders, parts, part, execution, tensor))
 

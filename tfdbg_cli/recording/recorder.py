@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.recording.evidence import FaultTest
-from tfdbg_cli.recording.folder import reason
+from tfdbg_cli.recording.format.folder import reason
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.recording.writer import Place, Policy, Writer, values_at_hand
 from tfdbg_cli.trace.control import Level, Plan

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
-from tfdbg_cli.recording.decoding import MALFORMED, decode_statistics, optional
 from tfdbg_cli.recording.evidence import trouble_of
-from tfdbg_cli.recording.layout import Damaged, RunFile
+from tfdbg_cli.recording.format.decoding import MALFORMED, decode_statistics, optional
+from tfdbg_cli.recording.format.layout import Damaged, RunFile
 from tfdbg_cli.recording.part import Part
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.statistics import Statistics

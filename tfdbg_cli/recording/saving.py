@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.recording.evidence import FaultTest
-from tfdbg_cli.recording.folder import reason
+from tfdbg_cli.recording.format.folder import reason
 from tfdbg_cli.recording.runs import as_runs
 from tfdbg_cli.recording.writer import UNLIMITED, Place, Policy, Writer, values_at_hand
 from tfdbg_cli.trace.run import Capability, Run

@@ -10,10 +10,10 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tfdbg_cli.core.protos import recording_pb2 as pb
-from tfdbg_cli.recording.arrays import CannotStore, bytes_on_disk, create_value_file
-from tfdbg_cli.recording.encoding import Encoding
 from tfdbg_cli.recording.evidence import Evidence
-from tfdbg_cli.recording.folder import Folder
+from tfdbg_cli.recording.format.arrays import CannotStore, bytes_on_disk, create_value_file
+from tfdbg_cli.recording.format.encoding import Encoding
+from tfdbg_cli.recording.format.folder import Folder
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value

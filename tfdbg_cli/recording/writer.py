@@ -13,15 +13,15 @@ from importlib.metadata import version
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.protos import recording_pb2 as pb
-from tfdbg_cli.recording import layout
-from tfdbg_cli.recording.encoding import Encoding, clean, source_lines
 from tfdbg_cli.recording.evidence import Evidence, FaultTest, gather_evidence, suspects, trouble_of
-from tfdbg_cli.recording.folder import Folder, open_folder, reason
-from tfdbg_cli.recording.privacy import withhold_source, withhold_values
+from tfdbg_cli.recording.format import layout
+from tfdbg_cli.recording.format.encoding import Encoding, clean, source_lines
+from tfdbg_cli.recording.format.folder import Folder, open_folder, reason
+from tfdbg_cli.recording.format.privacy import withhold_source, withhold_values
 from tfdbg_cli.recording.value_keeper import ValueKeeper, within
 from tfdbg_cli.trace.faults import may_have_fault
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.statistics import Statistics
@@ -166,7 +166,7 @@ class Writer:
             ended=ended,
         )
         for number, execution in enumerate(run.executions, 1):
-            if execution.node.meaning is Meaning.COLLECTIVE:
+            if execution.node.kind is OpKind.COLLECTIVE:
                 group = str(execution.node.attributes.get("group", ""))
                 sent_nonfinite = any(tensor.is_nonfinite() for tensor in execution.inputs)
                 sequence = self._collectives[group]

@@ -116,7 +116,7 @@ class FunctionWrapper(Wrapper):
         return name if is_named else super().__reduce_ex__(protocol)
 
 
-class GraphDecorator(ABC):
+class RuntimeAdapter(ABC):
     """Instruments one runtime's programs, so that an observer hears of each run."""
 
     runtime: Runtime

@@ -8,7 +8,7 @@ import platformdirs
 
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import did_you_mean
-from tfdbg_cli.recording.folder import open_folder
+from tfdbg_cli.recording.format.folder import open_folder
 
 DEFAULTS: dict[str, int] = {"graph_recursion_depth": 20, "mouse_mode": True}
 _TRUTH = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(("false", "off", "no", "0"), False)

@@ -7,12 +7,13 @@ Tensors point back at what made them, so a walk towards the origin needs no inde
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from enum import Flag, StrEnum, auto
+from operator import attrgetter
 from typing import Any
 
 from tfdbg_cli.core.errors import ValueMissing
-from tfdbg_cli.trace.meaning import Meaning
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.source import Frame, Stack, user_frame
 from tfdbg_cli.trace.statistics import Statistics, measure
 from tfdbg_cli.trace.values import Value, all_finite, dtype_name, is_inexact
@@ -51,7 +52,7 @@ class Node:
 
     name: str
     op: str
-    meaning: Meaning = Meaning.OTHER
+    kind: OpKind = OpKind.OTHER
     inputs: Sequence[str] = ()  # tensor names, where the graph is known before it runs
     outputs: Sequence[str] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)  # JSON-like, for display
@@ -61,6 +62,11 @@ class Node:
     forward: Node | None = None  # of a backward op: the op that it differentiates
     scope_entries: Callable[[], Sequence[tuple[str, Frame]]] | None = None  # where each scope was entered
     transposed: tuple[bool, bool] = (False, False)  # of a MATMUL: whether each operand's last two axes are swapped
+    meaning: InitVar[OpKind | None] = None  # the name that released plug-ins use for `kind`
+
+    def __post_init__(self, meaning: OpKind | None) -> None:
+        if meaning is not None:
+            self.kind = meaning
 
     def frames(self) -> Sequence[Frame]:
         """Outermost first. A backward op has those of its forward op."""
@@ -69,6 +75,10 @@ class Node:
 
     def location(self) -> Frame | None:
         return user_frame(self.frames())
+
+
+# Set after the class is made, since `dataclass` would take a property for the argument's default value.
+Node.meaning = property(attrgetter("kind"), Node.__post_init__)  # type: ignore[attr-defined]
 
 
 @dataclass(slots=True, eq=False)
@@ -85,6 +95,7 @@ class Execution:
     error: str | None = None  # what it raised
     rerun: Compute | None = None  # the same op on other inputs, without side effects
     flops: int | None = None  # where the runtime counts them itself
+    step: int | None = None  # that of its run
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Flag, auto
+from enum import Flag, StrEnum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -27,6 +27,12 @@ class Capability(Flag):
     REPLAY = auto()
     PROFILE = auto()
     EXPORT = auto()
+
+
+class RunKind(StrEnum):
+    TRAINING = "training"  # it computes gradients or updates weights
+    EVALUATION = "evaluation"  # it does neither, in a program that trains
+    INFERENCE = "inference"
 
 
 class Replayer(Protocol):
@@ -82,6 +88,8 @@ class Run:
     label: str | None = None  # in place of the fetches in titles: "training step 3"
     number: int = 0  # from 1; the observer sets it
     rank: int | None = None
+    kind: RunKind = RunKind.INFERENCE
+    step: int | None = None  # the update that this run makes or follows, from 1; None before the first
     watched: bool = False  # whether nodes were reported
     finished: bool = False
     executions: list[Execution] = field(default_factory=list)
@@ -114,10 +122,19 @@ class Run:
     def add(self, execution: Execution) -> None:
         """Append an execution and its outputs, and tie them to each other and to this run."""
         execution.position, execution.run_number, execution.rank = len(self.executions), self.number, self.rank
+        execution.step = self.step
         self.executions.append(execution)
         for slot, tensor in enumerate(execution.outputs):
             tensor.producer, tensor.slot = execution, slot
         self.tensors += execution.outputs
+
+    def place_in_job(self, kind: RunKind, step: int | None) -> None:
+        """Set the run's kind and step. What was expected at run-start may be corrected when the run ends."""
+        self.kind = kind
+        if step != self.step:
+            self.step = step
+            for execution in self.executions:
+                execution.step = step
 
     def truncate(self, count: int) -> None:
         """Forget all but the first executions. Feeds, weights and edits stay."""

@@ -6,12 +6,12 @@ from functools import cached_property
 
 from tfdbg_cli.analysis.diff.flow import is_given
 from tfdbg_cli.analysis.diff.layout import size_of
-from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 
-_LAYERS = (Meaning.MATMUL, Meaning.CONVOLUTION)
-_REARRANGING = (Meaning.RESHAPE, Meaning.TRANSPOSE)
+_LAYERS = (OpKind.MATMUL, OpKind.CONVOLUTION)
+_REARRANGING = (OpKind.RESHAPE, OpKind.TRANSPOSE)
 
 
 class Anchors:
@@ -34,19 +34,19 @@ class Anchors:
 def biased_layer(tensor: Tensor) -> Execution | None:
     """The product without a bias that this tensor's node combines with a stored operand."""
     maker = tensor.producer
-    if maker is None or maker.node.meaning not in ELEMENTWISE_MEANINGS or len(maker.inputs) != 2:
+    if maker is None or maker.node.kind not in ELEMENTWISE_KINDS or len(maker.inputs) != 2:
         return None
     made = [each.producer for each in maker.inputs if not is_given(each)]
     layer = made[0] if len(made) == 1 else None
-    return layer if layer and layer.node.meaning in _LAYERS and len(layer.inputs) == 2 else None
+    return layer if layer and layer.node.kind in _LAYERS and len(layer.inputs) == 2 else None
 
 
 def _weight_key(execution: Execution) -> Hashable:
     """The same in any layout."""
-    if execution.node.meaning not in _LAYERS or len(execution.inputs) < 2:
+    if execution.node.kind not in _LAYERS or len(execution.inputs) < 2:
         return None
     weight = execution.inputs[1]
-    while weight.producer and weight.producer.node.meaning in _REARRANGING:
+    while weight.producer and weight.producer.node.kind in _REARRANGING:
         weight = weight.producer.inputs[0]
     stats = weight.statistics() if is_given(weight) else None
     return (size_of(weight), stats.min, stats.max) if stats and stats.min != stats.max else None

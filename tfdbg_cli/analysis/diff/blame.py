@@ -10,8 +10,8 @@ from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.steps import Step, Steps, added_error
 from tfdbg_cli.core.progress import report_progress
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value, all_finite, is_inexact, widened
 
@@ -49,7 +49,7 @@ def _weights(step: Step) -> dict[Pair, float]:
     if step.pair.is_broken and (broken := [each for each in step.inputs if each.is_broken]):
         return _normalised(dict.fromkeys(broken, 1.0))
     maker = step.pair.subject.producer
-    sums = maker and maker.node.meaning in (Meaning.ADD, Meaning.SUBTRACT) and len(step.ours.made) == 1
+    sums = maker and maker.node.kind in (OpKind.ADD, OpKind.SUBTRACT) and len(step.ours.made) == 1
     if sums and step.pair.gap and not (step.pair.gap.is_local or any(each.is_broken for each in step.inputs)):
         return _normalised({each: each.gap.rms**2 for each in step.inputs if each.gap})
     return _normalised({each: each.error**2 for each in step.inputs})

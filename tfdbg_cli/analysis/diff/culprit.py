@@ -8,24 +8,24 @@ from typing import Any
 
 from tfdbg_cli.analysis.diff.flow import Roots, Segment, is_given
 from tfdbg_cli.analysis.diff.layout import is_numeric, size_of
-from tfdbg_cli.analysis.diff.likeness import best_layout
 from tfdbg_cli.analysis.diff.pair import Basis, Pair
+from tfdbg_cli.analysis.diff.similarity import best_layout
 from tfdbg_cli.analysis.diff.tolerance import is_quantised, quantises, rounding_of_tensors
 from tfdbg_cli.core.names import format_index
-from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Role, Tensor
+from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import is_inexact
 
-_PLUMBING = {*MOVING_MEANINGS, Meaning.CAST, Meaning.CONTROL}
-_VAGUE = {Meaning.ELEMENTWISE, Meaning.SQUASH, Meaning.OTHER}
-_SCALING = {Meaning.MULTIPLY, Meaning.DIVIDE, Meaning.SQRT, Meaning.RSQRT, Meaning.RECIPROCAL}
+_PLUMBING = {*MOVING_KINDS, OpKind.CAST, OpKind.CONTROL}
+_VAGUE = {OpKind.ELEMENTWISE, OpKind.SATURATING, OpKind.OTHER}
+_SCALING = {OpKind.MULTIPLY, OpKind.DIVIDE, OpKind.SQRT, OpKind.RSQRT, OpKind.RECIPROCAL}
 # What a fused op may be spelt out as on the other side.
 _PARTS = {
-    Meaning.MATMUL: {Meaning.ADD},
-    Meaning.CONVOLUTION: {Meaning.ADD},
-    Meaning.ATTENTION: {Meaning.MATMUL, Meaning.SOFTMAX, Meaning.ADD, Meaning.SELECT, *_SCALING},
-    Meaning.NORMALIZE: {Meaning.REDUCE, Meaning.SUBTRACT, Meaning.POWER, Meaning.ADD, Meaning.SELECT, *_SCALING},
-    Meaning.SOFTMAX: {Meaning.REDUCE, Meaning.SUBTRACT, Meaning.EXP, Meaning.DIVIDE},
+    OpKind.MATMUL: {OpKind.ADD},
+    OpKind.CONVOLUTION: {OpKind.ADD},
+    OpKind.ATTENTION: {OpKind.MATMUL, OpKind.SOFTMAX, OpKind.ADD, OpKind.SELECT, *_SCALING},
+    OpKind.NORMALIZE: {OpKind.REDUCE, OpKind.SUBTRACT, OpKind.POWER, OpKind.ADD, OpKind.SELECT, *_SCALING},
+    OpKind.SOFTMAX: {OpKind.REDUCE, OpKind.SUBTRACT, OpKind.EXP, OpKind.DIVIDE},
 }
 _OTHER_OP = "{here} has {0} where {there} has {1}."
 _FORMAT_SETTINGS = {"dtype", "to", "device", "layout", "memory_format", "pin_memory", "kernel", "onnx_nodes"}
@@ -50,7 +50,7 @@ def find_culprit(pair: Pair, inputs: Sequence[Pair], ours: Segment, theirs: Segm
     mine, others = ours.executions, theirs.executions
     if not mine:
         return _without_nodes(pair)
-    if random := next((each for each in mine if each.node.meaning is Meaning.RANDOM), None):
+    if random := next((each for each in mine if each.node.kind is OpKind.RANDOM), None):
         return _at(random, "It draws random numbers, and the two sides drew different ones. Seed both, or turn it off.")
     if any(map(quantises, mine)) and not any(map(quantises, others)):
         return _quantiser(mine)
@@ -110,9 +110,9 @@ def _without_nodes(pair: Pair) -> Culprit:
 
 
 def _quantiser(mine: Sequence[Execution]) -> Culprit:
-    products = (Meaning.MATMUL, Meaning.CONVOLUTION, Meaning.OTHER)
+    products = (OpKind.MATMUL, OpKind.CONVOLUTION, OpKind.OTHER)
     advice = "leave this node in float32, or quantise its weights by channel"
-    if product := next((each for each in mine if each.node.meaning in products and quantises(each)), None):
+    if product := next((each for each in mine if each.node.kind in products and quantises(each)), None):
         return _at(product, "It computes on quantised values in {here}.", advice=advice)
     first = next(each for each in mine if quantises(each))
     scale, stats = first.inputs[1].value_or_none() if first.inputs[1:] else None, first.inputs[0].statistics()
@@ -146,7 +146,7 @@ def _unmatched(mine: Sequence[Execution], others: Sequence[Execution]) -> tuple[
     """Each side's computing nodes that nothing on the other side accounts for."""
     sides = [[each for each in side if computes(each)] for side in (mine, others)]
     left, there = sides[0].copy(), sides[1].copy()
-    for key in (_word, lambda each: each if each.node.meaning in _VAGUE else each.node.meaning):
+    for key in (_word, lambda each: each if each.node.kind in _VAGUE else each.node.kind):
         for execution in left[::-1]:
             if twin := next((each for each in reversed(there) if key(each) == key(execution)), None):
                 left.remove(execution)
@@ -154,8 +154,8 @@ def _unmatched(mine: Sequence[Execution], others: Sequence[Execution]) -> tuple[
     for side, fused_side, spare in ((left, sides[1], there), (there, sides[0], left)):
         for fused in fused_side:
             has_parts = fused in spare or len(fused.inputs) > 2
-            parts = _PARTS.get(fused.node.meaning, set()) if has_parts and _is_foreign(mine, others) else set()
-            if covered := [each for each in side if each.node.meaning in parts]:
+            parts = _PARTS.get(fused.node.kind, set()) if has_parts and _is_foreign(mine, others) else set()
+            if covered := [each for each in side if each.node.kind in parts]:
                 side[:] = [each for each in side if each not in covered]
                 spare[:] = [each for each in spare if each is not fused]
     # A scale worked out from a shape is a literal on the other side.
@@ -164,21 +164,21 @@ def _unmatched(mine: Sequence[Execution], others: Sequence[Execution]) -> tuple[
 
 def _is_foreign(mine: Sequence[Execution], others: Sequence[Execution]) -> bool:
     """Whether the sides spell their ops differently. If not, an op that one lacks is a real difference."""
-    ops = [{each.node.op for each in side if each.node.meaning in _PARTS} for side in (mine, others)]
+    ops = [{each.node.op for each in side if each.node.kind in _PARTS} for side in (mine, others)]
     return ops[0] != ops[1]
 
 
 def computes(execution: Execution) -> bool:
     """As against moving data, or working out a shape."""
-    return execution.node.meaning not in _PLUMBING and any(is_inexact(each.dtype) for each in execution.outputs)
+    return execution.node.kind not in _PLUMBING and any(is_inexact(each.dtype) for each in execution.outputs)
 
 
 def _folded(unmatched: Sequence[Execution], ours: Segment, theirs: Segment) -> Culprit | None:
     """A normalisation that one side lacks is not missing, if that side has other weights to make up for it."""
-    if not unmatched or any(each.node.meaning is not Meaning.NORMALIZE for each in unmatched):
+    if not unmatched or any(each.node.kind is not OpKind.NORMALIZE for each in unmatched):
         return None
     found = _changed_operand(ours, theirs)
-    if not (found and found.execution and found.execution.node.meaning in (Meaning.MATMUL, Meaning.CONVOLUTION)):
+    if not (found and found.execution and found.execution.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)):
         return None
     reason = "One side has {0} folded into this node's weights, and the two do not come to the same."
     return _at(found.execution, reason, unmatched[0].node.op, is_certain=False)
@@ -199,13 +199,13 @@ def _epsilons(executions: Sequence[Execution]) -> Iterator[tuple[Execution, floa
     """A fused normalisation's setting, or the number that is added under a root."""
     for execution in executions:
         node = execution.node
-        if node.meaning is Meaning.NORMALIZE:
+        if node.kind is OpKind.NORMALIZE:
             yield from (
                 (execution, float(node.attributes[key])) for key in ("eps", "epsilon") if key in node.attributes
             )
-        elif node.meaning in (Meaning.SQRT, Meaning.RSQRT) and execution.inputs:
+        elif node.kind in (OpKind.SQRT, OpKind.RSQRT) and execution.inputs:
             total = execution.inputs[0].producer
-            if total and total.node.meaning is Meaning.ADD:
+            if total and total.node.kind is OpKind.ADD:
                 values = (each.value_or_none() for each in total.inputs if size_of(each) == 1 and is_given(each))
                 yield from ((total, value.astype(float).item()) for value in values if value is not None)
 
@@ -214,7 +214,7 @@ def _skipped_op(inputs: Sequence[Pair], left: Sequence[Execution], there: Sequen
     """A node that does nothing, in the very place where the other side does something."""
     for each in inputs if there and not left else ():
         maker, twin = each.subject.producer, each.reference.producer
-        idle = maker and maker.node.meaning is Meaning.RESHAPE and maker.inputs[0].shape == each.subject.shape
+        idle = maker and maker.node.kind is OpKind.RESHAPE and maker.inputs[0].shape == each.subject.shape
         if maker and idle and each.reference in there[0].inputs and not (twin and twin.node.op == maker.node.op):
             return _at(maker, _OTHER_OP, maker.node.op, there[0].node.op)
     return None
@@ -314,9 +314,9 @@ def _changed_shape(pair: Pair, inputs: Sequence[Pair]) -> Culprit | None:
 
 def _changed_order(inputs: Sequence[Pair], mine: Sequence[Execution]) -> Culprit | None:
     """A transposed layout is harmless until a reshape reads it as if it were not."""
-    for each in inputs if all(execution.node.meaning is Meaning.RESHAPE for execution in mine) else ():
+    for each in inputs if all(execution.node.kind is OpKind.RESHAPE for execution in mine) else ():
         maker = each.subject.producer
-        if maker and each.layout.axes and maker.node.meaning is Meaning.TRANSPOSE:
+        if maker and each.layout.axes and maker.node.kind is OpKind.TRANSPOSE:
             shapes = (format_index(tensor.shape) for tensor in (each.subject, each.reference))
             return _at(maker, "It orders the axes as {0} in {here}, and as {1} in {there}.", *shapes)
     return None
@@ -348,13 +348,13 @@ def _unexplained(pair: Pair, mine: Sequence[Execution], others: Sequence[Executi
     twins = dict(_twins(mine, others))
     twinned = twins.keys()
     extra, missing = (
-        [each for each in side if each not in matched and each.node.meaning not in (Meaning.RESHAPE, Meaning.CAST)]
+        [each for each in side if each not in matched and each.node.kind not in (OpKind.RESHAPE, OpKind.CAST)]
         for side, matched in ((mine, twinned), (others, twins.values()))
     )
     if len(extra) + len(missing) == 1:
         return _at([*extra, *missing][0], "Only {here} has this node.", on_reference=not extra, is_certain=False)
     computing = [each for each in mine if computes(each)]
-    moving = [each for each in mine if each.node.meaning is not Meaning.RESHAPE and not computes(each)]
+    moving = [each for each in mine if each.node.kind is not OpKind.RESHAPE and not computes(each)]
     data = [each for each in moving if any(is_inexact(tensor.dtype) for tensor in each.outputs)]
     suspects = computing or data or moving or list(mine)
     node = next((each for each in suspects if each not in twinned), suspects[0])

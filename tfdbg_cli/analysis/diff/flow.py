@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tfdbg_cli.analysis.diff.layout import size_of
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Role, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.values import Value, is_inexact
 
 
@@ -15,9 +15,9 @@ def copied_from(tensor: Tensor) -> Tensor | None:
     if len(tensor.aliases) == 1:
         source = tensor.aliases[0].tensor if tensor.aliases[0].exact else None
     elif tensor.producer and tensor.producer.inputs and not (tensor.slot or tensor.aliases):
-        first, meaning = tensor.producer.inputs[0], tensor.producer.node.meaning
-        recast = meaning is Meaning.CAST and (first.dtype == tensor.dtype or is_inexact(tensor.dtype))
-        source = first if meaning is Meaning.RESHAPE or (recast and is_inexact(first.dtype)) else None
+        first, kind = tensor.producer.inputs[0], tensor.producer.node.kind
+        recast = kind is OpKind.CAST and (first.dtype == tensor.dtype or is_inexact(tensor.dtype))
+        source = first if kind is OpKind.RESHAPE or (recast and is_inexact(first.dtype)) else None
     return source if source and size_of(source) == size_of(tensor) else None
 
 
@@ -36,7 +36,7 @@ class Roots(dict[Tensor, Tensor]):
 def is_given(tensor: Tensor) -> bool:
     """A weight or a literal. These belong to the node that reads them."""
     if tensor.producer:
-        return tensor.producer.node.meaning in (Meaning.CONSTANT, Meaning.UNINITIALISED)
+        return tensor.producer.node.kind in (OpKind.CONSTANT, OpKind.UNINITIALISED)
     return tensor.role in (Role.WEIGHT, Role.CONSTANT) and not tensor.aliases
 
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from tfdbg_cli.analysis.diff.anchors import Anchors, biased_layer
 from tfdbg_cli.analysis.diff.flow import Roots, copied_from, is_given
 from tfdbg_cli.analysis.diff.layout import Layout, is_numeric, size_of
-from tfdbg_cli.analysis.diff.likeness import EXACT, NEAR, UNKNOWN, Likeness, best_layout
 from tfdbg_cli.analysis.diff.pair import Basis, Pair
+from tfdbg_cli.analysis.diff.similarity import EXACT, NEAR, UNKNOWN, SimilarityIndex, best_layout
 from tfdbg_cli.analysis.diff.tolerance import is_quantised
 from tfdbg_cli.core.progress import report_progress
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Mark, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
 
@@ -36,7 +36,7 @@ class Pairing:
         ours = [each for each in (*subject.feeds.values(), *subject.tensors) if is_comparable(each)]
         theirs = [each for each in (*reference.feeds.values(), *reference.tensors) if is_comparable(each)]
         sides = ours, [*theirs, *reference.graph.weights.values()]
-        self._likeness = Likeness(*(list(filter(self._is_worth_seeking, side)) for side in sides))
+        self._likeness = SimilarityIndex(*(list(filter(self._is_worth_seeking, side)) for side in sides))
         self._named = {tensor.key: tensor for tensor in theirs}
         self._names_hold = self._judge_names(ours)
         self._alike = subject.runtime.name == reference.runtime.name
@@ -65,7 +65,7 @@ class Pairing:
 
     def _is_worth_seeking(self, tensor: Tensor) -> bool:
         """By its values. A fused normalisation also gives its mean and deviation, but its result does not read them."""
-        return self.roots[tensor] is tensor and not (tensor.slot and _meaning(tensor) is Meaning.NORMALIZE)
+        return self.roots[tensor] is tensor and not (tensor.slot and _meaning(tensor) is OpKind.NORMALIZE)
 
     def _add(self, pair: Pair) -> None:
         self.pairs[pair.subject] = pair
@@ -149,7 +149,7 @@ class Pairing:
         if _is_code(tensor):
             coded = self._likeness.dequantised(tensor, self.taken)
             return Pair(tensor, coded[0], Basis.VALUES, coded[1]) if coded else None
-        is_like = replaced and _meaning(replaced) is _meaning(tensor) is not Meaning.TRANSPOSE
+        is_like = replaced and _meaning(replaced) is _meaning(tensor) is not OpKind.TRANSPOSE
         if not is_like and (turned := self._likeness.transposed(tensor, self.taken)):
             return Pair(tensor, turned[0], Basis.VALUES, turned[1])
         return self._pair(tensor, replaced, Basis.STRUCTURE) if replaced else None
@@ -181,7 +181,7 @@ class Pairing:
         def rank(other: Tensor) -> tuple[bool, bool, bool, float, bool]:
             distance = max(self._likeness.distance(tensor, other), EXACT) if candidates[1:] else 0
             named = tensor.key == other.key
-            differs = _meaning(tensor) is Meaning.RESHAPE and tensor.shape != other.shape
+            differs = _meaning(tensor) is OpKind.RESHAPE and tensor.shape != other.shape
             same_line = len(candidates) < 2 or _line(tensor.producer) == _line(other.producer)
             return not (named and self._names_hold), differs, not (same_line or distance <= EXACT), distance, not named
 
@@ -205,9 +205,9 @@ class Pairing:
             return False
         if self._alike and len(self.subject.executions) == len(self.reference.executions):
             return True
-        moves = [_meaning(each) in (Meaning.RESHAPE, Meaning.TRANSPOSE, Meaning.MOVE) for each in (tensor, other)]
-        fused = _meaning(other) in (Meaning.NORMALIZE, Meaning.ATTENTION) and _meaning(other) is not _meaning(tensor)
-        return moves[0] == moves[1] and not (fused or copied_from(other) or _meaning(tensor) is Meaning.QUANTIZE)
+        moves = [_meaning(each) in (OpKind.RESHAPE, OpKind.TRANSPOSE, OpKind.MOVE) for each in (tensor, other)]
+        fused = _meaning(other) in (OpKind.NORMALIZE, OpKind.ATTENTION) and _meaning(other) is not _meaning(tensor)
+        return moves[0] == moves[1] and not (fused or copied_from(other) or _meaning(tensor) is OpKind.QUANTIZE)
 
     def _by_weights(self, tensor: Tensor) -> Pair | None:
         """Also pairs what the two layers read, which closes the stretch before them."""
@@ -260,7 +260,7 @@ class Pairing:
         """A quantiser drops a Relu or a Clip whose work its own range does."""
         tensor, distance = pair.subject, self._likeness.distance
         for reader in self._readers.get(self.roots[pair.reference], ()):
-            other = reader.outputs[0] if reader.outputs and reader.node.meaning is Meaning.ELEMENTWISE else None
+            other = reader.outputs[0] if reader.outputs and reader.node.kind is OpKind.ELEMENTWISE else None
             if other and other not in self.taken and distance(tensor, other) < 0.9 * distance(tensor, pair.reference):
                 return pair if pair.layout.axes else Pair(tensor, other, Basis.STRUCTURE)
         return pair
@@ -300,22 +300,22 @@ def _outcomes(run: Run) -> list[Tensor]:
 
 def _passed_on_from(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a copy of, through a quantise pair too."""
-    if _meaning(tensor) is not Meaning.DEQUANTIZE or not (tensor.producer and tensor.producer.inputs):
+    if _meaning(tensor) is not OpKind.DEQUANTIZE or not (tensor.producer and tensor.producer.inputs):
         return copied_from(tensor)
     codes = tensor.producer.inputs[0]
-    return codes.producer.inputs[0] if codes.producer and _meaning(codes) is Meaning.QUANTIZE else codes
+    return codes.producer.inputs[0] if codes.producer and _meaning(codes) is OpKind.QUANTIZE else codes
 
 
 def _is_code(tensor: Tensor) -> bool:
     """Quantised integers that an op computed. Those that only stand for a paired tensor add nothing."""
-    return is_quantised(tensor) and not is_inexact(tensor.dtype) and _meaning(tensor) is Meaning.OTHER
+    return is_quantised(tensor) and not is_inexact(tensor.dtype) and _meaning(tensor) is OpKind.OTHER
 
 
 def _lacks_bias(ours: Execution | None, theirs: Execution | None) -> bool:
     """A product whose bias comes in the next node looks much like one that has it."""
     if not (ours and theirs) or ours.node.op == theirs.node.op:
         return False
-    if not (ours.node.meaning is Meaning.MATMUL and len(ours.inputs) == 2 < len(theirs.inputs)):
+    if not (ours.node.kind is OpKind.MATMUL and len(ours.inputs) == 2 < len(theirs.inputs)):
         return False
     bias = theirs.inputs[2].statistics()
     return not (bias and bias.min == bias.max == 0)
@@ -329,8 +329,8 @@ def _op(tensor: Tensor) -> str | None:
     return tensor.producer.node.op if tensor.producer else None
 
 
-def _meaning(tensor: Tensor) -> Meaning | None:
-    return tensor.producer.node.meaning if tensor.producer else None
+def _meaning(tensor: Tensor) -> OpKind | None:
+    return tensor.producer.node.kind if tensor.producer else None
 
 
 def _line(execution: Execution | None) -> tuple[str, int, str] | None:

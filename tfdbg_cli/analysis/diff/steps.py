@@ -15,15 +15,15 @@ from tfdbg_cli.analysis.diff.layout import is_numeric
 from tfdbg_cli.analysis.diff.pair import Basis, Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.tolerance import EIGHT_BITS, Rounding, rounding_of, rounding_of_tensors
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.values import Value, widened
 
 # How many times larger an op may make its inputs' relative error, where it cannot be run again to find out.
 _GAIN_OF_A_CHANGED_OP = 2
 _GAIN_OF_A_LIKE_OP = 30
 _GAIN_OF_THE_SAME_OP = 1e4
-_KEEPS_RELATIVE_ERROR = {Meaning.RESHAPE, Meaning.TRANSPOSE, Meaning.CAST}
+_KEEPS_RELATIVE_ERROR = {OpKind.RESHAPE, OpKind.TRANSPOSE, OpKind.CAST}
 _MOST_DOUBTS = 3
 _MOST_TWINS = 12
 
@@ -187,7 +187,7 @@ def _was_made_otherwise(step: Step) -> bool:
 def _only_rearranges(step: Step) -> bool:
     """A transformer does much of this, and an unchanged error shows that both sides did it alike."""
     gap, before = step.pair.gap, step.inputs[0].gap if step.inputs else None
-    moves = all(each.node.meaning in (Meaning.RESHAPE, Meaning.TRANSPOSE) for each in step.ours.executions)
+    moves = all(each.node.kind in (OpKind.RESHAPE, OpKind.TRANSPOSE) for each in step.ours.executions)
     return bool(moves and gap and before and gap.relative and math.isclose(gap.relative, before.relative, rel_tol=1e-5))
 
 
@@ -207,11 +207,10 @@ def _estimate(step: Step) -> None:
 
 def _gain(step: Step) -> float:
     ours, theirs = step.ours.executions, step.theirs.executions
-    if all(each.node.meaning in _KEEPS_RELATIVE_ERROR for each in (*ours, *theirs)):
+    if all(each.node.kind in _KEEPS_RELATIVE_ERROR for each in (*ours, *theirs)):
         return _GAIN_OF_A_CHANGED_OP if not any(each.aliases for each in step.ours.made) else _GAIN_OF_A_LIKE_OP
     ops = [
-        sorted(each.node.op for each in side if each.node.meaning not in _KEEPS_RELATIVE_ERROR)
-        for side in (ours, theirs)
+        sorted(each.node.op for each in side if each.node.kind not in _KEEPS_RELATIVE_ERROR) for side in (ours, theirs)
     ]
     if ops[0] != ops[1]:
         return _GAIN_OF_A_CHANGED_OP if step.rounding is EIGHT_BITS else _GAIN_OF_A_LIKE_OP

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfdbg_cli.core.errors import BadArguments
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 
 
 class Rounding(NamedTuple):
@@ -36,10 +36,10 @@ def is_quantised(tensor: Tensor) -> bool:
 
 def quantises(execution: Execution) -> bool:
     """An 8-bit image or mask is not quantisation, but arithmetic on 8-bit weights is."""
-    meaning = execution.node.meaning
-    if meaning in (Meaning.QUANTIZE, Meaning.DEQUANTIZE):
+    kind = execution.node.kind
+    if kind in (OpKind.QUANTIZE, OpKind.DEQUANTIZE):
         return True
-    computes = meaning in (Meaning.MATMUL, Meaning.CONVOLUTION, Meaning.OTHER)
+    computes = kind in (OpKind.MATMUL, OpKind.CONVOLUTION, OpKind.OTHER)
     return computes and any(is_quantised(each) and len(each.shape) > 1 for each in execution.inputs[1:])
 
 

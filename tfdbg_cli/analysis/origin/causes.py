@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfdbg_cli.analysis.origin.elements import Kind, holds
-from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Mark, Phase, Role, Tensor
+from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.values import dtype_name, largest_finite, widened
 
 Index = tuple[int, ...] | None
@@ -24,11 +24,11 @@ def cause_of(tensor: Tensor, kind: Kind, index: Index) -> Cause:
     execution = tensor.producer
     if Mark.INJECTED in tensor.marks:
         return Cause(f"you injected the {kind}", "inject --undo takes it back")
-    if execution is None or execution.node.meaning is Meaning.CONSTANT:
+    if execution is None or execution.node.kind is OpKind.CONSTANT:
         return _stored_cause(tensor, kind)
     if any(Mark.UNINITIALISED in source.marks for source in tensor.sources()):
         return Cause("it reads memory that was never written", "start from zeros, or fill every element first")
-    if execution.node.meaning is Meaning.COLLECTIVE:
+    if execution.node.kind is OpKind.COLLECTIVE:
         return Cause(
             f"another rank sent the {kind}, or the sum over ranks overflowed",
             "see the other ranks' reports; on a recording (tfdbg record), why follows it there",
@@ -38,12 +38,12 @@ def cause_of(tensor: Tensor, kind: Kind, index: Index) -> Cause:
     known = numbers if len(numbers) == len(operands) else []
     if _is_half_precision_update(tensor, execution, operands):
         return _EPSILON_LOST
-    cause = _from_numbers(execution.node.meaning, known) if known else None
+    cause = _from_numbers(execution.node.kind, known) if known else None
     if cause is None:
         cause = _nan_cause(execution, known) if kind is Kind.NAN else _overflow(tensor, execution, index, known)
     forward = execution.node.forward
     if execution.node.phase is Phase.BACKWARD and forward:
-        advice = _DERIVATIVE_ADVICE.get(forward.meaning, cause.advice)
+        advice = _DERIVATIVE_ADVICE.get(forward.kind, cause.advice)
         return Cause(f"{cause.text}, in the derivative of {forward.op}", advice)
     return cause
 
@@ -54,7 +54,7 @@ def operands_at(execution: Execution, index: Index) -> list[float | complex | No
 
 
 def _element(execution: Execution, source: Tensor, index: Index) -> float | complex | None:
-    if index is None or execution.node.meaning not in ELEMENTWISE_MEANINGS or len(source.shape) > len(index):
+    if index is None or execution.node.kind not in ELEMENTWISE_KINDS or len(source.shape) > len(index):
         return None
     value = source.value_or_none()
     if value is None or dtype_name(value) in ("string", "sequence", "none"):
@@ -66,10 +66,10 @@ def _element(execution: Execution, source: Tensor, index: Index) -> float | comp
     return number if isinstance(number, complex) else float(number)
 
 
-_STEEP_AT_ZERO = (Meaning.SQRT, Meaning.RSQRT, Meaning.LOG, Meaning.POWER, Meaning.REDUCE, Meaning.DIVIDE)
+_STEEP_AT_ZERO = (OpKind.SQRT, OpKind.RSQRT, OpKind.LOG, OpKind.POWER, OpKind.REDUCE, OpKind.DIVIDE)
 _DERIVATIVE_ADVICE = dict.fromkeys(
     _STEEP_AT_ZERO, "the slope is infinite at 0: add a small epsilon to the forward op's input, or clamp it"
-) | {Meaning.UNIT_DOMAIN: "the slope is infinite at -1 and 1: clamp the forward op's input to a little less"}
+) | {OpKind.UNIT_DOMAIN: "the slope is infinite at -1 and 1: clamp the forward op's input to a little less"}
 _KEEP_POSITIVE = "clamp the input to a small positive minimum, or find why it is not positive"
 _GUARD_DIVISOR = "add a small epsilon to the divisor, or find why it is 0"
 _FINITE_MASK = "mask with where, or with a large finite number, in place of arithmetic on Inf"
@@ -85,7 +85,7 @@ def _is_half_precision_update(tensor: Tensor, execution: Execution, operands: Se
     node = execution.node
     if node.phase is not Phase.OPTIMIZER or tensor.dtype != "float16":
         return False
-    divisors = {Meaning.DIVIDE: operands[1:2], Meaning.ELEMENTWISE: operands[2:3]}.get(node.meaning, ())
+    divisors = {OpKind.DIVIDE: operands[1:2], OpKind.ELEMENTWISE: operands[2:3]}.get(node.kind, ())
     return 0 in divisors and not any(holds(source, Kind.INF) for source in execution.inputs)
 
 
@@ -100,60 +100,60 @@ def _stored_cause(tensor: Tensor, kind: Kind) -> Cause:
     return Cause(f"a bad constant: the program holds the {kind}", "check where this constant comes from")
 
 
-def _from_numbers(meaning: Meaning, numbers: Sequence[float]) -> Cause | None:
+def _from_numbers(kind: OpKind, numbers: Sequence[float]) -> Cause | None:
     """Ops that are undefined or infinite at these very operands."""
     x, y = numbers[0], numbers[min(1, len(numbers) - 1)]
-    match meaning:
-        case Meaning.LOG if x == 0:
+    match kind:
+        case OpKind.LOG if x == 0:
             return Cause("log of 0", "add a small epsilon, or use log_softmax or a loss that takes logits")
-        case Meaning.LOG | Meaning.SQRT | Meaning.RSQRT if x < 0:
-            name = "log" if meaning is Meaning.LOG else "square root"
+        case OpKind.LOG | OpKind.SQRT | OpKind.RSQRT if x < 0:
+            name = "log" if kind is OpKind.LOG else "square root"
             return Cause(f"{name} of a negative number, {x:.4g}", _KEEP_POSITIVE)
-        case Meaning.LOG1P if x <= -1:
+        case OpKind.LOG1P if x <= -1:
             return Cause(f"log of {1 + x:.4g}, as log1p({x:.4g})", "clamp the input above -1")
-        case Meaning.RSQRT | Meaning.RECIPROCAL if x == 0:
+        case OpKind.RSQRT | OpKind.RECIPROCAL if x == 0:
             return Cause("division by 0: 1/0", _GUARD_DIVISOR)
-        case Meaning.DIVIDE if y == 0 and len(numbers) > 1:
+        case OpKind.DIVIDE if y == 0 and len(numbers) > 1:
             return Cause("0/0" if x == 0 else f"division by 0: {x:.4g}/0", _GUARD_DIVISOR)
-        case Meaning.POWER if x == 0 and y < 0:
+        case OpKind.POWER if x == 0 and y < 0:
             return Cause(f"division by 0: 0 to the power {y:.4g}", _GUARD_DIVISOR)
-        case Meaning.POWER if x < 0 and len(numbers) > 1 and not y.is_integer():
+        case OpKind.POWER if x < 0 and len(numbers) > 1 and not y.is_integer():
             return Cause(f"a negative number to a fractional power: {x:.4g} ** {y:.4g}", _KEEP_POSITIVE)
-        case Meaning.UNIT_DOMAIN if abs(x) >= 1:
+        case OpKind.UNIT_DOMAIN if abs(x) >= 1:
             return Cause(f"{x:.9g} is not inside (-1, 1), where this op is finite", "clamp the input inside (-1, 1)")
     return None
 
 
 def _nan_cause(execution: Execution, numbers: Sequence[float]) -> Cause:
-    meaning = execution.node.meaning
+    kind = execution.node.kind
     if not any(holds(source, Kind.INF) for source in execution.inputs):
         return _nan_from_finite(execution)
     first = execution.inputs[0].statistics()
-    if meaning in (Meaning.SOFTMAX, Meaning.ATTENTION) and not (first and first.posinf):
+    if kind in (OpKind.SOFTMAX, OpKind.ATTENTION) and not (first and first.posinf):
         return Cause("a row that is all -inf: every position in it is masked, so softmax divides 0 by 0", _EMPTY_ROW)
-    if meaning is Meaning.SUBTRACT and list(numbers) == [-math.inf] * 2:
+    if kind is OpKind.SUBTRACT and list(numbers) == [-math.inf] * 2:
         return Cause("-inf minus -inf, as when softmax meets a row that is all -inf", _EMPTY_ROW)
     words = {
-        Meaning.ADD: "inf plus -inf",
-        Meaning.SUBTRACT: "inf minus inf",
-        Meaning.MULTIPLY: "0 times inf",
-        Meaning.DIVIDE: "inf/inf",
-        Meaning.MATMUL: "0 times inf, or inf plus -inf, inside the sum of products",
+        OpKind.ADD: "inf plus -inf",
+        OpKind.SUBTRACT: "inf minus inf",
+        OpKind.MULTIPLY: "0 times inf",
+        OpKind.DIVIDE: "inf/inf",
+        OpKind.MATMUL: "0 times inf, or inf plus -inf, inside the sum of products",
     }
-    return Cause(words.get(meaning, "it turns an Inf that the program wrote on purpose into NaN"), _FINITE_MASK)
+    return Cause(words.get(kind, "it turns an Inf that the program wrote on purpose into NaN"), _FINITE_MASK)
 
 
 def _nan_from_finite(execution: Execution) -> Cause:
-    meaning = execution.node.meaning
+    kind = execution.node.kind
     if any(0 in source.shape for source in execution.inputs):
         return Cause("0/0: its input has no elements", "handle the empty case before this op")
-    if meaning is Meaning.MOVE:
+    if kind is OpKind.MOVE:
         return Cause("it filled a place with NaN, as for an index out of range", "check the indices against the size")
-    if meaning is Meaning.NORMALIZE:
+    if kind is OpKind.NORMALIZE:
         return Cause("the variance is 0, negative or too large for the dtype", "check epsilon and the input's scale")
-    if meaning in (Meaning.MATMUL, Meaning.CONVOLUTION, Meaning.ATTENTION):
+    if kind in (OpKind.MATMUL, OpKind.CONVOLUTION, OpKind.ATTENTION):
         return Cause("partial sums overflowed to both inf and -inf", "scale the inputs down, or use a wider dtype")
-    if meaning not in ELEMENTWISE_MEANINGS and (meaning is Meaning.REDUCE or not execution.outputs[0].shape):
+    if kind not in ELEMENTWISE_KINDS and (kind is OpKind.REDUCE or not execution.outputs[0].shape):
         return Cause(
             "probably 0/0, as in a mean over no elements or the deviation of one",
             "check whether every target is ignored or masked, or the batch has a single sample",
@@ -161,32 +161,32 @@ def _nan_from_finite(execution: Execution) -> Cause:
     return Cause("the op is undefined for these inputs, though all are finite", "look at the inputs at that element")
 
 
-_EXACT: dict[Meaning, Callable[..., object]] = {
-    Meaning.ADD: np.add,
-    Meaning.SUBTRACT: np.subtract,
-    Meaning.MULTIPLY: np.multiply,
-    Meaning.DIVIDE: np.divide,
-    Meaning.POWER: np.power,
+_EXACT: dict[OpKind, Callable[..., object]] = {
+    OpKind.ADD: np.add,
+    OpKind.SUBTRACT: np.subtract,
+    OpKind.MULTIPLY: np.multiply,
+    OpKind.DIVIDE: np.divide,
+    OpKind.POWER: np.power,
 }
 
 
 def _overflow(tensor: Tensor, execution: Execution, index: Index, numbers: Sequence[float]) -> Cause:
-    meaning = execution.node.meaning
-    if meaning is Meaning.ELEMENTWISE and 0 in numbers:
+    kind = execution.node.kind
+    if kind is OpKind.ELEMENTWISE and 0 in numbers:
         return Cause("division by 0: an input is 0 there", "add a small epsilon to it, or find why it is 0")
-    is_opaque = meaning is Meaning.OTHER or (meaning is Meaning.ELEMENTWISE and max(map(abs, numbers), default=0) <= 1)
+    is_opaque = kind is OpKind.OTHER or (kind is OpKind.ELEMENTWISE and max(map(abs, numbers), default=0) <= 1)
     if is_opaque or not tensor.dtype.startswith(("float", "bfloat")):
         return Cause("an overflow or a division by 0 inside the op", "look at the range of its inputs")
-    if not numbers and meaning in (Meaning.LOG, Meaning.DIVIDE, Meaning.RECIPROCAL, Meaning.RSQRT):
+    if not numbers and kind in (OpKind.LOG, OpKind.DIVIDE, OpKind.RECIPROCAL, OpKind.RSQRT):
         return Cause("an input of 0, or nearly 0", "add a small epsilon to it")
     largest = largest_finite(tensor.dtype)
     exact = _exact_result(execution, index, numbers)
-    subject = f"exp({numbers[0]:.4g})" if meaning is Meaning.EXP and numbers else "the result"
+    subject = f"exp({numbers[0]:.4g})" if kind is OpKind.EXP and numbers else "the result"
     if exact is not None and abs(exact) > largest:
         subject = f"{exact:.0f}" if 1e3 < abs(exact) < 1e7 else f"{exact:.4g}"
     if largest < 1e6:
         advice = "keep this node in float32, or scale its input down"
-    elif meaning is Meaning.EXP:
+    elif kind is OpKind.EXP:
         advice = "subtract the maximum before exp, or work with logarithms"
     else:
         advice = "find where its input grew so large; in training, lower the learning rate or clip gradients"
@@ -194,13 +194,13 @@ def _overflow(tensor: Tensor, execution: Execution, index: Index, numbers: Seque
 
 
 def _exact_result(execution: Execution, index: Index, numbers: Sequence[float]) -> float | None:
-    meaning = execution.node.meaning
+    kind = execution.node.kind
     with np.errstate(all="ignore"):
-        if meaning is Meaning.CAST and numbers:
+        if kind is OpKind.CAST and numbers:
             exact = numbers[0]
-        elif meaning in _EXACT and len(numbers) == 2:
-            exact = float(np.asarray(_EXACT[meaning](*numbers)))
-        elif meaning is Meaning.MATMUL and index is not None:
+        elif kind in _EXACT and len(numbers) == 2:
+            exact = float(np.asarray(_EXACT[kind](*numbers)))
+        elif kind is OpKind.MATMUL and index is not None:
             exact = _dot_product(execution, index)
         else:
             return None

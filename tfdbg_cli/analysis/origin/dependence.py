@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfdbg_cli.analysis.origin.elements import Kind, holds, mask_of
-from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Alias, Execution, Tensor
+from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.values import Mask, Value
 
 
@@ -50,9 +50,9 @@ def _through_op(
     sources = {slot: execution.inputs[slot] for slot in slots}
     masks = {slot: mask_of(source, kind) for slot, source in sources.items()} if wanted is not None else {}
     known = {slot: mask for slot, mask in masks.items() if mask is not None}
-    if execution.node.meaning is Meaning.TRANSPOSE and slots == [0] and wanted is not None and wanted.all():
+    if execution.node.kind is OpKind.TRANSPOSE and slots == [0] and wanted is not None and wanted.all():
         return [Contribution(sources[0])]  # spares fetching a value that may have to be recomputed
-    if wanted is not None and execution.node.meaning in (Meaning.MOVE, Meaning.TRANSPOSE):
+    if wanted is not None and execution.node.kind in (OpKind.MOVE, OpKind.TRANSPOSE):
         followed = _follow_markers(execution, known, output.slot, wanted) if len(known) == len(slots) else None
         if followed is not None:
             return followed
@@ -67,21 +67,21 @@ def _flow(execution: Execution, slot: int, bad: Mask, wanted: Mask) -> tuple[Mas
     """The used and the explained elements; None where the shapes do not fit the op's meaning."""
     node = execution.node
     try:
-        if node.meaning is Meaning.SELECT and slot in (1, 2):
+        if node.kind is OpKind.SELECT and slot in (1, 2):
             condition = execution.inputs[0].value_or_none()
             if condition is not None:
                 wanted = wanted & (condition.astype(bool) == (slot == 1))
-        if slot and node.meaning in (Meaning.QUANTIZE, Meaning.DEQUANTIZE):  # a scale may lie along any axis
+        if slot and node.kind in (OpKind.QUANTIZE, OpKind.DEQUANTIZE):  # a scale may lie along any axis
             return None
-        if node.meaning in ELEMENTWISE_MEANINGS or (node.meaning is Meaning.MATMUL and slot == 2):
+        if node.kind in ELEMENTWISE_KINDS or (node.kind is OpKind.MATMUL and slot == 2):
             explained = np.broadcast_to(bad, wanted.shape) & wanted
             return _unbroadcast(explained, bad.shape), explained
-        if node.meaning is Meaning.MATMUL:
+        if node.kind is OpKind.MATMUL:
             return _along_matmul(execution, slot, bad, wanted)
-        if slot == 0 and node.meaning is Meaning.RESHAPE:
+        if slot == 0 and node.kind is OpKind.RESHAPE:
             explained = bad.reshape(wanted.shape) & wanted
             return explained.reshape(bad.shape), explained
-        if slot == 0 and node.meaning in (Meaning.REDUCE, Meaning.SOFTMAX, Meaning.NORMALIZE):
+        if slot == 0 and node.kind in (OpKind.REDUCE, OpKind.SOFTMAX, OpKind.NORMALIZE):
             return _along_axes(node.axes, bad, wanted)
     except ValueError:
         pass

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfdbg_cli.analysis.origin.causes import Cause
 from tfdbg_cli.analysis.origin.elements import Kind
-from tfdbg_cli.analysis.origin.walk import Trail
+from tfdbg_cli.analysis.origin.walk import TaintPath
 from tfdbg_cli.trace.model import Execution, Tensor
 
 
@@ -26,7 +26,7 @@ class Origin:
     cause: Cause
     kind: Kind | None = None
     index: tuple[int, ...] | None = None
-    path: Sequence[Trail] = ()  # from the origin's tensor to a result
+    path: Sequence[TaintPath] = ()  # from the origin's tensor to a result
 
 
 @dataclass(frozen=True)

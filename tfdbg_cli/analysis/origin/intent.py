@@ -2,16 +2,16 @@
 
 import math
 
-from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Mark, Role, Tensor
+from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.statistics import Statistics
 from tfdbg_cli.trace.values import is_inexact, largest_finite
 
 _LARGEST_HANDWRITTEN_CONSTANT = 16  # elements; a larger one may be a weight stored as a constant
 _MOST_MASK_ANCESTORS = 64
 _MASK_ARITHMETIC = {
-    *MOVING_MEANINGS,
-    *(Meaning.CAST, Meaning.SELECT, Meaning.ELEMENTWISE, Meaning.ADD, Meaning.SUBTRACT, Meaning.MULTIPLY),
+    *MOVING_KINDS,
+    *(OpKind.CAST, OpKind.SELECT, OpKind.ELEMENTWISE, OpKind.ADD, OpKind.SUBTRACT, OpKind.MULTIPLY),
 }
 
 
@@ -20,17 +20,17 @@ def is_deliberate(tensor: Tensor) -> bool:
     if Mark.INJECTED in tensor.marks:
         return False
     stats, execution = tensor.statistics(), tensor.producer
-    if tensor.role is Role.CONSTANT or (execution and execution.node.meaning is Meaning.CONSTANT):
+    if tensor.role is Role.CONSTANT or (execution and execution.node.kind is OpKind.CONSTANT):
         return stats is None or stats.size <= _LARGEST_HANDWRITTEN_CONSTANT or not stats.std or _is_mask(tensor, stats)
     if execution is None:
         return stats is not None and _is_mask(tensor, stats)
-    meaning = execution.node.meaning
-    if meaning is Meaning.LOG:
+    kind = execution.node.kind
+    if kind is OpKind.LOG:
         return bool(execution.inputs) and _is_zero_one_mask(execution.inputs[0])
-    if meaning in (Meaning.ADD, Meaning.CAST):
+    if kind in (OpKind.ADD, OpKind.CAST):
         return stats is not None and not stats.posinf and any(map(_holds_lowest_float, execution.inputs))
     # These compute nothing, so an Inf that came from none of their inputs is their own fill value.
-    return meaning in MOVING_MEANINGS or meaning is Meaning.SELECT
+    return kind in MOVING_KINDS or kind is OpKind.SELECT
 
 
 def _is_mask(tensor: Tensor, stats: Statistics) -> bool:
@@ -54,7 +54,7 @@ def _is_zero_one_mask(tensor: Tensor) -> bool:
     stats = tensor.statistics()
     if stats is None or not _is_zero_or_one(stats):
         return False
-    if stats.max == 0 and not (tensor.producer and tensor.producer.node.meaning is Meaning.CAST):
+    if stats.max == 0 and not (tensor.producer and tensor.producer.node.kind is OpKind.CAST):
         return False
     pending = [tensor]
     for _ in range(_MOST_MASK_ANCESTORS):
@@ -65,10 +65,10 @@ def _is_zero_one_mask(tensor: Tensor) -> bool:
             continue
         if ancestor.stats is not None and not _is_zero_or_one(ancestor.stats):
             return False
-        meaning = ancestor.producer.node.meaning if ancestor.producer and not ancestor.aliases else None
-        if meaning is None or meaning in _MASK_ARITHMETIC:
+        kind = ancestor.producer.node.kind if ancestor.producer and not ancestor.aliases else None
+        if kind is None or kind in _MASK_ARITHMETIC:
             pending += ancestor.sources()
-        elif meaning not in (Meaning.CONSTANT, Meaning.RANDOM):
+        elif kind not in (OpKind.CONSTANT, OpKind.RANDOM):
             return False
     return True
 

@@ -10,7 +10,7 @@ from tfdbg_cli.analysis.origin.causes import Cause, cause_of
 from tfdbg_cli.analysis.origin.elements import Kind, first_index, holds
 from tfdbg_cli.analysis.origin.finding import Finding, Harmless, Origin, Verdict, place_json
 from tfdbg_cli.analysis.origin.intent import is_deliberate
-from tfdbg_cli.analysis.origin.walk import Lead, Trail, Walk, leads_in, moment_of
+from tfdbg_cli.analysis.origin.walk import Taint, TaintPath, Walk, leads_in, moment_of
 from tfdbg_cli.core.names import matches
 from tfdbg_cli.trace.faults import tensors_to_judge
 from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
@@ -43,7 +43,7 @@ def explain_tensor(run: Run, tensor: Tensor, index: object = None) -> Finding:
         chosen = np.zeros_like(lead.mask)
         chosen[index] = True  # type: ignore[call-overload]
         if (mask := lead.mask & chosen).any():
-            leads.append(Lead(tensor, lead.kind, mask))
+            leads.append(Taint(tensor, lead.kind, mask))
     walk = Walk(leads)
     return _finding(run, walk, [Harmless(each.tensor, deliberate=True) for each in walk.deliberate], ())
 
@@ -70,7 +70,7 @@ def _bad_inputs(run: Run, failed: Execution) -> Iterator[str]:
 
 def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequence[str]) -> Finding:
     # A node that goes wrong again in later iterations or runs, or in its derivative, is one origin.
-    earliest: dict[tuple[str, int | None], Lead] = {}
+    earliest: dict[tuple[str, int | None], Taint] = {}
     for lead in sorted(walk.origins, key=moment_of):
         maker = lead.tensor.producer
         earliest.setdefault(
@@ -84,9 +84,9 @@ def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequenc
     return Finding(verdict, origins, harmless, walk.untraced, ignored, run.caveats)
 
 
-def _mask_in_a_loss(mask: Lead) -> Origin | None:
+def _mask_in_a_loss(mask: Taint) -> Origin | None:
     """A -inf mask that comes out as one number, +inf, was not meant to: a loss has read a masked position."""
-    path = list(Trail.of(mask))
+    path = list(TaintPath.of(mask))
     positive = [bool((stats := step.tensor.statistics()) and stats.posinf) for step in path]
     if positive[0] or not positive[-1] or math.prod(path[-1].tensor.shape) != 1:
         return None
@@ -98,15 +98,15 @@ def _mask_in_a_loss(mask: Lead) -> Origin | None:
     )
 
 
-def _origin(run: Run, lead: Lead) -> Origin:
+def _origin(run: Run, lead: Taint) -> Origin:
     tensor = lead.tensor
-    path = list(Trail.of(lead))
+    path = list(TaintPath.of(lead))
     index = first_index(tensor, lead.mask)
     execution = tensor.producer or _first_reader(run, tensor, path)
     return Origin(execution, tensor, cause_of(tensor, lead.kind, index), lead.kind, index, path)
 
 
-def _first_reader(run: Run, tensor: Tensor, path: Sequence[Trail]) -> Execution | None:
+def _first_reader(run: Run, tensor: Tensor, path: Sequence[TaintPath]) -> Execution | None:
     on_path = next((step.tensor.producer for step in path if step.tensor.producer), None)
     if on_path and (on_path.run_number, on_path.rank) != (run.number, run.rank):
         return on_path

@@ -17,52 +17,52 @@ Moment = tuple[int, int]  # a run's number, and a position in it
 
 
 @dataclass(frozen=True, eq=False)
-class Lead:
+class Taint:
     """Bad elements to account for. A mask of None means that their places are unknown."""
 
     tensor: Tensor
     kind: Kind
     mask: Mask | None
-    downstream: "Trail | None" = None
+    downstream: "TaintPath | None" = None
 
 
 @dataclass(frozen=True, eq=False)
-class Trail:
+class TaintPath:
     """The way from a lead to a result. It holds no masks, which would add up to the size of the run."""
 
     tensor: Tensor
     kind: Kind
-    downstream: "Trail | None"
+    downstream: "TaintPath | None"
     ends_at: Moment  # when the result was made
 
     @classmethod
-    def of(cls, lead: Lead) -> "Trail":
+    def of(cls, lead: Taint) -> "TaintPath":
         ends_at = lead.downstream.ends_at if lead.downstream else moment_of(lead)
         return cls(lead.tensor, lead.kind, lead.downstream, ends_at)
 
-    def __iter__(self) -> Iterator["Trail"]:
-        step: Trail | None = self
+    def __iter__(self) -> Iterator["TaintPath"]:
+        step: TaintPath | None = self
         while step:
             yield step
             step = step.downstream
 
 
-def leads_in(tensor: Tensor) -> list[Lead]:
-    return [Lead(tensor, kind, mask_of(tensor, kind)) for kind in Kind if holds(tensor, kind)]
+def leads_in(tensor: Tensor) -> list[Taint]:
+    return [Taint(tensor, kind, mask_of(tensor, kind)) for kind in Kind if holds(tensor, kind)]
 
 
 class Walk:
     """After construction, `origins` has what is to blame and `deliberate` the infinities that are not."""
 
-    def __init__(self, leads: Iterable[Lead]) -> None:
-        self.origins: list[Lead] = []
-        self.deliberate: list[Lead] = []
+    def __init__(self, leads: Iterable[Taint]) -> None:
+        self.origins: list[Taint] = []
+        self.deliberate: list[Taint] = []
         self.untraced: list[Tensor] = []  # bad, with no record of how they came to be
         self._seen: dict[tuple[Tensor, Kind], Mask | None] = {}
-        self._pending: dict[tuple[Tensor, Kind], Lead] = {}
+        self._pending: dict[tuple[Tensor, Kind], Taint] = {}
         self._queue: list[tuple[Moment, int, Tensor, Kind]] = []
         self._arrivals = itertools.count()
-        self._turned_to_nan: list[Lead] = []
+        self._turned_to_nan: list[Taint] = []
         self._inf_readers: dict[Tensor, list[Tensor]] = defaultdict(list)
         for lead in leads:
             self._add(lead)
@@ -75,7 +75,7 @@ class Walk:
     def reached(self, tensor: Tensor) -> bool:
         return any((tensor, kind) in self._seen for kind in Kind)
 
-    def _add(self, lead: Lead) -> None:
+    def _add(self, lead: Taint) -> None:
         key = lead.tensor, lead.kind
         mask = lead.mask if lead.mask is not None else mask_of(lead.tensor, lead.kind)
         if key in self._seen:
@@ -86,14 +86,14 @@ class Walk:
             merged = None if waiting.mask is None or mask is None else waiting.mask | mask
             # The way to the earliest result reads best: to the loss, not to some gradient of it.
             nearest = min(waiting, lead, key=lambda each: each.downstream.ends_at if each.downstream else (0, 0))
-            self._pending[key] = Lead(lead.tensor, lead.kind, merged, nearest.downstream)
+            self._pending[key] = Taint(lead.tensor, lead.kind, merged, nearest.downstream)
             return
-        self._pending[key] = Lead(lead.tensor, lead.kind, mask, lead.downstream)
+        self._pending[key] = Taint(lead.tensor, lead.kind, mask, lead.downstream)
         # Latest first, so that all of a tensor's readers have asked before it is looked at.
         run_number, position = moment_of(lead)
         heapq.heappush(self._queue, ((-run_number, -position), next(self._arrivals), lead.tensor, lead.kind))
 
-    def _follow(self, lead: Lead) -> None:
+    def _follow(self, lead: Taint) -> None:
         tensor, kind = lead.tensor, lead.kind
         self._mark_seen(lead)
         if Mark.INJECTED in tensor.marks:
@@ -119,17 +119,17 @@ class Walk:
         else:
             self.origins.append(rest)
 
-    def _mark_seen(self, lead: Lead) -> None:
+    def _mark_seen(self, lead: Taint) -> None:
         key = lead.tensor, lead.kind
         earlier = self._seen.get(key)
         mask = lead.mask if earlier is None or lead.mask is None else earlier | lead.mask
         self._seen[key] = None if mask is None or mask.all() else mask
 
-    def _pass_on(self, lead: Lead, kind: Kind, found: list[Contribution]) -> Lead | None:
+    def _pass_on(self, lead: Taint, kind: Kind, found: list[Contribution]) -> Taint | None:
         """Queue the sources, and return the elements that none of them explains."""
-        trail = Trail.of(lead)
+        trail = TaintPath.of(lead)
         for each in found:
-            self._add(Lead(each.source, kind, each.used, trail))
+            self._add(Taint(each.source, kind, each.used, trail))
             if kind is Kind.INF:
                 self._inf_readers[each.source].append(lead.tensor)
         if not found:
@@ -139,7 +139,7 @@ class Walk:
             if rest is None or each.explained is None:
                 return None
             rest = rest & ~each.explained
-        return Lead(lead.tensor, lead.kind, rest, lead.downstream) if rest is not None and rest.any() else None
+        return Taint(lead.tensor, lead.kind, rest, lead.downstream) if rest is not None and rest.any() else None
 
     def _blame_ops_that_spoiled_deliberate_infinities(self) -> None:
         pending = [origin.tensor for origin in self.origins if origin.kind is Kind.INF] + self.untraced
@@ -151,7 +151,7 @@ class Walk:
         self.origins += [lead for lead in self._turned_to_nan if lead.tensor not in accidental]
 
 
-def moment_of(lead: Lead) -> Moment:
+def moment_of(lead: Taint) -> Moment:
     """When a tensor was made or, if no node made it, read."""
     tensors = itertools.chain([lead.tensor], (step.tensor for step in lead.downstream or ()))
     execution = next((tensor.producer for tensor in tensors if tensor.producer), None)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from tfdbg_cli.analysis.profile.flops import flops_of
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import dense_bytes
@@ -154,10 +154,10 @@ def _work(executions: Sequence[Execution]) -> dict[Metric, Figures]:
     made, read, params = [0] * len(executions), [0] * len(executions), [0] * len(executions)
     counts: list[int | None] = []
     seen: set[str] = set()
-    control, weight, forward = Meaning.CONTROL, Role.WEIGHT, Phase.FORWARD
+    control, weight, forward = OpKind.CONTROL, Role.WEIGHT, Phase.FORWARD
     for at, execution in enumerate(executions):
         counts.append(flops_of(execution))
-        if execution.node.meaning is control:  # its body's nodes read and write the data
+        if execution.node.kind is control:  # its body's nodes read and write the data
             continue
         for tensor in execution.outputs:
             made[at] += dense_bytes(tensor.dtype, tensor.shape)

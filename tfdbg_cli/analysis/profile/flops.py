@@ -2,16 +2,16 @@
 
 from math import prod
 
-from tfdbg_cli.trace.meaning import ELEMENTWISE_MEANINGS, MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import is_inexact
 
 _INDICES_AND_FLAGS = ("int32", "int64", "bool")
-_PER_OUTPUT = dict.fromkeys(ELEMENTWISE_MEANINGS, 1) | {
-    **dict.fromkeys([*MOVING_MEANINGS, Meaning.CAST, Meaning.SELECT, Meaning.CONSTANT, Meaning.UNINITIALISED], 0),
-    Meaning.CONTROL: 0,  # its body's nodes count for themselves
-    Meaning.SOFTMAX: 5,  # maximum, subtract, exp, sum, divide
-    Meaning.NORMALIZE: 7,  # two sums, subtract, square, divide, scale, shift
+_PER_OUTPUT = dict.fromkeys(ELEMENTWISE_KINDS, 1) | {
+    **dict.fromkeys([*MOVING_KINDS, OpKind.CAST, OpKind.SELECT, OpKind.CONSTANT, OpKind.UNINITIALISED], 0),
+    OpKind.CONTROL: 0,  # its body's nodes count for themselves
+    OpKind.SOFTMAX: 5,  # maximum, subtract, exp, sum, divide
+    OpKind.NORMALIZE: 7,  # two sums, subtract, square, divide, scale, shift
 }
 
 
@@ -20,13 +20,13 @@ def flops_of(execution: Execution) -> int | None:
     if execution.flops is not None or not execution.outputs:
         return execution.flops
     node, inputs, output = execution.node, execution.inputs, execution.outputs[0]
-    if (each := _PER_OUTPUT.get(node.meaning)) is not None:
+    if (each := _PER_OUTPUT.get(node.kind)) is not None:
         return each * prod(output.shape) if is_inexact(output.dtype) else 0
-    if node.meaning is Meaning.MATMUL and inputs and (left := inputs[0].shape):
+    if node.kind is OpKind.MATMUL and inputs and (left := inputs[0].shape):
         return 2 * prod(output.shape) * left[-2 if node.transposed[0] and len(left) > 1 else -1]
-    if node.meaning is Meaning.CONVOLUTION and len(inputs) > 1 and inputs[1].shape[:1] == output.shape[1:2]:
+    if node.kind is OpKind.CONVOLUTION and len(inputs) > 1 and inputs[1].shape[:1] == output.shape[1:2]:
         return 2 * prod(output.shape) * prod(inputs[1].shape[1:])
-    if node.meaning is Meaning.REDUCE and inputs:
+    if node.kind is OpKind.REDUCE and inputs:
         return prod(inputs[0].shape) if is_inexact(inputs[0].dtype) else 0
     # An op that gives only a few indices or flags is bookkeeping.
     is_bookkeeping = all(each.dtype in _INDICES_AND_FLAGS for each in execution.outputs) and output.shape[1:] == ()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import dense_bytes
 
@@ -59,5 +59,5 @@ def _shares_memory_with(tensor: Tensor, execution: Execution) -> Tensor | None:
     if tensor.version:
         return next((source for source in execution.inputs if source.name == tensor.name), None)
     node = execution.node
-    is_view = node.meaning is Meaning.RESHAPE or (node.meaning in MOVING_MEANINGS and node.attributes.get("is_view"))
+    is_view = node.kind is OpKind.RESHAPE or (node.kind in MOVING_KINDS and node.attributes.get("is_view"))
     return execution.inputs[0] if is_view and execution.inputs else None

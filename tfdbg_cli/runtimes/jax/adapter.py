@@ -2,15 +2,15 @@
 
 import jax
 
-from tfdbg_cli.runtimes.adapter import GraphDecorator
+from tfdbg_cli.runtimes.adapter import RuntimeAdapter
 from tfdbg_cli.runtimes.versions import require_series
 
 SUPPORTED_VERSION = "0.10"
 
 
-def create_decorator(options: object) -> GraphDecorator:
+def create_decorator(options: object) -> RuntimeAdapter:
     require_series("JAX", "jax", SUPPORTED_VERSION, jax.__version__)
     # Only now, since another version may lack the private names that this imports.
-    from tfdbg_cli.runtimes.jax.decorator import JaxDecorator
+    from tfdbg_cli.runtimes.jax.decorator import JaxAdapter
 
-    return JaxDecorator()
+    return JaxAdapter()

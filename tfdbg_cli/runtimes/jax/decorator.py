@@ -9,11 +9,11 @@ from typing import Any
 import jax
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.adapter import Attachment, FunctionWrapper, GraphDecorator
+from tfdbg_cli.runtimes.adapter import Attachment, FunctionWrapper, RuntimeAdapter
 from tfdbg_cli.runtimes.jax import internals
-from tfdbg_cli.runtimes.jax.call import RUNTIME
+from tfdbg_cli.runtimes.jax.eager.tracer import ThreadTracer
+from tfdbg_cli.runtimes.jax.graph.call import RUNTIME
 from tfdbg_cli.runtimes.jax.internals import Dispatch, Hooks, intercepting
-from tfdbg_cli.runtimes.jax.watcher import Watcher
 from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch_function
 
 _TRANSFORMATIONS = ("grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "jacobian", "hessian")
@@ -24,17 +24,17 @@ class _Watchers:
 
     def __init__(self, attachment: Attachment) -> None:
         self.attachment = attachment
-        self.by_thread: dict[int, Watcher] = {}
+        self.by_thread: dict[int, ThreadTracer] = {}
 
-    def current(self) -> Watcher:
+    def current(self) -> ThreadTracer:
         thread = threading.get_ident()
         if thread not in self.by_thread:
-            self.by_thread[thread] = Watcher(self.attachment)
+            self.by_thread[thread] = ThreadTracer(self.attachment)
         return self.by_thread[thread]
 
 
 class _Wrapped(threading.local):
-    watcher: Watcher | None = None  # while a wrapped function is being called
+    tracer: ThreadTracer | None = None  # while a wrapped function is being called
     function: Any = None  # inside a wrapped jit: a run of its own, even if it is one of JAX's
 
 
@@ -42,27 +42,27 @@ _installed: list[_Watchers] = []
 _wrapped = _Wrapped()
 
 
-def _watcher() -> Watcher | None:
-    return _wrapped.watcher or next((watchers.current() for watchers in _installed[-1:]), None)
+def _tracer() -> ThreadTracer | None:
+    return _wrapped.tracer or next((watchers.current() for watchers in _installed[-1:]), None)
 
 
 def _dispatch(dispatch: Dispatch) -> Sequence[Any]:
-    watcher = _watcher()
-    if watcher is None:
+    tracer = _tracer()
+    if tracer is None:
         return dispatch.run()
     if dispatch.function and dispatch.function is _wrapped.function:
-        return watcher.run_jitted(dispatch)
-    return watcher.dispatch(dispatch)
+        return tracer.run_jitted(dispatch)
+    return tracer.dispatch(dispatch)
 
 
 def _read_out(array: Any) -> None:
-    if watcher := _watcher():
-        watcher.read_out(array)
+    if tracer := _tracer():
+        tracer.read_out(array)
 
 
 def _tracing_failed(error: Exception) -> None:
-    if watcher := _watcher():
-        watcher.tracing_failed(error)
+    if tracer := _tracer():
+        tracer.tracing_failed(error)
 
 
 _patches = SharedPatches(functools.partial(internals.apply_hooks, Hooks(_dispatch, _read_out, _tracing_failed)))
@@ -75,37 +75,37 @@ class WatchedFunction(FunctionWrapper):
         self._is_jitted = hasattr(target, "lower") and hasattr(target, "trace")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _wrapped.watcher or not internals.is_top_level():
+        if _wrapped.tracer or not internals.is_top_level():
             return self._target(*args, **kwargs)
         # Sharing the program's watcher lets `why` follow a value from the code around this call.
         shared = [each for each in _installed if each.attachment.observer is self._attachment.observer]
-        watcher = (shared[-1] if shared else self._watchers).current()
-        if watcher.in_call:
+        tracer = (shared[-1] if shared else self._watchers).current()
+        if tracer.in_call:
             return self._target(*args, **kwargs)
-        _wrapped.watcher = watcher
+        _wrapped.tracer = tracer
         try:
             with _patches.applied(), intercepting(True):
                 if self._is_jitted:
-                    return self._call_jitted(watcher, args, kwargs)
-                return watcher.call(self._target, args, kwargs, _name_of(self._target), own=True)
+                    return self._call_jitted(tracer, args, kwargs)
+                return tracer.call(self._target, args, kwargs, _name_of(self._target), own=True)
         finally:
-            _wrapped.watcher = None
+            _wrapped.tracer = None
 
-    def _call_jitted(self, watcher: Watcher, args: Any, kwargs: Any) -> Any:
+    def _call_jitted(self, tracer: ThreadTracer, args: Any, kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:
-            return watcher.call(self._target, args, kwargs, _name_of(self._target), own=True)
+            return tracer.call(self._target, args, kwargs, _name_of(self._target), own=True)
         _wrapped.function = getattr(self._target, "__wrapped__", None)
         try:
             return self._target(*args, **kwargs)
         except Exception as error:
             with intercepting(False):
-                watcher.close(error)
+                tracer.close(error)
             raise
         finally:
             _wrapped.function = None
 
 
-class JaxDecorator(GraphDecorator):
+class JaxAdapter(RuntimeAdapter):
     runtime = RUNTIME
 
     def decorate(self, target: Any, attachment: Attachment) -> WatchedFunction:
@@ -135,8 +135,8 @@ class JaxDecorator(GraphDecorator):
             raise
         finally:
             with intercepting(False):
-                for thread, watcher in list(watchers.by_thread.items()):
-                    watcher.close(failure if thread == threading.get_ident() else None)
+                for thread, tracer in list(watchers.by_thread.items()):
+                    tracer.close(failure if thread == threading.get_ident() else None)
 
 
 def _name_of(function: object) -> str:
@@ -151,10 +151,10 @@ def _watching(name: str, transformation: Function) -> Function:
 
         @functools.wraps(transformed)
         def call(*args: Any, **kwargs: Any) -> Any:
-            watcher = _watcher() if internals.is_intercepting() else None
-            if watcher is None or watcher.in_call:
+            tracer = _tracer() if internals.is_intercepting() else None
+            if tracer is None or tracer.in_call:
                 return transformed(*args, **kwargs)
-            return watcher.call(transformed, args, kwargs, f"{name}({_name_of(transformed)})", own=False)
+            return tracer.call(transformed, args, kwargs, f"{name}({_name_of(transformed)})", own=False)
 
         return call
 
@@ -163,9 +163,9 @@ def _watching(name: str, transformation: Function) -> Function:
 
 def _noticing_compiled_calls(original: Function) -> Function:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        watcher = _watcher() if internals.is_intercepting() else None
-        if watcher is None:
+        tracer = _tracer() if internals.is_intercepting() else None
+        if tracer is None:
             return original(self, *args, **kwargs)
-        return watcher.call_unseen(functools.partial(original, self), args, kwargs)
+        return tracer.call_unseen(functools.partial(original, self), args, kwargs)
 
     return call

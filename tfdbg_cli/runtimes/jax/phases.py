@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from tfdbg_cli.trace.meaning import MOVING_MEANINGS, Meaning
 from tfdbg_cli.trace.model import Node, Phase
+from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 
 REMAT_SCOPE = "rematted_computation"
 
-_PLUMBING = {*MOVING_MEANINGS, Meaning.CAST}
+_PLUMBING = {*MOVING_KINDS, OpKind.CAST}
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ def _link_backward_nodes(flows: Sequence[Flow]) -> None:
     """A derivative has the stack of its forward op. Among several there, it reads that op's result or input."""
     forward: defaultdict[object, list[Flow]] = defaultdict(list)
     for flow in flows:
-        if (node := flow.node) and node.phase is Phase.FORWARD and node.meaning not in _PLUMBING:
+        if (node := flow.node) and node.phase is Phase.FORWARD and node.kind not in _PLUMBING:
             forward[node.stack].append(flow)
     for flow in flows:
         if (node := flow.node) and node.phase is Phase.BACKWARD:

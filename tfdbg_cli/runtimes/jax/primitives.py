@@ -10,59 +10,59 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from tfdbg_cli.runtimes.jax.arrays import is_key, to_operand, to_value
 from tfdbg_cli.runtimes.jax.internals import intercepting
-from tfdbg_cli.trace.meaning import Meaning, meanings_by_op
 from tfdbg_cli.trace.model import Compute
+from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
 from tfdbg_cli.trace.values import Value
 
 # Random numbers are a function of their key, so no primitive is Meaning.RANDOM.
-_MEANINGS = meanings_by_op(
+_KINDS = kinds_by_op(
     {
-        Meaning.ADD: "add add_any",
-        Meaning.SUBTRACT: "sub",
-        Meaning.MULTIPLY: "mul",
-        Meaning.DIVIDE: "div rem",
-        Meaning.POWER: "pow integer_pow square",
-        Meaning.SQRT: "sqrt",
-        Meaning.RSQRT: "rsqrt",
-        Meaning.LOG: "log",
-        Meaning.LOG1P: "log1p",
-        Meaning.EXP: "exp exp2 expm1 sinh cosh",
-        Meaning.UNIT_DOMAIN: "asin acos atanh erf_inv",
-        Meaning.SQUASH: "logistic tanh erf erfc",
-        Meaning.CAST: "convert_element_type reduce_precision",
-        Meaning.SELECT: "select_n",
-        Meaning.ELEMENTWISE: "neg abs sign max min clamp floor ceil round sin cos tan atan atan2 asinh acosh cbrt "
+        OpKind.ADD: "add add_any",
+        OpKind.SUBTRACT: "sub",
+        OpKind.MULTIPLY: "mul",
+        OpKind.DIVIDE: "div rem",
+        OpKind.POWER: "pow integer_pow square",
+        OpKind.SQRT: "sqrt",
+        OpKind.RSQRT: "rsqrt",
+        OpKind.LOG: "log",
+        OpKind.LOG1P: "log1p",
+        OpKind.EXP: "exp exp2 expm1 sinh cosh",
+        OpKind.UNIT_DOMAIN: "asin acos atanh erf_inv",
+        OpKind.SATURATING: "logistic tanh erf erfc",
+        OpKind.CAST: "convert_element_type reduce_precision",
+        OpKind.SELECT: "select_n",
+        OpKind.ELEMENTWISE: "neg abs sign max min clamp floor ceil round sin cos tan atan atan2 asinh acosh cbrt "
         "lgamma digamma polygamma igamma igammac zeta regularized_incomplete_beta bessel_i0e bessel_i1e nextafter "
         "eq ne lt le gt ge and or xor not is_finite real imag conj complex "
         "shift_left shift_right_logical shift_right_arithmetic",
-        Meaning.REDUCE: "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin",
-        Meaning.MATMUL: "dot_general",
-        Meaning.CONVOLUTION: "conv_general_dilated",
-        Meaning.RESHAPE: "reshape squeeze copy stop_gradient name stage device_put sharding_constraint",
-        Meaning.TRANSPOSE: "transpose rev",
-        Meaning.MOVE: "broadcast_in_dim slice dynamic_slice dynamic_update_slice gather scatter concatenate pad "
+        OpKind.REDUCE: "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin",
+        OpKind.MATMUL: "dot_general",
+        OpKind.CONVOLUTION: "conv_general_dilated",
+        OpKind.RESHAPE: "reshape squeeze copy stop_gradient name stage device_put sharding_constraint",
+        OpKind.TRANSPOSE: "transpose rev",
+        OpKind.MOVE: "broadcast_in_dim slice dynamic_slice dynamic_update_slice gather scatter concatenate pad "
         "split stack unstack tile",
-        Meaning.CONSTANT: "iota",
-        Meaning.UNINITIALISED: "empty empty2",
-        Meaning.CONTROL: "scan while cond",
+        OpKind.CONSTANT: "iota",
+        OpKind.UNINITIALISED: "empty empty2",
+        OpKind.CONTROL: "scan while cond",
     }
 )
 _LONGEST_ATTRIBUTE = 200
 
 
-def meaning_of(eqn: Any) -> Meaning:
+def op_kind_of(eqn: Any) -> OpKind:
     op = eqn.primitive.name
     if op == "dot_general" and transposed_of(eqn) is None:
-        return Meaning.OTHER
+        return OpKind.OTHER
     if op == "select_n" and len(eqn.invars) != 3:
-        return Meaning.ELEMENTWISE
+        return OpKind.ELEMENTWISE
     if op == "reshape" and eqn.params["dimensions"] is not None:
-        return Meaning.TRANSPOSE
+        return OpKind.TRANSPOSE
     if op == "broadcast_in_dim" and eqn.invars[0].aval.size == eqn.outvars[0].aval.size:
-        return Meaning.RESHAPE
+        return OpKind.RESHAPE
     if op == "device_put" and len(eqn.invars) > 1:
-        return Meaning.MOVE
-    return _MEANINGS.get(op, Meaning.OTHER)
+        return OpKind.MOVE
+    return _KINDS.get(op, OpKind.OTHER)
 
 
 def transposed_of(eqn: Any) -> tuple[bool, bool] | None:
@@ -79,7 +79,7 @@ def transposed_of(eqn: Any) -> tuple[bool, bool] | None:
 
 
 def axes_of(eqn: Any) -> tuple[int, ...] | None:
-    return tuple(map(int, eqn.params["axes"])) if _MEANINGS.get(eqn.primitive.name) is Meaning.REDUCE else None
+    return tuple(map(int, eqn.params["axes"])) if _KINDS.get(eqn.primitive.name) is OpKind.REDUCE else None
 
 
 def exponent_of(eqn: Any) -> Value | None:
@@ -143,7 +143,7 @@ def view_of(eqn: Any) -> Compute | None:
     shape = eqn.outvars[0].aval.shape
     if op == "transpose":
         return lambda inputs: [inputs[0].transpose(params["permutation"])]
-    if meaning_of(eqn) is Meaning.RESHAPE:
+    if op_kind_of(eqn) is OpKind.RESHAPE:
         return lambda inputs: [inputs[0].reshape(shape)]
     if op == "broadcast_in_dim":
         sizes = dict(zip(params["broadcast_dimensions"], eqn.invars[0].aval.shape, strict=True))

@@ -13,9 +13,9 @@ from jax.extend.source_info_util import new_name_stack
 
 from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.runtimes.jax.arrays import to_operand
-from tfdbg_cli.runtimes.jax.program import Path, Program, bodies_of, callee_of
+from tfdbg_cli.runtimes.jax.graph.program import Path, Program, bodies_of, callee_of
 from tfdbg_cli.runtimes.self_times import self_times
-from tfdbg_cli.trace.meaning import MOVING_MEANINGS
+from tfdbg_cli.trace.op_kind import MOVING_KINDS
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.values import Value
 
@@ -86,10 +86,10 @@ class Profiler:
     def _product_behind(self, number: int) -> list[int]:
         """XLA folds a transpose into the product before it, as in every weight's gradient, and keeps the wrong tag."""
         node, behind = self._program.nodes[number], []
-        while node.meaning in MOVING_MEANINGS and node.inputs and node.inputs[0] in self._makers:
+        while node.kind in MOVING_KINDS and node.inputs and node.inputs[0] in self._makers:
             node = self._makers[node.inputs[0]]
             behind.append(self._numbers[node])
-        return behind if node.meaning not in MOVING_MEANINGS else []
+        return behind if node.kind not in MOVING_KINDS else []
 
     def _tagged(self, jaxpr: Any, path: Path) -> Any:
         """Without its prints, too."""

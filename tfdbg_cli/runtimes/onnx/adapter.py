@@ -5,27 +5,27 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.adapter import Attachment, GraphDecorator, Wrapper
+from tfdbg_cli.runtimes.adapter import Attachment, RuntimeAdapter, Wrapper
 from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, REFERENCE, ReferenceHost
 from tfdbg_cli.runtimes.onnx.sessions import InferenceSessionWrapper, ReferenceEvaluatorWrapper
 
 
-def create_decorator(options: object) -> GraphDecorator:
+def create_decorator(options: object) -> RuntimeAdapter:
     return _OnnxDecorator()
 
 
-def create_reference_decorator(options: object) -> GraphDecorator:
+def create_reference_decorator(options: object) -> RuntimeAdapter:
     return _ReferenceDecorator()
 
 
-class _OnnxDecorator(GraphDecorator):
+class _OnnxDecorator(RuntimeAdapter):
     runtime = ONNX_RUNTIME
 
     def decorate(self, target: Any, attachment: Attachment) -> Any:
         if isinstance(target, Wrapper):
             target = target._target
         if _is_instance(target, "onnxruntime", "InferenceSession"):
-            from tfdbg_cli.runtimes.onnx.ort_host import OrtHost
+            from tfdbg_cli.runtimes.onnx.ort.host import OrtHost
 
             host = OrtHost(target)
             if not attachment.optimize:
@@ -39,7 +39,7 @@ class _OnnxDecorator(GraphDecorator):
         )
 
     def install(self, attachment: Attachment) -> AbstractContextManager[None]:
-        from tfdbg_cli.runtimes.onnx.patch import watch_all_sessions
+        from tfdbg_cli.runtimes.onnx.ort.patch import watch_all_sessions
 
         return watch_all_sessions(attachment)
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tfdbg_cli.runtimes.call import GraphCall
+from tfdbg_cli.runtimes.graph.call import GraphCall
+from tfdbg_cli.runtimes.graph.tracer import Tracer
 from tfdbg_cli.runtimes.onnx.host import Feed, Host, Invoke
-from tfdbg_cli.runtimes.tracer import Tracer
 from tfdbg_cli.trace.model import Node, Tensor
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.values import Value
@@ -47,7 +47,7 @@ class OnnxCall(GraphCall[Sequence[Any]]):
         return {name: self.host.to_value(name, data) for name, data in zip(self._names, result, strict=True)}
 
     def trace(self, tracer: Tracer) -> Mapping[str, Tensor]:
-        from tfdbg_cli.runtimes.onnx.interpreter import Interpreter
+        from tfdbg_cli.runtimes.onnx.replay.interpreter import Interpreter
 
         # No node is to blame for a call that the runtime refuses.
         self.host.check_call(self._names, self._values)

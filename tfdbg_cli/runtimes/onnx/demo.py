@@ -8,8 +8,8 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from tfdbg_cli.runtimes.onnx.files import OpenedModel, has_onnxruntime, load_evaluator, open_on_onnxruntime
 from tfdbg_cli.runtimes.onnx.host import ReferenceHost
-from tfdbg_cli.runtimes.onnx.model import Model
-from tfdbg_cli.runtimes.onnx.source import ModelSource
+from tfdbg_cli.runtimes.onnx.model.loading import Model
+from tfdbg_cli.runtimes.onnx.model.source import ModelSource
 
 _TOKENS, _WIDTH, _HIDDEN, _VOCABULARY = 6, 8, 32, 16
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from tfdbg_cli.core.errors import BadInput
-from tfdbg_cli.runtimes.driver import drive
+from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
-from tfdbg_cli.runtimes.onnx.feeds import read_feeds
+from tfdbg_cli.runtimes.onnx.feeds.reading import read_feeds
+from tfdbg_cli.runtimes.onnx.feeds.seeded import complete_feed
 from tfdbg_cli.runtimes.onnx.host import Host, ReferenceHost
-from tfdbg_cli.runtimes.onnx.meanings import is_random
-from tfdbg_cli.runtimes.onnx.model import Model, graphs_in
+from tfdbg_cli.runtimes.onnx.model.loading import Model, graphs_in
+from tfdbg_cli.runtimes.onnx.model.op_kinds import is_random
+from tfdbg_cli.runtimes.onnx.model.signature import check_feed, inputs_of
+from tfdbg_cli.runtimes.onnx.model.source import ModelSource
 from tfdbg_cli.runtimes.onnx.reference import new_evaluator
-from tfdbg_cli.runtimes.onnx.seeded import complete_feed
-from tfdbg_cli.runtimes.onnx.signature import check_feed, inputs_of
-from tfdbg_cli.runtimes.onnx.source import ModelSource
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.values import Value
 
@@ -68,8 +68,8 @@ def open_host(model: Model, optimize: bool, reference: bool) -> Host:
 
 
 def open_on_onnxruntime(source: ModelSource, optimize: bool) -> Host:
-    from tfdbg_cli.runtimes.onnx.ort import UNOPTIMIZED, OwnSession, new_options
-    from tfdbg_cli.runtimes.onnx.ort_host import OrtHost
+    from tfdbg_cli.runtimes.onnx.ort.host import OrtHost
+    from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED, OwnSession, new_options
 
     options = new_options() if optimize else new_options(graph_optimization_level=UNOPTIMIZED)
     try:

@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfdbg_cli.core.errors import BadInput, TfdbgError, Unsupported
-from tfdbg_cli.runtimes.call import GRAPH_CAPABILITIES
+from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES
 from tfdbg_cli.runtimes.onnx.claims import claim
-from tfdbg_cli.runtimes.onnx.source import ModelSource
+from tfdbg_cli.runtimes.onnx.model.source import ModelSource
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.run import Capability, Reproduction, Run, Runtime
 from tfdbg_cli.trace.values import Value, as_value, is_sequence
 
 if TYPE_CHECKING:
-    from tfdbg_cli.runtimes.onnx.engine import Engine
+    from tfdbg_cli.runtimes.onnx.replay.engine import Engine
 
 Feed = Mapping[str, Any]
 Invoke = Callable[[], Sequence[Any]]
 
 
 def _export(run: Run, execution: Execution, folder: Path) -> Reproduction:
-    from tfdbg_cli.runtimes.onnx.export import export
+    from tfdbg_cli.runtimes.onnx.export.node import export
 
     return export(run, execution, folder)
 
@@ -35,7 +35,7 @@ def _export(run: Run, execution: Execution, folder: Path) -> Reproduction:
 def _export_difference(
     run: Run, executions: Sequence[Execution], output: Tensor, expected: Value, folder: Path
 ) -> Reproduction:
-    from tfdbg_cli.runtimes.onnx.export_difference import export_difference
+    from tfdbg_cli.runtimes.onnx.export.difference import export_difference
 
     return export_difference(run, executions, output, expected, folder)
 
@@ -116,14 +116,14 @@ class ReferenceHost(Host):
             return list(self._evaluator().run(None, lists))
 
     def check_call(self, names: Sequence[str], feed: Mapping[str, Value]) -> None:
-        from tfdbg_cli.runtimes.onnx.signature import check_names
+        from tfdbg_cli.runtimes.onnx.model.signature import check_names
 
         check_names(self.engine.inputs, {name: None for name in feed if name in self.engine.inputs})
 
     def _make_engine(self) -> Engine:
-        from tfdbg_cli.runtimes.onnx.engine import Engine
-        from tfdbg_cli.runtimes.onnx.model import Model
+        from tfdbg_cli.runtimes.onnx.model.loading import Model
         from tfdbg_cli.runtimes.onnx.reference import reference_loader
+        from tfdbg_cli.runtimes.onnx.replay.engine import Engine
 
         if self._source:
             return Engine(Model(self._source), [reference_loader()])

@@ -7,8 +7,8 @@ import numpy as np
 from onnx import ModelProto, defs
 
 from tfdbg_cli.runtimes.onnx.claims import claim
-from tfdbg_cli.runtimes.onnx.kernels import Loader
-from tfdbg_cli.runtimes.onnx.model import opsets_of
+from tfdbg_cli.runtimes.onnx.model.loading import opsets_of
+from tfdbg_cli.runtimes.onnx.replay.kernels import Loader
 from tfdbg_cli.trace.model import Compute
 from tfdbg_cli.trace.values import Value, as_value
 

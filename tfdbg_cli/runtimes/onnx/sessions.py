@@ -7,7 +7,7 @@ from typing import Any
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.nesting import leaves
 from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
-from tfdbg_cli.runtimes.driver import drive
+from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
 from tfdbg_cli.runtimes.onnx.claims import CLAIMED, claim
 from tfdbg_cli.runtimes.onnx.fetches import is_flat, nest
@@ -26,7 +26,7 @@ class _OrtValuesCall(OnnxCall):
         super().__init__(host, names, feed, invoke)
 
     def package(self, outputs: Any) -> Sequence[Any]:
-        from tfdbg_cli.runtimes.onnx.ort_values import to_ort_value
+        from tfdbg_cli.runtimes.onnx.ort.values import to_ort_value
 
         return [to_ort_value(outputs[name]) for name in self._names]
 

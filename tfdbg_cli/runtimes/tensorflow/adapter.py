@@ -6,20 +6,20 @@ from typing import Any
 import tensorflow as tf
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.adapter import Attachment, GraphDecorator
+from tfdbg_cli.runtimes.adapter import Attachment, RuntimeAdapter
 
 try:
     from tfdbg_cli.runtimes.tensorflow import wrappers
-    from tfdbg_cli.runtimes.tensorflow.call import RUNTIME
-    from tfdbg_cli.runtimes.tensorflow.eager_runs import EagerRuns
-    from tfdbg_cli.runtimes.tensorflow.graphs import Graphs
+    from tfdbg_cli.runtimes.tensorflow.eager.tracer import ThreadTracer
+    from tfdbg_cli.runtimes.tensorflow.graph.call import RUNTIME
+    from tfdbg_cli.runtimes.tensorflow.graph.graphs import Graphs
 except (ImportError, AttributeError) as error:
     raise Unsupported(
         f"TensorFlow {tf.__version__} lacks something that tfdbg relies on ({error}). Install TensorFlow 2.22."
     ) from error
 
 
-class TensorFlowDecorator(GraphDecorator):
+class TensorFlowAdapter(RuntimeAdapter):
     runtime = RUNTIME
 
     def decorate(self, target: Any, attachment: Attachment) -> Any:
@@ -33,12 +33,12 @@ class TensorFlowDecorator(GraphDecorator):
 
     def install(self, attachment: Attachment) -> AbstractContextManager[None]:
         graphs = Graphs(attachment)
-        return wrappers.watching_program(graphs, EagerRuns(graphs), every_thread=True)
+        return wrappers.watching_program(graphs, ThreadTracer(graphs), every_thread=True)
 
 
 def is_session(target: object) -> bool:
     return hasattr(target, "run") and hasattr(target, "graph")
 
 
-def create_decorator(options: object) -> GraphDecorator:
-    return TensorFlowDecorator()
+def create_decorator(options: object) -> RuntimeAdapter:
+    return TensorFlowAdapter()

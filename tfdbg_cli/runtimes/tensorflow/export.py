@@ -11,8 +11,8 @@ from tensorflow.python.framework import op_def_registry
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.repro_script import write_and_run
 from tfdbg_cli.runtimes.tensorflow import kernels, variables
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Reproduction, Run
 
 _FAULT = "NaN or Inf in the result"
@@ -37,7 +37,7 @@ if not all(np.isfinite(each).all() for each in results if each.dtype != object):
 def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
     node = execution.node
     definition = op_def_registry.get(node.op)
-    alone = definition is not None and node.meaning not in (Meaning.CONTROL, Meaning.STATEFUL, Meaning.CONSTANT)
+    alone = definition is not None and node.kind not in (OpKind.CONTROL, OpKind.STATEFUL, OpKind.CONSTANT)
     values = [tensor.value() for tensor in execution.inputs]
     if not alone or node.op in variables.OVERWRITERS or any(map(kernels.opaque_in, values)):
         raise Unsupported(f"{node.name} ({node.op}) cannot run on its own. Name an op that computes: repro NODE DIR")

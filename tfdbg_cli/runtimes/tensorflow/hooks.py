@@ -17,8 +17,8 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import gradients_util
 
 from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch
-from tfdbg_cli.runtimes.tensorflow.eager_runs import EagerRuns
-from tfdbg_cli.runtimes.tensorflow.graphs import Graphs, unoptimized
+from tfdbg_cli.runtimes.tensorflow.eager.tracer import ThreadTracer
+from tfdbg_cli.runtimes.tensorflow.graph.graphs import Graphs, unoptimized
 
 _UNWATCHED_THREAD = "Eager ops on other threads run unwatched. Wrap the function that the thread runs."
 _PARTIAL_RUN = "Session.partial_run runs unwatched."
@@ -29,7 +29,7 @@ _HOUSEKEEPING = (b"__inference_initialize_variables", b"__inference__traced_save
 @dataclass(frozen=True)
 class Watch:
     graphs: Graphs | None = None
-    eager: EagerRuns | None = None
+    eager: ThreadTracer | None = None
 
 
 _NOTHING = Watch()

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import ops
 
-from tfdbg_cli.trace.meaning import Meaning
 from tfdbg_cli.trace.model import Node, Phase
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.source import Frame, is_own_file, is_user_file
 
 _GRADIENT_FILES = ("imperative_grad.py", "gradients_util.py")
@@ -48,11 +48,11 @@ def _frame(file: str, line: int, function: str) -> Frame:
 
 def refine(node: Node, attributes: Mapping[str, Any], ranks: Sequence[int | None]) -> None:
     """Say how the op lines its operands up, or that it does so otherwise than numpy would."""
-    if node.meaning is Meaning.MATMUL:
+    if node.kind is OpKind.MATMUL:
         node.transposed = _any_set(attributes, "transpose_a", "adj_x"), _any_set(attributes, "transpose_b", "adj_y")
     channels_first = node.op == "BiasAdd" and attributes.get("data_format") in (b"NCHW", "NCHW")
     if channels_first or (node.op == "Select" and ranks[0] not in (0, ranks[1])):
-        node.meaning = Meaning.OTHER
+        node.kind = OpKind.OTHER
 
 
 def _any_set(attributes: Mapping[str, Any], *names: str) -> bool:
@@ -61,10 +61,10 @@ def _any_set(attributes: Mapping[str, Any], *names: str) -> bool:
 
 def set_axes(node: Node, indices: Any) -> None:
     """`indices` is a reduction's second input, or None if it is not known."""
-    if node.meaning is Meaning.SOFTMAX:
+    if node.kind is OpKind.SOFTMAX:
         node.axes = (-1,)
     elif indices is None:
-        node.meaning = Meaning.OTHER
+        node.kind = OpKind.OTHER
     else:
         node.axes = tuple(np.ravel(indices).tolist())
 

@@ -16,7 +16,7 @@ from tensorflow.python.util import deprecation
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from tfdbg_cli.runtimes.self_times import self_times
-from tfdbg_cli.runtimes.tensorflow.program import Kind, Program, Step
+from tfdbg_cli.runtimes.tensorflow.graph.program import Kind, Program, Step
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.profile import Profile, Timing
 

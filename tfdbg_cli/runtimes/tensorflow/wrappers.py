@@ -14,15 +14,15 @@ from tensorflow.python.framework import ops, stack
 
 from tfdbg_cli.runtimes.adapter import Attachment, FunctionWrapper, Wrapper
 from tfdbg_cli.runtimes.tensorflow import hooks
-from tfdbg_cli.runtimes.tensorflow.eager_runs import EagerRuns
-from tfdbg_cli.runtimes.tensorflow.graphs import Graphs
+from tfdbg_cli.runtimes.tensorflow.eager.tracer import ThreadTracer
+from tfdbg_cli.runtimes.tensorflow.graph.graphs import Graphs
 from tfdbg_cli.runtimes.tensorflow.hooks import Watch, unseen, watching
 
 _KERAS_LOOPS = frozenset({"fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"})
 
 
 @contextmanager
-def watching_program(graphs: Graphs, eager: EagerRuns, every_thread: bool = False) -> Iterator[None]:
+def watching_program(graphs: Graphs, eager: ThreadTracer, every_thread: bool = False) -> Iterator[None]:
     """Watch eager ops as well as graphs, and finish the open run on leaving."""
     with watching(Watch(graphs, eager), every_thread):
         try:
@@ -58,7 +58,7 @@ class _Watched(Wrapper):
             yield watch
         elif with_eager_ops:
             if not hasattr(self._threads, "eager"):
-                self._threads.eager = EagerRuns(graphs)
+                self._threads.eager = ThreadTracer(graphs)
             with watching_program(graphs, self._threads.eager):
                 yield hooks.current_watch()
         else:
@@ -191,7 +191,7 @@ def _tensors_in(name: str, nested: Any) -> Iterator[tuple[str, Any]]:
             yield from _tensors_in(f"{name}.{key}", each)
 
 
-def _with_edits(returned: Any, eager: EagerRuns) -> Any:
+def _with_edits(returned: Any, eager: ThreadTracer) -> Any:
     """The user may have injected into a tensor after the program had been given it."""
     if all(eager.ops.current(each) is each for _, each in _tensors_in("", returned)):
         return returned

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, FunctionWrapper, GraphDecorator
-from tfdbg_cli.runtimes.torch import patches
-from tfdbg_cli.runtimes.torch.later import Claim
-from tfdbg_cli.runtimes.torch.mode import Mode
-from tfdbg_cli.runtimes.torch.names import is_tracing, named_arguments, named_tensors
+from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, FunctionWrapper, RuntimeAdapter
+from tfdbg_cli.runtimes.torch.capture.names import is_tracing, named_arguments, named_tensors
+from tfdbg_cli.runtimes.torch.capture.values import unobserved
+from tfdbg_cli.runtimes.torch.hooks import patches
+from tfdbg_cli.runtimes.torch.hooks.later import BackwardHook
+from tfdbg_cli.runtimes.torch.hooks.mode import Mode
 from tfdbg_cli.runtimes.torch.repro import export
-from tfdbg_cli.runtimes.torch.values import unobserved
-from tfdbg_cli.runtimes.torch.watch import Watch
+from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.run import Capability, Runtime
 
@@ -41,11 +41,11 @@ _BETWEEN_CALLS_NOTICE = (
 _THREAD_NOTICE = "This is not the thread that tfdbg started on, so only its module calls are watched."
 
 
-def create_decorator(options: object) -> GraphDecorator:
-    return TorchDecorator()
+def create_decorator(options: object) -> RuntimeAdapter:
+    return TorchAdapter()
 
 
-class TorchDecorator(GraphDecorator):
+class TorchAdapter(RuntimeAdapter):
     runtime = RUNTIME
 
     def decorate(self, target: Any, attachment: Attachment) -> Any:
@@ -57,22 +57,22 @@ class TorchDecorator(GraphDecorator):
 
     @contextmanager
     def install(self, attachment: Attachment) -> Iterator[None]:
-        if patches.thread.watch or patches.is_forked():
+        if patches.thread.tracer or patches.is_forked():
             yield
             return
-        watch = Watch(RUNTIME, attachment.observer, in_script=True)
+        tracer = ThreadTracer(RUNTIME, attachment.observer, in_script=True)
         # A debug() block may come after the model and its optimizer were made.
         kinds = {type(each) for variables in user_variables() for each in variables.values()}
-        watch.has_models = any(issubclass(kind, torch.nn.Module) for kind in kinds)
-        watch.steps.trains = any(issubclass(kind, torch.optim.Optimizer) for kind in kinds)
+        tracer.has_models = any(issubclass(kind, torch.nn.Module) for kind in kinds)
+        tracer.steps.trains = any(issubclass(kind, torch.optim.Optimizer) for kind in kinds)
         others = _Calls(attachment, [_THREAD_NOTICE], follows=False)
-        with patches.hooked(watch, lambda module, args, kwargs: others.run(module, module._call_impl, args, kwargs)):
+        with patches.hooked(tracer, lambda module, args, kwargs: others.run(module, module._call_impl, args, kwargs)):
             try:
-                with Mode(watch):
+                with Mode(tracer):
                     yield
             finally:
                 if not patches.is_forked():
-                    watch.safely(watch.finish, True, sys.exception())
+                    tracer.safely(tracer.finish, True, sys.exception())
 
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # new in 2.7
@@ -83,63 +83,63 @@ class _Calls(threading.local):
 
     def __init__(self, attachment: Attachment, notices: Sequence[str] = (), follows: bool = True) -> None:
         self._follows = follows  # whether to watch the backward pass of a call's outputs
-        self._watch = Watch(RUNTIME, attachment.observer, in_script=False)
-        self._watch.notices += notices
-        self._mode = Mode(self._watch)
+        self._tracer = ThreadTracer(RUNTIME, attachment.observer, in_script=False)
+        self._tracer.notices += notices
+        self._mode = Mode(self._tracer)
         self._spoiled: set[str] | None = None  # the non-finite weights at the last call
 
     def run(self, target: Any, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._watched(lambda: self._start(target, args, kwargs), functools.partial(call, *args, **kwargs))
 
     def _watched(self, start: Callable[[], None], call: Callable[[], Any]) -> Any:
-        if patches.thread.watch or patches.is_forked():  # part of a run that is watched already, or of none
+        if patches.thread.tracer or patches.is_forked():  # part of a run that is watched already, or of none
             return call()
-        watch, error = self._watch, None
-        with patches.hooked(watch):
+        tracer, error = self._tracer, None
+        with patches.hooked(tracer):
             try:
-                watch.backward.skip()
-                watch.safely(start)
-                with self._mode if watch.recorder.watching else nullcontext():
+                tracer.backward.skip()
+                tracer.safely(start)
+                with self._mode if tracer.builder.watching else nullcontext():
                     result = call()
-                watch.safely(self._returned, result)
+                tracer.safely(self._returned, result)
                 return result
             except BaseException as raised:
                 error = raised
                 raise
             finally:
                 if not patches.is_forked():
-                    watch.safely(watch.finish, True, error)
+                    tracer.safely(tracer.finish, True, error)
                 del error
 
     def _returned(self, result: object) -> None:
-        watch, outputs = self._watch, [native for _, native in named_tensors("output", result)]
-        watch.use(outputs)
-        awaits_backward = any(output.grad_fn for output in outputs) and not watch.backward.leaves
-        if not (awaits_backward and self._follows and watch.recorder.watching):
+        tracer, outputs = self._tracer, [native for _, native in named_tensors("output", result)]
+        tracer.use(outputs)
+        awaits_backward = any(output.grad_fn for output in outputs) and not tracer.backward.leaves
+        if not (awaits_backward and self._follows and tracer.builder.watching):
             return
         # The loss of a NaN would be blamed for it a second time.
         with unobserved():
-            if watch.results.any_bad() and any(output.isnan().any() for output in outputs):
+            if tracer.results.any_bad() and any(output.isnan().any() for output in outputs):
                 return
-        watch.operands.name_survivors()
-        label = f"backward pass of run #{watch.recorder.run.number}"
-        start = functools.partial(watch.follow, label, watch.recorder.plan.stepping)
-        Claim(functools.partial(self._watched, start), outputs)
+        tracer.operands.name_survivors()
+        label = f"backward pass of run #{tracer.builder.run.number}"
+        start = functools.partial(tracer.follow, label, tracer.builder.plan.stepping)
+        BackwardHook(functools.partial(self._watched, start), outputs)
 
     def _start(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        watch = self._watch
+        tracer = self._tracer
         if hasattr(target, "_torchdynamo_orig_callable") or getattr(target, "_compiled_call_impl", None):
-            watch.recorder.run.notice(patches.COMPILE_NOTICE)
+            tracer.builder.run.notice(patches.COMPILE_NOTICE)
         if isinstance(target, torch.nn.Module):
-            weights = watch.names.survey(watch.names.root(target, ""))
-            watch.start(f"{type(target).__name__}()", named_arguments(target.forward, args, kwargs), weights)
-            spoiled = {name for name, weight in watch.recorder.run.graph.weights.items() if weight.finite is False}
+            weights = tracer.names.survey(tracer.names.root(target, ""))
+            tracer.start(f"{type(target).__name__}()", named_arguments(target.forward, args, kwargs), weights)
+            spoiled = {name for name, weight in tracer.builder.run.graph.weights.items() if weight.finite is False}
             if self._spoiled is not None and spoiled - self._spoiled:
-                watch.recorder.run.notice(_BETWEEN_CALLS_NOTICE)
+                tracer.builder.run.notice(_BETWEEN_CALLS_NOTICE)
             self._spoiled = spoiled
         else:
             name = getattr(target, "__name__", type(target).__name__)
-            watch.start(f"{name}()", named_arguments(target, args, kwargs))
+            tracer.start(f"{name}()", named_arguments(target, args, kwargs))
 
 
 class _Function(FunctionWrapper):

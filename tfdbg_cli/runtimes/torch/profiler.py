@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType
 
-from tfdbg_cli.runtimes.torch.ops import Op
+from tfdbg_cli.runtimes.torch.capture.ops import Op
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.profile import Profile, Timing
 

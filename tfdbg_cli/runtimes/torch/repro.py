@@ -9,7 +9,7 @@ import torch
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.repro_script import write_and_run
-from tfdbg_cli.runtimes.torch.ops import Blank, Call, NumberSlot, Slot
+from tfdbg_cli.runtimes.torch.capture.ops import Blank, Call, NumberSlot, Slot
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.run import Reproduction, Run
 from tfdbg_cli.trace.values import Value

@@ -9,8 +9,8 @@ import numpy as np
 from tvm_ffi import Array
 
 from tfdbg_cli.core.errors import Unsupported, describe_exception
-from tfdbg_cli.runtimes.call import GRAPH_CAPABILITIES, GraphCall
-from tfdbg_cli.runtimes.tracer import Tracer
+from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES, GraphCall
+from tfdbg_cli.runtimes.graph.tracer import Tracer
 from tfdbg_cli.runtimes.tvm.export import export
 from tfdbg_cli.runtimes.tvm.kernels import RESHAPE
 from tfdbg_cli.runtimes.tvm.launches import (

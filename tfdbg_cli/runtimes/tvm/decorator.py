@@ -11,8 +11,8 @@ import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.adapter import Attachment, GraphDecorator, Wrapper
-from tfdbg_cli.runtimes.driver import drive
+from tfdbg_cli.runtimes.adapter import Attachment, RuntimeAdapter, Wrapper
+from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.runtimes.patching import patch
 from tfdbg_cli.runtimes.tvm import onnx_names
 from tfdbg_cli.runtimes.tvm.call import RUNTIME, VmCall
@@ -99,7 +99,7 @@ class _UnwatchedCall(VmCall):
         raise Unsupported(self._reason)
 
 
-class TvmDecorator(GraphDecorator):
+class TvmAdapter(RuntimeAdapter):
     runtime = RUNTIME
 
     def decorate(self, target: Any, attachment: Attachment) -> WatchedMachine:

@@ -2,50 +2,50 @@
 
 import re
 
-from tfdbg_cli.trace.meaning import Meaning, meanings_by_op
+from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
 
 RESHAPE = "vm.builtin.reshape"
 
 # By number of tensor inputs, since a constant that was compiled into the kernel leaves their order unknown.
-_MEANINGS = {
-    1: meanings_by_op(
+_KINDS = {
+    1: kinds_by_op(
         {
-            Meaning.SQRT: "sqrt",
-            Meaning.RSQRT: "rsqrt",
-            Meaning.LOG: "log",
-            Meaning.EXP: "exp sinh cosh",
-            Meaning.UNIT_DOMAIN: "asin acos atanh",
-            Meaning.SQUASH: "sigmoid tanh erf",
-            Meaning.CAST: "cast",
-            Meaning.ELEMENTWISE: "relu leaky_relu gelu gelu_tanh silu negative abs sign clip floor ceil round sin cos "
+            OpKind.SQRT: "sqrt",
+            OpKind.RSQRT: "rsqrt",
+            OpKind.LOG: "log",
+            OpKind.EXP: "exp sinh cosh",
+            OpKind.UNIT_DOMAIN: "asin acos atanh",
+            OpKind.SATURATING: "sigmoid tanh erf",
+            OpKind.CAST: "cast",
+            OpKind.ELEMENTWISE: "relu leaky_relu gelu gelu_tanh silu negative abs sign clip floor ceil round sin cos "
             "tan square add subtract multiply divide power maximum minimum",
-            Meaning.RESHAPE: "reshape squeeze expand_dims flatten",
-            Meaning.TRANSPOSE: "transpose flip",
-            Meaning.MOVE: "broadcast_to strided_slice split tile repeat pad tril triu",
+            OpKind.RESHAPE: "reshape squeeze expand_dims flatten",
+            OpKind.TRANSPOSE: "transpose flip",
+            OpKind.MOVE: "broadcast_to strided_slice split tile repeat pad tril triu",
         }
     ),
-    2: meanings_by_op(
+    2: kinds_by_op(
         {
-            Meaning.ADD: "add",
-            Meaning.SUBTRACT: "subtract",
-            Meaning.MULTIPLY: "multiply",
-            Meaning.DIVIDE: "divide floor_divide mod floor_mod",
-            Meaning.POWER: "power",
-            Meaning.ELEMENTWISE: "maximum minimum equal not_equal less less_equal greater greater_equal",
-            Meaning.MATMUL: "matmul",
-            Meaning.CONVOLUTION: "conv1d conv2d conv3d",
-            Meaning.MOVE: "take",
+            OpKind.ADD: "add",
+            OpKind.SUBTRACT: "subtract",
+            OpKind.MULTIPLY: "multiply",
+            OpKind.DIVIDE: "divide floor_divide mod floor_mod",
+            OpKind.POWER: "power",
+            OpKind.ELEMENTWISE: "maximum minimum equal not_equal less less_equal greater greater_equal",
+            OpKind.MATMUL: "matmul",
+            OpKind.CONVOLUTION: "conv1d conv2d conv3d",
+            OpKind.MOVE: "take",
         }
     ),
-    3: {"where": Meaning.SELECT},
+    3: {"where": OpKind.SELECT},
 }
-_ANY_INPUTS = meanings_by_op({Meaning.MOVE: "concatenate", Meaning.CONSTANT: "full ones zeros arange"})
+_ANY_INPUTS = kinds_by_op({OpKind.MOVE: "concatenate", OpKind.CONSTANT: "full ones zeros arange"})
 # These need their axes, which only the graph that the model was imported as can give.
-_ALONG_AXES = meanings_by_op(
+_ALONG_AXES = kinds_by_op(
     {
-        Meaning.SOFTMAX: "softmax log_softmax",
-        Meaning.REDUCE: "sum mean max min prod variance",
-        Meaning.NORMALIZE: "layer_norm rms_norm",
+        OpKind.SOFTMAX: "softmax log_softmax",
+        OpKind.REDUCE: "sum mean max min prod variance",
+        OpKind.NORMALIZE: "layer_norm rms_norm",
     }
 )
 _KERNELS_OF_RELAX_OPS = {
@@ -67,6 +67,6 @@ def kernel_op_of(relax_op: str) -> str:
     return _KERNELS_OF_RELAX_OPS.get(name, name)
 
 
-def meaning_of(op: str, inputs: int, axes: tuple[int, ...] | None) -> Meaning:
+def op_kind_of(op: str, inputs: int, axes: tuple[int, ...] | None) -> OpKind:
     along = _ALONG_AXES.get(op) if axes is not None else None
-    return along or _MEANINGS.get(inputs, {}).get(op) or _ANY_INPUTS.get(op, Meaning.OTHER)
+    return along or _KINDS.get(inputs, {}).get(op) or _ANY_INPUTS.get(op, OpKind.OTHER)

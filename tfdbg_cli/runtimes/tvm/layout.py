@@ -89,7 +89,7 @@ class Layout:
             node.name = node_names.claim(last.node if last.tensors else f"{last.node}/{last.op}")
             self._names.claim(node.name)
             if len(group) == 1:
-                node.axes, node.meaning = last.axes, kernels.meaning_of(node.op, len(kernel.inputs), last.axes)
+                node.axes, node.kind = last.axes, kernels.op_kind_of(node.op, len(kernel.inputs), last.axes)
             if last.tensors and len(covered) == 1:
                 node.op = last.node_op
             for slot, wire in enumerate(kernel.outputs):
@@ -127,7 +127,7 @@ class Walk:
         key = launch.symbol, inputs, self._seen[launch.symbol, inputs]
         if key not in layout.kernels or len(layout.kernels[key].outputs) != len(launch.outputs):
             op, outputs = kernels.op_of(launch.symbol), launch.outputs
-            node = Node("", op, kernels.meaning_of(op, len(inputs), None), attributes={"kernel": launch.symbol})
+            node = Node("", op, kernels.op_kind_of(op, len(inputs), None), attributes={"kernel": launch.symbol})
             shape = tuple(outputs[0].shape) if outputs else ()
             layout.kernels[key] = Kernel(launch.symbol, inputs, [Wire() for _ in outputs], shape, node)
             layout.bytes += sum(4 * math.prod(tensor.shape) for tensor in outputs)

@@ -1,0 +1,249 @@
+"""The screen that names what made a NaN, an Inf or an exception."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfdbg_cli.analysis.origin.causes import operands_at
+from tfdbg_cli.analysis.origin.elements import Kind, count_of, holds
+from tfdbg_cli.analysis.origin.finding import Finding, Harmless, Origin, Verdict
+from tfdbg_cli.analysis.origin.search import explain_tensor
+from tfdbg_cli.analysis.origin.walk import TaintPath
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.core.names import counted, format_index
+from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.arguments import LastTensorSlice
+from tfdbg_cli.handlers.render.formatting import (
+    iteration_label,
+    node_link,
+    number,
+    source_link,
+    tensor_link,
+    tensor_reference,
+)
+from tfdbg_cli.handlers.render.layout import dim, flowed, wrapped
+from tfdbg_cli.handlers.render.tensor_columns import tensor_rows
+from tfdbg_cli.shell.declare import command
+from tfdbg_cli.shell.output import Output, Screen
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
+from tfdbg_cli.shell.tokens import quote
+from tfdbg_cli.trace.model import Execution, Phase, Tensor
+from tfdbg_cli.trace.run import Capability, Run
+from tfdbg_cli.trace.values import is_inexact, widened
+
+_MOST_OPERANDS = 5
+_PATH_ENDS = 3  # nodes shown at each end of a long path
+_MOST_HARMLESS = 4
+_NAME_WIDTH = 48
+
+
+@command(family="Explain")
+def why(debugger: Debugger, screen: Screen, tensor: LastTensorSlice | None = None) -> Output:
+    """Name the op, weight or feed that made the NaN or Inf in the results, or in TENSOR, or the op that raised.
+
+    An Inf that the program wrote on purpose is not blamed: the op that turns it into NaN is. In the stepper, `why`
+    alone looks at the current node's outputs.
+    """
+    if tensor:
+        run, subject = tensor.run, f"{tensor.tensor.name}{tensor.brackets}"
+        if tensor.index is not None:
+            tensor.value()  # refuses a slice that does not fit
+        finding = explain_tensor(run, tensor.tensor, tensor.index)
+    else:
+        run, finding = debugger.run, debugger.finding()
+        subject = "the results" if run.finished else "this node's outputs" if run.executions else "the feeds"
+        if not (run.results or run.executions or run.error or finding.is_fault):
+            raise Unsupported(f"Nothing of run #{run.number} has been watched yet. (run first)")
+    return Output(finding_lines(finding, run, screen, subject, debugger), finding.to_json())
+
+
+def finding_lines(
+    finding: Finding, run: Run, screen: Screen, subject: str = "the results", debugger: Debugger | None = None
+) -> list[RichLine]:
+    """The most important lines come first, so that a reader with little room may cut the rest.
+
+    With a debugger, each origin is followed by links to the commands that would help next.
+    """
+    lines: list[RichLine] = []
+    if finding.verdict is Verdict.HEALTHY:
+        what = "No new fault" if finding.ignored else "No NaN or accidental Inf"
+        lines.append(RichLine(Span(f"{what} in {subject}.", Style.GOOD)))
+    elif finding.verdict is Verdict.ERROR and not finding.origins:
+        lines.append(RichLine(Span(f"Run #{run.number} raised, at no node that was watched.", Style.ERROR)))
+    for tensor in finding.untraced[:_MOST_HARMLESS]:
+        kind = Kind.NAN if holds(tensor, Kind.NAN) else Kind.INF
+        lines.append(RichLine(Span(f"{kind} in ", Style.ERROR), tensor_link(tensor), ", whose making was not seen."))
+    if len(finding.origins) > 1:
+        heading = Span(f"{len(finding.origins)} independent origins:", Style.ERROR)
+        lines += flowed([heading, *map(_origin_link, finding.origins)], screen)
+    notes = [line for note in finding.notes for line in wrapped(note, screen, style=Style.WARNING)]
+    closing = [*_harmless(finding.harmless, run, screen), *notes]
+    if finding.ignored:
+        closing += flowed([dim("Ignored:"), *map(_origin_link, finding.ignored)], screen)
+    for count, origin in enumerate(finding.origins):
+        lines += [RichLine()] if count else []
+        lines += _origin(origin, run, screen)
+        lines += flowed(_actions(origin, run, debugger), screen, 2) if debugger else []
+        if not count:
+            lines += closing
+    return lines if finding.origins else lines + closing
+
+
+def _origin_link(origin: Origin) -> Span:
+    if origin.tensor and not origin.tensor.producer:
+        return tensor_link(origin.tensor, _NAME_WIDTH, seen_in=origin.execution)
+    assert origin.execution
+    return node_link(origin.execution.node, _NAME_WIDTH)
+
+
+def _origin(origin: Origin, run: Run, screen: Screen) -> list[RichLine]:
+    execution, tensor = origin.execution, origin.tensor
+    operands = [("in", source) for source in execution.inputs[:_MOST_OPERANDS]] if execution else []
+    if tensor:
+        operands = [*operands, ("out", tensor)] if tensor.producer else [(tensor.role.value, tensor)]
+    return [
+        *_with_source([*_headline(origin), _whereabouts(execution, run) if execution else ""], execution, screen),
+        *wrapped(origin.cause.text, screen, 2, Style.BOLD),
+        *flowed(_element(origin), screen, 2, gap=" "),
+        *tensor_rows(operands, screen),
+        *flowed([] if tensor else _sizes_given([source for _, source in operands]), screen, 2),
+        *flowed(_path(origin.path), screen, 2, gap=" "),
+        *wrapped(f"Try: {origin.cause.advice}", screen, 2),
+    ]
+
+
+def _headline(origin: Origin) -> list[str | Span]:
+    execution, tensor = origin.execution, origin.tensor
+    if tensor and not tensor.producer:
+        start = [
+            Span(f"{origin.kind} came from the {tensor.role}", Style.ERROR),
+            tensor_link(tensor, style=Style.BOLD, seen_in=execution),
+        ]
+        return [*start, "first read by", node_link(execution.node), f"({execution.node.op})"] if execution else [*start]
+    assert execution
+    node = node_link(execution.node, style=Style.BOLD)
+    if tensor is None:
+        return [Span("An exception was raised at", Style.ERROR), node, f"({execution.node.op})"]
+    return [Span(f"{origin.kind} was born at", Style.ERROR), node, f"({execution.node.op}, {tensor.dtype})"]
+
+
+def _whereabouts(execution: Execution, run: Run) -> str:
+    node = execution.node
+    facts = [
+        "" if node.phase is Phase.FORWARD else f"the {node.phase} {'pass' if node.phase is Phase.BACKWARD else 'step'}",
+        iteration_label(execution.iteration),
+        f"run #{execution.run_number}" if execution.run_number != 1 or run.number != 1 else "",
+        "" if execution.rank is None else f"rank {execution.rank}",
+    ]
+    return "in " + ", ".join(filter(None, facts)) if any(facts) else ""
+
+
+def _with_source(headline: Sequence[str | Span], execution: Execution | None, screen: Screen) -> list[RichLine]:
+    *lines, last = flowed(headline, screen, gap=" ")
+    frame = execution.node.location() if execution else None
+    return lines + flowed([last, source_link(frame) if frame else ""], screen)
+
+
+def _element(origin: Origin) -> list[str | Span]:
+    tensor, index = origin.tensor, origin.index
+    if tensor is None or origin.kind is None or index is None:
+        return []
+    count, stats, value = count_of(tensor, origin.kind), tensor.statistics(), tensor.value_or_none()
+    parts: list[str | Span] = []
+    if count and stats and index:
+        parts.append(f"{count:,} of {counted(stats.size, 'element')} {'is' if count == 1 else 'are'} {origin.kind};")
+    equal = []
+    operands = operands_at(tensor.producer, index) if tensor.producer else []
+    if tensor.producer and any(each is not None for each in operands):
+        shown = (
+            number(each, 4) if isinstance(each, float) else "?" if each is None else str(each) for each in operands
+        )
+        node = tensor.producer.node  # a backward op is named for its derivative, which runs several kernels
+        op = node.attributes.get("kernel", node.op) if node.phase is Phase.BACKWARD else node.op
+        equal.append(f"{op}({', '.join(shown)})")
+    if value is not None:
+        equal.append(str(widened(np.asarray(value[index]))))
+    if not index:
+        return [" = ".join(equal)] if len(equal) > 1 else []
+    where = format_index(index)
+    first = link(where, f"pt {tensor_reference(tensor)} --at {where}")
+    return [*parts, "the first is", first, *(f"= {each}" for each in equal)]
+
+
+def _sizes_given(inputs: Sequence[Tensor]) -> list[str]:
+    """A short list of integers is a shape, axes or indices, and often the very thing that is wrong."""
+    short = [each for each in inputs if "int" in each.dtype and len(each.shape) == 1 and each.shape[0] <= 8]
+    values = ((each.name, each.value_or_none()) for each in short)
+    return [f"{name} = {format_index(value.tolist())}" for name, value in values if value is not None]
+
+
+def _path(path: Sequence[TaintPath]) -> list[str | Span | RichLine]:
+    if len(path) < 2:
+        return []
+    made = [(step.tensor.producer.node.name, step) for step in path[1:] if step.tensor.producer]
+    # A loop carries a value through the same nodes many times.
+    steps = list({(name, step.kind): step for name, step in made}.values())
+    turn = next((step for step in steps if step.kind is not path[0].kind), None)
+    result = path[-1].tensor
+    if steps and steps[-1] is not turn and result.producer and result.producer.node.name == result.name:
+        steps.pop()  # the result goes by its node's name
+    parts: list[str | Span | RichLine] = [dim("then")]
+    skipped = 0
+    for count, step in enumerate(steps):
+        assert step.tensor.producer
+        if _PATH_ENDS <= count < len(steps) - _PATH_ENDS + 1 and step is not turn and len(steps) > 2 * _PATH_ENDS:
+            skipped += 1
+            continue
+        parts += [dim(f"{skipped} more →")] if skipped else []
+        remark = " (Inf becomes NaN)" if step is turn else ""
+        parts.append(RichLine(node_link(step.tensor.producer.node, _NAME_WIDTH), remark, dim(" →")))
+        skipped = 0
+    return [*parts, tensor_link(result, _NAME_WIDTH, Style.BOLD)]
+
+
+def _harmless(found: Sequence[Harmless], run: Run, screen: Screen) -> list[RichLine]:
+    lines = []
+    for in_replay, heading in enumerate([Span("Harmless:", Style.GOOD), Span("Only in the replay:", Style.WARNING)]):
+        # What a disagreeing replay met by accident, the real run may never have had.
+        group = [each for each in found if bool(run.disagreement and not each.deliberate) == in_replay]
+        parts = [_harmless_part(each, bool(in_replay)) for each in group[:_MOST_HARMLESS]]
+        more = link(f"and {len(group) - len(parts)} more", "lt -f has_inf_or_nan") if len(group) > len(parts) else ""
+        lines += flowed([heading, *parts, more], screen) if group else []
+    return lines
+
+
+def _harmless_part(harmless: Harmless, in_replay: bool) -> RichLine:
+    tensor = harmless.tensor
+    place = node_link(tensor.producer.node, _NAME_WIDTH) if tensor.producer else tensor_link(tensor, _NAME_WIDTH)
+    stats = tensor.statistics()
+    what = "NaN" if holds(tensor, Kind.NAN) else "-inf" if stats and not stats.posinf else "Inf"
+    if harmless.deliberate:
+        remark = "on purpose"
+    elif in_replay:
+        remark = "the real run may not have had it"
+    else:
+        remark = "reaches no result"
+    return RichLine(f"{what} {'at' if tensor.producer else 'in'} ", place, dim(f" ({remark})"))
+
+
+def _actions(origin: Origin, run: Run, debugger: Debugger) -> list[Span]:
+    execution, capabilities = origin.execution, run.runtime.capabilities
+    if execution is None:
+        return []
+    name, here = quote(execution.node.name), execution.run_number == run.number and execution.rank == run.rank
+    actions = []
+    if debugger.live_run is run and here and Capability.REVERSE in capabilities:
+        actions.append(link("[step here]", f"invoke_stepper {name} -p {execution.position + 1}"))
+    if origin.cause.text.startswith("overflow") and origin.tensor and origin.tensor.dtype == "float16":
+        actions.append(link("[precision]", "precision float16"))
+    grown = [each for each in execution.inputs if each.producer and is_inexact(each.dtype)]
+    if here and grown and len(debugger.runs) > 1:
+        actions.append(link("[history]", f"history {quote(grown[0].name)}"))
+    if here and execution.node.frames():
+        actions.append(link("[backtrace]", f"backtrace {name}"))
+    if run.runtime.export:
+        actions.append(link("[repro]", "repro tfdbg-repro"))
+    return actions
+
+
+COMMANDS = [why]

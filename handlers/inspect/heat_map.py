@@ -1,0 +1,126 @@
+"""A value as a picture. Where a cell covers several elements it shows the most extreme, so an outlier is never lost."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfdbg_cli.core.names import format_index
+from tfdbg_cli.core.progress import report_progress
+from tfdbg_cli.handlers.render.formatting import number
+from tfdbg_cli.handlers.render.layout import dim, flowed
+from tfdbg_cli.shell.output import Screen
+from tfdbg_cli.shell.text import Rgb, RichLine, Span, Style
+from tfdbg_cli.trace.values import Value, comparable, position_of
+
+_SHADES = "·░▒▓█"
+# Dark blue to yellow: lightness rises all the way, and red is left for NaN.
+_RAMP = np.array([(40, 20, 90), (50, 90, 145), (35, 145, 140), (100, 200, 95), (250, 230, 40)])
+_WIDEST_CELL = 4
+_KEY_WIDTH = 10
+
+
+@dataclass(frozen=True)
+class _Cells:
+    values: Value  # float64, a row for each band of the tensor; NaN or Inf if the cell holds any
+    starts: list[int]  # each band's first element
+    lengths: list[int]  # each band's cells, since the last may be short
+    are_magnitudes: bool
+    covers: str
+
+
+def heat_map(value: Value, screen: Screen, height: int) -> list[RichLine]:
+    """At most `height` lines, and a key. The last long axis runs across, and the others down."""
+    label_width = len(format_index(size - 1 for size in value.shape))
+    room = max(screen.width - label_width - 2, 4)
+    cells = _pooled(value, room, height * 2 if screen.color else height)
+    finite = cells.values[np.isfinite(cells.values)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    unit = max(-low, high) or 1.0
+    with np.errstate(all="ignore"):
+        levels = (cells.values / unit - low / unit) / ((high / unit - low / unit) or 1.0)
+    bands, columns = cells.values.shape
+    repeat = min(max(room // columns, 1), _WIDEST_CELL)
+    step = 1 if bands <= height else 2
+    lines = []
+    for band in range(0, bands, step):
+        label = dim(format_index(position_of(cells.starts[band], value.shape)).rjust(label_width))
+        spans = []
+        for column in range(cells.lengths[band]):
+            below = band + step - 1
+            below = below if below < bands and column < cells.lengths[below] else band
+            pair = [band, below], column
+            spans.append(_cell(cells.values[pair], levels[pair], repeat, screen.color))
+        lines.append(RichLine(label, " ", *spans))
+    return lines + _key(cells, (low, high) if finite.size else None, screen)
+
+
+def _pooled(value: Value, most_columns: int, most_bands: int) -> _Cells:
+    length = next((size for size in reversed(value.shape) if size > 1), 1)
+    if length == value.size:  # one row is wrapped like text
+        rows_each, columns_each = 1, -(-length // (most_columns * most_bands))
+        length = min(length, columns_each * most_columns)
+    else:
+        rows_each, columns_each = -(-value.size // length // most_bands), -(-length // most_columns)
+    flat = value.reshape(-1)
+    starts = list(range(0, flat.size, rows_each * length))
+    lows, highs = np.zeros((2, len(starts), -(-length // columns_each)))
+    lengths = []
+    with np.errstate(all="ignore"):
+        for band, start in enumerate(starts):
+            report_progress("Plotting", band, len(starts))
+            numbers = comparable(flat[start : start + rows_each * length])
+            numbers = numbers.reshape(-1, min(length, numbers.size))
+            edges = np.arange(0, numbers.shape[1], columns_each)
+            lows[band], highs[band] = numbers.flat[0], numbers.flat[0]  # fills a short band without widening the scale
+            lows[band, : edges.size] = np.minimum.reduceat(numbers.min(axis=0), edges)
+            highs[band, : edges.size] = np.maximum.reduceat(numbers.max(axis=0), edges)
+            lengths.append(edges.size)
+    if rows_each * columns_each == 1:
+        return _Cells(highs, starts, lengths, value.dtype.kind == "c", "")
+    signed = bool((lows[np.isfinite(lows)] < 0).any())
+    extremes = np.where(np.isneginf(lows) & np.isfinite(highs), lows, np.maximum(highs, -lows) if signed else highs)
+    covers = f"{rows_each:,}×{columns_each:,}" if rows_each > 1 else f"{columns_each:,}"
+    return _Cells(extremes, starts, lengths, signed or value.dtype.kind == "c", covers)
+
+
+def _cell(values: Value, levels: Value, repeat: int, color: bool) -> Span:
+    """Two bands in one character. A bad element is a letter, which needs no colour to be seen."""
+    if np.isnan(values).any():
+        return Span("N".center(repeat), Style.ERROR)
+    if np.isinf(values).any():
+        return Span(("I" if np.isposinf(values).any() else "i").center(repeat), Style.WARNING)
+    return _shade(float(levels[0]), float(levels[1]), repeat, color)
+
+
+def _shade(upper: float, lower: float, repeat: int, color: bool) -> Span:
+    if color:
+        return Span("▀" * repeat, colors=(_color(upper), _color(lower)))
+    return Span(_SHADES[round(upper * (len(_SHADES) - 1))] * repeat)
+
+
+def _color(level: float) -> Rgb:
+    stop = min(int(level * (len(_RAMP) - 1)), len(_RAMP) - 2)
+    red, green, blue = _RAMP[stop] + (_RAMP[stop + 1] - _RAMP[stop]) * (level * (len(_RAMP) - 1) - stop)
+    return int(red), int(green), int(blue)
+
+
+def _key(cells: _Cells, scale: tuple[float, float] | None, screen: Screen) -> list[RichLine]:
+    parts: list[RichLine | Span] = []
+    if scale:
+        ramp = (_shade(level, level, 1, screen.color) for level in np.linspace(0, 1, _KEY_WIDTH).tolist())
+        parts.append(RichLine(number(scale[0]), " ", *ramp, " ", number(scale[1])))
+    what = "magnitude" if cells.are_magnitudes else "value"
+    if cells.covers or cells.are_magnitudes:
+        parts.append(dim(f"the largest {what} of each {cells.covers}" if cells.covers else "magnitudes"))
+    letters: list[tuple[str, str, Callable[[Value], Value], Style]] = [
+        ("N", "NaN", np.isnan, Style.ERROR),
+        ("I", "Inf", np.isposinf, Style.WARNING),
+        ("i", "-Inf", np.isneginf, Style.WARNING),
+    ]
+    parts += [
+        RichLine(Span(letter, style), dim(f" = {name}"))
+        for letter, name, test, style in letters
+        if test(cells.values).any()
+    ]
+    return flowed(parts, screen)

@@ -1,0 +1,118 @@
+"""The title of a run, and the screen that introduces it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tfdbg_cli.core.names import counted
+from tfdbg_cli.core.nesting import leaves
+from tfdbg_cli.handlers.render.formatting import health, notices, type_and_shape, value_range
+from tfdbg_cli.handlers.render.layout import dim, spaced
+from tfdbg_cli.shell.output import Screen
+from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, Span, Style, link
+from tfdbg_cli.shell.tokens import quote
+from tfdbg_cli.shell.user_text import RichTextLines
+from tfdbg_cli.shell.widths import cell_width
+from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.run import Run
+
+_RUNNER = "runner from make_callable()"
+_WIDEST_ALIGNED_NAME = 32
+_WAYS_ON = (
+    ("run", "run", "run it, then browse every tensor"),
+    ("step", "step", "go node by node"),
+    ("run -n", "run -n", "run it unwatched, and stop before the next"),
+    ("run -t T", "run -t 10", "go to the end of the T-th run, watching only that one"),
+    ("run -f FILTER", "run -f has_inf_or_nan", "go on until a tensor passes a filter"),
+    ("run -p", "run -p", "profile it"),
+)
+
+
+def get_run_short_description(
+    run_call_count: int, fetches: Any, feed_dict: Mapping[Any, Any] | None, is_callable_runner: bool = False
+) -> str:
+    """A run's title, such as `run #3: 1 output (logits); 2 inputs`. Fetches of None stand for all outputs."""
+    outputs = "all outputs" if fetches is None else name_or_count(flat_names(fetches), "output")
+    parts = [*([_RUNNER] if is_callable_runner else []), outputs, name_or_count(_feed_names(feed_dict), "input")]
+    return f"run #{run_call_count}: {'; '.join(parts)}"
+
+
+def get_run_start_intro(
+    run_call_count: int,
+    fetches: Any,
+    feed_dict: Mapping[Any, Any] | None,
+    tensor_filters: Iterable[str] | None,
+    is_callable_runner: bool = False,
+) -> RichTextLines:
+    """The screen shown before a run: what it takes and gives, and the ways to go on."""
+    outputs = ["(all)"] if fetches is None else flat_names(fetches)
+    lines = [*_call(run_call_count, outputs, feed_dict, is_callable_runner), *_ways_on(tensor_filters or ())]
+    return RichTextLines(lines, menu=Menu(MenuItem(name, name) for name in ("run", "step", "help", "exit")))
+
+
+def introduction(run: Run, fetches: Any, filters: Iterable[str], live: bool, screen: Screen) -> list[RichLine]:
+    """The same for a run that the debugger holds, which may be a recording's, with no way to go on."""
+    outputs = flat_names(fetches) or ([] if run.finished else ["(not known until it has run)"])
+    call = _call(run.number, outputs, run.feeds, run.is_callable_runner)
+    return [*notices(run, screen), *call, *(_ways_on(filters) if live else [])]
+
+
+def _call(number: int, outputs: list[str], feed_dict: Mapping[Any, Any] | None, is_runner: bool) -> list[RichLine]:
+    names = _feed_names(feed_dict)
+    width = min(max(map(cell_width, names), default=0), _WIDEST_ALIGNED_NAME)
+    feeds = [_feed_line(name, value, width) for name, value in zip(names, _values(feed_dict), strict=True)]
+    return [
+        RichLine(Span(f"Run #{number}" + (f", of a {_RUNNER}" if is_runner else ""), Style.TITLE)),
+        _heading("Outputs"),
+        *([RichLine("  ", name) for name in outputs] or [_none("outputs")]),
+        _heading("Feeds"),
+        *(feeds or [_none("feeds")]),
+    ]
+
+
+def _ways_on(filter_names: Iterable[str]) -> list[RichLine]:
+    filters = [RichLine("  ", link(name, f"run -f {quote(name)}")) for name in filter_names]
+    return [
+        RichLine(),
+        _heading("Ways to go on"),
+        *(
+            RichLine("  ", link(text, command), " " * (15 - len(text)), dim(purpose))
+            for text, command, purpose in _WAYS_ON
+        ),
+        _heading("Filters"),
+        *(filters or [_none("filters")]),
+    ]
+
+
+def flat_names(nested: Any) -> list[str]:
+    return [str(getattr(leaf, "name", leaf)) for leaf in leaves(nested)]
+
+
+def name_or_count(names: list[str], noun: str) -> str:
+    return counted(len(names), noun) + (f" ({names[0]})" if len(names) == 1 else "")
+
+
+def _feed_names(feed_dict: Mapping[Any, Any] | None) -> list[str]:
+    return [str(getattr(key, "name", key)) for key in feed_dict or ()]
+
+
+def _values(feed_dict: Mapping[Any, Any] | None) -> list[Any]:
+    return list(feed_dict.values()) if feed_dict else []
+
+
+def _feed_line(name: str, value: Any, width: int) -> RichLine:
+    line = RichLine("  ", link(name, f"pf {quote(name)}"))
+    if isinstance(value, Tensor):
+        about = spaced(dim(type_and_shape(value)), dim(value_range(value.statistics())), health(value), gap="  ")
+    elif hasattr(value, "dtype") and hasattr(value, "shape"):
+        about = RichLine(dim(f"{value.dtype}[{','.join(map(str, value.shape))}]"))
+    else:
+        return line
+    return RichLine(line, " " * (max(width - cell_width(name), 0) + 2), about)
+
+
+def _heading(text: str) -> RichLine:
+    return RichLine(Span(text, Style.BOLD))
+
+
+def _none(what: str) -> RichLine:
+    return RichLine(dim(f"  (no {what})"))

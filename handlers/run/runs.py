@@ -1,0 +1,136 @@
+"""Commands that list, show and save the kept runs."""
+
+import time
+from dataclasses import replace
+from typing import Annotated
+
+from tfdbg_cli.analysis.origin.search import find_fault
+from tfdbg_cli.core.errors import BadArguments, Unsupported
+from tfdbg_cli.core.names import counted
+from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.explain.why import why
+from tfdbg_cli.handlers.inspect.tensor_list import list_tensors
+from tfdbg_cli.handlers.render.layout import dim, spaced, wrapped
+from tfdbg_cli.handlers.render.table import Column, table
+from tfdbg_cli.handlers.run.stops import opening
+from tfdbg_cli.recording.runs import Outline, Runs, as_runs, find_run
+from tfdbg_cli.recording.saving import save_runs
+from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.dispatcher import Shell
+from tfdbg_cli.shell.kinds import as_typed
+from tfdbg_cli.shell.lazy_lines import chain_lines
+from tfdbg_cli.shell.output import Output, Screen
+from tfdbg_cli.shell.text import RichLine, Span, Style, link
+from tfdbg_cli.shell.tokens import quote
+from tfdbg_cli.trace.faults import may_have_fault
+from tfdbg_cli.trace.run import Run
+
+
+@command(family="Watch")
+def runs(
+    debugger: Debugger,
+    shell: Shell,
+    screen: Screen,
+    number: int | None = None,
+    *,
+    rank: Annotated[int | None, Flag("-r", help="list or show this rank's runs")] = None,
+) -> Output:
+    """List the kept runs, or show the one with this number.
+
+    Every other command then reads that run. In a job of many ranks, the rank stays the same unless `-r` names another.
+    """
+    kept = as_runs(debugger.runs)
+    if number is not None:
+        debugger.show(shown := _run_numbered(debugger, number, rank))
+        body = _kept_run if shown.finished or shown is not debugger.live_run else None
+        page = shell.open_page(lambda screen: opening(debugger, screen, body))
+        return replace(page, data=_run_data(as_runs([shown]), 0, shown))
+    shown = debugger.run
+    positions = [position for position in range(len(kept)) if rank in (None, kept.identity(position)[1])]
+    if not positions:
+        whose = "" if rank is None else f" of rank {rank}"
+        return Output(wrapped(f"No run{whose} is kept. A run is kept if it was watched, or went wrong.", screen), [])
+    current = (shown.number, shown.rank)
+    columns: list[Column[int]] = [
+        Column("", lambda at: Span("→", Style.CURRENT) if kept.identity(at) == current else "", measure=lambda at: 1),
+        Column("run", lambda at: _run_link(*kept.identity(at))),
+        Column("runtime", lambda at: kept.outline(at).runtime, optional=True),
+        Column("", lambda at: dim(_clock(kept.outline(at).ended)), optional=True),
+        Column("what", lambda at: kept.outline(at).label or "", least=12),
+        Column("outcome", lambda at: _outcome(kept.outline(at)), least=20),
+    ]
+    row = next((row for row, at in enumerate(positions) if kept.identity(at) == current), 0)
+    lines = table(positions, columns, screen)
+    return Output(lines, lambda: [_run_data(kept, at, shown) for at in positions], scroll_to=max(row - 5, 0))
+
+
+def _kept_run(debugger: Debugger, screen: Screen) -> Output:
+    run = debugger.run
+    page = (why if may_have_fault(run) and debugger.finding().is_fault else list_tensors).function(debugger, screen)
+    heading = spaced(f"Showing {_run_name(run.number, run.rank)}.", run.label or "", gap="  ")
+    return replace(page, lines=chain_lines([heading], page.lines))
+
+
+def _run_numbered(debugger: Debugger, number: int, rank: int | None) -> Run:
+    live = debugger.live_run
+    if live and live.number == number and rank in (None, live.rank):
+        return live
+    found = find_run(debugger.runs, number, debugger.run.rank if rank is None else rank)
+    if found := found or find_run(debugger.runs, number, rank):
+        return found
+    raise BadArguments(f"{_run_name(number, rank).capitalize()} is not kept. (runs lists those that are)")
+
+
+def _run_name(number: int, rank: int | None) -> str:
+    return f"run #{number}" + ("" if rank is None else f" of rank {rank}")
+
+
+def _run_link(number: int, rank: int | None) -> Span:
+    if rank is None:
+        return link(f"#{number}", f"runs {number}")
+    return link(f"#{number} rank {rank}", f"runs {number} -r {rank}")
+
+
+def _clock(seconds: float | None) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(seconds)) if seconds and 0 < seconds < 1e11 else ""
+
+
+def _outcome(outline: Outline) -> Span:
+    if outline.error or outline.trouble:
+        return Span(f"✗ {(outline.error or outline.trouble).partition(chr(10))[0]}", Style.ERROR)
+    return Span("✓", Style.GOOD) if outline.finished else dim("unfinished")
+
+
+def _run_data(kept: Runs, position: int, shown: Run) -> dict[str, object]:
+    number, rank = identity = kept.identity(position)
+    outline = vars(kept.outline(position))
+    return {"run": number, "rank": rank, **outline, "shown": identity == (shown.number, shown.rank)}
+
+
+@command(family="Watch")
+def save(
+    debugger: Debugger,
+    folder: Annotated[str, Kind("DIR", as_typed)],
+    *,
+    no_values: Annotated[bool, Flag(help="leave out every tensor's elements")] = False,
+    no_source: Annotated[bool, Flag(help="leave out paths and source lines")] = False,
+) -> Output:
+    """Write the kept runs as a recording, in a new folder or at an fsspec URL. `tfdbg DIR` opens it.
+
+    The shown run is saved with every value that can still be had, and the others with those that were kept.
+    """
+    shown = debugger.run
+    if not (debugger.runs or shown.executions):
+        raise Unsupported("Nothing has run yet, so there is nothing to save. (step or run first)")
+    if not shown.executions and not shown.finished:
+        shown = debugger.runs[-1]
+
+    def is_fault(run: Run) -> bool:
+        return find_fault(run, debugger.ignore).is_fault
+
+    count = save_runs(folder, debugger.runs, shown, is_fault, values=not no_values, source=not no_source)
+    line = RichLine(f"Saved {counted(count, 'run')}. ", dim(f"To open: tfdbg {quote(folder)}"))
+    return Output([line], {"folder": folder, "runs": count})
+
+
+COMMANDS = [runs, save]

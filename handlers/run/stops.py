@@ -1,0 +1,97 @@
+"""What opens when the program stops: a title, a menu, and the screen that suits the stop."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tfdbg_cli.analysis.origin.elements import Kind, holds
+from tfdbg_cli.analysis.origin.finding import Finding, Verdict
+from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.debugger.stop_condition import Stop
+from tfdbg_cli.handlers.explain.why import why
+from tfdbg_cli.handlers.inspect.tensor_list import list_tensors
+from tfdbg_cli.handlers.profile.command import profile
+from tfdbg_cli.handlers.render.layout import dim, spaced, wrapped
+from tfdbg_cli.handlers.run.intro import get_run_short_description
+from tfdbg_cli.handlers.run.resume import run_info
+from tfdbg_cli.handlers.step.stepper_screen import stepper_screen
+from tfdbg_cli.shell.lazy_lines import chain_lines
+from tfdbg_cli.shell.output import Output, Screen, Typed
+from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, Span, Style
+from tfdbg_cli.trace.faults import may_have_fault
+from tfdbg_cli.trace.run import Capability
+
+_MENUS = {
+    Stop.RUN_START: "run step run_info help exit",
+    Stop.NODE: "step next finish continue reverse_step why list_tensors help exit",
+    Stop.RUN_END: "why list_tensors invoke_stepper profile run_info run help exit",
+    Stop.NO_PROGRAM: "why list_tensors runs profile run_info help exit",
+}
+_CAPTIONS = {"invoke_stepper": "step", "reverse_step": "back"}
+
+
+def title(debugger: Debugger) -> RichLine:
+    run = debugger.run
+    if run.label:
+        description = f"run #{run.number}: {run.label}"
+    else:
+        description = get_run_short_description(run.number, run.fetches, run.feeds, run.is_callable_runner)
+    rank = "" if run.rank is None else f"rank {run.rank}"
+    return spaced(Span("tfdbg", Style.BOLD), description, rank, run.runtime.name, _status(debugger), gap=" │ ")
+
+
+def _status(debugger: Debugger) -> Span:
+    run = debugger.run
+    if not run.finished:
+        # An eager runtime may have run a few ops by the time it knows that a run has begun.
+        if debugger.stop is Stop.RUN_START:
+            return dim("run-start")
+        return dim(f"node {debugger.execution.position + 1 if debugger.execution else len(run.executions):,}")
+    if finding := _fault(debugger):
+        return Span(f"✗ {_symptom(finding)}", Style.ERROR)
+    return Span("✓ run-end", Style.GOOD)
+
+
+def _symptom(finding: Finding) -> str:
+    if finding.verdict is Verdict.ERROR:
+        return "raised"
+    result = finding.origins[0].path[-1].tensor if finding.origins else finding.untraced[0]
+    return f"{Kind.NAN if holds(result, Kind.NAN) else Kind.INF} in {result.name}"
+
+
+def _fault(debugger: Debugger) -> Finding | None:
+    finding = debugger.finding() if may_have_fault(debugger.run) else None
+    return finding if finding and finding.is_fault else None
+
+
+def opening(debugger: Debugger, screen: Screen, body: Callable[[Debugger, Screen], Output] | None = None) -> Output:
+    output = (body or _body)(debugger, screen)
+    reason = wrapped(debugger.reason or "", screen, style=Style.HIGHLIGHT)
+    return replace(output, lines=chain_lines(reason, output.lines), menu=_menu(debugger))
+
+
+def _body(debugger: Debugger, screen: Screen) -> Output:
+    if debugger.stop is Stop.RUN_START:
+        return run_info.function(debugger, screen)
+    if debugger.stop is Stop.NODE:
+        return stepper_screen(debugger, screen)
+    if _fault(debugger):
+        return why.function(debugger, screen)
+    if debugger.stop_condition.profile and debugger.run.profile:
+        return profile.function(debugger, screen, Typed("profile"))
+    search = debugger.stop_condition.search
+    return list_tensors.function(debugger, screen, tensor_filter=search.name if search and search.passed else None)
+
+
+def _menu(debugger: Debugger) -> Menu:
+    run = debugger.run
+    capabilities = run.runtime.capabilities
+    items = [MenuItem(_CAPTIONS.get(name, name), name) for name in _MENUS[debugger.stop].split()]
+    if debugger.comparison and debugger.stop is not Stop.NODE:
+        items.insert(0, MenuItem("diff", "diff"))
+    for item in items:
+        if item.content == "reverse_step":
+            item.enabled = Capability.REVERSE in capabilities
+        elif item.content == "profile" and run.profile is None:
+            item.content = "run -p"
+            item.enabled = debugger.live_run is not None and Capability.PROFILE in capabilities
+    return Menu(items)

@@ -1,0 +1,58 @@
+"""`tfdbg TARGET`: the prompt."""
+
+from argparse import Namespace
+from contextlib import suppress
+
+from tfdbg_cli.app.cli.output import own_stdout
+from tfdbg_cli.app.session import Options, Session
+from tfdbg_cli.app.targets import TargetKind, open_model_target, run_target, target_kind
+from tfdbg_cli.core.watches import read_watches
+from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.recording.opening import open_recording
+
+
+def run(arguments: Namespace) -> int:
+    kind = target_kind(arguments)
+    with own_stdout(arguments.json) as stream:
+        options = Options(
+            arguments.stop,
+            arguments.ui,
+            arguments.commands,
+            read_watches(arguments.watches) if arguments.watches else None,
+            arguments.strict,
+            not arguments.no_optimize,
+            arguments.ignore,
+            arguments.budget,
+            arguments.json,
+            stream,
+        )
+        session = Session(
+            options, _recorded(arguments) if kind is TargetKind.RECORDING else None, kind is TargetKind.MODEL
+        )
+        status = 0
+        try:
+            with suppress(SystemExit):
+                if kind is TargetKind.RECORDING:
+                    session.interact()
+                elif kind is TargetKind.MODEL:
+                    session.debug_model(open_model_target(arguments))
+                else:
+                    status = _debug_script(session, arguments)
+        finally:
+            session.close()
+        return 2 if session.frontend.failed else status
+
+
+def _recorded(arguments: Namespace) -> Debugger:
+    recording = open_recording(arguments.target)
+    return Debugger.of_runs(recording.runs, recording.first_shown, arguments.ignore)
+
+
+def _debug_script(session: Session, arguments: Namespace) -> int:
+    session.debugger.sees_whole_program = True
+    ending = run_target(arguments, session.attach())
+    session.program_ended()
+    if session.current_run is None and not ending.status:
+        waited = "had no fault" if arguments.stop == "fault" else "made no run on a runtime that tfdbg knows"
+        session.frontend.notify(f"The program ended, and {waited}.")
+    return ending.status

@@ -1,0 +1,130 @@
+"""Compares two things from Python, and two sides' runs for the command line."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tfdbg_cli.analysis.diff.comparison import Comparison, Side
+from tfdbg_cli.analysis.diff.search import compare
+from tfdbg_cli.analysis.diff.tolerance import Tolerance
+from tfdbg_cli.analysis.origin.finding import Verdict
+from tfdbg_cli.app.diff.sides import Taken, take_optimised
+from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.core.names import counted
+from tfdbg_cli.handlers.explain.diff_screen import comparison_lines
+from tfdbg_cli.recording.runs import as_runs
+from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME
+from tfdbg_cli.shell.output import Screen
+from tfdbg_cli.trace.run import Run
+
+PLAIN_SCREEN = Screen(110, 40, color=False)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """What `diff` found. `json` is the finding that `tfdbg diff --json` prints, and `str()` gives `text`."""
+
+    verdict: str  # "same", "diverge", or "error" if a side raised
+    origin: dict[str, Any] | None
+    json: dict[str, Any]
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return f"<Difference: {self.verdict}{' at ' + str(self.origin['node']) if self.origin else ''}>"
+
+
+def diff(a: Any, b: Any, feed: Any = None, *, rtol: float | None = None, atol: float | None = None) -> Difference:
+    """Run two programs on one feed, and find the node where they part.
+
+    Each of `a` and `b` is an ONNX model (a path, a ModelProto, a session or a reference evaluator), a PyTorch module,
+    a Keras model, a function, a TVM virtual machine, a run, or the path of a recording or a script. `feed` is a dict
+    by input name, a tuple of arguments or one array. With no tolerance, ordinary rounding for the dtypes is the same.
+    """
+    with compared(a, b, feed, Tolerance(rtol, atol)) as comparison:
+        finding = comparison.to_json()
+        return Difference(finding["verdict"], finding["origin"], finding, explanation(comparison))
+
+
+def explanation(comparison: Comparison) -> str:
+    return "\n".join(line.text.rstrip() for line in comparison_lines(comparison, PLAIN_SCREEN))
+
+
+@contextmanager
+def compared(a: Any, b: Any, feed: Any, tolerance: Tolerance) -> Iterator[Comparison]:
+    """A script's values can be read only while the block lasts."""
+    from tfdbg_cli.app.diff.objects import is_model, take
+
+    targets = [a, b]
+    taken: dict[int, Taken] = {}
+    with ExitStack() as cleanup:
+        # A model goes last, so that with no feed it can take the other side's.
+        for place in sorted((0, 1), key=lambda place: is_model(targets[place])):
+            other = taken.get(1 - place)
+            taken[place] = take(targets[place], feed, other, cleanup)
+        yield compare_sides(taken[0], taken[1], tolerance)
+
+
+def compare_sides(first: Taken, second: Taken, tolerance: Tolerance) -> Comparison:
+    """The first two runs that are not the same, or else the last two."""
+    found: Comparison | None = None
+    refusal: Unsupported | None = None
+    count = 0
+    for ours, theirs in _run_pairs(first, second):
+        try:
+            found = compare(Side("A", _named(first, ours), ours), Side("B", _named(second, theirs), theirs), tolerance)
+        except Unsupported as error:
+            refusal = error
+            continue
+        if found.verdict is not Verdict.SAME:
+            break
+        count += 1
+    if found is None:
+        raise refusal or Unsupported("The two sides have no run with the same number. Record the same steps of each.")
+    if count > (found.verdict is Verdict.SAME):
+        found.notes.append(f"{counted(count, 'pair')} of runs {'was' if count == 1 else 'were'} the same.")
+    if len(first.runs) != len(second.runs):
+        found.notes.append(f"A has {counted(len(first.runs), 'run')}, and B has {len(second.runs):,}.")
+    return _inside_the_optimiser(found, first, second) or found
+
+
+def _named(side: Taken, run: Run) -> str:
+    rank = "" if run.rank is None else f", rank {run.rank}"
+    return f"{side.description}, run #{run.number}{rank}" if len(side.runs) > 1 else side.description
+
+
+def _run_pairs(first: Taken, second: Taken) -> Iterator[tuple[Run, Run]]:
+    if min(len(first.runs), len(second.runs)) == 1:
+        yield first.last_fed, second.last_fed
+        return
+    ours, theirs = as_runs(first.runs), as_runs(second.runs)
+    places = {theirs.identity(place): place for place in range(len(theirs))}
+    for place in range(len(ours)):
+        if ours.identity(place) in places:
+            yield ours[place], theirs[places[ours.identity(place)]]
+
+
+def _inside_the_optimiser(found: Comparison, first: Taken, second: Taken) -> Comparison | None:
+    """If the nodes agree one by one and the real results do not, the graphs that really ran are compared."""
+    origin = found.origin
+    if (
+        origin is None
+        or origin.culprit.is_certain
+        or not origin.pair.is_result
+        or origin.inherited > origin.added / 100
+    ):
+        return None
+    sides = [
+        take_optimised(each.description, each.host, each.feed)
+        if each.host and each.host.runtime is ONNX_RUNTIME
+        else each
+        for each in (first, second)
+    ]
+    if sides == [first, second]:
+        return None
+    a, b = (Side(label, side.description, side.last_fed) for label, side in zip("AB", sides, strict=True))
+    deeper = compare(a, b, found.tolerance)
+    return deeper if deeper.error > found.error / 2 and not (deeper.origin and deeper.origin.pair.is_result) else None

@@ -1,0 +1,80 @@
+"""The names of a recording's files, and the envelope around its messages."""
+
+import re
+import zlib
+from typing import NamedTuple, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from tfdbg_cli.core.errors import BadInput
+from tfdbg_cli.core.protos import recording_pb2 as pb
+from tfdbg_cli.recording.format.folder import Folder, reason
+
+FORMAT_VERSION = 1
+HEADER_FILE = "recording.pb"
+RANK_FOLDER = re.compile(r"rank-([0-9]{1,9})")
+RESTART_FOLDER = re.compile(r"restart-[0-9]+")
+# A recording names its own files; anything else could lead out of its folder.
+DATA_FILE = re.compile(r"(values|weights|evidence)-[0-9]+\.npz|source-[0-9a-f]+\.txt")
+_RUN_FILE = re.compile(r"run-([0-9]{1,18})(\.fault)?\.pb")
+
+MessageType = TypeVar("MessageType", bound=Message)
+
+
+class Damaged(BadInput):
+    """A file of a recording is not as it was written."""
+
+    def __init__(self, folder: Folder, name: str, problem: str) -> None:
+        super().__init__(f"The recording {folder.location} is damaged: {name} {problem}. Copy or record it again.")
+
+
+class RunFile(NamedTuple):
+    number: int
+    is_fault: bool
+    name: str
+
+
+def run_file(number: int, is_fault: bool) -> RunFile:
+    return RunFile(number, is_fault, f"run-{number:08d}{'.fault' if is_fault else ''}.pb")
+
+
+def run_files(names: list[str]) -> list[RunFile]:
+    """The runs among a folder's files, oldest first."""
+    matches = filter(None, map(_RUN_FILE.fullmatch, names))
+    return sorted(RunFile(int(match[1]), bool(match[2]), match[0]) for match in matches)
+
+
+def rank_folder(rank: int) -> str:
+    return f"rank-{rank:05d}"
+
+
+def seal(head: Message, body: Message | None = None) -> bytes:
+    first, second = head.SerializeToString(), body.SerializeToString() if body else b""
+    crc32 = zlib.crc32(second, zlib.crc32(first))
+    return pb.Envelope(format_version=FORMAT_VERSION, head=first, body=second, crc32=crc32).SerializeToString()
+
+
+def unseal(folder: Folder, name: str) -> pb.Envelope:
+    try:
+        content = folder.read(name)
+    except FileNotFoundError:
+        raise BadInput(f"{name} is gone from {folder.location}. If the job still runs, open it again.") from None
+    except OSError as error:
+        raise BadInput(f"Cannot read {name} in {folder.location}: {reason(error)}.") from None
+    envelope = parse(pb.Envelope, content, folder, name)
+    if envelope.format_version > FORMAT_VERSION:
+        raise BadInput(
+            f"The recording {folder.location} has format version {envelope.format_version}, and this tfdbg reads "
+            f"up to {FORMAT_VERSION}. Upgrade it: pip install --upgrade tfdbg-cli"
+        )
+    whole = envelope.format_version and envelope.head
+    if not whole or envelope.crc32 != zlib.crc32(envelope.body, zlib.crc32(envelope.head)):
+        raise Damaged(folder, name, "is cut short or altered")
+    return envelope
+
+
+def parse(kind: type[MessageType], content: bytes, folder: Folder, name: str) -> MessageType:
+    try:
+        return kind.FromString(content)
+    except DecodeError:
+        raise Damaged(folder, name, "is cut short or altered") from None

@@ -1,0 +1,257 @@
+"""The bookkeeping of a runtime that calls us back op by op, and cannot run anything again.
+
+For each op an adapter finds the Tensors of its operands (`Recorder.stored` for one that this run has not seen),
+makes a `node` and its outputs, and calls `add`. A "native" is the framework's own tensor.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from textwrap import shorten
+from typing import Any, Protocol
+from weakref import finalize
+
+from tfdbg_cli.core.errors import ValueMissing, describe_exception
+from tfdbg_cli.core.scopes import thread_scopes
+from tfdbg_cli.core.traceable import TraceableObject
+from tfdbg_cli.runtimes.eager.evidence import Evidence
+from tfdbg_cli.runtimes.links import Link, links_for
+from tfdbg_cli.runtimes.unique_names import UniqueNames
+from tfdbg_cli.trace.control import Level, Observer, Plan
+from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.run import Capability, Run, Runtime
+from tfdbg_cli.trace.source import Frame, Stack
+from tfdbg_cli.trace.statistics import Statistics, measure
+from tfdbg_cli.trace.values import Value, all_finite, is_inexact
+
+VALUE_BUDGET = 1 << 30
+LONGEST_IMPLICIT_RUN = 10_000  # executions
+# Ops that come before their run's start have no plan yet, and the user may then ask for their values.
+_FIRST_PLAN = Plan(Level.VALUES, budget=64 << 20)
+_SMALL_BYTES = 4096
+
+
+def eager_runtime(runtime: Runtime) -> Runtime:
+    """The declaration for a graph runtime's eager ops."""
+    return replace(runtime, capabilities=runtime.capabilities & ~(Capability.REVERSE | Capability.REPLAY))
+
+
+class Reader(Protocol):
+    """How to look at natives, without being seen by the adapter's own callback."""
+
+    def finite(self, native: Any) -> bool:
+        """Exact. Called only for dtypes that can hold a NaN."""
+
+    def measure(self, native: Any) -> Statistics: ...
+
+    def nbytes(self, native: Any) -> int: ...
+
+    def copy(self, native: Any) -> Value:
+        """A value that nothing will write to. Immutable natives need not be copied."""
+
+
+@dataclass(frozen=True)
+class ViewReader:
+    """The Reader of a framework whose natives numpy can see in place, and which are never written to."""
+
+    view: Callable[[Any], Value]
+    copies: bool = False
+
+    def finite(self, native: Any) -> bool:
+        return all_finite(self.view(native))
+
+    def measure(self, native: Any) -> Statistics:
+        return measure(self.view(native))
+
+    def nbytes(self, native: Any) -> int:
+        return self.view(native).nbytes
+
+    def copy(self, native: Any) -> Value:
+        return self.view(native).copy() if self.copies else self.view(native)
+
+
+class RunBuilder:
+    """One thread's runs, one after another.
+
+    `run` always exists. Ops added before `start` are its prelude: the observer hears of them just after run-start.
+    """
+
+    def __init__(self, runtime: Runtime, observer: Observer, reader: Reader) -> None:
+        self.runtime = runtime
+        self.observer = observer
+        self.reader = reader
+        self.plan = _FIRST_PLAN
+        self._renew()
+
+    def _renew(self) -> None:
+        self.run = Run(self.runtime)
+        self.started = self._met_nonfinite = False
+        self.evidence = Evidence(self.reader.nbytes, self.reader.copy)
+        self.inherited: dict[Tensor, Link] = {}
+        self.unique = UniqueNames().claim
+        self._adopt(self.plan if self.plan.level else Plan(Level.CHECK))  # the next run may be watched
+
+    def _adopt(self, plan: Plan) -> None:
+        self.plan = plan
+        self.watching = plan.level >= Level.CHECK  # if false, add nothing, but still start and finish runs
+        self.reporting = plan.level >= Level.STATISTICS
+        self.run.store.budget = VALUE_BUDGET if plan.budget is None else plan.budget
+
+    @property
+    def full(self) -> bool:
+        """Whether an implicit run should end here, so that a long loop does not grow without bound."""
+        return len(self.run.executions) >= LONGEST_IMPLICIT_RUN
+
+    def start(self, label: str | None = None, feeds: Mapping[Any, Any] | None = None, fetches: Any = None) -> None:
+        """Announce the run. `feeds` maps tensors from `stored` to their natives; the user may edit them now."""
+        run, feeds = self.run, feeds or {}
+        run.label, run.fetches, self.started = label, fetches, True
+        copied = [tensor for tensor in feeds if tensor.held is None and tensor.load is None]
+        for tensor in copied:
+            tensor.held = self.reader.copy(feeds[tensor])
+        self._adopt(self.observer.run_starting(run))
+        run.strict, run.watched = self.plan.strict, self.watching
+        for tensor, native in feeds.items() if self.watching else ():
+            self.look(tensor, native)
+        for execution in list(run.executions):
+            execution.run_number, execution.rank = run.number, run.rank
+            if self.reporting:
+                self.observer.node_finished(run, execution)
+
+    def finish(self, alive: Iterable[Tensor] = ()) -> dict[Tensor, Link]:
+        """End the run, given its tensors that the program still holds.
+
+        Returns a link for each non-finite one, to pass to `stored` when a later run reads it. Keep nothing else.
+        """
+        run, evidence = self.run, self.evidence
+        try:
+            links = links_for([tensor for tensor in alive if tensor.finite is False], self.inherited)
+            evidence.restore()
+            if not (self.reporting or run.error or run.strict):
+                evidence.drop_all_but([*run.results, *(link.tensor for link in links.values())])
+            if not (self.reporting or links or self._met_nonfinite):
+                finalize(run, _untie, run.executions).atexit = False
+            run.finished = True
+            if self.started:
+                self.observer.run_finished(run)
+        finally:
+            self._renew()
+        return links
+
+    def node(self, name: str, op: str, kind: OpKind, stack: Stack | None) -> Node:
+        """A node under the thread's scopes."""
+        scopes = thread_scopes
+        node = Node(self.unique(scopes.prefix + name), op, kind, stack=stack)
+        if scopes.entries:
+            node.scope_entries = partial(_resolve_entries, scopes.entries)
+        return node
+
+    def stored(self, tensor: Tensor, native: Any, link: Link | None = None) -> Tensor:
+        """Enter a feed, weight or constant that no op of this run made. Its name must be `unique`."""
+        if tensor.role is Role.FEED:
+            self.run.feeds[tensor.name] = tensor
+        elif tensor.role is not Role.CONSTANT:
+            self.run.graph.weights[tensor.name] = tensor
+        self.look(tensor, native)
+        if link and tensor.finite is False:
+            tensor.aliases = [link.alias(tensor)]
+            self.inherited[tensor] = link
+        return tensor
+
+    def add(self, execution: Execution, operands: Sequence[Any], outputs: Sequence[Any]) -> bool:
+        """Record an op that has run or raised, given the natives of its inputs and outputs.
+
+        A native is None where it is not to be read: overwritten, say. An output's `finite` or `stats` may be set
+        beforehand, to spare the check. The observer may pause here, and inject through `Tensor.write`.
+        Returns whether the op raised, or read or made a non-finite value.
+        """
+        self.run.add(execution)
+        suspect = execution.error is not None
+        for tensor in execution.outputs:
+            if self.reporting or tensor.finite is None:
+                self.look(tensor, outputs[tensor.slot])
+            if tensor.finite is False:
+                suspect = True
+        for tensor in execution.inputs:
+            if tensor.finite is False:
+                suspect = True
+        if suspect:
+            self._met_nonfinite = True
+            self.evidence.keep(execution, operands, outputs)
+        if self.reporting and self.started:
+            self._report(execution, [*operands, *outputs])
+        return suspect
+
+    def look(self, tensor: Tensor, native: Any) -> None:
+        """Take what the plan asks of a tensor: its health, its statistics, its value."""
+        if self.reporting:
+            tensor.listed = self._selected(tensor)
+        if native is None or (tensor.marks is not Mark.NONE and Mark.UNINITIALISED in tensor.marks):
+            return
+        if self.reporting and tensor.listed:
+            try:
+                if self.plan.level is Level.VALUES and tensor.held is None:
+                    self._keep(tensor, native)
+                # Weights are many and large, and are measured when someone asks.
+                if tensor.stats is None and tensor.role is not Role.WEIGHT:
+                    tensor.stats = self.reader.measure(native)
+            except ValueMissing:  # it has no elements to read
+                pass
+        if tensor.stats is not None:
+            tensor.finite = tensor.stats.finite
+        elif tensor.finite is None:
+            tensor.finite = not is_inexact(tensor.dtype) or self.reader.finite(native)
+
+    def result(self, tensor: Tensor, native: Any) -> None:
+        """Note that the program uses this tensor."""
+        self.run.results.append(tensor)
+        self.keep_result(tensor, native)
+
+    def keep_result(self, tensor: Tensor, native: Any) -> None:
+        """Keep a result's value if it is bad, for an adapter that fills in `run.results` itself."""
+        if tensor.finite is False:
+            self.evidence.keep_result(tensor, native)
+
+    def give_up(self, error: Exception) -> None:
+        """Call with any exception from capture itself: the program goes on, unwatched until the next run."""
+        self.run.notice(f"This run could not be watched to its end: {shorten(describe_exception(error), 200)}")
+        self.watching = self.reporting = False
+
+    def _selected(self, tensor: Tensor) -> bool:
+        selects = self.plan.selects
+        return not (selects and tensor.producer) or selects(tensor.producer.node, tensor)
+
+    def _keep(self, tensor: Tensor, native: Any) -> None:
+        # Copying every value only to drop most would double a step's time, so a full store makes room only for
+        # a user who is stepping, and so wants the newest.
+        store, size = self.run.store, self.reader.nbytes(native)
+        if size <= store.budget - (0 if self.plan.stepping else store.used):
+            store.keep(tensor, self.reader.copy(native))
+        elif size <= _SMALL_BYTES and store.budget:
+            tensor.held = self.reader.copy(native)
+
+    def _report(self, execution: Execution, natives: Sequence[Any]) -> None:
+        lent = []
+        for tensor, native in zip((*execution.inputs, *execution.outputs), natives, strict=True):
+            if tensor.held is None and tensor.load is None and native is not None:
+                tensor.load = partial(self._read, native)
+                lent.append(tensor)
+        try:
+            self.observer.node_finished(self.run, execution)
+        finally:
+            for tensor in lent:
+                tensor.load = None
+
+    def _read(self, native: Any, tensor: Tensor) -> Value:
+        return self.reader.copy(native)
+
+
+def _untie(executions: Sequence[Execution]) -> None:
+    """Break the cycles of a run that nobody wants, whose garbage would otherwise set off full collections."""
+    for execution in executions:
+        execution.inputs = execution.outputs = ()
+
+
+def _resolve_entries(entries: Sequence[TraceableObject[str]]) -> list[tuple[str, Frame]]:
+    return [(entry.obj, Frame(entry.filename or "", entry.lineno or 0)) for entry in entries]

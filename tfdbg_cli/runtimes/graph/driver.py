@@ -1,0 +1,157 @@
+"""Takes one call of a graph through run-start, watching and run-end, whatever the runtime."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Generic
+
+from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.runtimes.graph.agreement import adopt_results
+from tfdbg_cli.runtimes.graph.call import GraphCall, Result
+from tfdbg_cli.runtimes.graph.replay import Replays
+from tfdbg_cli.runtimes.graph.tracer import NodeFailed
+from tfdbg_cli.trace.control import Level, Observer, Plan, Rewind
+from tfdbg_cli.trace.model import Role, Tensor
+from tfdbg_cli.trace.run import Graph, Run
+from tfdbg_cli.trace.values import all_finite
+
+# Small, since what is dropped can be recomputed. Explaining a fault reads many values, so it gets more.
+WATCH_BUDGET = 32 << 20
+FAULT_BUDGET = 512 << 20
+
+
+def drive(call: GraphCall[Result], observer: Observer) -> Result:
+    """Make a call under an observer, and return or raise as the call itself does unless the user injects."""
+    return _Driver(call, observer).drive()
+
+
+class _Driver(Generic[Result]):
+    def __init__(self, call: GraphCall[Result], observer: Observer) -> None:
+        self._call = call
+        self._observer = observer
+        self._replays = Replays(call)
+        self._result: Result
+        self._called = False
+        self._raised: Exception | None = None
+        self._may_hide_nan = False
+        self._run = Run(
+            call.runtime,
+            call.fetches,
+            {name: Tensor.of(name, value, Role.FEED) for name, value in call.feeds().items()},
+            lambda: _load_graph(call),
+            call.is_callable_runner,
+            call.label,
+            notices=list(call.notices),
+            subject=call,
+        )
+        self._run.place_in_job(*call.position)
+
+    def drive(self) -> Result:
+        run = self._run
+        plan = self._observer.run_starting(run)
+        run.strict = plan.strict
+        while True:
+            try:
+                edited = self._carry_out_safely(plan)
+                run.finished = True
+                self._report_end()
+                break
+            except Rewind:
+                run.truncate(0)
+                plan |= Plan(Level.VALUES, stepping=True)
+        if run.exception:
+            raise run.exception
+        if edited is None:
+            return self._result
+        return self._call.package({name: tensor.value().copy() for name, tensor in edited.items()})
+
+    def _report_end(self) -> None:
+        try:
+            self._observer.run_finished(self._run)
+        except Exception as error:
+            warnings.warn(f"tfdbg: run #{self._run.number} was not shown: {describe_exception(error)}", stacklevel=2)
+
+    def _carry_out_safely(self, plan: Plan) -> Mapping[str, Tensor] | None:
+        """A bug of ours must not cost the program its result."""
+        try:
+            return self._carry_out(plan)
+        except Exception as error:
+            self._run.notice(f"This run's results could not be checked: {describe_exception(error)}")
+            self._call_once(strict=False)
+            if self._raised:
+                self._run.fail(self._raised)
+            return None
+
+    def _carry_out(self, plan: Plan) -> Mapping[str, Tensor] | None:
+        """Returns the traced outputs if they, not the program's own, are the result."""
+        run = self._run
+        if plan.level <= Level.CHECK and not run.edits:
+            self._call_once(plan.strict)
+            if plan.level is Level.UNWATCHED or self._is_clean():
+                if self._raised:
+                    run.fail(self._raised)
+                return None
+        outputs, failure = self._trace(plan)
+        if run.edits and (outputs is not None or failure):
+            if failure:
+                run.fail(failure)
+            run.results = list((outputs or {}).values())
+            return outputs
+        self._call_once(strict=False)
+        if self._raised:
+            run.fail(self._raised)
+            if outputs is not None:
+                run.disagreement = "The real run raised, but the node-by-node replay did not."
+            return None
+        adopt_results(run, self._call.outputs(self._result), outputs or {})
+        if failure:
+            run.disagreement = (
+                f"The real run succeeded, but the node-by-node replay stopped at {run.executions[-1].node.name}, "
+                f"so later tensors are missing: {describe_exception(failure)}"
+            )
+        if plan.profile:
+            self._profile()
+        return None
+
+    def _call_once(self, strict: bool) -> None:
+        if self._called:
+            return
+        self._called = True
+        try:
+            self._result, self._may_hide_nan = self._call.run_strictly() if strict else (self._call.run(), False)
+        except Exception as error:
+            self._raised = error
+
+    def _is_clean(self) -> bool:
+        if self._raised or self._may_hide_nan:
+            return False
+        return all(map(all_finite, self._call.outputs(self._result).values()))
+
+    def _trace(self, plan: Plan) -> tuple[Mapping[str, Tensor] | None, BaseException | None]:
+        """The outputs, or else the exception of the node that failed; neither if the fault is ours."""
+        run, replays = self._run, self._replays
+        watching = plan.level > Level.CHECK
+        run.store.budget = plan.budget if plan.budget is not None else WATCH_BUDGET if watching else FAULT_BUDGET
+        for feed in () if run.watched else run.feeds.values():
+            feed.held = feed.value().copy()  # the program may reuse its buffers
+        try:
+            if not (run.graph.nodes or run.edits):
+                return None, None
+            run.replay = lambda overrides: replays.with_overrides(run, overrides)
+            return replays.trace(run, plan, self._observer if watching else None), None
+        except NodeFailed as failure:
+            return None, failure.__cause__
+        except Exception as error:
+            run.notice(f"This run could not be watched to its end: {describe_exception(error)}")
+            if run.edits:
+                run.notice("The injected values were dropped: the program gets its own result.")
+            return None, None
+
+    def _profile(self) -> None:
+        try:
+            self._run.profile = self._call.profile()
+        except Exception as error:
+            self._run.notice(f"This run could not be profiled: {describe_exception(error)}")
+
+
+def _load_graph(call: GraphCall[Result]) -> Graph:
+    return Graph(call.nodes(), {name: Tensor.of(name, value, Role.WEIGHT) for name, value in call.weights().items()})

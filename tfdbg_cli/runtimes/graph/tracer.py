@@ -1,0 +1,159 @@
+"""Records a graph that an adapter interprets node by node."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.trace.control import Observer, Plan
+from tfdbg_cli.trace.edits import set_value
+from tfdbg_cli.trace.model import Alias, Compute, Execution, Iteration, Mark, Node, Role, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.statistics import Statistics, measure
+from tfdbg_cli.trace.values import Value
+
+Memo = dict[tuple[str, Iteration], Sequence[Value]]
+
+_RUN_ONCE = (OpKind.RANDOM, OpKind.STATEFUL)
+
+
+class NodeFailed(Exception):
+    """A node raised; the runtime's exception is the cause."""
+
+
+class Tracer:
+    """The adapter calls `execute` for each node in order, and `release` when a tensor has no more readers.
+
+    A tensor's `held` is its current value, edits included, until it is released.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        plan: Plan,
+        observer: Observer | None = None,
+        memo: Memo | None = None,
+        overrides: Mapping[str, Value] | None = None,
+    ) -> None:
+        self.run = run
+        self.plan = plan
+        self._observer = observer
+        self._memo = {} if memo is None else memo
+        self._overrides = overrides or {}
+        self._live: dict[Tensor, None] = {}
+        self._writes: Counter[str] = Counter()
+        # An adapter whose values all fit the store may set this: statistics are then taken when first asked for.
+        self.defer_statistics = False
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        """Those that the call declared, which are the ones to execute."""
+        return self.run.graph.nodes
+
+    def stored(self, name: str) -> Tensor:
+        """A feed or a weight."""
+        return self.run.feeds.get(name) or self.run.graph.weights[name]
+
+    def execute(
+        self,
+        node: Node,
+        inputs: Sequence[Tensor],
+        compute: Compute | None,
+        iteration: Iteration = (),
+        aliases: Sequence[Sequence[Alias]] | None = None,
+        *,
+        values: Sequence[Value] | None = None,
+        flops: int | None = None,
+    ) -> Sequence[Tensor]:
+        """Run a node, whose `outputs` name the values that `compute` returns, or the `values` already computed.
+
+        For a loop or a branch, run the body first and give each output's `aliases`.
+        """
+        execution = Execution(node, inputs, iteration=iteration, flops=flops)
+        if aliases is None and node.kind not in _RUN_ONCE:
+            execution.rerun = compute
+        try:
+            if values is None:
+                values = self._compute(execution, compute) if compute else ()
+        except Exception as error:
+            execution.error = describe_exception(error)
+            self.run.add(execution)
+            self._report(execution)
+            raise NodeFailed(node.name) from error
+        execution.outputs = [
+            self._tensor(name, value, iteration, aliases[slot] if aliases else ())
+            for slot, (name, value) in enumerate(zip(node.outputs, values, strict=True))
+        ]
+        self.run.add(execution)
+        for tensor in execution.outputs:
+            self._made(tensor)
+        self._report(execution)
+        return execution.outputs
+
+    def bind(self, name: str, value: Value, aliases: Sequence[Alias] = (), iteration: Iteration = ()) -> Tensor:
+        """A tensor that no node made: an input of a loop's body."""
+        tensor = self._tensor(name, value, iteration, aliases)
+        self.run.tensors.append(tensor)
+        self._made(tensor)
+        return tensor
+
+    def release(self, tensor: Tensor) -> None:
+        """Let the value go to the store. Harmless on a feed, a weight or a released tensor."""
+        if tensor in self._live and tensor.held is not None:
+            del self._live[tensor]
+            self.run.store.keep(tensor, tensor.held)
+
+    def release_all(self) -> None:
+        for tensor in list(self._live):
+            self.release(tensor)
+
+    def _compute(self, execution: Execution, compute: Compute) -> Sequence[Value]:
+        key = execution.node.name, execution.iteration
+        if key in self._memo:
+            return self._memo[key]
+        values = compute([tensor.value() for tensor in execution.inputs])
+        if execution.node.kind in _RUN_ONCE:
+            self._memo[key] = values
+        return values
+
+    def _tensor(self, name: str, value: Value, iteration: Iteration, aliases: Sequence[Alias]) -> Tensor:
+        tensor = Tensor.of(name, value, Role.COMPUTED)
+        tensor.iteration, tensor.aliases = iteration, aliases
+        edited = self._overrides.get(name)
+        if name in self.run.graph.weights:  # a write to a variable
+            self._writes[name] += 1
+            tensor.version, edited = self._writes[name], None
+        if edited is None:
+            edited = self.run.edits.get(tensor.key)
+        if edited is not None:
+            set_value(tensor, edited)
+            tensor.marks = Mark.INJECTED
+        self._live[tensor] = None
+        return tensor
+
+    def _made(self, tensor: Tensor) -> None:
+        """Called for each new tensor, in the order of `run.tensors`."""
+        if tensor.producer and tensor.producer.node.kind is OpKind.UNINITIALISED:
+            tensor.marks |= Mark.UNINITIALISED
+        selects = self.plan.selects
+        tensor.listed = selects is None or (tensor.producer is not None and selects(tensor.producer.node, tensor))
+        if tensor.listed and not self.defer_statistics:
+            tensor.stats = _inherited_statistics(tensor) or measure(tensor.value())
+
+    def _report(self, execution: Execution) -> None:
+        if self._observer:
+            self._observer.node_finished(self.run, execution)
+
+
+def _inherited_statistics(tensor: Tensor) -> Statistics | None:
+    """Rearranging elements leaves their statistics alone, and a transformer does much of it."""
+    producer = tensor.producer
+    if len(tensor.aliases) == 1 and not tensor.marks:
+        alias = tensor.aliases[0]
+        return alias.tensor.stats if alias.exact and not (alias.take or alias.put) else None
+    if not (producer and producer.inputs) or tensor.marks or len(producer.outputs) > 1:
+        return None
+    stats = producer.inputs[0].stats
+    if producer.node.kind is OpKind.RESHAPE:
+        return stats
+    return stats if producer.node.kind is OpKind.TRANSPOSE and stats and stats.finite else None

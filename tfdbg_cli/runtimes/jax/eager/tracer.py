@@ -1,0 +1,282 @@
+"""Divides what one thread does with JAX into runs."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.runtimes.adapter import Attachment
+from tfdbg_cli.runtimes.eager.builder import RunBuilder, eager_runtime
+from tfdbg_cli.runtimes.eager.identities import Identities
+from tfdbg_cli.runtimes.graph.driver import drive
+from tfdbg_cli.runtimes.jax import stacks, trees
+from tfdbg_cli.runtimes.jax.arrays import is_array_type, is_sharded, to_result
+from tfdbg_cli.runtimes.jax.eager.ops import READER, EagerOps, summarise
+from tfdbg_cli.runtimes.jax.failures import failed_execution
+from tfdbg_cli.runtimes.jax.graph.call import RUNTIME, SHARDED, JitCall
+from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
+from tfdbg_cli.runtimes.jax.phases import settle_phases
+from tfdbg_cli.runtimes.links import Link, links_to_results
+from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.profile import Profile
+from tfdbg_cli.trace.source import is_user_file
+from tfdbg_cli.trace.values import Value, all_finite
+
+EAGER_RUNTIME = eager_runtime(RUNTIME)
+
+_EAGER_LABEL = "eager code"
+_EAGER_TIMING = "a clock around each eager op and its dispatch, which the first time includes compiling it"
+_SCALING = {OpKind.ADD, OpKind.SUBTRACT, OpKind.MULTIPLY, OpKind.DIVIDE}
+_HEALTH_TESTS = {"isfinite", "isnan", "isinf", "is_finite"}
+_MOST_UNREAD = 16
+
+
+class ThreadTracer:
+    """A jitted function, a loop, or a function given to `call` is one run; ops between them make implicit runs."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._builder = RunBuilder(EAGER_RUNTIME, attachment.observer, READER)
+        self._identities = Identities()
+        self._ops = EagerOps(self._builder, self._identities)
+        # Non-finite arrays from eager code that nothing has used yet. Those left at exit are what it ended with.
+        self._unread: dict[int, tuple[Any, Tensor]] = {}
+        self._failure: tuple[BaseException, Execution] | None = None
+        self._reported = False
+        self.in_call = False
+
+    def dispatch(self, dispatch: Dispatch) -> Sequence[Any]:
+        summary = summarise(dispatch)
+        if self._unread and dispatch.name not in _HEALTH_TESTS:
+            for array in dispatch.arguments:
+                self._unread.pop(id(array), None)
+        is_op = _is_library_op(dispatch)
+        is_loop = summary.has_control and dispatch.name in ("scan", "while", "cond")
+        if not self.in_call and dispatch.function and (is_loop or not is_op):
+            return self.run_jitted(dispatch)
+        return dispatch.run() if _is_transfer(dispatch) else self._run_op(dispatch, opened=not is_op)
+
+    def run_jitted(self, dispatch: Dispatch) -> Sequence[Any]:
+        self._finish()
+        self._reported = True
+        call = None
+        try:
+            call = JitCall(dispatch, self._link_of, self._attachment.optimize)
+        except Exception as error:
+            self._builder.run.notice(f"{dispatch.name} ran unwatched: {describe_exception(error)}")
+        if call is None:
+            return dispatch.run()  # which raises if the fault is the program's, as with a deleted array
+        results = drive(call, self._attachment.observer)
+        run = call.traced
+        if run and len(run.results) == len(results):
+            links = links_to_results(run, call.inherited)
+            for array, tensor in zip(results, run.results, strict=True):
+                if tensor in links:
+                    self._identities.set(array, links[tensor])
+        return results
+
+    def call(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], label: str, own: bool
+    ) -> Any:
+        """Run a function eagerly as one run. If it is the user's `own` choice, an op's error is reported at once."""
+        builder = self._builder
+        with intercepting(False):
+            self._finish()
+            args, kwargs = self._start_call(function, args, kwargs, label)
+        self.in_call = True
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            if own:
+                self._fail(error)
+            raise
+        else:
+            with intercepting(False):
+                self._capture(self._add_results, result)
+            return result
+        finally:
+            self.in_call = False
+            with intercepting(False):
+                if builder.started:
+                    self._finish()
+
+    def call_unseen(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """For a function compiled ahead of time, of which only the arguments and results can be seen."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._builder.run.notice("A function compiled ahead of time ran unwatched: call the jitted function.")
+            with intercepting(False):
+                return function(*args, **kwargs)
+
+        return call(*args, **kwargs) if self.in_call else self.call(call, args, kwargs, "compiled function", own=False)
+
+    def read_out(self, array: Any) -> None:
+        known, builder = self._identities.get(array), self._builder
+        made_eagerly = self._unread.pop(id(array), None) is not None
+        if builder.watching and (made_eagerly or (isinstance(known, Tensor) and known.producer and not known.finite)):
+            builder.result(self._ops.tensor_of(array), array)
+            if not self.in_call:
+                self._finish()
+
+    def tracing_failed(self, error: Exception) -> None:
+        if not (self._failure and self._failure[0] is error) and (execution := failed_execution(error)):
+            self._failure = error, execution
+
+    def close(self, error: BaseException | None = None) -> None:
+        """The program has ended, or has left the part that is watched."""
+        builder = self._builder
+        if error:
+            self._fail(error)
+        elif builder.watching:
+            for array, _ in self._unread.values():
+                if _is_readable(array):
+                    builder.result(self._ops.tensor_of(array), array)
+        self._unread.clear()
+        if builder.run.executions and not (self._reported or builder.started):
+            builder.start(_EAGER_LABEL)
+        self._finish()
+
+    def _fail(self, error: BaseException) -> None:
+        execution = self._failure[1] if self._failure and self._failure[0] is error else failed_execution(error)
+        self._failure = None
+        if execution:
+            execution.node.name = self._builder.unique(execution.node.name)
+            self._builder.run.add(execution)
+            self._builder.run.fail(error)
+
+    def _run_op(self, dispatch: Dispatch, opened: bool) -> Sequence[Any]:
+        builder = self._builder
+        if builder.full and not self.in_call:
+            self._finish()
+        if not builder.started and not _is_set_up(dispatch):
+            builder.start(_EAGER_LABEL)
+        if not builder.watching:
+            return dispatch.run()
+        if any(map(is_sharded, dispatch.arguments)) or not all(map(is_array_type, dispatch.jaxpr.in_avals)):
+            reason = SHARDED if any(map(is_sharded, dispatch.arguments)) else "it uses a mutable reference."
+            builder.run.notice(f"{dispatch.name} ran unwatched: {reason}")
+            return dispatch.run()
+        recorded = self._with_copies_of_donated(dispatch) if any(dispatch.donated) else dispatch
+        started = time.perf_counter()
+        results = list(dispatch.run())
+        self._capture(self._ops.record, recorded, results, started, opened)
+        if not self.in_call and len(results) == 1:
+            tensor = self._identities.get(results[0])
+            if isinstance(tensor, Tensor) and tensor.finite is False:
+                self._unread[id(results[0])] = results[0], tensor
+                if len(self._unread) > _MOST_UNREAD:
+                    del self._unread[next(iter(self._unread))]
+        return results
+
+    def _with_copies_of_donated(self, dispatch: Dispatch) -> Dispatch:
+        arguments = list(dispatch.arguments)
+        for position, array in enumerate(arguments):
+            if dispatch.donated[position] and isinstance(array, jax.Array):
+                arguments[position] = array.copy()
+                if known := self._identities.get(array):
+                    self._identities.set(arguments[position], known)
+        return replace(dispatch, arguments=arguments)
+
+    def _capture(self, action: Callable[..., None], *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except jax.errors.JaxRuntimeError:  # the program's own, which it meets when it reads the result
+            pass
+        except Exception as error:
+            self._builder.give_up(error)
+
+    def _start_call(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], label: str
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """Returns the arguments, with any that the user has edited."""
+        given, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
+        leaves, feeds = list(given), {}
+        for position, name in enumerate(trees.argument_names(function, args, kwargs)):
+            if _is_readable(leaves[position]):
+                tensor = self._ops.tensor_of(leaves[position], name)
+                tensor.write = partial(self._edit_feed, tensor, leaves, position)
+                feeds[tensor] = leaves[position]
+        self._reported = True
+        try:
+            self._builder.start(label, feeds)
+        finally:
+            for tensor in feeds:
+                tensor.write = None
+        if all(leaf is original for leaf, original in zip(leaves, given, strict=True)):
+            return args, kwargs
+        edited_args, edited_kwargs = tree.unflatten(leaves)
+        return edited_args, edited_kwargs
+
+    def _edit_feed(self, tensor: Tensor, leaves: list[Any], position: int, value: Value) -> None:
+        leaves[position] = to_result(value, jax.typeof(leaves[position]))
+        self._identities.set(leaves[position], tensor)
+
+    def _add_results(self, result: Any) -> None:
+        builder = self._builder
+        if builder.watching:
+            arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array) and _is_readable(leaf)]
+            for array in arrays:
+                builder.result(self._ops.tensor_of(array), array)
+            builder.run.fetches = [tensor.name for tensor in builder.run.results]
+
+    def _finish(self) -> None:
+        """End the run under way. Set-up code that no run has claimed is announced only if something in it is wrong."""
+        builder, run, ops = self._builder, self._builder.run, self._ops
+        if not (builder.started or run.executions or run.feeds or run.notices):
+            return
+        is_wrong = run.error or run.results or run.notices or any(tensor.finite is False for tensor in run.tensors)
+        if is_wrong and not builder.started:
+            builder.start(_EAGER_LABEL)
+        self._reported |= builder.started
+        settle_phases(ops.flows, run.results)
+        if ops.timings:
+            run.profile = Profile(sum(timing.duration_us for timing in ops.timings), ops.timings, _EAGER_TIMING)
+        ops.flows, ops.timings = [], []
+        self._identities.finish(builder)
+
+    def _link_of(self, array: Any) -> Link | None:
+        known = self._identities.get(array)
+        return known if isinstance(known, Link) else None
+
+
+def _is_readable(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array):
+        return not (leaf.is_deleted() or is_sharded(leaf))
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OUSMm"
+
+
+def _is_library_op(dispatch: Dispatch) -> bool:
+    """Most of jax.numpy is made of small jitted functions, which are ops to the user."""
+    function = dispatch.function
+    while isinstance(function, partial):
+        function = function.func
+    if (getattr(function, "__module__", None) or "").partition(".")[0] in ("jax", "optax"):
+        return True
+    file = (dispatch.jaxpr.jaxpr.debug_info.func_src_info or "").partition(" at ")[2]
+    return not is_user_file(file) if dispatch.inline else function is None and stacks.is_jax_file(file)
+
+
+def _is_transfer(dispatch: Dispatch) -> bool:
+    """The program's data on its way to a device: it is a feed where it is first used."""
+    if dispatch.name not in ("stage", "convert_element_type") or not isinstance(dispatch.arguments[0], np.ndarray):
+        return False
+    data = dispatch.arguments[0]
+    return data.ndim > 0 and (dispatch.name == "stage" or not all_finite(data))
+
+
+def _is_set_up(dispatch: Dispatch) -> bool:
+    """Making weights and batches starts no run, so that the first stop is at the model."""
+    summary, avals = summarise(dispatch), dispatch.jaxpr.in_avals
+    if not summary.computes or (getattr(dispatch.function, "__module__", None) or "").startswith("jax._src.random"):
+        return True
+    if all(getattr(aval, "size", 0) <= 1 for aval in avals):
+        return True
+    if summary.kind in _SCALING and any(aval.size == 1 for aval in avals):
+        return True
+    return any(code.co_name.strip("_").startswith("init") for code, _ in stacks.current_site())

@@ -1,0 +1,80 @@
+"""The inputs that a model declares, and whether a feed fits them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TypeProto, helper
+
+from tfdbg_cli.core.errors import BadInput
+from tfdbg_cli.core.names import did_you_mean, format_index
+from tfdbg_cli.runtimes.onnx.model.metadata import text
+from tfdbg_cli.trace.values import Value, dtype_name
+
+Dimension = int | str  # a size, or the name of a free one, which may be empty
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    kind: str  # "tensor", "sequence" or "map"
+    dtype: np.dtype[Any] | None  # of a tensor, or of those in a sequence
+    shape: tuple[Dimension, ...] | None
+    required: bool
+
+    def __str__(self) -> str:
+        shape = (
+            "" if self.shape is None else "[" + ",".join(str(size) if size != "" else "?" for size in self.shape) + "]"
+        )
+        dtype = "" if self.dtype is None else "string" if self.dtype.kind == "O" else self.dtype.name
+        return f"{dtype}{shape}" if self.kind == "tensor" else f"{self.kind} {dtype}{shape}".strip()
+
+    def accepts_shape(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(isinstance(want, str) or want == size for want, size in pairs)
+
+
+def inputs_of(model: ModelProto) -> dict[str, Input]:
+    stored = {tensor.name for tensor in model.graph.initializer}
+    return {text(info.name): _input(text(info.name), info.type, info.name not in stored) for info in model.graph.input}
+
+
+def check_names(inputs: Mapping[str, Input], feed: Mapping[str, object]) -> None:
+    required = ", ".join(f"{each.name} {each}" for each in inputs.values() if each.required) or "no inputs"
+    for name in feed:
+        if name not in inputs:
+            raise BadInput(f'The model has no input "{name}".{did_you_mean(name, inputs)} It takes {required}.')
+    for each in inputs.values():
+        if each.required and each.name not in feed:
+            raise BadInput(f'The feed has no "{each.name}". The model takes {required}.')
+
+
+def check_feed(inputs: Mapping[str, Input], feed: Mapping[str, Value]) -> None:
+    """Raise BadInput for a feed that ONNX Runtime refuses before it runs any node."""
+    check_names(inputs, feed)
+    for name, value in feed.items():
+        wanted = inputs[name]
+        if wanted.kind != "tensor" or wanted.dtype is None or dtype_name(value) == "none":
+            continue
+        same_dtype = value.dtype == wanted.dtype or (wanted.dtype.kind == "O" and value.dtype.kind in "UST")
+        # ONNX Runtime takes a declared scalar for an unknown shape.
+        if not same_dtype or not (wanted.accepts_shape(value.shape) or wanted.shape == ()):
+            found = dtype_name(value) + format_index(value.shape)
+            raise BadInput(f'The feed "{name}" is {found}, but the model takes {wanted}.')
+
+
+def _input(name: str, declared: TypeProto, required: bool) -> Input:
+    if declared.HasField("optional_type"):
+        return _input(name, declared.optional_type.elem_type, required=False)
+    kind = str(declared.WhichOneof("value") or "tensor").removesuffix("_type")
+    tensor = (declared.sequence_type.elem_type if kind == "sequence" else declared).tensor_type
+    known = tensor.elem_type in helper.get_all_tensor_dtypes()
+    shape = tuple(
+        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else text(size.dim_param)
+        for size in tensor.shape.dim
+    )
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if known else None
+    return Input(name, kind, dtype, shape if tensor.HasField("shape") else None, required)

@@ -1,0 +1,117 @@
+"""Checks and measures torch's tensors where they lie."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from tfdbg_cli.runtimes.torch.capture.values import (
+    CAN_BE_NAN,
+    address_of,
+    bytes_at,
+    dense,
+    in_place,
+    is_hollow,
+    to_value,
+    unobserved,
+)
+from tfdbg_cli.trace.statistics import Statistics, measure, sample_places
+from tfdbg_cli.trace.values import Value
+
+_SUMMABLE = (torch.float32, torch.float64, torch.bfloat16)
+_SCANNED_BYTES = 16384
+_ROW, _BLOCK = 1 << 10, 1 << 17  # elements; a block stays in the cache
+# Smaller numbers, such as an optimizer's state, are scaled up: subnormal squares take 25 times as long.
+_SMALL = 1e-3
+_ONES = np.ones(_ROW, np.float32)
+
+
+def may_be_nonfinite(address: int, size: int, width: int) -> bool:
+    """The top byte of a NaN or an Inf is all ones but for the sign. For a few floats, looking beats any op."""
+    tops = bytes_at(address)[width - 1 : size : width]
+    return 0x7F in tops or 0xFF in tops
+
+
+def _measure_in_float32(flat: Value) -> Statistics | None:
+    """Twice as fast as `measure`, and good to six digits. None where it would not be, or an element is bad.
+
+    Only short rows are summed in float32, and their sums in float64. A long row would also wake BLAS's threads.
+    """
+    lows, highs, total, squares = [], [], 0.0, 0.0
+    scaled = np.empty(_BLOCK, np.float32)
+    with np.errstate(all="ignore"):
+        for start in range(0, flat.size, _BLOCK):
+            block = flat[start : start + _BLOCK]
+            lows.append(block.min())
+            highs.append(block.max())
+            largest, scale = float(max(-lows[-1], highs[-1])), 1.0
+            if not (largest == 0 or 1e-30 < largest < 1e14):  # squares must neither overflow nor vanish
+                return None
+            if 0 < largest < _SMALL:
+                scale = 2.0 ** min(50 - math.frexp(largest)[1], 126)
+                block = np.multiply(block, scale, out=scaled[: block.size])
+            whole = block.size - block.size % _ROW
+            for rows in (block[:whole].reshape(-1, _ROW), block[None, whole:])[: 1 + (whole < block.size)]:
+                total += float(np.vecdot(rows, _ONES[: rows.shape[1]]).sum(dtype=np.float64)) / scale
+                squares += float(np.vecdot(rows, rows).sum(dtype=np.float64)) / scale**2
+            if total**2 > 0.9 * squares * (start + block.size):  # a mean that dwarfs the spread would cancel
+                return None
+    mean = total / flat.size
+    std = math.sqrt(squares / flat.size - mean * mean)
+    return Statistics(
+        flat.size, 0, 0, 0, float(min(lows)), float(max(highs)), mean, std, None, flat[sample_places(flat.size)]
+    )
+
+
+def _measure_expanded(view: Value) -> Statistics:
+    """Reads each element once: written out, a view that repeats them may not fit in memory."""
+    distinct = view[tuple(slice(None if stride else 1) for stride in view.strides)]
+    stats, times = measure(distinct), view.size // distinct.size
+    first = stats.first_nonfinite
+    if first is not None:
+        first = int(np.ravel_multi_index(np.unravel_index(first, distinct.shape), view.shape))
+    nan, posinf, neginf = stats.nan * times, stats.posinf * times, stats.neginf * times
+    return replace(stats, size=view.size, nan=nan, posinf=posinf, neginf=neginf, first_nonfinite=first)
+
+
+class TorchReader:
+    def finite(self, native: torch.Tensor) -> bool:
+        dtype = native.dtype
+        if dtype in _SUMMABLE and native.is_cpu and native.layout is torch.strided:
+            size = native.nbytes
+            is_small = size <= _SCANNED_BYTES and native.is_contiguous() and (address := address_of(native))
+            if is_small and not may_be_nonfinite(address, size, dtype.itemsize):
+                return True
+        if dtype not in CAN_BE_NAN or is_hollow(native):
+            return True
+        with unobserved():
+            numbers = native.detach()
+            if numbers.is_nested:
+                return all(map(self.finite, numbers.unbind()))
+            numbers = numbers._values() if numbers.is_sparse else dense(numbers)
+            # A sum keeps NaN and Inf, but finite values can overflow it: confirm every hit.
+            if dtype in _SUMMABLE and math.isfinite(numbers.sum().item()):
+                return True
+            if not numbers.numel() or numbers.is_complex():
+                return bool(numbers.isfinite().all())
+            extremes = torch.aminmax(numbers.float() if numbers.itemsize == 1 else numbers)
+            return all(math.isfinite(extreme.item()) for extreme in extremes)
+
+    def measure(self, native: torch.Tensor) -> Statistics:
+        view = in_place(native)
+        if view is None:
+            return measure(to_value(native))
+        if 0 in view.strides and view.size > _BLOCK:
+            return _measure_expanded(view)
+        # Only the place of a bad element depends on the order, and memory's own needs no copy.
+        flat = (view if view.flags.c_contiguous else view.transpose(np.argsort(view.strides)[::-1])).reshape(-1)
+        if flat.size >= _BLOCK and flat.dtype == np.float32 and (stats := _measure_in_float32(flat)):
+            return stats
+        return measure(view)
+
+    def nbytes(self, native: torch.Tensor) -> int:
+        return int(native.numel() * native.itemsize)
+
+    def copy(self, native: torch.Tensor) -> Value:
+        return to_value(native)

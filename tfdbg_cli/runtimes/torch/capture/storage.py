@@ -1,0 +1,226 @@
+"""Finds the Tensor that a torch tensor holds now. It goes by storage, since views share what is written to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import ref
+
+import numpy as np
+import torch
+
+from tfdbg_cli.core.errors import Unsupported, ValueMissing
+from tfdbg_cli.runtimes.links import Link
+from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_native, to_value, unobserved
+from tfdbg_cli.trace.model import Alias, Role, Tensor
+from tfdbg_cli.trace.values import Value
+
+# Shape, strides, offset and dtype. A tensor with no storage, such as a sparse one, has no strides.
+Layout = tuple[tuple[int, ...], tuple[int, ...] | None, int, torch.dtype]
+
+
+class StorageState(ref[Any]):
+    """A weak reference to one storage, and the tensors that this run has seen in it."""
+
+    __slots__ = (
+        "current",
+        "is_guessed",
+        "is_weight",
+        "key",
+        "links",
+        "names",
+        "outdated",
+        "uninitialised",
+        "was_finite",
+        "writes",
+    )
+
+    key: int
+    current: dict[Layout, TorchTensor]
+    writes: list[TorchTensor] | None  # oldest first
+    outdated: dict[Layout, tuple[TorchTensor, int]] | None  # each with the first write that it has missed
+    # These outlive the run.
+    links: dict[Layout, Link] | None
+    names: dict[Layout, tuple[str, Role]] | None
+    is_guessed: bool  # named after a variable, for want of a module that owns it
+    is_weight: bool
+    uninitialised: bool
+    was_finite: bool  # all of it, when the last run ended
+
+    def wrote(self, tensor: TorchTensor) -> None:
+        """Note that the elements of this tensor were just written."""
+        if self.writes is None or self.outdated is None:
+            self.writes, self.outdated = [], {}
+        current, layout = self.current, tensor.layout
+        current[layout] = tensor
+        if len(current) > 1:
+            for other in [other for other in current if other != layout and overlap(other, layout)]:
+                self.outdated[other] = current.pop(other), len(self.writes)
+        self.writes.append(tensor)
+
+    def history(self, layout: Layout) -> tuple[TorchTensor | None, list[Alias]]:
+        """For a layout with no current tensor: its last one, and what its elements may have come from."""
+        last, first_missed = (self.outdated or {}).get(layout, (None, 0))
+        before = [last] if last else [*(old for old, _ in (self.outdated or {}).values()), *self.current.values()]
+        # Of several tensors with one layout, only the newest is still there.
+        newest = {each.layout: each for each in (*before, *(self.writes or ())[first_missed:])}
+        return last, [Alias(each, exact=False) for each in newest.values() if overlap(each.layout, layout)]
+
+    def link(self, layout: Layout) -> Link | None:
+        """What an earlier run left, for a layout that this one has not seen."""
+        links = self.links or {}
+        near = (link for other, link in links.items() if overlap(other, layout))
+        return links.get(layout) or next((Link(link.tensor, False, link.depth) for link in near), None)
+
+    def forget(self) -> None:
+        self.current, self.writes, self.outdated = {}, None, None
+
+
+@dataclass(slots=True, eq=False, init=False)
+class TorchTensor(Tensor):
+    """Can be read and written for as long as the program's memory holds it, and never keeps that memory alive."""
+
+    memory: StorageState = None  # type: ignore[assignment]
+    layout: Layout = None  # type: ignore[assignment]
+    viewed: TorchTensor | None = None  # a tensor whose kept value holds this one's elements
+    successor: TorchTensor | None = None  # stands for the same elements, under another name
+    may_be_weight: bool = False  # made outside any module, and not yet read as requiring a gradient
+
+    def __init__(self, name: str, role: Role, memory: StorageState, layout: Layout) -> None:
+        Tensor.__init__(self, name, DTYPE_NAMES[layout[3]], layout[0], role)
+        self.memory, self.layout, self.viewed, self.successor, self.may_be_weight = memory, layout, None, None, False
+        self.load = _load
+
+    def is_current(self) -> bool:
+        """Whether nothing has been written over it, as far as this run has seen."""
+        tensor = self
+        while tensor.successor:
+            tensor = tensor.successor
+        return self.memory.current.get(self.layout) is tensor
+
+    def share_value_of(self, source: TorchTensor) -> bool:
+        """For a view: read the source's kept value, if that is laid out as the memory is."""
+        base = source.viewed or source
+        if base.held is None or base.dtype != self.dtype or base.memory is not self.memory or not self.layout[1]:
+            return False
+        (start, end), (base_start, base_end) = extent(self.layout), extent(base.layout)
+        steps = zip(base.shape, base.layout[1] or (), base.held.strides, strict=False)
+        alike = all(size == 1 or step * base.held.itemsize == kept for size, step, kept in steps)
+        self.viewed = base if alike and base_start <= start and end <= base_end else None
+        return self.viewed is not None
+
+    def native(self) -> torch.Tensor | None:
+        """None once its memory is freed or overwritten, or the run is over."""
+        storage = self.memory()
+        shape, strides, offset, dtype = self.layout
+        if storage is None or not self.is_current():
+            return None
+        if strides is None:
+            return storage
+        if storage.device.type == "meta" or storage.nbytes() < extent(self.layout)[1]:
+            return None
+        with unobserved():
+            return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+    def repeats_elements(self) -> bool:
+        shape, strides = self.layout[:2]
+        return any(size > 1 and not stride for size, stride in zip(shape, strides or (), strict=False))
+
+    def overwrite(self, value: Value) -> None:
+        native = self.native()
+        if native is None:
+            raise Unsupported(f"{self.name} is no longer in the program's memory; stop at its node to inject.")
+        if self.repeats_elements():
+            raise Unsupported(f"{self.name} is an expanded view; stop at its node, or inject into its input.")
+        with unobserved():
+            native.copy_(to_native(value))
+        self.successor = None
+        self.memory.wrote(self)
+
+
+def _load(tensor: Any) -> Value:
+    base = tensor.viewed
+    if base is not None and base.held is not None and not base.marks:
+        shape, strides, offset, _ = tensor.layout
+        width = base.held.itemsize
+        start = (offset - base.layout[2]) * width
+        return np.ndarray(shape, base.held.dtype, base.held, start, [stride * width for stride in strides])
+    native = tensor.native()
+    if native is None:
+        raise ValueMissing(f"The value of {tensor.name} was not kept; break at its node to see it in the next run.")
+    return to_value(native)
+
+
+def extent(layout: Layout) -> tuple[int, int]:
+    """The first byte, and the one after the last."""
+    shape, strides, offset, dtype = layout
+    reach = sum((size - 1) * stride for size, stride in zip(shape, strides or (), strict=False))
+    return offset * dtype.itemsize, (offset + (reach + 1 if all(shape) else 0)) * dtype.itemsize
+
+
+def overlap(first: Layout, second: Layout) -> bool:
+    """Whether they may share an element."""
+    (start, end), (other_start, other_end) = extent(first), extent(second)
+    return start < other_end and other_start < end
+
+
+class StorageTable:
+    def __init__(self) -> None:
+        self._by_storage: dict[int, StorageState] = {}
+        self._gone: list[StorageState] = []  # freed in this run, and in a cycle with their tensors until it ends
+
+    def locate(self, native: torch.Tensor) -> tuple[StorageState, Layout]:
+        layout: Layout
+        try:
+            storage = native.untyped_storage()
+            layout = (*native.shape,), native.stride(), native.storage_offset(), native.dtype
+        except RuntimeError:
+            storage, layout = native, (() if native.is_nested else (*native.shape,), None, 0, native.dtype)
+        key = id(storage)
+        memory = self._by_storage.get(key)
+        if memory is None:
+            memory = self._by_storage[key] = StorageState(storage, self._freed)
+            memory.key, memory.current = key, {}
+            memory.writes = memory.outdated = memory.links = memory.names = None
+            memory.is_guessed = memory.is_weight = memory.uninitialised = memory.was_finite = False
+        return memory, layout
+
+    def known(self, native: torch.Tensor) -> TorchTensor | None:
+        memory, layout = self.locate(native)
+        return memory.current.get(layout)
+
+    def _freed(self, memory: StorageState) -> None:
+        del self._by_storage[memory.key]
+        if memory.current:
+            self._gone.append(memory)
+
+    def __iter__(self) -> Iterator[StorageState]:
+        return iter(self._by_storage.copy().values())
+
+    def nonfinite(self) -> list[TorchTensor]:
+        """The bad tensors that live memory may still hold."""
+        return [
+            tensor
+            for memory in self
+            for tensor in (*(old for old, _ in (memory.outdated or {}).values()), *memory.current.values())
+            if tensor.finite is False
+        ]
+
+    def drop_links(self) -> None:
+        for memory in self:
+            memory.links = None
+
+    def end_run(self, links: dict[Tensor, Link]) -> None:
+        gone, self._gone = self._gone, []
+        for memory in (*self, *gone):
+            if memory.links and memory.current:
+                memory.links = {layout: link for layout, link in memory.links.items() if layout not in memory.current}
+            memory.was_finite = bool(memory.writes) and all(each.finite for each in memory.current.values())
+            if memory.current:
+                for held in memory.current.values():
+                    held.write = None
+                memory.forget()
+        for tensor, link in links.items():
+            assert isinstance(tensor, TorchTensor)
+            tensor.memory.links = {**(tensor.memory.links or {}), tensor.layout: link}
