@@ -1,0 +1,179 @@
+"""Finds where one run ends and the next begins, so that the k-th training step is run k, and numbers the steps.
+
+A run ends only when an event shows that the next one has begun. Until then, more of the step may be to come.
+"""
+
+from collections.abc import Callable, Hashable
+from enum import Enum, auto
+
+from tfdbg_cli.runtimes.steps.events import (
+    Backward,
+    Event,
+    GradientsCleared,
+    GraphCalled,
+    ModuleCall,
+    ModuleReturn,
+    Opening,
+    OptimizerSeen,
+    TapeOpened,
+    TopLevelOp,
+    Update,
+    ValueRead,
+)
+from tfdbg_cli.trace.run import RunKind
+
+# Both count ops. They keep a loop that gives no other sign from growing one run without bound.
+LONGEST_IMPLICIT_RUN = 10_000
+_LONGEST_STEP = 10 * LONGEST_IMPLICIT_RUN
+
+
+class Stage(Enum):
+    """How far the open run has got."""
+
+    PREPARING = auto()  # there have been only top-level ops, such as those that prepare a batch
+    FORWARD = auto()  # something that can be differentiated was computed
+    INFERRED = auto()  # a module has returned something that cannot be differentiated
+    BACKWARD = auto()
+    UPDATED = auto()
+
+
+class Segmenter:
+    """Follows one thread of a program.
+
+    Before an `Opening` event, the adapter asks `ends_run`, and finishes the open run if it does. It then `report`s
+    the event, as it does every other. It reads `position` when a run starts, and calls `end_run` when one ends.
+    """
+
+    def __init__(self, holds_gradients: Callable[[], bool] = lambda: False) -> None:
+        """`holds_gradients` says whether the weights still have gradients that the next backward pass will add to."""
+        self._holds_gradients = holds_gradients
+        self._trains = False  # whether the program has made an optimizer or computed gradients
+        self._steps_done = 0
+        self._steps_before_resuming = 0
+        self._steps_ended_by_hand = 0
+        self._step_is_open = False  # a run has computed gradients, and no update has used them yet
+        self._begin_run()
+
+    def _begin_run(self) -> None:
+        self.ops = 0  # in the open run; the adapter adds to this, since an event for each op would cost too much
+        self._stage = Stage.PREPARING
+        self._top_level_ops = 0
+        self._value_was_read = False  # since the last module call
+        self._gradients_cleared = False  # since the last backward pass
+        self._expects_gradients = self._differentiated = self._updated = False
+        self._preparing_sites: set[Hashable] = set()
+        self._module_sites: dict[Hashable, set[Hashable]] = {}
+        self._tape_site: Hashable | None = None
+
+    @property
+    def stage(self) -> Stage:
+        return self._stage
+
+    @property
+    def position(self) -> tuple[RunKind, int | None]:
+        """The open run's kind and step number, as far as the events so far tell."""
+        if self._expects_gradients or self._differentiated or self._updated:
+            return RunKind.TRAINING, self._steps_done + 1
+        return RunKind.EVALUATION if self._trains else RunKind.INFERENCE, self._steps_done or None
+
+    def ends_run(self, event: Opening) -> bool:
+        """Whether the event belongs to the next run."""
+        if isinstance(event, TopLevelOp):
+            return self._ends_at_op(event)
+        if isinstance(event, ModuleCall):
+            return self._ends_at_module(event)
+        return self._stage is Stage.UPDATED or (self._stage is Stage.BACKWARD and event.site == self._tape_site)
+
+    def report(self, event: Event) -> None:
+        match event:
+            case TopLevelOp():
+                self._top_level_ops += 1
+                if self._stage is Stage.PREPARING:
+                    self._preparing_sites.add(event.site)
+            case ModuleCall():
+                self._module_called(event)
+            case ModuleReturn(differentiable=True):
+                self._stage = Stage.FORWARD
+            case ModuleReturn() if self._stage is Stage.PREPARING:
+                self._stage = Stage.INFERRED
+            case TapeOpened() if self._tape_site is None:
+                self._tape_site, self._stage, self._expects_gradients = event.site, Stage.FORWARD, True
+            case GraphCalled():
+                self._differentiated |= event.differentiates
+                self._updated |= event.updates and (self._differentiated or self._step_is_open)
+                self._trains |= event.differentiates
+            case ValueRead():
+                self._value_was_read = True
+            case OptimizerSeen():
+                self._trains = True
+                if not self._steps_done:
+                    self._steps_done = self._steps_before_resuming = event.updates_made
+            case Backward():
+                self._trains = self._differentiated = True
+                self._stage, self._gradients_cleared = Stage.BACKWARD, False
+            case GradientsCleared():
+                self._gradients_cleared = True
+            case Update():
+                self._stage, self._updated = Stage.UPDATED, True
+
+    def end_run(self) -> tuple[RunKind, int | None]:
+        """Returns the kind and step number of the run that has ended, and begins the next."""
+        position = self.position
+        if self._updated or (self._differentiated and not self._is_accumulating()):
+            self._steps_done += not self._steps_ended_by_hand
+            self._step_is_open = False
+        else:
+            self._step_is_open |= self._differentiated
+        self._begin_run()
+        return position
+
+    def step_ended_by_hand(self) -> None:
+        """Call after `end_run`. From now on, the program's own calls are all that count steps."""
+        self._steps_ended_by_hand += 1
+        self._steps_done = self._steps_before_resuming + self._steps_ended_by_hand
+
+    def _module_called(self, call: ModuleCall) -> None:
+        self._expects_gradients |= self._trains and call.records_graph and call.training_mode
+        self._module_sites.setdefault(call.module, set()).add(call.site)
+        self._value_was_read = False
+        if self._stage is Stage.BACKWARD:  # the next micro-batch of the same step
+            self._stage = Stage.FORWARD
+            self._module_sites = {call.module: {call.site}}
+
+    def _ends_at_op(self, op: TopLevelOp) -> bool:
+        stage = self._stage
+        if self._top_level_ops >= (_LONGEST_STEP if stage is Stage.FORWARD else LONGEST_IMPLICIT_RUN):
+            return stage is not Stage.BACKWARD or self._top_level_ops >= _LONGEST_STEP
+        if stage is Stage.PREPARING:
+            return False
+        if op.site not in self._preparing_sites:
+            # In a program that trains, a call without gradients may be a teacher's, with the step still to come.
+            is_over = stage is Stage.UPDATED or (stage is Stage.INFERRED and not self._trains)
+            return is_over and not op.continues_run
+        # The line that prepared this run's batch is running again, so a loop has come round.
+        if stage is Stage.FORWARD:
+            # With no backward pass yet, it is a loop over time, unless the program read the loss and skipped the step.
+            return self._value_was_read
+        return stage is not Stage.BACKWARD or not self._continues_accumulating()
+
+    def _ends_at_module(self, call: ModuleCall) -> bool:
+        stage, earlier_sites = self._stage, self._module_sites.get(call.module)
+        if stage is Stage.FORWARD:
+            if earlier_sites is None:
+                return not (self._trains or call.takes_graph)
+            if call.takes_graph:
+                return self.ops >= _LONGEST_STEP
+            return call.site in earlier_sites or self._value_was_read or not self._trains
+        if stage is Stage.INFERRED:
+            # A teacher or a frozen encoder runs before the model that learns from it.
+            return not (self._trains and call.records_graph and earlier_sites is None)
+        if stage is Stage.BACKWARD:
+            is_repeated = earlier_sites is not None and call.site in earlier_sites
+            return not call.records_graph or (is_repeated and not self._continues_accumulating())
+        return stage is Stage.UPDATED
+
+    def _continues_accumulating(self) -> bool:
+        return self.ops < _LONGEST_STEP and self._is_accumulating()
+
+    def _is_accumulating(self) -> bool:
+        return not self._gradients_cleared and self._holds_gradients()
