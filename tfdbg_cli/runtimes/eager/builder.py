@@ -16,11 +16,13 @@ from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.core.traceable import TraceableObject
 from tfdbg_cli.runtimes.eager.evidence import Evidence
 from tfdbg_cli.runtimes.links import Link, links_for
+from tfdbg_cli.runtimes.steps.events import Update
+from tfdbg_cli.runtimes.steps.segmenter import Segmenter
 from tfdbg_cli.runtimes.unique_names import UniqueNames
 from tfdbg_cli.trace.control import Level, Observer, Plan
 from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
-from tfdbg_cli.trace.run import Capability, Run, Runtime
+from tfdbg_cli.trace.run import Capability, Run, RunKind, Runtime
 from tfdbg_cli.trace.source import Frame, Stack
 from tfdbg_cli.trace.statistics import Statistics, measure
 from tfdbg_cli.trace.values import Value, all_finite, is_inexact
@@ -77,7 +79,10 @@ class RunBuilder:
     `run` always exists. Ops added before `start` are its prelude: the observer hears of them just after run-start.
     """
 
-    def __init__(self, runtime: Runtime, observer: Observer, reader: Reader) -> None:
+    def __init__(
+        self, runtime: Runtime, observer: Observer, reader: Reader, segmenter: Segmenter | None = None
+    ) -> None:
+        self.segmenter = segmenter or Segmenter()  # the adapter reports to it, and each run is numbered from it
         self.runtime = runtime
         self.observer = observer
         self.reader = reader
@@ -107,6 +112,7 @@ class RunBuilder:
         """Announce the run. `feeds` maps tensors from `stored` to their natives; the user may edit them now."""
         run, feeds = self.run, feeds or {}
         run.label, run.fetches, self.started = label, fetches, True
+        run.place_in_job(*self.segmenter.position)
         copied = [tensor for tensor in feeds if tensor.held is None and tensor.load is None]
         for tensor in copied:
             tensor.held = self.reader.copy(feeds[tensor])
@@ -126,6 +132,7 @@ class RunBuilder:
         """
         run, evidence = self.run, self.evidence
         try:
+            run.place_in_job(*self.segmenter.end_run())
             links = links_for([tensor for tensor in alive if tensor.finite is False], self.inherited)
             evidence.restore()
             if not (self.reporting or run.error or run.strict):
@@ -138,6 +145,14 @@ class RunBuilder:
         finally:
             self._renew()
         return links
+
+    def end_step(self, finish_run: Callable[[], object]) -> None:
+        """Carry out the program's call of `tfdbg_cli.step()`. `finish_run` is how the adapter ends the open run."""
+        kind, _ = self.segmenter.position
+        if kind is RunKind.INFERENCE:  # the program trains in some way that needs no gradients
+            self.segmenter.report(Update())
+        finish_run()
+        self.segmenter.step_ended_by_hand()
 
     def node(self, name: str, op: str, kind: OpKind, stack: Stack | None) -> Node:
         """A node under the thread's scopes."""
