@@ -9,7 +9,7 @@ from tfdbg_cli.analysis.diff.comparison import Comparison
 from tfdbg_cli.analysis.diff.gap import Gap
 from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.steps import Step
-from tfdbg_cli.analysis.origin.finding import Verdict
+from tfdbg_cli.analysis.findings import Verdict
 from tfdbg_cli.core.names import counted, first_few, format_index
 from tfdbg_cli.handlers.render.abbreviation import shortened
 from tfdbg_cli.handlers.render.formatting import (

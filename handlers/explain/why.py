@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tfdbg_cli.analysis.findings import CauseCode, Finding, Harmless, Hop, NonFinite, Origin, Verdict
 from tfdbg_cli.analysis.origin.causes import operands_at
-from tfdbg_cli.analysis.origin.elements import Kind, count_of, holds
-from tfdbg_cli.analysis.origin.finding import Finding, Harmless, Origin, Verdict
+from tfdbg_cli.analysis.origin.elements import count_of, holds
 from tfdbg_cli.analysis.origin.search import explain_tensor
-from tfdbg_cli.analysis.origin.walk import TaintPath
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted, format_index
 from tfdbg_cli.debugger import Debugger
@@ -71,7 +70,7 @@ def finding_lines(
     elif finding.verdict is Verdict.ERROR and not finding.origins:
         lines.append(RichLine(Span(f"Run #{run.number} raised, at no node that was watched.", Style.ERROR)))
     for tensor in finding.untraced[:_MOST_HARMLESS]:
-        kind = Kind.NAN if holds(tensor, Kind.NAN) else Kind.INF
+        kind = _kind_in(tensor)
         lines.append(RichLine(Span(f"{kind} in ", Style.ERROR), tensor_link(tensor), ", whose making was not seen."))
     if len(finding.origins) > 1:
         heading = Span(f"{len(finding.origins)} independent origins:", Style.ERROR)
@@ -87,6 +86,18 @@ def finding_lines(
         if not count:
             lines += closing
     return lines if finding.origins else lines + closing
+
+
+def symptom(finding: Finding) -> str:
+    """A fault in a few words, for a title: "raised", or "NaN in loss"."""
+    if finding.verdict is Verdict.ERROR:
+        return "raised"
+    result = finding.origins[0].path[-1].tensor if finding.origins else finding.untraced[0]
+    return f"{_kind_in(result)} in {result.name}"
+
+
+def _kind_in(tensor: Tensor) -> NonFinite:
+    return NonFinite.NAN if holds(tensor, NonFinite.NAN) else NonFinite.INF
 
 
 def _origin_link(origin: Origin) -> Span:
@@ -177,7 +188,7 @@ def _sizes_given(inputs: Sequence[Tensor]) -> list[str]:
     return [f"{name} = {format_index(value.tolist())}" for name, value in values if value is not None]
 
 
-def _path(path: Sequence[TaintPath]) -> list[str | Span | RichLine]:
+def _path(path: Sequence[Hop]) -> list[str | Span | RichLine]:
     if len(path) < 2:
         return []
     made = [(step.tensor.producer.node.name, step) for step in path[1:] if step.tensor.producer]
@@ -216,7 +227,7 @@ def _harmless_part(harmless: Harmless, in_replay: bool) -> RichLine:
     tensor = harmless.tensor
     place = node_link(tensor.producer.node, _NAME_WIDTH) if tensor.producer else tensor_link(tensor, _NAME_WIDTH)
     stats = tensor.statistics()
-    what = "NaN" if holds(tensor, Kind.NAN) else "-inf" if stats and not stats.posinf else "Inf"
+    what = "NaN" if holds(tensor, NonFinite.NAN) else "-inf" if stats and not stats.posinf else "Inf"
     if harmless.deliberate:
         remark = "on purpose"
     elif in_replay:
@@ -234,7 +245,7 @@ def _actions(origin: Origin, run: Run, debugger: Debugger) -> list[Span]:
     actions = []
     if debugger.live_run is run and here and Capability.REVERSE in capabilities:
         actions.append(link("[step here]", f"invoke_stepper {name} -p {execution.position + 1}"))
-    if origin.cause.text.startswith("overflow") and origin.tensor and origin.tensor.dtype == "float16":
+    if origin.cause.code is CauseCode.OVERFLOW and origin.tensor and origin.tensor.dtype == "float16":
         actions.append(link("[precision]", "precision float16"))
     grown = [each for each in execution.inputs if each.producer and is_inexact(each.dtype)]
     if here and grown and len(debugger.runs) > 1:

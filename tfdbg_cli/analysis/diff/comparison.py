@@ -12,7 +12,7 @@ from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing, is_comparable
 from tfdbg_cli.analysis.diff.steps import Step
 from tfdbg_cli.analysis.diff.tolerance import Rounding, Tolerance
-from tfdbg_cli.analysis.origin.finding import Verdict, place_json
+from tfdbg_cli.analysis.findings import Verdict, place_json
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.run import Run
 

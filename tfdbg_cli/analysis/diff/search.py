@@ -13,7 +13,7 @@ from tfdbg_cli.analysis.diff.pair import Basis, Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.steps import Step, Steps
 from tfdbg_cli.analysis.diff.tolerance import FLOAT32, Tolerance, quantises, rounding_of
-from tfdbg_cli.analysis.origin.finding import Verdict
+from tfdbg_cli.analysis.findings import Verdict
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted, first_few, format_index
 from tfdbg_cli.trace.model import Tensor

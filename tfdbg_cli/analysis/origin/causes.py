@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from tfdbg_cli.analysis.origin.elements import Kind, holds
+from tfdbg_cli.analysis.findings import Cause, CauseCode, NonFinite
+from tfdbg_cli.analysis.origin.elements import holds
 from tfdbg_cli.trace.model import Execution, Mark, Phase, Role, Tensor
 from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.values import dtype_name, largest_finite, widened
@@ -14,22 +14,21 @@ from tfdbg_cli.trace.values import dtype_name, largest_finite, widened
 Index = tuple[int, ...] | None
 
 
-@dataclass(frozen=True)
-class Cause:
-    text: str
-    advice: str
-
-
-def cause_of(tensor: Tensor, kind: Kind, index: Index) -> Cause:
+def cause_of(tensor: Tensor, kind: NonFinite, index: Index) -> Cause:
     execution = tensor.producer
     if Mark.INJECTED in tensor.marks:
-        return Cause(f"you injected the {kind}", "inject --undo takes it back")
+        return Cause(CauseCode.INJECTED, f"you injected the {kind}", "inject --undo takes it back")
     if execution is None or execution.node.kind is OpKind.CONSTANT:
         return _stored_cause(tensor, kind)
     if any(Mark.UNINITIALISED in source.marks for source in tensor.sources()):
-        return Cause("it reads memory that was never written", "start from zeros, or fill every element first")
+        return Cause(
+            CauseCode.UNINITIALIZED_MEMORY,
+            "it reads memory that was never written",
+            "start from zeros, or fill every element first",
+        )
     if execution.node.kind is OpKind.COLLECTIVE:
         return Cause(
+            CauseCode.OTHER_RANK,
             f"another rank sent the {kind}, or the sum over ranks overflowed",
             "see the other ranks' reports; on a recording (tfdbg record), why follows it there",
         )
@@ -40,11 +39,11 @@ def cause_of(tensor: Tensor, kind: Kind, index: Index) -> Cause:
         return _EPSILON_LOST
     cause = _from_numbers(execution.node.kind, known) if known else None
     if cause is None:
-        cause = _nan_cause(execution, known) if kind is Kind.NAN else _overflow(tensor, execution, index, known)
+        cause = _nan_cause(execution, known) if kind is NonFinite.NAN else _overflow(tensor, execution, index, known)
     forward = execution.node.forward
     if execution.node.phase is Phase.BACKWARD and forward:
         advice = _DERIVATIVE_ADVICE.get(forward.kind, cause.advice)
-        return Cause(f"{cause.text}, in the derivative of {forward.op}", advice)
+        return Cause(cause.code, f"{cause.text}, in the derivative of {forward.op}", advice)
     return cause
 
 
@@ -75,6 +74,7 @@ _GUARD_DIVISOR = "add a small epsilon to the divisor, or find why it is 0"
 _FINITE_MASK = "mask with where, or with a large finite number, in place of arithmetic on Inf"
 _EMPTY_ROW = "leave at least one position of each row unmasked, or mask with the lowest finite number"
 _EPSILON_LOST = Cause(
+    CauseCode.EPSILON_UNDERFLOW,
     "division by 0: the optimizer's epsilon and a small squared gradient both round to 0 in float16",
     "keep the weights in float32 and use autocast, or raise epsilon to 1e-4 or more",
 )
@@ -86,18 +86,27 @@ def _is_half_precision_update(tensor: Tensor, execution: Execution, operands: Se
     if node.phase is not Phase.OPTIMIZER or tensor.dtype != "float16":
         return False
     divisors = {OpKind.DIVIDE: operands[1:2], OpKind.ELEMENTWISE: operands[2:3]}.get(node.kind, ())
-    return 0 in divisors and not any(holds(source, Kind.INF) for source in execution.inputs)
+    return 0 in divisors and not any(holds(source, NonFinite.INF) for source in execution.inputs)
 
 
-def _stored_cause(tensor: Tensor, kind: Kind) -> Cause:
+def _stored_cause(tensor: Tensor, kind: NonFinite) -> Cause:
     if tensor.role is Role.FEED:
-        return Cause(f"a bad feed: the {kind} came in with the data", "check the code that prepares this input")
+        return Cause(
+            CauseCode.NONFINITE_FEED,
+            f"a bad feed: the {kind} came in with the data",
+            "check the code that prepares this input",
+        )
     if tensor.role is Role.WEIGHT:
         return Cause(
+            CauseCode.NONFINITE_WEIGHT,
             f"a bad weight: it held the {kind} before the run began",
             "check the checkpoint, and the training or conversion that wrote it",
         )
-    return Cause(f"a bad constant: the program holds the {kind}", "check where this constant comes from")
+    return Cause(
+        CauseCode.NONFINITE_CONSTANT,
+        f"a bad constant: the program holds the {kind}",
+        "check where this constant comes from",
+    )
 
 
 def _from_numbers(kind: OpKind, numbers: Sequence[float]) -> Cause | None:
@@ -105,34 +114,49 @@ def _from_numbers(kind: OpKind, numbers: Sequence[float]) -> Cause | None:
     x, y = numbers[0], numbers[min(1, len(numbers) - 1)]
     match kind:
         case OpKind.LOG if x == 0:
-            return Cause("log of 0", "add a small epsilon, or use log_softmax or a loss that takes logits")
+            return Cause(
+                CauseCode.LOG_OF_ZERO, "log of 0", "add a small epsilon, or use log_softmax or a loss that takes logits"
+            )
         case OpKind.LOG | OpKind.SQRT | OpKind.RSQRT if x < 0:
             name = "log" if kind is OpKind.LOG else "square root"
-            return Cause(f"{name} of a negative number, {x:.4g}", _KEEP_POSITIVE)
+            return Cause(CauseCode.OUT_OF_DOMAIN, f"{name} of a negative number, {x:.4g}", _KEEP_POSITIVE)
         case OpKind.LOG1P if x <= -1:
-            return Cause(f"log of {1 + x:.4g}, as log1p({x:.4g})", "clamp the input above -1")
+            code = CauseCode.LOG_OF_ZERO if x == -1 else CauseCode.OUT_OF_DOMAIN
+            return Cause(code, f"log of {1 + x:.4g}, as log1p({x:.4g})", "clamp the input above -1")
         case OpKind.RSQRT | OpKind.RECIPROCAL if x == 0:
-            return Cause("division by 0: 1/0", _GUARD_DIVISOR)
+            return Cause(CauseCode.DIVISION_BY_ZERO, "division by 0: 1/0", _GUARD_DIVISOR)
+        case OpKind.DIVIDE if x == y == 0 and len(numbers) > 1:
+            return Cause(CauseCode.ZERO_OVER_ZERO, "0/0", _GUARD_DIVISOR)
         case OpKind.DIVIDE if y == 0 and len(numbers) > 1:
-            return Cause("0/0" if x == 0 else f"division by 0: {x:.4g}/0", _GUARD_DIVISOR)
+            return Cause(CauseCode.DIVISION_BY_ZERO, f"division by 0: {x:.4g}/0", _GUARD_DIVISOR)
         case OpKind.POWER if x == 0 and y < 0:
-            return Cause(f"division by 0: 0 to the power {y:.4g}", _GUARD_DIVISOR)
+            return Cause(CauseCode.DIVISION_BY_ZERO, f"division by 0: 0 to the power {y:.4g}", _GUARD_DIVISOR)
         case OpKind.POWER if x < 0 and len(numbers) > 1 and not y.is_integer():
-            return Cause(f"a negative number to a fractional power: {x:.4g} ** {y:.4g}", _KEEP_POSITIVE)
+            return Cause(
+                CauseCode.OUT_OF_DOMAIN, f"a negative number to a fractional power: {x:.4g} ** {y:.4g}", _KEEP_POSITIVE
+            )
         case OpKind.UNIT_DOMAIN if abs(x) >= 1:
-            return Cause(f"{x:.9g} is not inside (-1, 1), where this op is finite", "clamp the input inside (-1, 1)")
+            return Cause(
+                CauseCode.OUT_OF_DOMAIN,
+                f"{x:.9g} is not inside (-1, 1), where this op is finite",
+                "clamp the input inside (-1, 1)",
+            )
     return None
 
 
 def _nan_cause(execution: Execution, numbers: Sequence[float]) -> Cause:
     kind = execution.node.kind
-    if not any(holds(source, Kind.INF) for source in execution.inputs):
+    if not any(holds(source, NonFinite.INF) for source in execution.inputs):
         return _nan_from_finite(execution)
     first = execution.inputs[0].statistics()
     if kind in (OpKind.SOFTMAX, OpKind.ATTENTION) and not (first and first.posinf):
-        return Cause("a row that is all -inf: every position in it is masked, so softmax divides 0 by 0", _EMPTY_ROW)
+        return Cause(
+            CauseCode.MASKED_ROW,
+            "a row that is all -inf: every position in it is masked, so softmax divides 0 by 0",
+            _EMPTY_ROW,
+        )
     if kind is OpKind.SUBTRACT and list(numbers) == [-math.inf] * 2:
-        return Cause("-inf minus -inf, as when softmax meets a row that is all -inf", _EMPTY_ROW)
+        return Cause(CauseCode.MASKED_ROW, "-inf minus -inf, as when softmax meets a row that is all -inf", _EMPTY_ROW)
     words = {
         OpKind.ADD: "inf plus -inf",
         OpKind.SUBTRACT: "inf minus inf",
@@ -140,25 +164,46 @@ def _nan_cause(execution: Execution, numbers: Sequence[float]) -> Cause:
         OpKind.DIVIDE: "inf/inf",
         OpKind.MATMUL: "0 times inf, or inf plus -inf, inside the sum of products",
     }
-    return Cause(words.get(kind, "it turns an Inf that the program wrote on purpose into NaN"), _FINITE_MASK)
+    return Cause(
+        CauseCode.INF_ARITHMETIC,
+        words.get(kind, "it turns an Inf that the program wrote on purpose into NaN"),
+        _FINITE_MASK,
+    )
 
 
 def _nan_from_finite(execution: Execution) -> Cause:
     kind = execution.node.kind
     if any(0 in source.shape for source in execution.inputs):
-        return Cause("0/0: its input has no elements", "handle the empty case before this op")
+        return Cause(CauseCode.EMPTY_INPUT, "0/0: its input has no elements", "handle the empty case before this op")
     if kind is OpKind.MOVE:
-        return Cause("it filled a place with NaN, as for an index out of range", "check the indices against the size")
+        return Cause(
+            CauseCode.INDEX_OUT_OF_RANGE,
+            "it filled a place with NaN, as for an index out of range",
+            "check the indices against the size",
+        )
     if kind is OpKind.NORMALIZE:
-        return Cause("the variance is 0, negative or too large for the dtype", "check epsilon and the input's scale")
+        return Cause(
+            CauseCode.INVALID_VARIANCE,
+            "the variance is 0, negative or too large for the dtype",
+            "check epsilon and the input's scale",
+        )
     if kind in (OpKind.MATMUL, OpKind.CONVOLUTION, OpKind.ATTENTION):
-        return Cause("partial sums overflowed to both inf and -inf", "scale the inputs down, or use a wider dtype")
+        return Cause(
+            CauseCode.PARTIAL_SUM_OVERFLOW,
+            "partial sums overflowed to both inf and -inf",
+            "scale the inputs down, or use a wider dtype",
+        )
     if kind not in ELEMENTWISE_KINDS and (kind is OpKind.REDUCE or not execution.outputs[0].shape):
         return Cause(
+            CauseCode.EMPTY_REDUCTION,
             "probably 0/0, as in a mean over no elements or the deviation of one",
             "check whether every target is ignored or masked, or the batch has a single sample",
         )
-    return Cause("the op is undefined for these inputs, though all are finite", "look at the inputs at that element")
+    return Cause(
+        CauseCode.UNEXPLAINED_NAN,
+        "the op is undefined for these inputs, though all are finite",
+        "look at the inputs at that element",
+    )
 
 
 _EXACT: dict[OpKind, Callable[..., object]] = {
@@ -173,12 +218,18 @@ _EXACT: dict[OpKind, Callable[..., object]] = {
 def _overflow(tensor: Tensor, execution: Execution, index: Index, numbers: Sequence[float]) -> Cause:
     kind = execution.node.kind
     if kind is OpKind.ELEMENTWISE and 0 in numbers:
-        return Cause("division by 0: an input is 0 there", "add a small epsilon to it, or find why it is 0")
+        return Cause(
+            CauseCode.DIVISION_BY_ZERO,
+            "division by 0: an input is 0 there",
+            "add a small epsilon to it, or find why it is 0",
+        )
     is_opaque = kind is OpKind.OTHER or (kind is OpKind.ELEMENTWISE and max(map(abs, numbers), default=0) <= 1)
     if is_opaque or not tensor.dtype.startswith(("float", "bfloat")):
-        return Cause("an overflow or a division by 0 inside the op", "look at the range of its inputs")
+        return Cause(
+            CauseCode.UNEXPLAINED_INF, "an overflow or a division by 0 inside the op", "look at the range of its inputs"
+        )
     if not numbers and kind in (OpKind.LOG, OpKind.DIVIDE, OpKind.RECIPROCAL, OpKind.RSQRT):
-        return Cause("an input of 0, or nearly 0", "add a small epsilon to it")
+        return Cause(CauseCode.NEAR_ZERO_INPUT, "an input of 0, or nearly 0", "add a small epsilon to it")
     largest = largest_finite(tensor.dtype)
     exact = _exact_result(execution, index, numbers)
     subject = f"exp({numbers[0]:.4g})" if kind is OpKind.EXP and numbers else "the result"
@@ -190,7 +241,9 @@ def _overflow(tensor: Tensor, execution: Execution, index: Index, numbers: Seque
         advice = "subtract the maximum before exp, or work with logarithms"
     else:
         advice = "find where its input grew so large; in training, lower the learning rate or clip gradients"
-    return Cause(f"overflow of {tensor.dtype}: {subject} is beyond {largest:.5g}, its largest number", advice)
+    return Cause(
+        CauseCode.OVERFLOW, f"overflow of {tensor.dtype}: {subject} is beyond {largest:.5g}, its largest number", advice
+    )
 
 
 def _exact_result(execution: Execution, index: Index, numbers: Sequence[float]) -> float | None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfdbg_cli.analysis.origin.elements import Kind, holds, mask_of
+from tfdbg_cli.analysis.findings import NonFinite
+from tfdbg_cli.analysis.origin.elements import holds, mask_of
 from tfdbg_cli.trace.model import Alias, Execution, Tensor
 from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.values import Mask, Value
@@ -20,7 +21,7 @@ class Contribution:
     explained: Mask | None = None  # the wanted elements that they reach
 
 
-def contributions(tensor: Tensor, wanted: Mask | None, kind: Kind) -> list[Contribution]:
+def contributions(tensor: Tensor, wanted: Mask | None, kind: NonFinite) -> list[Contribution]:
     """The sources whose elements of this kind flow into the wanted elements of a tensor."""
     if tensor.aliases:
         found = [_through_alias(alias, wanted, kind) for alias in tensor.aliases if holds(alias.tensor, kind)]
@@ -32,7 +33,7 @@ def contributions(tensor: Tensor, wanted: Mask | None, kind: Kind) -> list[Contr
     return [each for each in found if each.explained is None or each.explained.any()]
 
 
-def _through_alias(alias: Alias, wanted: Mask | None, kind: Kind) -> Contribution:
+def _through_alias(alias: Alias, wanted: Mask | None, kind: NonFinite) -> Contribution:
     bad = mask_of(alias.tensor, kind) if alias.exact and wanted is not None else None
     if bad is None or wanted is None:
         return Contribution(alias.tensor)
@@ -45,7 +46,7 @@ def _through_alias(alias: Alias, wanted: Mask | None, kind: Kind) -> Contributio
 
 
 def _through_op(
-    execution: Execution, slots: Sequence[int], output: Tensor, wanted: Mask | None, kind: Kind
+    execution: Execution, slots: Sequence[int], output: Tensor, wanted: Mask | None, kind: NonFinite
 ) -> list[Contribution]:
     sources = {slot: execution.inputs[slot] for slot in slots}
     masks = {slot: mask_of(source, kind) for slot, source in sources.items()} if wanted is not None else {}

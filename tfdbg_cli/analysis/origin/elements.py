@@ -1,31 +1,27 @@
 """Which elements of a tensor are bad, as far as its value or its statistics tell."""
 
-from enum import StrEnum
-
 import numpy as np
 
+from tfdbg_cli.analysis.findings import NonFinite
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.values import Mask, is_inexact, position_of, widened
 
-
-class Kind(StrEnum):
-    NAN = "NaN"
-    INF = "Inf"
+Kind = NonFinite
 
 
-def holds(tensor: Tensor, kind: Kind) -> bool:
+def holds(tensor: Tensor, kind: NonFinite) -> bool:
     """True also for a tensor that is known only to be non-finite."""
     return tensor.is_nonfinite() and count_of(tensor, kind) != 0
 
 
-def count_of(tensor: Tensor, kind: Kind) -> int | None:
+def count_of(tensor: Tensor, kind: NonFinite) -> int | None:
     stats = tensor.statistics()
     if stats is None:
         return None
-    return stats.nan if kind is Kind.NAN else stats.inf
+    return stats.nan if kind is NonFinite.NAN else stats.inf
 
 
-def mask_of(tensor: Tensor, kind: Kind) -> Mask | None:
+def mask_of(tensor: Tensor, kind: NonFinite) -> Mask | None:
     """None if the places are unknown."""
     if not is_inexact(tensor.dtype):
         return None
@@ -37,7 +33,7 @@ def mask_of(tensor: Tensor, kind: Kind) -> Mask | None:
     if value is None:
         return None
     numbers = widened(value)
-    return np.asarray(np.isnan(numbers) if kind is Kind.NAN else np.isinf(numbers) & ~np.isnan(numbers))
+    return np.asarray(np.isnan(numbers) if kind is NonFinite.NAN else np.isinf(numbers) & ~np.isnan(numbers))
 
 
 def first_index(tensor: Tensor, mask: Mask | None) -> tuple[int, ...] | None:

@@ -2,19 +2,33 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 
 import numpy as np
 
-from tfdbg_cli.analysis.origin.causes import Cause, cause_of
-from tfdbg_cli.analysis.origin.elements import Kind, first_index, holds
-from tfdbg_cli.analysis.origin.finding import Finding, Harmless, Origin, Verdict, place_json
+from tfdbg_cli.analysis.findings import Cause, CauseCode, Finding, Harmless, Hop, NonFinite, Origin, Verdict, place_json
+from tfdbg_cli.analysis.origin.causes import cause_of
+from tfdbg_cli.analysis.origin.elements import first_index, holds
 from tfdbg_cli.analysis.origin.intent import is_deliberate
-from tfdbg_cli.analysis.origin.walk import Taint, TaintPath, Walk, leads_in, moment_of
+from tfdbg_cli.analysis.origin.walk import Taint, Walk, leads_in, moment_of
 from tfdbg_cli.core.names import matches
-from tfdbg_cli.trace.faults import tensors_to_judge
+from tfdbg_cli.trace.faults import may_have_fault, tensors_to_judge
 from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
 from tfdbg_cli.trace.run import Run
+
+
+@dataclass(frozen=True)
+class OriginDetector:
+    """The detector of NaN, Inf and exceptions. These belong together, since an op often raises because of a NaN."""
+
+    ignore: Sequence[str] = ()
+
+    def may_be_faulty(self, run: Run) -> bool:
+        return may_have_fault(run)
+
+    def findings(self, run: Run) -> list[Finding]:
+        return [find_fault(run, self.ignore)]
 
 
 def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
@@ -27,7 +41,7 @@ def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
         lead
         for tensor in tensors_to_judge(run)
         for lead in leads_in(tensor)
-        if tensor in results or lead.kind is Kind.NAN or not run.finished
+        if tensor in results or lead.kind is NonFinite.NAN or not run.finished
     ]
     walk = Walk(leads)
     return _finding(run, walk, _harmless(run, walk), ignore)
@@ -52,7 +66,9 @@ def _error_finding(run: Run, failed: Execution | None, ignore: Sequence[str]) ->
     message = run.error or (failed.error if failed else None) or ""
     if failed is None:
         return Finding(Verdict.ERROR, notes=[message, *run.caveats])
-    origin = Origin(failed, None, Cause(message, "compare the shapes, dtypes and values of its inputs"))
+    origin = Origin(
+        failed, None, Cause(CauseCode.EXCEPTION, message, "compare the shapes, dtypes and values of its inputs")
+    )
     if _is_known(origin, ignore):
         return Finding(Verdict.HEALTHY, ignored=[origin], notes=run.caveats)
     return Finding(Verdict.ERROR, [origin], notes=[*_bad_inputs(run, failed), *run.caveats])
@@ -86,27 +102,33 @@ def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequenc
 
 def _mask_in_a_loss(mask: Taint) -> Origin | None:
     """A -inf mask that comes out as one number, +inf, was not meant to: a loss has read a masked position."""
-    path = list(TaintPath.of(mask))
+    path = mask.path()
     positive = [bool((stats := step.tensor.statistics()) and stats.posinf) for step in path]
     if positive[0] or not positive[-1] or math.prod(path[-1].tensor.shape) != 1:
         return None
     path = path[positive.index(True) :]
     tensor = path[0].tensor
-    cause = Cause("it reads a position that was masked with -inf", "check that no target or label is masked out")
+    cause = Cause(
+        CauseCode.MASKED_TARGET,
+        "it reads a position that was masked with -inf",
+        "check that no target or label is masked out",
+    )
     return (
-        Origin(tensor.producer, tensor, cause, Kind.INF, first_index(tensor, None), path) if tensor.producer else None
+        Origin(tensor.producer, tensor, cause, NonFinite.INF, first_index(tensor, None), path)
+        if tensor.producer
+        else None
     )
 
 
 def _origin(run: Run, lead: Taint) -> Origin:
     tensor = lead.tensor
-    path = list(TaintPath.of(lead))
+    path = lead.path()
     index = first_index(tensor, lead.mask)
     execution = tensor.producer or _first_reader(run, tensor, path)
     return Origin(execution, tensor, cause_of(tensor, lead.kind, index), lead.kind, index, path)
 
 
-def _first_reader(run: Run, tensor: Tensor, path: Sequence[TaintPath]) -> Execution | None:
+def _first_reader(run: Run, tensor: Tensor, path: Sequence[Hop]) -> Execution | None:
     on_path = next((step.tensor.producer for step in path if step.tensor.producer), None)
     if on_path and (on_path.run_number, on_path.rank) != (run.number, run.rank):
         return on_path
@@ -133,6 +155,6 @@ def _harmless(run: Run, walk: Walk) -> list[Harmless]:
         births |= dict.fromkeys(each for each in (stored if bad_sources else [tensor]) if not walk.reached(each))
     by_name = {tensor.name: tensor for tensor in reversed(births) if Mark.STALE not in tensor.marks}
     return [
-        Harmless(tensor, not holds(tensor, Kind.NAN) and (tensor.role is Role.CONSTANT or is_deliberate(tensor)))
+        Harmless(tensor, not holds(tensor, NonFinite.NAN) and (tensor.role is Role.CONSTANT or is_deliberate(tensor)))
         for tensor in reversed(by_name.values())
     ]

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from tfdbg_cli.analysis.findings import Hop, NonFinite
 from tfdbg_cli.analysis.origin.dependence import Contribution, contributions
-from tfdbg_cli.analysis.origin.elements import Kind, holds, mask_of
+from tfdbg_cli.analysis.origin.elements import holds, mask_of
 from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.trace.model import Mark, Role, Tensor
@@ -21,9 +22,13 @@ class Taint:
     """Bad elements to account for. A mask of None means that their places are unknown."""
 
     tensor: Tensor
-    kind: Kind
+    kind: NonFinite
     mask: Mask | None
     downstream: "TaintPath | None" = None
+
+    def path(self) -> list[Hop]:
+        """From this tensor to the result that it reaches."""
+        return [Hop(link.tensor, link.kind) for link in TaintPath.of(self)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +36,7 @@ class TaintPath:
     """The way from a lead to a result. It holds no masks, which would add up to the size of the run."""
 
     tensor: Tensor
-    kind: Kind
+    kind: NonFinite
     downstream: "TaintPath | None"
     ends_at: Moment  # when the result was made
 
@@ -48,7 +53,7 @@ class TaintPath:
 
 
 def leads_in(tensor: Tensor) -> list[Taint]:
-    return [Taint(tensor, kind, mask_of(tensor, kind)) for kind in Kind if holds(tensor, kind)]
+    return [Taint(tensor, kind, mask_of(tensor, kind)) for kind in NonFinite if holds(tensor, kind)]
 
 
 class Walk:
@@ -58,9 +63,9 @@ class Walk:
         self.origins: list[Taint] = []
         self.deliberate: list[Taint] = []
         self.untraced: list[Tensor] = []  # bad, with no record of how they came to be
-        self._seen: dict[tuple[Tensor, Kind], Mask | None] = {}
-        self._pending: dict[tuple[Tensor, Kind], Taint] = {}
-        self._queue: list[tuple[Moment, int, Tensor, Kind]] = []
+        self._seen: dict[tuple[Tensor, NonFinite], Mask | None] = {}
+        self._pending: dict[tuple[Tensor, NonFinite], Taint] = {}
+        self._queue: list[tuple[Moment, int, Tensor, NonFinite]] = []
         self._arrivals = itertools.count()
         self._turned_to_nan: list[Taint] = []
         self._inf_readers: dict[Tensor, list[Tensor]] = defaultdict(list)
@@ -73,7 +78,7 @@ class Walk:
         self._blame_ops_that_spoiled_deliberate_infinities()
 
     def reached(self, tensor: Tensor) -> bool:
-        return any((tensor, kind) in self._seen for kind in Kind)
+        return any((tensor, kind) in self._seen for kind in NonFinite)
 
     def _add(self, lead: Taint) -> None:
         key = lead.tensor, lead.kind
@@ -102,19 +107,19 @@ class Walk:
         rest = self._pass_on(lead, kind, contributions(tensor, lead.mask, kind))
         if rest is None:
             return
-        if kind is Kind.NAN and (infinities := contributions(tensor, rest.mask, Kind.INF)):
+        if kind is NonFinite.NAN and (infinities := contributions(tensor, rest.mask, NonFinite.INF)):
             self._turned_to_nan.append(rest)
-            rest = self._pass_on(rest, Kind.INF, infinities)
+            rest = self._pass_on(rest, NonFinite.INF, infinities)
             if rest is None:
                 return
         # A compiler may give Inf where the replay gives NaN, as by turning a product with 0 into a select.
-        twins = [alias.tensor for alias in tensor.aliases if not alias.exact and holds(alias.tensor, Kind.NAN)]
+        twins = [alias.tensor for alias in tensor.aliases if not alias.exact and holds(alias.tensor, NonFinite.NAN)]
         if twins and tensor.producer is None:
-            self._pass_on(rest, Kind.NAN, list(map(Contribution, twins)))
+            self._pass_on(rest, NonFinite.NAN, list(map(Contribution, twins)))
             return
         if tensor.producer is None and tensor.role in (Role.COMPUTED, Role.GRADIENT):
             self.untraced.append(tensor)
-        elif kind is Kind.INF and is_deliberate(tensor):
+        elif kind is NonFinite.INF and is_deliberate(tensor):
             self.deliberate.append(rest)
         else:
             self.origins.append(rest)
@@ -125,12 +130,12 @@ class Walk:
         mask = lead.mask if earlier is None or lead.mask is None else earlier | lead.mask
         self._seen[key] = None if mask is None or mask.all() else mask
 
-    def _pass_on(self, lead: Taint, kind: Kind, found: list[Contribution]) -> Taint | None:
+    def _pass_on(self, lead: Taint, kind: NonFinite, found: list[Contribution]) -> Taint | None:
         """Queue the sources, and return the elements that none of them explains."""
         trail = TaintPath.of(lead)
         for each in found:
             self._add(Taint(each.source, kind, each.used, trail))
-            if kind is Kind.INF:
+            if kind is NonFinite.INF:
                 self._inf_readers[each.source].append(lead.tensor)
         if not found:
             return lead
@@ -142,7 +147,7 @@ class Walk:
         return Taint(lead.tensor, lead.kind, rest, lead.downstream) if rest is not None and rest.any() else None
 
     def _blame_ops_that_spoiled_deliberate_infinities(self) -> None:
-        pending = [origin.tensor for origin in self.origins if origin.kind is Kind.INF] + self.untraced
+        pending = [origin.tensor for origin in self.origins if origin.kind is NonFinite.INF] + self.untraced
         accidental: set[Tensor] = set()
         while pending:
             for reader in self._inf_readers.pop(pending.pop(), ()):

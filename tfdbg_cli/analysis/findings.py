@@ -1,0 +1,191 @@
+"""What an analysis found, as data: a verdict, coded causes and places. Screens and JSON are renderings of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import NamedTuple, TypedDict
+
+from tfdbg_cli.trace.model import Execution, Tensor
+
+
+class Verdict(StrEnum):
+    HEALTHY = "healthy"
+    NONFINITE = "nonfinite"
+    ERROR = "error"
+    SAME = "same"
+    DIVERGE = "diverge"
+
+
+class CauseCode(StrEnum):
+    """What programs branch on, since the wording of a cause may change. A code is never renamed or reused.
+
+    docs/why.md and docs/diff.md say what each one means.
+    """
+
+    # Why an op raised, or why a NaN or an Inf appeared.
+    EXCEPTION = auto()
+    INJECTED = auto()
+    NONFINITE_FEED = auto()
+    NONFINITE_WEIGHT = auto()
+    NONFINITE_CONSTANT = auto()
+    UNINITIALIZED_MEMORY = auto()
+    OTHER_RANK = auto()
+    LOG_OF_ZERO = auto()
+    OUT_OF_DOMAIN = auto()
+    DIVISION_BY_ZERO = auto()
+    ZERO_OVER_ZERO = auto()
+    NEAR_ZERO_INPUT = auto()
+    EPSILON_UNDERFLOW = auto()
+    OVERFLOW = auto()
+    PARTIAL_SUM_OVERFLOW = auto()
+    MASKED_ROW = auto()
+    MASKED_TARGET = auto()
+    INF_ARITHMETIC = auto()
+    EMPTY_INPUT = auto()
+    EMPTY_REDUCTION = auto()
+    INDEX_OUT_OF_RANGE = auto()
+    INVALID_VARIANCE = auto()
+    UNEXPLAINED_NAN = auto()
+    UNEXPLAINED_INF = auto()
+
+    # Why two runs diverge.
+    DIFFERENT_INPUT = auto()
+    DIFFERENT_OP = auto()
+    EXTRA_OP = auto()
+    DIFFERENT_ATTRIBUTE = auto()
+    DIFFERENT_EPSILON = auto()
+    DIFFERENT_OPERAND = auto()
+    DIFFERENT_WIRING = auto()
+    DIFFERENT_SHAPE = auto()
+    DIFFERENT_AXIS_ORDER = auto()
+    DIFFERENT_FROM_OTHER_LAYER = auto()
+    FOLDED_NORMALIZATION = auto()
+    RANDOMNESS = auto()
+    QUANTIZATION = auto()
+    NARROWER_DTYPE = auto()
+    WIDENED_OVERFLOW = auto()
+    STALLED_UPDATE = auto()
+    REPLAY_MISMATCH = auto()
+    UNEXPLAINED_DIFFERENCE = auto()
+
+
+@dataclass(frozen=True)
+class Cause:
+    code: CauseCode
+    text: str
+    advice: str = ""
+
+
+class NonFinite(StrEnum):
+    """The two ways in which a number can fail to be finite."""
+
+    NAN = "NaN"
+    INF = "Inf"
+
+
+class Hop(NamedTuple):
+    """A tensor on the path from an origin to a result, and the form that the fault has there."""
+
+    tensor: Tensor
+    kind: NonFinite
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a fault began, and why."""
+
+    execution: Execution | None  # the op that made the fault, or the first op to read a non-finite weight or feed
+    tensor: Tensor | None  # None if the op raised
+    cause: Cause
+    kind: NonFinite | None = None
+    index: tuple[int, ...] | None = None  # of the first element at fault
+    path: Sequence[Hop] = ()  # from the origin's tensor to a result
+
+
+@dataclass(frozen=True)
+class Harmless:
+    """A tensor in which a NaN or an Inf first appears, and which is not to blame for any result."""
+
+    tensor: Tensor
+    deliberate: bool  # the program wrote it on purpose, as a mask for example
+
+
+class PlaceJson(TypedDict):
+    node: str | None
+    op: str | None
+    tensor: str | None
+    index: list[int] | None
+    file: str | None
+    line: int | None
+    phase: str | None
+    run: int | None
+    step: int | None
+    iteration: int | None
+    rank: int | None
+
+
+class OriginJson(PlaceJson):
+    cause: str
+    code: str
+
+
+class FindingJson(TypedDict):
+    verdict: str
+    origin: OriginJson | None
+    chain: list[PlaceJson]
+    origins: list[OriginJson]
+    harmless: list[PlaceJson]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One detector's verdict on one run, with the evidence."""
+
+    verdict: Verdict
+    origins: Sequence[Origin] = ()  # earliest first
+    harmless: Sequence[Harmless] = ()
+    untraced: Sequence[Tensor] = ()  # non-finite tensors that were made by ops that tfdbg did not see
+    ignored: Sequence[Origin] = ()  # origins that match one of the user's --ignore patterns
+    notes: Sequence[str] = ()
+
+    @property
+    def is_fault(self) -> bool:
+        return self.verdict is not Verdict.HEALTHY
+
+    def to_json(self) -> FindingJson:
+        origins = [
+            origin_json(place_json(origin.execution, origin.tensor, origin.index), origin.cause)
+            for origin in self.origins
+        ]
+        path = self.origins[0].path if self.origins else ()
+        return {
+            "verdict": self.verdict.value,
+            "origin": origins[0] if origins else None,
+            "chain": [place_json(hop.tensor.producer, hop.tensor) for hop in path],
+            "origins": origins,
+            "harmless": [place_json(harmless.tensor.producer, harmless.tensor) for harmless in self.harmless],
+            "notes": list(self.notes),
+        }
+
+
+def place_json(execution: Execution | None, tensor: Tensor | None, index: Sequence[int] | None = None) -> PlaceJson:
+    """A place in a run, in the form that all findings share. Whatever is unknown is None."""
+    frame = execution.node.location() if execution else None
+    return {
+        "node": execution.node.name if execution else None,
+        "op": execution.node.op if execution else None,
+        "tensor": tensor.name if tensor else None,
+        "index": None if index is None else list(index),
+        "file": frame.file if frame else None,
+        "line": frame.line if frame else None,
+        "phase": execution.node.phase.value if execution else None,
+        "run": execution.run_number if execution else None,
+        "step": execution.step if execution else None,
+        "iteration": execution.iteration[-1] if execution and execution.iteration else None,
+        "rank": execution.rank if execution else None,
+    }
+
+
+def origin_json(place: PlaceJson, cause: Cause) -> OriginJson:
+    return {**place, "cause": cause.text, "code": cause.code.value}
