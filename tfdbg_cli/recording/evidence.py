@@ -49,7 +49,13 @@ def gather_evidence(run: Run, is_fault: FaultTest) -> Evidence:
         return outputs
 
     encoding = Encoding(run, history=True)
-    head = pb.RunHead(number=run.number, finished=run.finished, error=run.error and clean(run.error))
+    head = pb.RunHead(
+        number=run.number,
+        finished=run.finished,
+        error=run.error and clean(run.error),
+        kind=run.kind.value,
+        step=run.step,
+    )
     twin = Decoding(head, encoding.body, run.rank)
     for tensor, twin_tensor in zip(encoding.tensors.items, twin.tensors, strict=True):
         twin_tensor.load = partial(borrow, tensor)

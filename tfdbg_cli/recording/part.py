@@ -10,11 +10,11 @@ from tfdbg_cli.core.errors import BadInput, ValueMissing
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.recording.format import layout
 from tfdbg_cli.recording.format.arrays import digest_of, read_value
-from tfdbg_cli.recording.format.decoding import MALFORMED, Decoding, by_id, optional
+from tfdbg_cli.recording.format.decoding import MALFORMED, Decoding, by_id, kind_from_phases, optional, run_kind
 from tfdbg_cli.recording.format.folder import Folder
 from tfdbg_cli.recording.format.layout import RunFile
 from tfdbg_cli.trace.model import Alias, Execution, Tensor
-from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.run import Run, RunKind
 from tfdbg_cli.trace.values import Value
 
 
@@ -66,6 +66,12 @@ class Part:
     def body(self, file: RunFile) -> pb.RunBody:
         return layout.parse(pb.RunBody, self._unseal(file).body, self.folder, file.name)
 
+    def kind(self, file: RunFile) -> RunKind:
+        """A run's kind. The body is read only if the head has no kind, and the answer is then kept in the head."""
+        if not self.head(file).kind:
+            self.head(file).kind = kind_from_phases(self.body(file))
+        return run_kind(self.head(file).kind)
+
     def run(self, file: RunFile) -> Run:
         if (run := self._runs.get(file.number)) is None:
             body = self.body(file)
@@ -78,7 +84,8 @@ class Part:
 
     def _unseal(self, file: RunFile) -> pb.Envelope:
         envelope = layout.unseal(self.folder, file.name)
-        self._heads[file.number] = layout.parse(pb.RunHead, envelope.head, self.folder, file.name)
+        if file.number not in self._heads:
+            self._heads[file.number] = layout.parse(pb.RunHead, envelope.head, self.folder, file.name)
         return envelope
 
     def _decode(self, head: pb.RunHead, body: pb.RunBody) -> Run:

@@ -9,7 +9,7 @@ from tfdbg_cli.recording.evidence import trouble_of
 from tfdbg_cli.recording.format.decoding import MALFORMED, decode_statistics, optional
 from tfdbg_cli.recording.format.layout import Damaged, RunFile
 from tfdbg_cli.recording.part import Part
-from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.run import Run, RunKind
 from tfdbg_cli.trace.statistics import Statistics
 
 
@@ -20,6 +20,8 @@ class Outline:
     finished: bool
     error: str | None
     trouble: str  # "NaN in loss"
+    kind: RunKind
+    step: int | None
     ended: float | None = None  # seconds since 1970
 
 
@@ -44,7 +46,7 @@ class Runs(Sequence[Run]):
 
     def outline(self, position: int) -> Outline:
         run = self.at(position)
-        return Outline(run.runtime.name, run.label, run.finished, run.error, trouble_of(run))
+        return Outline(run.runtime.name, run.label, run.finished, run.error, trouble_of(run), run.kind, run.step)
 
     def statistics(self, position: int, name: str) -> Statistics | None:
         """Of the last tensor of that name, if they are known without running anything again."""
@@ -98,8 +100,8 @@ class RecordedRuns(Runs):
     def outline(self, position: int) -> Outline:
         part, file = self.entries[position]
         head = part.head(file)
-        label, error, ended = (optional(head, field) for field in ("label", "error", "ended"))
-        return Outline(head.runtime, label, head.finished, error, head.trouble, ended)
+        label, error, step, ended = (optional(head, field) for field in ("label", "error", "step", "ended"))
+        return Outline(head.runtime, label, head.finished, error, head.trouble, part.kind(file), step, ended)
 
     def statistics(self, position: int, name: str) -> Statistics | None:
         part, file = self.entries[position]

@@ -164,6 +164,8 @@ class Writer:
             error=run.error and clean(run.error),
             trouble=clean(trouble_of(run)),
             ended=ended,
+            kind=run.kind.value,
+            step=run.step,
         )
         for number, execution in enumerate(run.executions, 1):
             if execution.node.kind is OpKind.COLLECTIVE:

@@ -33,7 +33,7 @@ class Header(_message.Message):
     def __init__(self, writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., values_withheld: _Optional[bool] = ..., source_withheld: _Optional[bool] = ...) -> None: ...
 
 class RunHead(_message.Message):
-    __slots__ = ("number", "runtime", "label", "finished", "error", "trouble", "collectives", "ended")
+    __slots__ = ("number", "runtime", "label", "finished", "error", "trouble", "collectives", "ended", "kind", "step")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RUNTIME_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,8 @@ class RunHead(_message.Message):
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
     COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     number: int
     runtime: str
     label: str
@@ -50,7 +52,9 @@ class RunHead(_message.Message):
     trouble: str
     collectives: _containers.RepeatedCompositeFieldContainer[Collective]
     ended: float
-    def __init__(self, number: _Optional[int] = ..., runtime: _Optional[str] = ..., label: _Optional[str] = ..., finished: _Optional[bool] = ..., error: _Optional[str] = ..., trouble: _Optional[str] = ..., collectives: _Optional[_Iterable[_Union[Collective, _Mapping]]] = ..., ended: _Optional[float] = ...) -> None: ...
+    kind: str
+    step: int
+    def __init__(self, number: _Optional[int] = ..., runtime: _Optional[str] = ..., label: _Optional[str] = ..., finished: _Optional[bool] = ..., error: _Optional[str] = ..., trouble: _Optional[str] = ..., collectives: _Optional[_Iterable[_Union[Collective, _Mapping]]] = ..., ended: _Optional[float] = ..., kind: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
 
 class Collective(_message.Message):
     __slots__ = ("group", "sequence", "execution_id", "sent_nonfinite")
@@ -181,7 +185,7 @@ class Node(_message.Message):
     def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., meaning: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., attributes_json: _Optional[str] = ..., has_axes: _Optional[bool] = ..., axes: _Optional[_Iterable[int]] = ..., phase: _Optional[str] = ..., stack_id: _Optional[int] = ..., forward_id: _Optional[int] = ..., scope_stack_id: _Optional[int] = ..., left_transposed: _Optional[bool] = ..., right_transposed: _Optional[bool] = ...) -> None: ...
 
 class Execution(_message.Message):
-    __slots__ = ("node_id", "input_ids", "output_ids", "iteration", "position", "run_number", "error", "flops", "rank")
+    __slots__ = ("node_id", "input_ids", "output_ids", "iteration", "position", "run_number", "error", "flops", "rank", "step")
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     INPUT_IDS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -191,6 +195,7 @@ class Execution(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     FLOPS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     node_id: int
     input_ids: _containers.RepeatedScalarFieldContainer[int]
     output_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -200,7 +205,8 @@ class Execution(_message.Message):
     error: str
     flops: float
     rank: int
-    def __init__(self, node_id: _Optional[int] = ..., input_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., iteration: _Optional[_Iterable[int]] = ..., position: _Optional[int] = ..., run_number: _Optional[int] = ..., error: _Optional[str] = ..., flops: _Optional[float] = ..., rank: _Optional[int] = ...) -> None: ...
+    step: int
+    def __init__(self, node_id: _Optional[int] = ..., input_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., iteration: _Optional[_Iterable[int]] = ..., position: _Optional[int] = ..., run_number: _Optional[int] = ..., error: _Optional[str] = ..., flops: _Optional[float] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "dtype", "shape", "role", "producer_id", "slot", "iteration", "version", "marks", "aliases", "gradient_of_id", "finite", "statistics", "made_in", "unlisted")

@@ -12,7 +12,7 @@ from tfdbg_cli.recording.format.arrays import numeric_dtype
 from tfdbg_cli.trace.model import Alias, Execution, Mark, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.profile import Profile, Timing
-from tfdbg_cli.trace.run import Capability, Graph, Run, Runtime
+from tfdbg_cli.trace.run import Capability, Graph, Run, RunKind, Runtime
 from tfdbg_cli.trace.source import Frame, ResolvedStack
 from tfdbg_cli.trace.statistics import Statistics
 
@@ -20,6 +20,8 @@ MALFORMED = (IndexError, ValueError, TypeError, OverflowError, RecursionError)
 
 # A later release may add words to these; an unknown one gets the neutral member.
 _KINDS = {kind.value: kind for kind in OpKind}
+_RUN_KINDS = {kind.value: kind for kind in RunKind}
+_TRAINING_PHASES = (Phase.BACKWARD.value, Phase.OPTIMIZER.value)
 _PHASES = {phase.value: phase for phase in Phase}
 _ROLES = {role.value: role for role in Role}
 _MARKS = {str(mark.name).lower(): mark for mark in Mark}
@@ -53,6 +55,8 @@ class Decoding:
             optional(head, "label"),
             number=head.number,
             rank=rank,
+            kind=run_kind(head.kind or kind_from_phases(body)),
+            step=optional(head, "step"),
             watched=body.watched,
             finished=head.finished,
             executions=self.executions[: body.own_executions],
@@ -81,6 +85,7 @@ class Decoding:
             optional(message, "rank"),
             optional(message, "error"),
             flops=int(message.flops) if message.HasField("flops") else None,
+            step=optional(message, "step"),
         )
 
     def _link(self, tensor: Tensor, message: pb.Tensor) -> None:
@@ -93,6 +98,17 @@ class Decoding:
                 Alias(by_id(self.tensors, alias.tensor_id), _index(alias.take), _index(alias.put), alias.exact)
                 for alias in message.aliases
             ]
+
+
+def run_kind(word: str) -> RunKind:
+    return _RUN_KINDS.get(word, RunKind.INFERENCE)
+
+
+def kind_from_phases(body: pb.RunBody) -> RunKind:
+    """The kind of a run that was recorded without one. Phases cannot tell evaluation from inference."""
+    own_ids = {*body.graph_node_ids, *(execution.node_id for execution in body.executions[: body.own_executions])}
+    trains = any(node.phase in _TRAINING_PHASES and number in own_ids for number, node in enumerate(body.nodes, 1))
+    return RunKind.TRAINING if trains else RunKind.INFERENCE
 
 
 def optional(message: Any, field: str) -> Any:

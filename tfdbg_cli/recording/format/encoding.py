@@ -104,6 +104,7 @@ class Encoding:
             rank=execution.rank,
             error=execution.error and clean(execution.error),
             flops=execution.flops,
+            step=execution.step,
         )
 
     def _add_tensor(self, tensor: Tensor, follow: bool) -> None:

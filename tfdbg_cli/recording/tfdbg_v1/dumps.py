@@ -21,8 +21,8 @@ from tfdbg_cli.recording.format.layout import Damaged, parse
 from tfdbg_cli.recording.runs import Runs
 from tfdbg_cli.recording.tfdbg_v1.events import describe_from_summary, read_dumped_value, read_event
 from tfdbg_cli.recording.tfdbg_v1.graph import UPDATE_OP, DumpedGraph, tensor_name
-from tfdbg_cli.trace.model import Execution, Node, Role, Tensor
-from tfdbg_cli.trace.run import Capability, Graph, Run, Runtime
+from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
+from tfdbg_cli.trace.run import Capability, Graph, Run, RunKind, Runtime
 from tfdbg_cli.trace.statistics import measure
 from tfdbg_cli.trace.values import Value, dtype_name
 
@@ -122,6 +122,8 @@ class _Builder:
         self._dumped = DumpedGraph(self._read_files(call))
         self._add_executions()
         self._add_results()
+        if any(execution.node.phase is not Phase.FORWARD for execution in self.run.executions):
+            self.run.kind = RunKind.TRAINING
 
     def _read_files(self, call: _Call) -> list[pb.Graph]:
         graphs, dumps = [], []

@@ -21,10 +21,10 @@ FAULT_BUDGET = 512 << 20
 
 def drive(call: GraphCall[Result], observer: Observer) -> Result:
     """Make a call under an observer, and return or raise as the call itself does unless the user injects."""
-    return _Driver(call, observer).drive()
+    return GraphDriver(call, observer).drive()
 
 
-class _Driver(Generic[Result]):
+class GraphDriver(Generic[Result]):
     def __init__(self, call: GraphCall[Result], observer: Observer) -> None:
         self._call = call
         self._observer = observer
@@ -64,6 +64,10 @@ class _Driver(Generic[Result]):
             return self._result
         return self._call.package({name: tensor.value().copy() for name, tensor in edited.items()})
 
+    def give_up(self, error: Exception, problem: str = "This run could not be watched to its end") -> None:
+        """Tell the user that capture itself failed. Every such failure comes here, and the program goes on."""
+        self._run.notice(f"{problem}: {describe_exception(error)}")
+
     def _report_end(self) -> None:
         try:
             self._observer.run_finished(self._run)
@@ -75,7 +79,7 @@ class _Driver(Generic[Result]):
         try:
             return self._carry_out(plan)
         except Exception as error:
-            self._run.notice(f"This run's results could not be checked: {describe_exception(error)}")
+            self.give_up(error, "This run's results could not be checked")
             self._call_once(strict=False)
             if self._raised:
                 self._run.fail(self._raised)
@@ -141,7 +145,7 @@ class _Driver(Generic[Result]):
         except NodeFailed as failure:
             return None, failure.__cause__
         except Exception as error:
-            run.notice(f"This run could not be watched to its end: {describe_exception(error)}")
+            self.give_up(error)
             if run.edits:
                 run.notice("The injected values were dropped: the program gets its own result.")
             return None, None

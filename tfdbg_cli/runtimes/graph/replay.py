@@ -76,9 +76,11 @@ class Replays:
 
 
 def _blank_copy(run: Run) -> Run:
-    return Run(
+    copy = Run(
         run.runtime, run.fetches, run.feeds, lambda: run.graph, number=run.number, edits=run.edits, subject=run.subject
     )
+    copy.place_in_job(run.kind, run.step)
+    return copy
 
 
 class _RecomputableTracer(Tracer):
