@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.shell.toy import SCREEN, text_of
 from tfdbg_cli.shell.declare import command
-from tfdbg_cli.shell.output import Output, Typed
+from tfdbg_cli.shell.output import CommandLine, Output
 from tfdbg_cli.shell.tokens import quote, tokenize
 
 seeded = settings(
@@ -125,7 +125,7 @@ def test_long_repetitive_lines_are_answered(shell, piece):
 
 def test_command_can_ask_for_its_line(shell):
     @command()
-    def echo(debugger, typed: Typed, words: list[str]):
+    def echo(debugger, typed: CommandLine, words: list[str]):
         return Output(data=typed.line)
 
     shell.registry.add(echo)

@@ -16,7 +16,7 @@ from typing import Annotated, Literal
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.handlers import shell_commands
-from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.lazy_lines import LazyLines
 from tfdbg_cli.shell.output import Output, Screen
@@ -27,8 +27,10 @@ from tfdbg_cli.ui.choose import open_frontend
 NAMES = ["dense/kernel:0", "dense/bias:0", "my input", "my other input", "層/出力", "x > gotcha\nexit \x1b[2J"]
 SCREEN = Screen(80, 24, color=False)
 
-Name = Annotated[str, Kind("NAME", lambda debugger, text: text, lambda debugger: NAMES, rest=True)]
-Expression = Annotated[str, Kind("EXPRESSION", lambda debugger, text: text, lambda debugger: NAMES, expression=True)]
+Name = Annotated[str, ArgumentKind("NAME", lambda debugger, text: text, lambda debugger: NAMES, rest=True)]
+Expression = Annotated[
+    str, ArgumentKind("EXPRESSION", lambda debugger, text: text, lambda debugger: NAMES, expression=True)
+]
 
 
 class ToyDebugger:

@@ -20,12 +20,17 @@ _HELPERS = {"np": np, "abs": abs, "len": len}
 
 @dataclass(frozen=True)
 class Place:
+    """Where a breakpoint is: the text that was typed, and a test of whether a node is there."""
+
     text: str
     fits: Callable[[Node], bool]
 
 
 def parse_place(text: str, known: Sequence[Node]) -> Place:
-    """A node, a tensor, an op type, FILE:LINE or a pattern, in that order, judged by the nodes known so far."""
+    """Read text as a node, a tensor, an op type, FILE:LINE or a pattern, tried in that order.
+
+    The first three apply only if they match one of the `known` nodes.
+    """
     for fits in (_named(text), _making(text), _of_type(text)):
         if any(map(fits, known)):
             return Place(text, fits)
@@ -33,7 +38,7 @@ def parse_place(text: str, known: Sequence[Node]) -> Place:
         return Place(text, _at_line(PurePath(line[1]), int(line[2])))
     if re.search(r"[*?+|^$\[\\]", text):
         return Place(text, lambda node: matches(text, node.name) or matches(text, node.op))
-    # A plain word for nodes that are not known yet, or a scope: it must be a whole part of the name.
+    # The word names a scope, or a node that has not run yet. It must match whole parts of a name, between slashes.
     part = f"/{text.strip('/')}/"
     return Place(text, lambda node: part in f"/{node.name}/" or _of_type(text)(node) or _making(text)(node))
 
@@ -94,7 +99,7 @@ def _lookup(word: str, execution: Execution, tensor: Tensor) -> object:
         case "nan" | "inf" if not tensor.is_nonfinite():
             return 0
     number = getattr(tensor.statistics(), word, None)
-    return math.nan if number is None else number  # every comparison with it is false
+    return math.nan if number is None else number  # a missing statistic then makes `<`, `>` and `==` false
 
 
 @dataclass

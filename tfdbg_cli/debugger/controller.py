@@ -1,4 +1,4 @@
-"""The observer that decides when to stop, and stops by not returning."""
+"""The observer that decides when the program stops. It pauses the program by not returning from a callback."""
 
 import os
 import threading
@@ -20,56 +20,68 @@ from tfdbg_cli.trace.run import Capability, Run
 _INTERRUPTED = "Interrupted."
 
 
-class Host(Protocol):
-    """Whatever shows the debugger to a person."""
+class UserInterface(Protocol):
+    """What the controller needs in order to show a stop. Its methods are called on the program's own threads."""
 
     def interact(self) -> None:
-        """Take commands until one resumes the program."""
+        """Take commands until one resumes the program. Raises SystemExit if one ends it."""
 
-    def progress(self, label: str, done: int, total: int | None) -> None: ...
+    def progress(self, label: str, done: int, total: int | None) -> None:
+        """Report how far a watched run has come. It is called for each node, so it must be cheap."""
 
     def release(self) -> None:
-        """The program has the terminal again."""
+        """Give the terminal back to the program."""
 
 
 def plan_in_fork(run: Run) -> Plan:
-    """Unwatched. Only a model's call is worth a notice: a data loader's workers run eager ops all the time."""
+    """The plan for a run in a forked process, which is never watched.
+
+    Only a graph call gets a warning, because a data loader's workers run eager ops all the time.
+    """
     if Capability.REVERSE in run.runtime.capabilities:
         warnings.warn("tfdbg: a forked process runs unwatched. Only the main process can be debugged.", stacklevel=2)
     return Plan()
 
 
 @dataclass(slots=True)
-class _UnderWay:
-    level: Level  # as the debugger itself wants it; a companion may want more
+class _RunState:
+    """What the controller remembers about a run that has started and not yet finished."""
+
+    level: Level  # what the debugger asked for; another observer may have asked for more
     stepping: bool
-    catch_up: int = -1  # the last position that a rewound run passes without stopping
-    has_ended: bool = False  # once already, before it was rewound
+    replay_until: int = -1  # a rewound run does not stop at or before this position
+    has_ended: bool = False  # the run reached its end once, and was then rewound
 
 
 class Controller:
-    """Threads run freely, and take turns at the prompt."""
+    """The `Observer` behind the prompt. It numbers runs, plans how much of each to watch, keeps them, and pauses.
 
-    def __init__(self, debugger: Debugger, host: Host, *, strict: bool = False, same_feed: bool = False) -> None:
-        """`same_feed` says that every run gets the same input, so waiting for a different outcome is futile."""
+    Any thread may report a run. A lock is held during a pause, so other threads wait at their next report and the
+    prompt serves one at a time. Setting `interrupted`, which a signal handler may do, asks for the earliest stop.
+    """
+
+    def __init__(
+        self, debugger: Debugger, interface: UserInterface, *, strict: bool = False, same_feed: bool = False
+    ) -> None:
+        """`same_feed` says that every run gets the same input, so there is no point in waiting for another outcome."""
         self.debugger = debugger
         self.interrupted = False
         self.process = os.getpid()
-        self._host = host
+        self._interface = interface
         self._strict = strict
         self._same_feed = same_feed
         self._lock = threading.RLock()
         self._count = 0
         self._kept: list[Run] = []
         self._garbage = Garbage()
-        self._under_way: WeakKeyDictionary[Run, _UnderWay] = WeakKeyDictionary()
+        self._active_runs: WeakKeyDictionary[Run, _RunState] = WeakKeyDictionary()
         self._holds_terminal = False
         debugger.runs = self._kept
 
     @property
     def is_busy(self) -> bool:
         """Whether the person is waiting for a stop that may be long in coming."""
-        watching = any(state.level > Level.CHECK for state in list(self._under_way.values()))
+        watching = any(state.level > Level.CHECK for state in list(self._active_runs.values()))
         return watching or self.debugger.stop_condition.is_open_ended
 
     def run_starting(self, run: Run) -> Plan:
@@ -77,32 +89,33 @@ class Controller:
             return plan_in_fork(run)
         debugger = self.debugger
         with self._lock:
-            if debugger.paused:  # called from the prompt, by a user's handler
+            if debugger.paused:  # a user's own command is running the model from the prompt
                 return Plan()
             self._count += 1
             run.number = self._count
             if self.interrupted or (debugger.stop_condition.at_start and not debugger.stop_condition.unwatched_runs):
                 self._pause(run, Stop.RUN_START, _INTERRUPTED if self.interrupted else None)
             plan = self._plan(run)
-            self._under_way[run] = _UnderWay(plan.level, plan.stepping)
+            self._active_runs[run] = _RunState(plan.level, plan.stepping)
             if plan.level > Level.CHECK:
                 make_room(self._kept, self._garbage)
             else:
                 self.release_terminal()
         try:
-            for companion in debugger.companions:
-                plan |= companion.run_starting(run)
+            for observer in debugger.observers:
+                plan |= observer.run_starting(run)
         except BaseException:
             self.release_terminal()
             raise
         return plan
 
     def node_finished(self, run: Run, execution: Execution) -> None:
-        state = self._under_way.get(run)
-        if state is None or execution.position <= state.catch_up:
+        state = self._active_runs.get(run)
+        if state is None or execution.position <= state.replay_until:
             return
-        for companion in () if state.has_ended else self.debugger.companions:
-            companion.node_finished(run, execution)
+        if not state.has_ended:
+            for observer in self.debugger.observers:
+                observer.node_finished(run, execution)
         if state.level <= Level.CHECK:
             return
         with self._lock:
@@ -113,21 +126,21 @@ class Controller:
                 self._search(stop_condition.search, execution)
             reason = self._breakpoint_hit(execution)
             if self.interrupted and (state.stepping or Capability.REVERSE in run.runtime.capabilities):
-                # A run that was not stepping may have computed ahead, and would not see an edit.
+                # Unless it was stepping, the runtime may be past this node, and an injected value would be missed.
                 self.debugger.must_rewind = not state.stepping
                 reason = _INTERRUPTED
             if reason or (stop_condition.at_node and (execution.error or stop_condition.at_node(execution))):
                 self._pause(run, Stop.NODE, reason, execution)
             else:
                 total, self._holds_terminal = len(run.graph.nodes), True
-                self._host.progress("Running", execution.position, total if execution.position < total else None)
+                self._interface.progress("Running", execution.position, total if execution.position < total else None)
 
     def run_finished(self, run: Run) -> None:
-        if (state := self._under_way.get(run)) is None:
+        if (state := self._active_runs.get(run)) is None:
             return
         if not state.has_ended:
-            for companion in self.debugger.companions:
-                companion.run_finished(run)
+            for observer in self.debugger.observers:
+                observer.run_finished(run)
         faulty = state.level > Level.UNWATCHED and self._is_faulty(run)
         with self._lock:
             if not state.has_ended and (faulty or state.level > Level.CHECK or self.debugger.watcher.watches):
@@ -137,11 +150,11 @@ class Controller:
             state.has_ended = True
             if state.level > Level.UNWATCHED and self.debugger.stop_condition.level > Level.UNWATCHED:
                 self._stop_if_due(run, state.level > Level.CHECK, faulty)
-            del self._under_way[run]
+            del self._active_runs[run]
             self.release_terminal()
 
     def program_ended(self) -> None:
-        """Offer a last look if the person is still waiting for a stop."""
+        """Open the prompt on the last run, if the person is still waiting for a stop that will now never come."""
         debugger = self.debugger
         with self._lock:
             if (
@@ -155,7 +168,7 @@ class Controller:
     def release_terminal(self) -> None:
         if self._holds_terminal:
             self._holds_terminal = False
-            self._host.release()
+            self._interface.release()
 
     def _has_shown_the_end_of(self, run: Run) -> bool:
         return self.debugger.live_run is run and self.debugger.stop is Stop.RUN_END
@@ -189,20 +202,20 @@ class Controller:
         if stop_condition.level is Level.UNWATCHED:
             return Plan()
         stepping = Capability.STEP in run.runtime.capabilities and bool(stop_condition.at_node or debugger.breakpoints)
-        level = (
-            Level.VALUES if self._same_feed else stop_condition.level
-        )  # it will stop at the end of this run regardless
+        # With the same feed every run ends in a stop, where its values will be wanted.
+        level = Level.VALUES if self._same_feed else stop_condition.level
         return Plan(level, stepping, self._strict, stop_condition.profile, stop_condition.selects, debugger.budget)
 
     def _breakpoint_hit(self, execution: Execution) -> str | None:
-        for each in self.debugger.breakpoints:
+        for breakpoint in self.debugger.breakpoints:
             try:
-                if not each.stops(execution):
+                if not breakpoint.stops(execution):
                     continue
             except Exception as error:
-                return f"Breakpoint {each.number} ({each}) could not be tested: {describe_exception(error)}"
-            each.hits += 1
-            return f"Breakpoint {each.number}: {each}"
+                problem = describe_exception(error)
+                return f"Breakpoint {breakpoint.number} ({breakpoint}) could not be tested: {problem}"
+            breakpoint.hits += 1
+            return f"Breakpoint {breakpoint.number}: {breakpoint}"
         return None
 
     def _search(self, search: FilterSearch, execution: Execution) -> None:
@@ -222,7 +235,7 @@ class Controller:
             run.notice(search.error)
         if search.passed:
             return f"A tensor passed the filter {search.name}."
-        # A filter may well fail on a string or an empty tensor; one that fails on all would never stop.
+        # A sound filter may raise on a string or an empty tensor. One that raises on every tensor is broken, so stop.
         return "The filter raised on every tensor." if search.error and not search.worked else None
 
     def _pause(self, run: Run, stop: Stop, reason: str | None = None, execution: Execution | None = None) -> None:
@@ -235,7 +248,7 @@ class Controller:
         debugger.paused = self._holds_terminal = True
         self.interrupted = False
         try:
-            self._host.interact()
+            self._interface.interact()
         except BaseException:
             debugger.resume(StopCondition.detached())
             raise
@@ -244,7 +257,7 @@ class Controller:
                 self.release_terminal()
         if debugger.must_rewind:
             debugger.must_rewind = False
-            state = self._under_way[run]
+            state = self._active_runs[run]
             state.level, state.stepping = Level.VALUES, True
-            state.catch_up = sum(not each.error for each in run.executions) - 1
+            state.replay_until = sum(not done.error for done in run.executions) - 1
             raise Rewind

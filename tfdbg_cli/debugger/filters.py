@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.values import Value, all_finite, read_only, size_in_bytes
 
-TensorFilter = Callable[["Datum", Value], Any]
+TensorFilter = Callable[["Datum", Value], object]
 
 
 class Datum:
@@ -31,17 +30,17 @@ class Datum:
         return size_in_bytes(self.get_tensor())
 
     def get_tensor(self) -> Value:
-        """Read-only, since the program may yet use it."""
+        """The value, which is read-only because the program may still use it."""
         return read_only(self._tensor.value())
 
 
 def has_inf_or_nan(datum: Datum | None, tensor: Value | None) -> bool:
-    """The built-in filter. It passes deliberate masks too; `why` tells those from faults."""
+    """The built-in filter. It is also true of a deliberate mask, which `why` can tell from a fault."""
     return tensor is not None and not all_finite(tensor)
 
 
 def apply_filter(tensor_filter: TensorFilter, tensor: Tensor) -> bool:
     if tensor_filter is has_inf_or_nan:
-        return tensor.is_nonfinite()  # known without the value, which may be gone
+        return tensor.is_nonfinite()  # this needs only the statistics, so it works if the value was not kept
     datum = Datum(tensor)
     return bool(tensor_filter(datum, datum.get_tensor()))

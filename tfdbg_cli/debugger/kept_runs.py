@@ -3,19 +3,19 @@
 from tfdbg_cli.trace.garbage import Garbage, bytes_outside_store
 from tfdbg_cli.trace.run import Run
 
-_MOST_RUNS = 200
-_MOST_TENSORS = 100_000
+_MAX_RUNS = 200
+_MAX_TENSORS = 100_000
 _OLD_VALUES_BYTES = 128 << 20
 _ALWAYS_KEPT_RUNS = 2
 
 
 def make_room(runs: list[Run], garbage: Garbage) -> None:
-    """Before a new run: drop the oldest runs, and the values of the rest that are over the budget."""
+    """Make room for a new run. Drop the oldest runs, and shrink the values of the others to fit the budget."""
     room, tensors = _OLD_VALUES_BYTES, 0
     for age, run in enumerate(reversed(runs), start=1):
         room -= bytes_outside_store(run)
         tensors += len(run.tensors)
-        if age >= _ALWAYS_KEPT_RUNS and (age >= _MOST_RUNS or tensors > _MOST_TENSORS or room < 0):
+        if age >= _ALWAYS_KEPT_RUNS and (age >= _MAX_RUNS or tensors > _MAX_TENSORS or room < 0):
             for dropped in runs[: len(runs) - age + 1]:
                 dropped.store.shrink_to(0)
                 garbage.add(dropped)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from tfdbg_cli.analysis.diff.comparison import Comparison
 
 _NEEDS_PROGRAM = Capability.LIVE | Capability.STEP | Capability.INJECT | Capability.REVERSE
-_CANNOT = {
+_WHY_UNAVAILABLE = {
     Capability.VALUES: "keeps no values",
     Capability.SOURCE: "does not say which source line made a node",
     Capability.LIVE: "cannot be resumed",
@@ -37,14 +38,18 @@ _CANNOT = {
 
 
 class Debugger:
-    """Changed only by commands and by the Controller, which holds a lock while either does so."""
+    """The kept runs, the place where the program is stopped, and the user's breakpoints, filters and edits.
+
+    Only commands and the `Controller` change it, and the controller holds its lock while either does. A thread that
+    does not hold that lock reads a `snapshot`.
+    """
 
     def __init__(
         self, stop_condition: StopCondition | None = None, watcher: Watcher | None = None, ignore: Sequence[str] = ()
     ) -> None:
         self.stop_condition = stop_condition or StopCondition(at_start=True)
         self.watcher = watcher or Watcher(None)
-        self.companions: list[Observer] = [self.watcher]
+        self.observers: list[Observer] = [self.watcher]  # the controller passes every run on to these
         self.ignore = ignore
         self.filters: dict[str, TensorFilter] = {"has_inf_or_nan": has_inf_or_nan}
         self.breakpoints: list[Breakpoint] = []
@@ -52,17 +57,18 @@ class Debugger:
         self.budget: int | None = None  # bytes of values for each run; None leaves it to the runtime
         self.paused = False
         self.stop = Stop.NO_PROGRAM
-        self.reason: str | None = None  # for this stop, if it is not plain from the command that led here
-        self.live_run: Run | None = None  # the one that the program is stopped in
+        self.reason: str | None = None  # why it stopped, if the last command does not make that obvious
+        self.live_run: Run | None = None  # the run that the program is stopped in
         self.execution: Execution | None = None  # the node that has just run, in the stepper
         self.injections: list[edits.Edit] = []
-        self.must_rewind = False  # the runtime has gone past the place shown, or past an edit
+        self.must_rewind = False  # the runtime is past the place shown, or past an edit, and must run again
         self.exiting = False
-        self.sees_whole_program = False  # so later runs may be of other graphs
-        self.comparison: Comparison | None = None  # the last that diff made
-        self.open_counterpart: Callable[[Run, str], Run] | None = None  # a model or recording, on a run's feed
+        self.sees_whole_program = False  # every runtime is watched, so later runs may be of other graphs
+        self.comparison: Comparison | None = None  # the result of the last `diff`
+        # Gives `diff` its other side: opens the named recording, or runs the named model on the given run's feed.
+        self.open_counterpart: Callable[[Run, str], Run] | None = None
         self._shown: Run | None = None
-        self._judged: tuple[list[Tensor], int, Finding] | None = None
+        self._cached_finding: tuple[list[Tensor], int, Finding] | None = None
 
     @classmethod
     def of_runs(cls, runs: Sequence[Run], shown: Run, ignore: Sequence[str] = ()) -> Debugger:
@@ -72,6 +78,19 @@ class Debugger:
         debugger.show(shown)
         return debugger
 
+    def snapshot(self) -> Debugger:
+        """A copy for another thread to read while the program runs. It shows the newest kept run, and has no live one.
+
+        Taking it needs no lock, so it never holds the program up. The runs themselves are shared, and the program may
+        drop their values meanwhile.
+        """
+        snapshot = copy.copy(self)
+        if isinstance(self.runs, list):  # the controller's list changes; a recording's runs are read on demand
+            snapshot.runs = self.runs.copy()
+            snapshot._shown = snapshot.runs[-1] if snapshot.runs else None
+        snapshot.paused, snapshot.live_run, snapshot.execution = False, None, None
+        return snapshot
+
     @property
     def current_run(self) -> Run | None:
         return self._shown
@@ -79,18 +98,19 @@ class Debugger:
     @property
     def run(self) -> Run:
         if self._shown is None:
-            raise Unsupported("The program has not made a run yet.")
+            raise Unsupported("No run is kept yet. A run is kept if it was watched, or went wrong.")
         return self._shown
 
     def show(self, run: Run) -> None:
         self._shown = run
 
     def require(self, capability: Capability, command: str) -> None:
+        """Raise Unsupported, with the reason, if the runtime or the present stop lacks a capability."""
         if capability & _NEEDS_PROGRAM and self.live_run is None:
             raise Unsupported(f"{command} needs a running program; this is a recording, or the program has ended.")
         runtime = (self.live_run if capability & _NEEDS_PROGRAM and self.live_run else self.run).runtime
         for missing in capability & ~runtime.capabilities:
-            raise Unsupported(f"{command} is not available: {runtime.name} {_CANNOT[missing]}.")
+            raise Unsupported(f"{command} is not available: {runtime.name} {_WHY_UNAVAILABLE[missing]}.")
 
     def filter_named(self, name: str) -> TensorFilter:
         if name not in self.filters:
@@ -99,22 +119,22 @@ class Debugger:
         return self.filters[name]
 
     def passes(self, filter_name: str, tensor: Tensor) -> bool:
-        """Raises whatever the user's filter does."""
+        """Whether a tensor passes a filter. An exception from the user's filter is not caught."""
         return apply_filter(self.filter_named(filter_name), tensor)
 
     def finding(self) -> Finding:
-        """Of the run shown."""
+        """The finding for the run that is shown."""
         return self.judge(self.run)
 
     def judge(self, run: Run) -> Finding:
-        """The controller, the title, the opening screen and `why` all ask, so a finished run's finding is kept."""
+        """Search a run for a fault. The last finished run's finding is cached, since one stop asks several times."""
         if not run.finished:
             return find_fault(run, self.ignore)
-        judged = self._judged
-        # Going back makes the list of results anew, and a finding repeats the run's notices.
-        if judged is None or judged[0] is not run.results or judged[1] != len(run.notices):
-            judged = self._judged = run.results, len(run.notices), find_fault(run, self.ignore)
-        return judged[2]
+        cached = self._cached_finding
+        # The cache is stale after a rewind, which makes a new list of results, and after a new notice, which it quotes.
+        if cached is None or cached[0] is not run.results or cached[1] != len(run.notices):
+            cached = self._cached_finding = run.results, len(run.notices), find_fault(run, self.ignore)
+        return cached[2]
 
     def resume(self, stop_condition: StopCondition) -> None:
         self.stop_condition, self.paused = stop_condition, False
@@ -125,7 +145,7 @@ class Debugger:
         return self.live_run
 
     def go_back_to(self, position: int) -> None:
-        """Stand just after the execution at a position, or at run-start for -1. Nothing is run until a resume."""
+        """Move the stop to just after the execution at `position`, or to run-start for -1. Nothing runs yet."""
         run = self.return_to_live_run()
         run.truncate(position + 1)
         self.execution = run.executions[-1] if run.executions else None
@@ -144,7 +164,7 @@ class Debugger:
         self._after_edit()
 
     def _after_edit(self) -> None:
-        run, self._judged = self.run, None
+        run, self._cached_finding = self.run, None
         failed = self.execution is not None and self.execution.error is not None
         if Capability.REVERSE in run.runtime.capabilities and (run.finished or failed or edits.stale_tensors(run)):
             self.must_rewind = True

@@ -10,6 +10,8 @@ from tfdbg_cli.trace.model import Execution, Node, Tensor
 
 
 class Stop(Enum):
+    """Where the program is stopped."""
+
     RUN_START = auto()
     NODE = auto()
     RUN_END = auto()
@@ -22,24 +24,24 @@ class FilterSearch:
 
     name: str
     exclude: re.Pattern[str] | None = None
-    passed: bool = False
-    worked: bool = False
+    passed: bool = False  # some tensor passed the filter
+    worked: bool = False  # the filter returned, without raising, for some tensor
     error: str | None = None
 
 
 @dataclass
 class StopCondition:
-    """Besides what is asked for here, a watched run stops at a breakpoint and at an exception."""
+    """When to stop next, and how much to watch until then. A watched run also stops at a breakpoint or an exception."""
 
     level: Level = Level.VALUES
-    unwatched_runs: int = 0  # to let by first
-    watched_runs: int = 0  # to let by next
+    unwatched_runs: int = 0  # how many runs go by unwatched first
+    watched_runs: int = 0  # how many then go by watched, without a stop at their end
     at_start: bool = False
     at_end: bool = True
     at_fault: bool = True
     at_node: Callable[[Execution], bool] | None = None
     search: FilterSearch | None = None
-    selects: Callable[[Node, Tensor], bool] | None = None
+    selects: Callable[[Node, Tensor], bool] | None = None  # the tensors to keep; None keeps all
     profile: bool = False
 
     @classmethod

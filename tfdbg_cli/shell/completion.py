@@ -4,30 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tfdbg_cli.shell.declare import Command
-from tfdbg_cli.shell.kinds import COMMAND_NAME, PATH, Kind
-from tfdbg_cli.shell.parser import looks_like_flag, sort_words
+from tfdbg_cli.shell.kinds import COMMAND_NAME, PATH, ArgumentKind
+from tfdbg_cli.shell.output import Completions
+from tfdbg_cli.shell.parser import looks_like_flag, parse_words
 from tfdbg_cli.shell.registry import Registry
 from tfdbg_cli.shell.text import CONTROL_CHARACTER
 from tfdbg_cli.shell.tokens import Word, quote, tokenize
 
 if TYPE_CHECKING:
     from tfdbg_cli.debugger import Debugger
-
-
-@dataclass(frozen=True)
-class Completions:
-    """`candidates` maps each name to the text that replaces the line from `start` to the cursor.
-
-    `common` is the replacement on which they all agree, if it adds to what was typed.
-    """
-
-    start: int
-    candidates: dict[str, str] = field(default_factory=dict)
-    common: str | None = None
 
 
 def complete(registry: Registry, debugger: Debugger, line: str) -> Completions:
@@ -43,7 +31,7 @@ def complete(registry: Registry, debugger: Debugger, line: str) -> Completions:
     contexts = (command.name, *command.aliases) if command else (words[0].text,)
     extra = [item for context in contexts for item in registry.completions.get(context, ())]
     if command and any(argument.kind is COMMAND_NAME for argument in command.arguments):
-        extra += [each.name for each in registry.commands]
+        extra += [known.name for known in registry.commands]
     if command is None or command.verbatim:
         return _words(word, extra)
     return _for_command(command, debugger, line, words[1:], word, extra)
@@ -52,12 +40,12 @@ def complete(registry: Registry, debugger: Debugger, line: str) -> Completions:
 def _for_command(
     command: Command, debugger: Debugger, line: str, before: list[Word], word: Word, extra: list[str]
 ) -> Completions:
-    found = sort_words(command, line, before)
-    arguments, count = command.arguments, len(found.positional)
+    parsed = parse_words(command, line, before)
+    arguments, count = command.arguments, len(parsed.positional)
     flags = [spelling for flag in command.flags for spelling in flag.spellings if "-" not in spelling[2:]]
-    kind: Kind | None = None
-    if found.awaiting_value:
-        kind = found.awaiting_value.kind
+    kind: ArgumentKind | None = None
+    if parsed.awaiting_value:
+        kind = parsed.awaiting_value.kind
     elif looks_like_flag(word) or (word.text == "-" and not word.quoted):
         return _offer(word, {flag: flag + " " for flag in flags if flag.startswith(word.text)}, quoted=False)
     elif arguments and count < len(arguments):
@@ -73,19 +61,19 @@ def _for_command(
         safe = (name for name in names if not CONTROL_CHARACTER.search(name))
         return _offer(typed, {name: name + "`" for name in _matching(typed.text, safe)}, quoted=False)
     if kind and kind.expression and count >= len(arguments):
-        return Completions(word.start)  # past its first word, an expression's names go in backticks
-    if kind and kind.rest and not found.awaiting_value and count >= len(arguments):
-        earlier = found.positional[len(arguments) - 1 :]
+        return Completions(word.start)  # after an expression's first word, only names in backticks complete
+    if kind and kind.rest and not parsed.awaiting_value and count >= len(arguments):
+        earlier = parsed.positional[len(arguments) - 1 :]
         if earlier != before[-len(earlier) :]:
             return Completions(word.start)
-        word = Word(" ".join(each.text for each in [*earlier, word]), earlier[0].start, word.end)
+        word = Word(" ".join(part.text for part in [*earlier, word]), earlier[0].start, word.end)
     if not names and not word.text and not kind:
         return _offer(word, {flag: flag + " " for flag in flags}, quoted=False)
     return _words(word, names)
 
 
 def _matching(typed: str, names: Iterable[str], anywhere: bool = True) -> list[str]:
-    """The names that start with the text or, failing those, that hold it: few people recall a name's first scope."""
+    """The names that start with the text. If none does, those that contain it, since few recall how a name starts."""
     known = list(dict.fromkeys(names))
     starting = [name for name in known if name.startswith(typed)]
     return starting if starting or not anywhere else [name for name in known if typed.lower() in name.lower()]
@@ -115,6 +103,6 @@ def _offer(word: Word, candidates: dict[str, str], quoted: bool = True) -> Compl
 
 
 def _open_quoted(start: str) -> str:
-    """The start of a name, with any quote left open for the rest."""
+    """Quote the start of a name if it needs that, and leave the quote open so that the rest can be typed."""
     quoted = quote(start)
     return start if quoted == start else quoted[:-1]

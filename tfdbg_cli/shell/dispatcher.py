@@ -1,7 +1,8 @@
-"""The one way in for every typed line, key, click and script."""
+"""Runs command lines. Everything that is typed, clicked or scripted comes through `Shell.execute`."""
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tfdbg_cli.core.errors import BadArguments, writing
+from tfdbg_cli.core.errors import BadArguments, Unsupported, writing
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.shell import manual
-from tfdbg_cli.shell.completion import Completions, complete
+from tfdbg_cli.shell.completion import complete
 from tfdbg_cli.shell.declare import Command
 from tfdbg_cli.shell.kinds import parse_path
-from tfdbg_cli.shell.output import GuardedLines, Output, Screen, Supplied, Typed, failure
+from tfdbg_cli.shell.output import CommandLine, Completions, GuardedLines, Output, Screen, ShellProvided, failure
 from tfdbg_cli.shell.pages import Page, Pages
-from tfdbg_cli.shell.parser import BadUsage, convert, sort_words
+from tfdbg_cli.shell.parser import BadUsage, convert, parse_words
 from tfdbg_cli.shell.registry import Handler, Registry, user_command
 from tfdbg_cli.shell.settings import Settings
 from tfdbg_cli.shell.text import Menu, RichLine, Span, Style, link
@@ -27,22 +28,26 @@ from tfdbg_cli.shell.tokens import Redirection, quote, tokenize
 if TYPE_CHECKING:
     from tfdbg_cli.debugger import Debugger
 
-_LONGEST_LINE = 1_000_000
-_LONGEST_REMARK = 2  # an error of this many lines leaves the page in place
+_MAX_LINE_LENGTH = 1_000_000
+_MAX_REMARK_LINES = 2  # an error this short is shown under the current page, and does not replace it
 _SLOWEST_REDRAW_SECONDS = 1.0
 
 
-class Shell(Supplied):
-    """Runs command lines against a debugger, and keeps the pages that they made."""
+class Shell(ShellProvided):
+    """Runs command lines against a debugger, and keeps the pages that they made.
+
+    One thread uses it at a time, while the program is paused. Any other thread uses a `snapshot`.
+    """
 
     def __init__(self, debugger: Debugger, commands: Iterable[Command]) -> None:
         self.debugger = debugger
         self.registry = Registry(commands)
         self.settings = Settings()
         self.pages = Pages()
-        self.menu: Menu | None = None  # the stop's, for pages that have none of their own
+        self.menu: Menu | None = None  # the stop's menu, shown above pages that have none of their own
         self._screen = Screen(80, 24, color=False)
-        # The front end replaces this with a context in which a handler may use the terminal itself.
+        self._is_snapshot = False
+        # A context in which a command, such as `pdb`, may use the terminal itself. The service sets it at each stop.
         self.terminal_released: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def register_command_handler(
@@ -55,10 +60,17 @@ class Shell(Supplied):
         """Offer `items` after any of the commands in `context_words`."""
         self.registry.add_completions(context_words, items)
 
+    def snapshot(self) -> Shell:
+        """A shell with the same commands and no pages, which runs only the commands that need no pause."""
+        snapshot = copy.copy(self)
+        snapshot.debugger, snapshot.pages, snapshot.menu = self.debugger.snapshot(), Pages(), None
+        snapshot._is_snapshot = True
+        return snapshot
+
     def complete(self, line: str, cursor: int) -> Completions:
         try:
             return complete(self.registry, self.debugger, line[:cursor])
-        except Exception:  # a half-typed line, or names that this stop cannot list
+        except Exception:  # the line is half typed, or the names cannot be listed at this stop
             return Completions(cursor)
 
     def open(self, opening: Callable[[Screen], Output], screen: Screen) -> Output:
@@ -67,8 +79,9 @@ class Shell(Supplied):
         return self.open_page(opening)
 
     def open_page(self, opening: Callable[[Screen], Output]) -> Output:
-        """For a command that changes the stop without resuming: make the stop's first page anew."""
-        self.pages.let_go_of_values()
+        """Make the stop's first page again. A command calls this after it changes what the stop shows."""
+        self._require_pause("Showing another run")
+        self.pages.drop_lazy_pages()
         page = _page("", opening, self._screen)
         self.pages.add(page)
         self.menu = page.output.menu
@@ -77,12 +90,12 @@ class Shell(Supplied):
     def execute(self, line: str, screen: Screen) -> Output:
         """Run a line. Errors, bugs and Ctrl-C become an output that is not ok; only SystemExit is raised.
 
-        The output is `pages.current`'s unless it is a passing remark, such as a short error.
+        The output becomes the current page, unless it is a remark or a short error.
         """
         line, self._screen = line.strip(), screen
         try:
-            if len(line) > _LONGEST_LINE:
-                raise BadArguments(f"A command may be {_LONGEST_LINE:,} characters long, and this one is longer.")
+            if len(line) > _MAX_LINE_LENGTH:
+                raise BadArguments(f"A command may be {_MAX_LINE_LENGTH:,} characters long, and this one is longer.")
             if not line or line.startswith("#"):
                 return Output()
             if line.startswith("/"):
@@ -97,42 +110,52 @@ class Shell(Supplied):
         name, *words = tokenize(line)
         command = self.registry.find(name.text)
         try:
-            found = sort_words(command, line, words)
-            if found.wants_help:
+            parsed = parse_words(command, line, words)
+            if parsed.wants_help:
                 return self._keep(_page(line, lambda screen: Output(manual.page(command, screen.width)), screen))
+            if command.needs_pause:
+                self._require_pause(command.name)
             if command.needs is not None:
                 self.debugger.require(command.needs, command.name)
-            values = convert(command, found, self.debugger)
+            values = convert(command, parsed, self.debugger)
         except BadUsage as error:
             help_command = f"help {quote(command.name)}"
             hint = RichLine(Span(f"Usage: {manual.usage(command)}   ", Style.DIM), link(help_command, help_command))
             return Output([*failure(error).lines, hint], ok=False)
 
         def call(screen: Screen) -> Output:
-            typed = Typed(line[: found.redirection.start].rstrip() if found.redirection else line)
-            on_offer = {Screen: screen, Shell: self, Typed: typed}
-            supplied = {name: on_offer[kind] for name, kind in command.supplied.items()}
-            return command.function(self.debugger, **values, **supplied)
+            typed = CommandLine(line[: parsed.redirection.start].rstrip() if parsed.redirection else line)
+            by_type = {Screen: screen, Shell: self, CommandLine: typed}
+            provided = {name: by_type[kind] for name, kind in command.provided.items()}
+            return command.function(self.debugger, **values, **provided)
 
-        if found.redirection:
-            return _write(_page(line, call, replace(screen, color=False, scrolls=False)).output, found.redirection)
+        if parsed.redirection:
+            return _write(_page(line, call, replace(screen, color=False, scrolls=False)).output, parsed.redirection)
         page = _page(line, call, screen)
         writes = any(isinstance(value, Path) for value in values.values())
-        if writes or command.verbatim or Screen not in command.supplied.values():
+        if writes or command.verbatim or Screen not in command.provided.values():
             page.lay_out = None
         return self._keep(page)
 
+    def _require_pause(self, what: str) -> None:
+        if self._is_snapshot:
+            names = ", ".join(command.name for command in self.registry.commands if not command.needs_pause)
+            raise Unsupported(f"{what} needs the program to be paused at this prompt. These do not: {names}.")
+
     def _keep(self, page: Page) -> Output:
+        """Add the page to the history of pages, if it deserves a place there, and return its output."""
         output, current = page.output, self.pages.current
-        is_remark = output.remark or len(output.lines) <= (0 if output.ok else _LONGEST_REMARK)
+        is_remark = output.remark or len(output.lines) <= (0 if output.ok else _MAX_REMARK_LINES)
         if not self.debugger.paused:
-            self.pages.let_go_of_values()
+            self.pages.drop_lazy_pages()
         elif not is_remark and not (current and output is current.output):
             self.pages.add(page)
         return output
 
 
 def _page(line: str, make: Callable[[Screen], Output], screen: Screen) -> Page:
+    """Call `make` for a page. If that was quick, the page keeps `make` to lay itself out again after a resize."""
+
     def lay_out(screen: Screen) -> Output:
         try:
             output = make(screen)

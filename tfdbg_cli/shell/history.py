@@ -8,19 +8,19 @@ import platformdirs
 
 from tfdbg_cli.shell.text import CONTROL_CHARACTER
 
-_MOST_ENTRIES = 1000
+_MAX_ENTRIES = 1000
 
 
 class History:
-    """Oldest first. Where the file cannot be read or written, the history lasts for this session."""
+    """`entries` is oldest first. If the file cannot be read or written, the history lasts only for this session."""
 
     def __init__(self) -> None:
         self.path: Path = platformdirs.user_state_path("tfdbg") / "history"
         lines: list[str] = []
         with suppress(OSError):
             lines = self.path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        self.entries = [line for line in lines if line.strip() and not CONTROL_CHARACTER.search(line)][-_MOST_ENTRIES:]
-        if len(lines) > 2 * _MOST_ENTRIES:
+        self.entries = [line for line in lines if line.strip() and not CONTROL_CHARACTER.search(line)][-_MAX_ENTRIES:]
+        if len(lines) > 2 * _MAX_ENTRIES:
             self._write(self.entries, "w")
 
     def add(self, line: str) -> None:
@@ -30,7 +30,7 @@ class History:
             self._write([line], "a")
 
     def matching(self, text: str, anywhere: bool = False) -> list[str]:
-        """The entries that start with the text, or hold it, newest first and each once."""
+        """The entries that start with the text, or with `anywhere` contain it. Newest first, without repeats."""
         newest_first = dict.fromkeys(reversed(self.entries))
         return [entry for entry in newest_first if (text in entry if anywhere else entry.startswith(text))]
 

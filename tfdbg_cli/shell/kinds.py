@@ -1,4 +1,4 @@
-"""Kinds of argument. Each parses and completes itself."""
+"""The kinds of argument that a command can take. A kind parses its own text and offers its own completions."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Kind:
-    """How typed text becomes a value: `Annotated[T, Kind(...)]`.
+class ArgumentKind:
+    """How typed text becomes a value: `Annotated[T, ArgumentKind(...)]`.
 
-    `rest` joins all remaining positional words with a space. `expression` takes the rest of the line as it was typed,
-    less the command's flags at either end; its `complete` offers the names that go between backticks.
+    With `rest`, the argument is all the remaining positional words, joined by spaces. With `expression`, it is the rest
+    of the line exactly as typed, without any flags at its start or end, and `complete` offers the names that go
+    between backticks.
     """
 
     metavar: str
@@ -28,6 +29,9 @@ class Kind:
     complete: Callable[[Debugger], Iterable[str]] | None = None
     rest: bool = False
     expression: bool = False
+
+
+Kind = ArgumentKind
 
 
 def as_typed(debugger: Debugger, text: str) -> str:
@@ -53,7 +57,7 @@ def parse_path(text: str) -> Path:
         raise BadArguments(f'"{text}" is not a path.') from None
 
 
-def _choice(values: tuple[object, ...]) -> Kind:
+def _choice(values: tuple[object, ...]) -> ArgumentKind:
     by_text = {str(value): value for value in values}
 
     def parse(debugger: Debugger, text: str) -> object:
@@ -61,24 +65,24 @@ def _choice(values: tuple[object, ...]) -> Kind:
             raise BadArguments(f'"{text}" is not one of {", ".join(by_text)}.')
         return by_text[text]
 
-    return Kind("|".join(by_text), parse, lambda debugger: by_text)
+    return ArgumentKind("|".join(by_text), parse, lambda debugger: by_text)
 
 
-TEXT = Kind("TEXT", as_typed)
-PATH = Kind("FILE", lambda debugger, text: parse_path(text))
-COMMAND_NAME = Kind("COMMAND", as_typed)
-_BUILT_IN: dict[object, Kind] = {
+TEXT = ArgumentKind("TEXT", as_typed)
+PATH = ArgumentKind("FILE", lambda debugger, text: parse_path(text))
+COMMAND_NAME = ArgumentKind("COMMAND", as_typed)
+_BUILT_IN: dict[object, ArgumentKind] = {
     str: TEXT,
-    int: Kind("N", _number(int, "a whole number")),
-    float: Kind("X", _number(float, "a number")),
+    int: ArgumentKind("N", _number(int, "a whole number")),
+    float: ArgumentKind("X", _number(float, "a number")),
     Path: PATH,
-    re.Pattern: Kind("REGEX", lambda debugger, text: compile_pattern(text)),
+    re.Pattern: ArgumentKind("REGEX", lambda debugger, text: compile_pattern(text)),
 }
 
 
-def built_in_kind(annotation: object) -> Kind:
+def built_in_kind(annotation: object) -> ArgumentKind:
     if get_origin(annotation) is Literal:
         return _choice(get_args(annotation))
     if kind := _BUILT_IN.get(get_origin(annotation) or annotation):
         return kind
-    raise TypeError(f"A command cannot parse {annotation!r}: annotate it with a Kind.")
+    raise TypeError(f"A command cannot parse {annotation!r}: annotate it with an ArgumentKind.")

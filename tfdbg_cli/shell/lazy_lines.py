@@ -9,7 +9,7 @@ from tfdbg_cli.shell.text import RichLine
 
 
 class LazyLines(Sequence[RichLine]):
-    """Lines made only when they are looked at, so a screen of ten million costs what its visible rows do."""
+    """Each line is made when it is read, so an output of ten million lines costs only the rows on the screen."""
 
     def __init__(self, count: int, make_line: Callable[[int], RichLine]) -> None:
         self._count = count
@@ -33,7 +33,7 @@ class LazyLines(Sequence[RichLine]):
 
 
 def chain_lines(*sequences: Sequence[RichLine]) -> LazyLines:
-    """Several runs of lines as one, without making any of them."""
+    """Join sequences of lines into one, without making any line."""
     starts = list(accumulate(map(len, sequences), initial=0))
 
     def line_at(number: int) -> RichLine:

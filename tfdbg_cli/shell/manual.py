@@ -42,13 +42,13 @@ def usage(command: Command) -> str:
     return " ".join(words)
 
 
-def _spelled(flag: Parameter) -> str:
-    """A flag's spellings and value, less the dashed twin of a spelling with underscores."""
-    twins = {"--" + each[2:].replace("_", "-") for each in flag.spellings if each.startswith("--") and "_" in each}
-    return f"{', '.join(each for each in flag.spellings if each not in twins)} {metavar(flag)}".rstrip()
+def _flag_label(flag: Parameter) -> str:
+    """A flag's spellings and value. `--max-depth` is left out where `--max_depth` is listed."""
+    dashed = {"--" + name[2:].replace("_", "-") for name in flag.spellings if name.startswith("--") and "_" in name}
+    return f"{', '.join(name for name in flag.spellings if name not in dashed)} {metavar(flag)}".rstrip()
 
 
-def _explained(flag: Parameter) -> str:
+def _flag_help(flag: Parameter) -> str:
     notes = ["repeatable"] if flag.repeats else []
     if isinstance(flag.default, int | float | str) and flag.default and "default" not in flag.help.lower():
         notes.append(f"default: {flag.default}")
@@ -100,7 +100,7 @@ def page(command: Command, width: int) -> list[RichLine]:
     if command.flags:
         lines += [RichLine(), RichLine(Span("Flags", Style.TITLE))]
     for flag in command.flags:
-        lines += _columns(RichLine("  ", Span(_spelled(flag), Style.BOLD)), _explained(flag), 32, width)
+        lines += _columns(RichLine("  ", Span(_flag_label(flag), Style.BOLD)), _flag_help(flag), 32, width)
     return lines
 
 
@@ -118,7 +118,7 @@ def reference(commands: Iterable[Command]) -> str:
                 for paragraph, is_prose in _paragraphs(command)
             ]
             if command.flags:
-                blocks.append(_table("Flag", {_spelled(flag): _explained(flag) for flag in command.flags}))
+                blocks.append(_table("Flag", {_flag_label(flag): _flag_help(flag) for flag in command.flags}))
     return "\n\n".join([*blocks, "## Anywhere", _table("Form", _SYNTAX)]) + "\n"
 
 

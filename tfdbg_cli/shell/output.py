@@ -1,21 +1,21 @@
-"""What a command is told of the screen, and what it gives back."""
+"""What the shell passes to a command, and what the command returns."""
 
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tfdbg_cli.core.errors import TfdbgError, describe_exception
 from tfdbg_cli.shell.lazy_lines import LazyLines
 from tfdbg_cli.shell.text import Menu, RichLine, Span, Style
 
 
-class Supplied:
-    """A command's parameter of such a type comes from the dispatcher, not from the typed line."""
+class ShellProvided:
+    """Marks a type whose parameters the shell fills in. They are not parsed from the typed line."""
 
 
 @dataclass(frozen=True)
-class Screen(Supplied):
-    """The room that a command's output has. `scrolls` is true in the full-screen front end."""
+class Screen(ShellProvided):
+    """The size, in cells, that a command lays its output out for. `scrolls` is true in the full-screen front end."""
 
     width: int
     height: int
@@ -24,10 +24,28 @@ class Screen(Supplied):
 
 
 @dataclass(frozen=True)
-class Typed(Supplied):
-    """The command line, less any `> file`. A link may add a flag to it, since the last of two wins."""
+class CommandLine(ShellProvided):
+    """The line that ran the command, without any `> file`.
+
+    A link can append a flag to it to change one option, because the last value of a repeated flag wins.
+    """
 
     line: str
+
+
+Typed = CommandLine
+
+
+@dataclass(frozen=True)
+class Completions:
+    """What Tab offers. `candidates` maps each name to the text that replaces the line from `start` to the cursor.
+
+    `common` is the start that all the replacements share, or None if it adds nothing to what was typed.
+    """
+
+    start: int
+    candidates: dict[str, str] = field(default_factory=dict)
+    common: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,8 +53,8 @@ class Output:
     """A command's answer.
 
     `data` is what `--json` prints, or a function that gives it and is called only then.
-    `locate` gives the line that holds an element, for `@[i,j]`.
-    A `remark` is a line or two that the full screen shows under the page, in place of replacing it.
+    `locate` gives the number of the line that holds a tensor's element, for `@[i,j]`.
+    A `remark` is a line or two that the full screen shows under the current page, which stays in place.
     """
 
     lines: Sequence[RichLine] = ()
@@ -49,7 +67,7 @@ class Output:
 
 
 def failure(error: BaseException) -> Output:
-    """An error as a screen: the message if it was expected, the traceback if it is a bug."""
+    """The output for an error: its message, and also its traceback if it is a bug."""
     if isinstance(error, KeyboardInterrupt):
         return Output([RichLine(Span("Cancelled.", Style.WARNING))], ok=False)
     first, *rest = describe_exception(error).split("\n")
@@ -62,7 +80,7 @@ def failure(error: BaseException) -> Output:
 
 
 class GuardedLines(LazyLines):
-    """Lazy lines that show an error in place of a line that cannot be made, and remember that they did."""
+    """Lazy lines that never raise. If making a line fails, the error is shown in its place and `failed` is set."""
 
     def __init__(self, lines: Sequence[RichLine]) -> None:
         super().__init__(len(lines), self._line_or_error)

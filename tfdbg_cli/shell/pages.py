@@ -1,4 +1,4 @@
-"""The screens shown so far, and moving about in them: back, forward, search, and jump to an element."""
+"""The pages shown so far, and the ways to move in them: back, forward, search, and jump to an element."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,8 +11,8 @@ from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.shell.output import GuardedLines, Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style
 
-_MOST_PAGES = 50
-_MOST_LISTED_MATCHES = 1000
+_MAX_PAGES = 50
+_MAX_LISTED_MATCHES = 1000
 _ELEMENT = re.compile(r"@\s*\[?\s*(-?\d{1,18}(?:\s*,\s*-?\d{1,18})*)?\s*,?\s*\]?")
 
 
@@ -23,16 +23,16 @@ class Page:
     command: str
     output: Output
     screen: Screen
-    lay_out: Callable[[Screen], Output] | None = None  # makes the output again, for another screen
-    top: int = 0
-    left: int = 0
+    lay_out: Callable[[Screen], Output] | None = None  # makes the output again for a screen of another size
+    top: int = 0  # the first line in view
+    left: int = 0  # the first cell in view
     found: int | None = None  # the line that the last search or jump went to
     pattern: re.Pattern[str] | None = None
 
     def line(self, number: int) -> RichLine:
         """A line with the matches of the last search marked."""
         line = self.output.lines[number]
-        marks: dict[int, int] = {}  # from end to start, so that a match joins the one that it touches
+        marks: dict[int, int] = {}  # maps a mark's end to its start, so that adjacent matches merge
         for match in self.pattern.finditer(line.text) if self.pattern else ():
             if match[0]:
                 marks[match.end()] = marks.pop(match.start(), match.start())
@@ -49,6 +49,8 @@ class Page:
 
 
 class Pages:
+    """The history of pages, as in a web browser: adding a page drops those ahead of the current one."""
+
     def __init__(self) -> None:
         self._pages: list[Page] = []
         self._position = -1
@@ -60,7 +62,7 @@ class Pages:
 
     def add(self, page: Page) -> None:
         page.top = page.output.scroll_to or 0
-        self._pages = [*self._pages[: self._position + 1], page][-_MOST_PAGES:]
+        self._pages = [*self._pages[: self._position + 1], page][-_MAX_PAGES:]
         self._position = len(self._pages) - 1
 
     def can_move(self, steps: int) -> bool:
@@ -73,7 +75,7 @@ class Pages:
         return self._pages[self._position].output
 
     def lay_out_again(self, screen: Screen) -> bool:
-        """Remake the current page if it was made for another width, keeping the reader's place. True if it was."""
+        """Make the current page again if the width has changed, keeping the reader's place. True if it was remade."""
         page = self.current
         if page is None or page.lay_out is None or page.screen.width == screen.width:
             return False
@@ -83,8 +85,8 @@ class Pages:
             page.output, page.left, page.found = output, 0, None
         return output.ok
 
-    def let_go_of_values(self) -> None:
-        """The program is about to move on. Lazy pages would show its new values as old ones, and keep runs alive."""
+    def drop_lazy_pages(self) -> None:
+        """Call before values change. A lazy page would show new values as if they were old, and keep its run alive."""
         self._pages = [
             Page(page.command, Output(page.output.lines, ok=page.output.ok), page.screen, top=page.top)
             for page in self._pages[: self._position + 1]
@@ -93,7 +95,7 @@ class Pages:
         self._position = len(self._pages) - 1
 
     def search(self, text: str, screen: Screen) -> Output:
-        """Scroll to the next match; a screen that cannot scroll gets the matching lines."""
+        """Scroll to the next match. On a screen that cannot scroll, return the matching lines."""
         page = self._page_to("search")
         pattern = self._last_pattern = compile_pattern(text) if text else self._last_pattern
         if pattern is None:
@@ -104,7 +106,7 @@ class Pages:
             start = page.found + 1 if page.found is not None and in_view and pattern == page.pattern else page.top
             numbers, wanted = chain(range(start, count), range(min(start, count))), 1
         else:
-            numbers, wanted = chain(range(count)), _MOST_LISTED_MATCHES
+            numbers, wanted = chain(range(count)), _MAX_LISTED_MATCHES
         found = [number for _, number in zip(range(wanted), page.matches(pattern, numbers), strict=False)]
         if not found:
             raise BadArguments(f'No line matches "{pattern.pattern}".')
@@ -134,6 +136,6 @@ class Pages:
             return page.output
         lines = [page.line(number) for number in numbers]
         data = [{"line": number + 1, "text": line.text} for number, line in zip(numbers, lines, strict=True)]
-        if len(numbers) == _MOST_LISTED_MATCHES:
-            lines.append(RichLine(Span(f"The search stopped at {_MOST_LISTED_MATCHES:,} matches.", Style.DIM)))
+        if len(numbers) == _MAX_LISTED_MATCHES:
+            lines.append(RichLine(Span(f"The search stopped at {_MAX_LISTED_MATCHES:,} matches.", Style.DIM)))
         return Output(lines, data)

@@ -22,8 +22,8 @@ class BadUsage(BadArguments):
 
 
 @dataclass
-class Sorted:
-    """A line's words, sorted but not yet converted."""
+class ParsedWords:
+    """A line's words, split into flags and arguments. `convert` turns them into values."""
 
     flags: list[tuple[Parameter, str]] = field(default_factory=list)
     positional: list[Word] = field(default_factory=list)
@@ -37,51 +37,51 @@ def looks_like_flag(word: Word) -> bool:
     return not word.quoted and bool(_FLAG.match(word.text))
 
 
-def sort_words(command: Command, line: str, words: list[Word]) -> Sorted:
-    """Sort the words that follow a command's name into flags, arguments and a redirection."""
-    found = Sorted(quote_is_open=any(not word.closed for word in words))
+def parse_words(command: Command, line: str, words: list[Word]) -> ParsedWords:
+    """Split the words that follow a command's name into flags, arguments and a redirection."""
+    parsed = ParsedWords(quote_is_open=any(not word.closed for word in words))
     if command.verbatim:
-        found.positional, found.redirection = trailing_redirection(words)
-        return found
+        parsed.positional, parsed.redirection = trailing_redirection(words)
+        return parsed
     last_kind = command.arguments[-1].kind if command.arguments else None
     expression_at = len(command.arguments) - 1 if last_kind and last_kind.expression else None
     flags_ended = False
     for position, word in enumerate(words):
         is_flag = not flags_ended and looks_like_flag(word)
-        at_expression = len(found.positional) == expression_at
-        if found.awaiting_value:
-            found.flags.append((found.awaiting_value, word.text))
-            found.awaiting_value = None
+        at_expression = len(parsed.positional) == expression_at
+        if parsed.awaiting_value:
+            parsed.flags.append((parsed.awaiting_value, word.text))
+            parsed.awaiting_value = None
         elif is_flag and word.text == "--":
             flags_ended = True
         elif is_flag and word.text in ("-h", "--help") and not command.flag(word.text):
-            found.wants_help = True
+            parsed.wants_help = True
         elif is_flag and (not at_expression or word.text[1] == "-" or command.flag(word.text)):
-            _take_flag(command, word.text, found)
+            _take_flag(command, word.text, parsed)
         elif word.redirects:
-            left, found.redirection = trailing_redirection(words[position:])
-            if left or not found.redirection:
+            left, parsed.redirection = trailing_redirection(words[position:])
+            if left or not parsed.redirection:
                 raise BadUsage('">" takes one file name, at the end of the line.')
             break
         elif at_expression:
-            _take_expression(command, line, words[position:], found)
+            _take_expression(command, line, words[position:], parsed)
             break
         else:
-            found.positional.append(word)
-    return found
+            parsed.positional.append(word)
+    return parsed
 
 
-def _take_flag(command: Command, text: str, found: Sorted) -> None:
+def _take_flag(command: Command, text: str, parsed: ParsedWords) -> None:
     spelling, equals, value = text.partition("=")
     if flag := command.flag(spelling):
         if equals and not flag.kind:
             raise BadUsage(f"{spelling} takes no value.")
         if flag.kind and not equals:
-            found.awaiting_value = flag
+            parsed.awaiting_value = flag
         else:
-            found.flags.append((flag, value))
+            parsed.flags.append((flag, value))
         return
-    # Short flags join, as in `-rt` and `-t3`.
+    # Short flags can be joined, as in `-rt` and `-t3`.
     for position, letter in enumerate(text[1:], start=2):
         flag = command.flag("-" + letter)
         if flag is None:
@@ -89,47 +89,47 @@ def _take_flag(command: Command, text: str, found: Sorted) -> None:
             raise BadUsage(f"{command.name} has no flag {spelling}.{did_you_mean(spelling, known)}")
         if flag.kind:
             if text[position:]:
-                found.flags.append((flag, text[position:]))
+                parsed.flags.append((flag, text[position:]))
             else:
-                found.awaiting_value = flag
+                parsed.awaiting_value = flag
             return
-        found.flags.append((flag, ""))
+        parsed.flags.append((flag, ""))
 
 
-def _take_expression(command: Command, line: str, words: list[Word], found: Sorted) -> None:
+def _take_expression(command: Command, line: str, words: list[Word], parsed: ParsedWords) -> None:
     left, redirection = trailing_redirection(words)
     if left and redirection and is_plainly_a_file(redirection.path):
-        words, found.redirection = left, redirection
+        words, parsed.redirection = left, redirection
     while len(words) > 1:
         before, last = words[-2:]
         spelling, equals, value = last.text.partition("=")
         if len(words) > 2 and looks_like_flag(before) and (flag := command.flag(before.text)) and flag.kind:
-            found.flags.append((flag, last.text))
+            parsed.flags.append((flag, last.text))
             words = words[:-2]
         elif looks_like_flag(last) and (flag := command.flag(spelling)):
             if flag.kind and not equals:
-                found.awaiting_value = flag
+                parsed.awaiting_value = flag
             else:
-                found.flags.append((flag, value))
+                parsed.flags.append((flag, value))
             words = words[:-1]
         else:
             break
-    found.quote_is_open = False  # Python's own rules apply, and its parser will say
+    parsed.quote_is_open = False  # quotes in an expression follow Python's rules, and Python reports errors
     start, end = words[0].start, words[-1].end
-    found.positional.append(Word(line[start:end], start, end))
+    parsed.positional.append(Word(line[start:end], start, end))
 
 
-def convert(command: Command, found: Sorted, debugger: Debugger) -> dict[str, object]:
+def convert(command: Command, parsed: ParsedWords, debugger: Debugger) -> dict[str, object]:
     """The keyword arguments of the command's function."""
-    if found.quote_is_open:
+    if parsed.quote_is_open:
         raise BadUsage("A quote is not closed.")
-    left = [word.text for word in found.positional]
+    left = [word.text for word in parsed.positional]
     if command.verbatim:
         return {"words": left}
-    if found.awaiting_value:
-        raise BadUsage(f"{found.awaiting_value.spellings[0]} needs a value.")
+    if parsed.awaiting_value:
+        raise BadUsage(f"{parsed.awaiting_value.spellings[0]} needs a value.")
     texts: dict[str, list[str]] = {}
-    for flag, text in found.flags:
+    for flag, text in parsed.flags:
         texts.setdefault(flag.name, []).append(text)
     for argument in command.arguments:
         if left and argument.kind and argument.kind.rest:
@@ -145,7 +145,8 @@ def convert(command: Command, found: Sorted, debugger: Debugger) -> dict[str, ob
             raise BadUsage(
                 f"{command.name} needs {parameter.spellings[0] if parameter.spellings else metavar(parameter)}."
             )
-    return {each.name: _value(each, texts[each.name], debugger) for each in parameters if each.name in texts}
+    given = [parameter for parameter in parameters if parameter.name in texts]
+    return {parameter.name: _value(parameter, texts[parameter.name], debugger) for parameter in given}
 
 
 def _value(parameter: Parameter, texts: list[str], debugger: Debugger) -> object:
@@ -156,6 +157,9 @@ def _value(parameter: Parameter, texts: list[str], debugger: Debugger) -> object
 
 
 def metavar(parameter: Parameter) -> str:
-    """What stands for a parameter's value in help: an argument of a plain kind goes by its own name."""
+    """The placeholder for a parameter's value in help. A text or number argument is shown by its own name."""
     text = parameter.kind.metavar if parameter.kind else ""
     return parameter.name.upper() if not parameter.spellings and text in ("TEXT", "N", "X") else text
+
+
+sort_words = parse_words

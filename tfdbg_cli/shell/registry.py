@@ -53,7 +53,7 @@ class Registry:
 
 
 def user_command(prefix: str, handler: Handler, help_info: str, aliases: Sequence[str]) -> Command:
-    """A user's `handler(args, screen_info=None)` as a command."""
+    """Make a command from a user's `handler(args, screen_info=None)`."""
     if not callable(handler):
         raise ValueError(f'The handler of "{prefix}" is not callable.')
     if not isinstance(help_info, str) or isinstance(aliases, str):
@@ -71,4 +71,4 @@ def user_command(prefix: str, handler: Handler, help_info: str, aliases: Sequenc
             answer = RichTextLines([answer] if isinstance(answer, RichLine) else answer or ())
         return Output(list(answer.rich_lines), menu=answer.menu)
 
-    return Command(prefix, run, help_info, tuple(aliases), "Yours", supplied={"screen": Screen}, verbatim=True)
+    return Command(prefix, run, help_info, tuple(aliases), "Yours", provided={"screen": Screen}, verbatim=True)

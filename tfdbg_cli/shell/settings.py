@@ -37,7 +37,7 @@ def spell(value: int) -> str:
 
 
 class Settings:
-    """The file is read at first use. A line that makes no sense is skipped and noted in `problems`."""
+    """The file is read at first use. A line that does not parse is skipped and noted in `problems`."""
 
     def __init__(self) -> None:
         self.path: Path = platformdirs.user_config_path("tfdbg") / "config"
@@ -82,7 +82,7 @@ class Settings:
         path = self.path.resolve()  # it may be a link into the user's dotfiles
         path.parent.mkdir(parents=True, exist_ok=True)
         text = "\n".join([*lines, f"{name} = {spell(self.values[name])}", ""])
-        open_folder(path.parent).write(path.name, text.encode())  # whole or not at all, should the disk be full
+        open_folder(path.parent).write(path.name, text.encode())  # atomic, so a full disk leaves the old file intact
 
     def _lines(self) -> list[str]:
         try:

@@ -1,4 +1,4 @@
-"""Rich text that knows no screen: lines of styled spans, any of which may carry a command."""
+"""Rich text, independent of any screen: lines of styled spans, any of which may carry a command."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from enum import Enum
 
 Rgb = tuple[int, int, int]
 
-# C0 and C1 controls, line separators, bidirectional marks, and lone surrogates, which no stream can encode.
+# C0 and C1 controls, line separators, bidirectional marks, and lone surrogates (no stream can encode those).
 CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -30,7 +30,7 @@ class Style(Enum):
 
 
 def escape_controls(text: str) -> str:
-    """Spell control characters as Python does, so that a terminal shows them and does not obey them."""
+    """Escape control characters as Python does, so that a terminal shows them and does not obey them."""
     if text.isprintable():
         return text
     return CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

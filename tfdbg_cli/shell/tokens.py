@@ -23,7 +23,7 @@ _SPACES = re.compile(r"\s*")
 _BRACKET = re.compile(r"\\.|[\[\]]")
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|(.))", re.DOTALL)
 _NEEDS_QUOTES = re.compile(r"""^[->]|[\s'"`\[\]\\]|\$$""")
-_LONGEST_PATH = 1024
+_MAX_PATH_LENGTH = 1024
 _FILE_NAME = re.compile(r"[\w./~ :\\-]*(?:[/\\][\w.~ -]*\w|\w\.[A-Za-z]\w*)")
 _OPERAND = re.compile(r"-?(?:np|numpy|math|tensor|datum)\..*|(?:[-/]|[\d.]++(?:e-?\d+)?|inf|nan)+", re.IGNORECASE)
 
@@ -51,7 +51,7 @@ class Redirection:
 
 
 def tokenize(line: str) -> list[Word]:
-    """Split any line, finished or not."""
+    """Split a line into words. It never fails, since completion gives it half-typed lines."""
     closing = _closing_brackets(line)
     words: list[Word] = []
     position = _skip_spaces(line, 0)
@@ -73,7 +73,7 @@ def tokenize(line: str) -> list[Word]:
 
 
 def quote(name: str) -> str:
-    """Any name as exactly one positional word, to which a slice may be appended."""
+    """Quote a name so that it is read back as exactly one positional word. A slice may be appended to the result."""
     if CONTROL_CHARACTER.search(name) or ("'" in name and '"' in name):
         return "$'" + escape_controls(name.replace("\\", "\\\\").replace("'", "\\'")) + "'"
     if name and not _NEEDS_QUOTES.search(name):
@@ -92,7 +92,7 @@ def trailing_redirection(words: list[Word]) -> tuple[list[Word], Redirection | N
 
 def is_plainly_a_file(text: str) -> bool:
     """Whether text after `>` has a folder or an extension, and cannot be the right side of a comparison."""
-    return len(text) <= _LONGEST_PATH and bool(_FILE_NAME.fullmatch(text)) and not _OPERAND.fullmatch(text)
+    return len(text) <= _MAX_PATH_LENGTH and bool(_FILE_NAME.fullmatch(text)) and not _OPERAND.fullmatch(text)
 
 
 def _skip_spaces(line: str, position: int) -> int:

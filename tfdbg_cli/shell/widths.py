@@ -22,7 +22,7 @@ def take_cells(text: str, width: int) -> str:
 
 
 def fit(text: str, width: int) -> str:
-    """Exactly `width` cells: padded, or cut in the middle, since both ends of a name tell it apart."""
+    """Pad or shorten text to exactly `width` cells. The middle is cut, since names differ most at their ends."""
     text = escape_controls(text)
     if cell_width(text) > width:
         if width <= 0:
