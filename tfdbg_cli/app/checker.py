@@ -4,12 +4,11 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from tfdbg_cli.analysis.origin.finding import Finding, Verdict
-from tfdbg_cli.analysis.origin.search import find_fault
+from tfdbg_cli.analysis.detectors import Detectors
+from tfdbg_cli.analysis.findings import Finding, Verdict
 from tfdbg_cli.core.errors import causes, describe_exception
 from tfdbg_cli.debugger.controller import plan_in_fork
 from tfdbg_cli.trace.control import Level, Plan
-from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 
@@ -30,7 +29,7 @@ class Checker:
         self.runs = 0
         self.last_run: Run | None = None
         self._plan = Plan(level, strict=strict, budget=_WATCHED_BUDGET if level > Level.CHECK else None)
-        self._ignore = ignore
+        self._detectors = Detectors(ignore)
         self._loop_steps = 0
         self._numbers = itertools.count(1)
         self._process = os.getpid()
@@ -57,14 +56,14 @@ class Checker:
             return
         self.last_run = run
         self._notices |= dict.fromkeys(run.notices)
-        if not (may_have_fault(run) or self._plan.level > Level.CHECK):
+        if not (self._detectors.may_be_faulty(run) or self._plan.level > Level.CHECK):
             return
-        finding = find_fault(run, self._ignore)
-        if finding.verdict is Verdict.NONFINITE:
+        finding = self._detectors.judge(run)
+        if finding.verdict is Verdict.ERROR:
+            self._raised = run, finding  # this is a fault only if the program does not catch the exception
+        elif finding.is_fault:
             self._fault = run, finding
             raise FaultFound(1)
-        if finding.verdict is Verdict.ERROR:
-            self._raised = run, finding  # no fault, if the program catches it
         else:
             self._healthy = run, finding
 

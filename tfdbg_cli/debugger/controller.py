@@ -12,7 +12,6 @@ from tfdbg_cli.debugger.kept_runs import make_room
 from tfdbg_cli.debugger.state import Debugger
 from tfdbg_cli.debugger.stop_condition import FilterSearch, Stop, StopCondition
 from tfdbg_cli.trace.control import Level, Plan, Rewind
-from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.garbage import Garbage
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Capability, Run
@@ -175,7 +174,7 @@ class Controller:
 
     def _is_faulty(self, run: Run) -> bool:
         try:
-            return may_have_fault(run) and self.debugger.judge(run).is_fault
+            return self.debugger.fault(run) is not None
         except Exception as error:
             run.notice(f"The search for a fault failed: {describe_exception(error)}")
             return True

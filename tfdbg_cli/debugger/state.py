@@ -6,8 +6,8 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from tfdbg_cli.analysis.origin.finding import Finding
-from tfdbg_cli.analysis.origin.search import find_fault
+from tfdbg_cli.analysis.detectors import Detectors
+from tfdbg_cli.analysis.findings import Finding
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import did_you_mean
 from tfdbg_cli.debugger.breakpoints import Breakpoint
@@ -51,6 +51,7 @@ class Debugger:
         self.watcher = watcher or Watcher(None)
         self.observers: list[Observer] = [self.watcher]  # the controller passes every run on to these
         self.ignore = ignore
+        self.detectors = Detectors(ignore)
         self.filters: dict[str, TensorFilter] = {"has_inf_or_nan": has_inf_or_nan}
         self.breakpoints: list[Breakpoint] = []
         self.runs: Sequence[Run] = []  # oldest first
@@ -126,14 +127,20 @@ class Debugger:
         """The finding for the run that is shown."""
         return self.judge(self.run)
 
+    def fault(self, run: Run | None = None) -> Finding | None:
+        """The fault in a run, by default the one shown. This is cheap for a run that no detector suspects."""
+        run = run or self.run
+        finding = self.judge(run) if self.detectors.may_be_faulty(run) else None
+        return finding if finding and finding.is_fault else None
+
     def judge(self, run: Run) -> Finding:
         """Search a run for a fault. The last finished run's finding is cached, since one stop asks several times."""
         if not run.finished:
-            return find_fault(run, self.ignore)
+            return self.detectors.judge(run)
         cached = self._cached_finding
         # The cache is stale after a rewind, which makes a new list of results, and after a new notice, which it quotes.
         if cached is None or cached[0] is not run.results or cached[1] != len(run.notices):
-            cached = self._cached_finding = run.results, len(run.notices), find_fault(run, self.ignore)
+            cached = self._cached_finding = run.results, len(run.notices), self.detectors.judge(run)
         return cached[2]
 
     def resume(self, stop_condition: StopCondition) -> None:

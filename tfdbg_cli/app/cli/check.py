@@ -4,8 +4,8 @@ from argparse import Namespace
 from contextlib import suppress
 from typing import TextIO
 
-from tfdbg_cli.analysis.origin.finding import Finding
-from tfdbg_cli.analysis.origin.search import find_fault
+from tfdbg_cli.analysis.detectors import Detectors
+from tfdbg_cli.analysis.findings import Finding
 from tfdbg_cli.app.checker import Checker, FaultFound, LongLoop
 from tfdbg_cli.app.cli.output import own_stdout
 from tfdbg_cli.app.launcher.script import Ending
@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> int:
             from tfdbg_cli.recording.opening import open_recording
 
             shown = open_recording(arguments.target).first_shown
-            finding = find_fault(shown, arguments.ignore)
+            finding = Detectors(arguments.ignore).judge(shown)
             _report(finding, shown, f"the results of run #{shown.number}", arguments.json, stream)
             return int(finding.is_fault)
         # One run of a model is cheap to watch whole, which also shows what is harmless or only just survives.

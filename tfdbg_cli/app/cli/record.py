@@ -2,7 +2,7 @@
 
 import argparse
 
-from tfdbg_cli.analysis.origin.search import find_fault
+from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.app.targets import run_target, unattended
 from tfdbg_cli.core.watches import read_watches
 from tfdbg_cli.recording.recorder import FlightRecorder
@@ -16,10 +16,11 @@ def run(arguments: argparse.Namespace) -> int:
     budget = DEFAULT_BUDGET if arguments.budget is None else arguments.budget
     policy = Policy(not arguments.no_values, not arguments.no_source, budget, arguments.keep)
     watcher = Watcher(read_watches(arguments.watches) if arguments.watches else None)
+    detectors = Detectors(arguments.ignore)
     recorder = FlightRecorder(
         arguments.output,
         policy,
-        lambda run: find_fault(run, arguments.ignore).is_fault,
+        lambda run: detectors.judge(run).is_fault,
         watcher,
         Plan(strict=arguments.strict, profile=arguments.profile),
     )
