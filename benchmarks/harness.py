@@ -1,4 +1,4 @@
-"""Measures tfdbg beside its peer. Each other module here has `measure()`, which yields Figures."""
+"""What the benchmarks share, to measure tfdbg beside a peer. Each has a `measure()`, which yields `Figure`s."""
 
 import random
 import statistics
@@ -17,6 +17,8 @@ TFDBG = (sys.executable, "-m", "tfdbg_cli")
 
 @dataclass(frozen=True)
 class Figure:
+    """One measurement, with the bounds that it should keep."""
+
     name: str
     value: float
     unit: str  # "x plain", "x faster than Polygraphy", "ms"
@@ -35,7 +37,7 @@ class Figure:
 
 
 class Latest:
-    """An observer that asks for a plan, and lets the values of one run go before the next, as the debugger does."""
+    """An observer that gives every run one plan. Like the debugger, it frees a run's values when the next starts."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -57,7 +59,10 @@ class Latest:
 def ratios(
     plain: Callable[[], object], others: Mapping[str, Callable[[], object]], rounds: int = 9, calls: int = 1
 ) -> dict[str, float]:
-    """Process CPU time over plain's: the median of paired rounds, in shuffled order, after a warm-up."""
+    """The CPU time of each of `others`, divided by that of `plain`.
+
+    After a warm-up, every round times all of them in a shuffled order. The result is the median of the rounds' ratios.
+    """
     contenders = [("", plain), *others.items()]
     times: dict[str, list[float]] = {name: [] for name, _ in contenders}
     order = random.Random(0)
@@ -80,7 +85,7 @@ class ProcessCost:
 
 
 def process_cost(command: Sequence[str], repeats: int = 3) -> ProcessCost:
-    """Wall time of a whole process, the fastest of a few."""
+    """The wall time and exit status of a whole process, from the fastest of several tries."""
     costs = []
     for _ in range(repeats):
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Our profiles of real models against independent ones. A figure of 1 is agreement."""
+"""Compares our profiles of real models with independent ones. Each figure is a ratio, and 1 means agreement."""
 
 import json
 from collections import Counter
@@ -24,7 +24,10 @@ def close(name: str, ours: float, theirs: float, peer: str, within: float) -> Fi
 
 
 class Profiles:
-    """Ours and the peer's, taken in turns. `peer_micros()` profiles one more call, and gives times by op type."""
+    """Our profile and the peer's, taken in turns so that both meet the same load on the machine.
+
+    `call(wrapped)` runs the model once. `peer_micros()` profiles one call with the peer, and gives times by op type.
+    """
 
     def __init__(self, target, call, peer_micros) -> None:
         theirs = []
@@ -47,7 +50,7 @@ class Profiles:
 
     def times(self, name: str, peer: str, op: str) -> Iterator[Figure]:
         ours, theirs = self.ours["total_us"], self.theirs.total()
-        their_share = sum(micros for each, micros in self.theirs.items() if op in each) / theirs
+        their_share = sum(micros for name_of_op, micros in self.theirs.items() if op in name_of_op) / theirs
         yield close(f"{name}: largest view's total", max(self.totals), min(self.totals), "the smallest's", 1e-6)
         yield close(f"{name}: kernel time", ours, theirs, peer, 0.2)
         yield close(f"{name}: share of {op}", self.sum_of("total_us", op) / ours, their_share, peer, 0.1)
@@ -80,14 +83,16 @@ def minilm() -> Iterator[Figure]:
                 micros[event["args"]["op_name"]] += event["dur"]
         return micros
 
-    found = Profiles(session, lambda each: each.run(None, feed), peer_micros)
+    found = Profiles(session, lambda wrapped: wrapped.run(None, feed), peer_micros)
     yield from found.times("MiniLM", "ONNX Runtime's profile", "MatMul")
     # Six layers of width 384: four projections, a feed-forward pair of 1536, and attention's two products.
     batch, length = feed["input_ids"].shape
-    by_hand = 6 * 2 * batch * length * 384 * (4 * 384 + 2 * 1536 + 2 * length)
-    yield exact("MiniLM: FLOPs of MatMul", found.sum_of("flops", "MatMul"), by_hand, "the architecture's")
-    stored = [each for each in onnx.load(path).graph.initializer if each.data_type == onnx.TensorProto.FLOAT]
-    yield exact("MiniLM: parameters", found.ours["params"], sum(np.prod(each.dims) for each in stored), "the file's")
+    expected = 6 * 2 * batch * length * 384 * (4 * 384 + 2 * 1536 + 2 * length)
+    yield exact("MiniLM: FLOPs of MatMul", found.sum_of("flops", "MatMul"), expected, "the architecture's")
+    stored = [weight for weight in onnx.load(path).graph.initializer if weight.data_type == onnx.TensorProto.FLOAT]
+    yield exact(
+        "MiniLM: parameters", found.ours["params"], sum(np.prod(weight.dims) for weight in stored), "the file's"
+    )
 
 
 def distilgpt2() -> Iterator[Figure]:
@@ -102,10 +107,10 @@ def distilgpt2() -> Iterator[Figure]:
     def peer_micros():
         with torch.profiler.profile() as profiler:
             model(ids)
-        return Counter({each.key: each.self_cpu_time_total for each in profiler.key_averages()})
+        return Counter({event.key: event.self_cpu_time_total for event in profiler.key_averages()})
 
     with torch.no_grad():
-        found = Profiles(model, lambda each: each(ids), peer_micros)
+        found = Profiles(model, lambda wrapped: wrapped(ids), peer_micros)
         with FlopCounterMode(display=False) as counter:
             model(ids)
     yield from found.times("distilgpt2", "torch's profiler", "mm")
@@ -133,11 +138,11 @@ def convnet() -> Iterator[Figure]:
             return v1.profiler.profile(graph, metadata, cmd="scope", options=options | {"output": "none"})
 
         def peer_micros():
-            return Counter({each.name: each.total_exec_micros for each in tfprof(builder.time_and_memory()).children})
+            return Counter({row.name: row.total_exec_micros for row in tfprof(builder.time_and_memory()).children})
 
-        found = Profiles(session, lambda each: each.run(logits, feed), peer_micros)
+        found = Profiles(session, lambda wrapped: wrapped.run(logits, feed), peer_micros)
         parameters = tfprof(builder.trainable_variables_parameter()).total_parameters
-        flops = {each.name: each.float_ops for each in tfprof(builder.float_operation()).children}
+        flops = {row.name: row.float_ops for row in tfprof(builder.float_operation()).children}
     yield from found.times("TensorFlow convnet", peer, "Conv2D")
     for op in ("Conv2D", "MatMul"):
         theirs = sum(count for name, count in flops.items() if name.startswith(op))

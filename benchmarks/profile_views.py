@@ -35,5 +35,5 @@ def measure() -> Iterator[Figure]:
         shell = Shell(Debugger.of_runs([run], run), all_commands())
         start = time.process_time()
         output = shell.execute(line, screen)
-        assert output.ok and all(each.text for each in output.lines[: screen.height])
+        assert output.ok and all(row.text for row in output.lines[: screen.height])
         yield Figure(f"`{line}` of 100,000 nodes opens", time.process_time() - start, "s", at_most=1)

@@ -1,4 +1,4 @@
-"""Time and memory at ten times the nodes, elements, iterations and runs, over their cost at the usual size."""
+"""How time and memory grow when there are ten times as many nodes, elements, iterations or runs."""
 
 import gc
 import time
@@ -15,11 +15,11 @@ from tests.support import debug
 Work = Callable[[], object]
 
 BROWSE = ["run", "list_tensors", "why", "reverse_step", "continue"]
-IN_LINE = 15  # ten times the work, with room for caches and the collector
+LINEAR_GROWTH = 15  # ten times the work, with room for cache misses and garbage collection
 
 
 def chain(nodes: int, elements: int = 16) -> Model:
-    """Its first node makes a NaN, which all the others carry."""
+    """A chain of nodes. The first makes a NaN, and all the others pass it on."""
     steps = [node("Neg", f"n{count}", [f"n{count - 1}_out"]) for count in range(1, nodes)]
     feed = np.ones(elements, np.float32)
     feed[-1] = -1
@@ -54,7 +54,7 @@ def memory(work: Work) -> int:
 
 
 def growth(
-    name: str, work_of: Callable[[int], Work], usual: int, cost: Callable[[Work], float], at_most: float = IN_LINE
+    name: str, work_of: Callable[[int], Work], usual: int, cost: Callable[[Work], float], at_most: float = LINEAR_GROWTH
 ) -> Figure:
     small, large = work_of(usual), work_of(10 * usual)
     small()
@@ -65,7 +65,7 @@ def measure() -> Iterator[Figure]:
     for cost in seconds, memory:
         yield growth("nodes", lambda count: browsing(chain(count)), 200, cost)
         yield growth("loop iterations", lambda count: browsing(countdown(count)), 50, cost)
-        # Both are past the budget for values, so both recompute what they read.
+        # With no budget for values, both sizes recompute what they read, so they do the same kind of work.
         yield growth("elements a tensor", lambda count: browsing(chain(8, count), budget=0), 500_000, cost)
     unwatched, watched = partial(serving, [], "fault"), partial(serving, ["run -f has_inf_or_nan"], "start")
     yield growth('runs under stop="fault"', unwatched, 10_000, seconds)

@@ -27,21 +27,21 @@ def svg_of(screen) -> str:
 
 def shapes_of(screen, row: int) -> Iterator[str]:
     cells = [(column, screen.buffer[row][column]) for column in range(screen.columns)]
-    for paper, group in groupby(cells, lambda each: colors_of(each[1])[1]):
+    for paper, group in groupby(cells, lambda placed: colors_of(placed[1])[1]):
         if paper != PAPER:
             columns = [column for column, _ in group]
             yield box(columns[0], row, len(columns), paper)
     # Words are placed one by one, and bars drawn, so that the picture does not depend on the reader's font.
-    for (look, is_word), group in groupby(
-        cells, lambda each: (each[1]._replace(data=""), each[1].data not in BARS + " ")
+    for (attributes, is_word), group in groupby(
+        cells, lambda placed: (placed[1]._replace(data=""), placed[1].data not in BARS + " ")
     ):
-        run, ink = list(group), colors_of(look)[0]
+        stretch, ink = list(group), colors_of(attributes)[0]
         if is_word:
-            x, y = MARGIN + run[0][0] * CELL_WIDTH, MARGIN + row * CELL_HEIGHT + 14
-            font = ' font-weight="bold"' * look.bold + ' text-decoration="underline"' * look.underscore
-            text = escape("".join(cell.data for _, cell in run))
-            yield f'<text x="{x:g}" y="{y}" fill="{ink}" textLength="{len(run) * CELL_WIDTH:g}"{font}>{text}</text>'
-        for column, cell in run:
+            x, y = MARGIN + stretch[0][0] * CELL_WIDTH, MARGIN + row * CELL_HEIGHT + 14
+            font = ' font-weight="bold"' * attributes.bold + ' text-decoration="underline"' * attributes.underscore
+            text = escape("".join(cell.data for _, cell in stretch))
+            yield f'<text x="{x:g}" y="{y}" fill="{ink}" textLength="{len(stretch) * CELL_WIDTH:g}"{font}>{text}</text>'
+        for column, cell in stretch:
             if cell.data in set(BARS):
                 yield box(column, row, 0.9, ink, top=1 - (BARS.index(cell.data) + 1) / 9)
 

@@ -21,25 +21,27 @@ from tfdbg_cli.trace.values import Value
 if TYPE_CHECKING:
     from tfdbg_cli.debugger import Debugger
 
-_COUNT = r"\d{1,18}"
-_PLACE = re.compile(
-    rf"(?:@run(?P<run>{_COUNT}))?(?:@rank(?P<rank>{_COUNT}))?"
-    rf"(?:@(?P<iteration>{_COUNT}(?:,{_COUNT})*))?(?:#(?P<version>{_COUNT}))?\Z"
+_NUMBER = r"\d{1,18}"
+# What may follow a tensor's name to pick one of its values: @runN, @rankN, @ITERATION and #VERSION, in that order.
+_QUALIFIERS = re.compile(
+    rf"(?:@run(?P<run>{_NUMBER}))?(?:@rank(?P<rank>{_NUMBER}))?"
+    rf"(?:@(?P<iteration>{_NUMBER}(?:,{_NUMBER})*))?(?:#(?P<version>{_NUMBER}))?\Z"
 )
-_SLOT = re.compile(rf"(?P<node>.+):(?P<slot>{_COUNT})(?::Debug\w+)?", re.DOTALL)
+_NODE_AND_SLOT = re.compile(rf"(?P<node>.+):(?P<slot>{_NUMBER})(?::Debug\w+)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A tensor, or a part of one."""
+    """A tensor, or a slice of one, as the user named it, with the run in which it was found."""
 
     run: Run
     tensor: Tensor
     index: Index | None = None
     brackets: str = ""  # the index as it was typed
-    other_run: int | None = None  # the number of the run that it belongs to, if another is shown
+    other_run: int | None = None  # the number of the tensor's run, when that is not the run on screen
 
     def value(self) -> Value:
+        """The selected elements. Raises BadArguments if the slice does not fit, and ValueMissing if none are kept."""
         value = self.tensor.value()
         if self.index is None:
             return value
@@ -55,10 +57,10 @@ class Selection:
 
     def occurrences(self) -> Sequence[Tensor]:
         """Every iteration and version that shares the tensor's name, oldest first."""
-        return self.run.named(self.tensor.name) or _anyhow_named(self.run, self.tensor.name) or [self.tensor]
+        return self.run.named(self.tensor.name) or _search_run(self.run, self.tensor.name) or [self.tensor]
 
     def numbered(self, number: int | None) -> Selection:
-        """The same part of another occurrence, counted from 0, or back from -1."""
+        """The same slice of another of the `occurrences()`. Numbers count from 0, or back from -1."""
         if number is None:
             return self
         found = self.occurrences()
@@ -71,19 +73,22 @@ class Selection:
 
 
 def find_tensor(run: Run, text: str) -> Tensor:
-    """By its name, its node's name or `node:slot`. The last value, unless `@ITERATION` or `#VERSION` follows."""
-    found = _find_in(run, text, _anyhow_named)
+    """Find a tensor by its name, its node's name or `node:slot`.
+
+    If the name has several values this gives the last, unless `@ITERATION` or `#VERSION` follows it.
+    """
+    found = _find_in(run, text, _search_run)
     if found is None:
-        raise _no_tensor(run, text)
+        raise _no_tensor_error(run, text)
     return found.tensor
 
 
 def select(debugger: Debugger, text: str) -> Selection:
-    """Read `NAME[SLICE]`. A name that itself ends in brackets wins over a slice."""
+    """Parse `NAME[SLICE]`. If a tensor's own name ends in brackets, they are not read as a slice."""
     run, runs = debugger.run, debugger.runs
     name, inside = split_slice(text)
     outer, item = split_slice(name)
-    for lookup in (Run.named, _anyhow_named):  # the first has an index, and the second searches the run
+    for lookup in (Run.named, _search_run):  # the quick, indexed lookup first; then the slow search
         if whole := _find_in(run, text, lookup, runs):
             return whole
         if inside is not None and (sliced := _find_in(run, name, lookup, runs)):
@@ -94,11 +99,11 @@ def select(debugger: Debugger, text: str) -> Selection:
             return replace(sequence, index=parse_index(item) + parse_index(inside), brackets=f"[{item}][{inside}]")
     if text.count("[") != text.count("]") and run.named(text.partition("[")[0]):
         raise BadArguments(f'The brackets in "{text}" do not match.')
-    raise _no_tensor(run, name or text)
+    raise _no_tensor_error(run, name or text)
 
 
 def find_node(run: Run, text: str) -> Node:
-    """By its name, or by that of a tensor that it makes."""
+    """Find a node by its name, or by the name of a tensor that it makes."""
     found = find_node_or_stored(run, text)
     if isinstance(found, Tensor):
         raise BadArguments(f"No node makes {text}. (list_outputs shows the nodes that read it)")
@@ -106,12 +111,12 @@ def find_node(run: Run, text: str) -> Node:
 
 
 def find_node_or_stored(run: Run, text: str) -> Node | Tensor:
-    """A node, or a tensor that no node makes, such as a feed or a weight."""
+    """Find a node as `find_node` does, or else a tensor that no node makes, such as a feed or a weight."""
     if node := _node_named(run, text) or _node_making(run, text):
         return node
-    if found := _find_in(run, text, _anyhow_named):
+    if found := _find_in(run, text, _search_run):
         return found.tensor.producer.node if found.tensor.producer else found.tensor
-    if (slot := _SLOT.fullmatch(text)) and (node := _node_named(run, slot["node"])):
+    if (slot := _NODE_AND_SLOT.fullmatch(text)) and (node := _node_named(run, slot["node"])):
         return node
     names = [node.name for node in run.nodes()]
     if not names:
@@ -123,41 +128,49 @@ def find_node_or_stored(run: Run, text: str) -> Node | Tensor:
 def _find_in(
     shown: Run, text: str, lookup: Callable[[Run, str], Sequence[Tensor]], kept: Sequence[Run] = ()
 ) -> Selection | None:
-    """Look in the run that is shown, and in another if the text names one."""
+    """Look for a tensor in the shown run, and in another of the `kept` runs if the text names one with `@run`."""
     if found := lookup(shown, text):
         return Selection(shown, found[-1])
-    place = _PLACE.search(text)
-    if not place or not place[0]:
+    qualifiers = _QUALIFIERS.search(text)
+    if not qualifiers or not qualifiers[0]:
         return None
-    iteration = tuple(map(int, place["iteration"].split(","))) if place["iteration"] else None
-    asked = int(place["run"] or shown.number), int(place["rank"]) if place["rank"] else shown.rank
+    iteration = tuple(map(int, qualifiers["iteration"].split(","))) if qualifiers["iteration"] else None
+    asked = int(qualifiers["run"] or shown.number), int(qualifiers["rank"]) if qualifiers["rank"] else shown.rank
     other = find_run(kept, *asked) if asked != (shown.number, shown.rank) else None
     for run in (other, shown) if other else (shown,):
-        for tensor in reversed(lookup(run, text[: place.start()])):
-            # An input can outlive the run that made it.
-            made = tensor.producer
-            number, rank = (made.run_number, made.rank) if made else (run.number, run.rank)
-            wanted = [(place["run"], number), (place["rank"], rank), (place["version"], tensor.version)]
-            if iteration in (None, tensor.iteration) and all(not typed or int(typed) == it for typed, it in wanted):
+        for tensor in reversed(lookup(run, text[: qualifiers.start()])):
+            # A run can read a tensor that an earlier run made, so the producer says which run it belongs to.
+            producer = tensor.producer
+            number, rank = (producer.run_number, producer.rank) if producer else (run.number, run.rank)
+            wanted = [(qualifiers["run"], number), (qualifiers["rank"], rank), (qualifiers["version"], tensor.version)]
+            matches = all(not typed or int(typed) == actual for typed, actual in wanted)
+            if matches and iteration in (None, tensor.iteration):
                 return Selection(run, tensor, other_run=None if number == shown.number else number)
     return None
 
 
-def _anyhow_named(run: Run, name: str) -> Sequence[Tensor]:
-    """Literals, a loop's variables and earlier runs' tensors are known only to their readers."""
+def _search_run(run: Run, name: str) -> Sequence[Tensor]:
+    """Every tensor of this name, including those that `Run.named` does not index.
+
+    Literals, a loop's variables and earlier runs' tensors appear only as inputs of the nodes that read them.
+    """
     read = (tensor for execution in run.executions for tensor in execution.inputs if tensor.name == name)
     known = run.named(name)
-    others = [tensor for tensor in dict.fromkeys(read) if tensor not in known[:1] and _is_foreign(tensor, run)]
-    return [*others, *known] or _outputs(run, name)
+    others = [tensor for tensor in dict.fromkeys(read) if tensor not in known[:1] and _is_made_outside(tensor, run)]
+    return [*others, *known] or _outputs_of_node(run, name)
 
 
-def _is_foreign(tensor: Tensor, run: Run) -> bool:
+def _is_made_outside(tensor: Tensor, run: Run) -> bool:
     return tensor.producer is None or tensor.producer.run_number != run.number
 
 
-def _outputs(run: Run, text: str) -> Sequence[Tensor]:
-    slot = _SLOT.fullmatch(text)
-    for name, number in [(text, 0), *([(slot["node"], int(slot["slot"]))] if slot else [])]:
+def _outputs_of_node(run: Run, text: str) -> Sequence[Tensor]:
+    """The tensors that `NODE` or `NODE:SLOT` stands for, one for each time that the node ran."""
+    slot = _NODE_AND_SLOT.fullmatch(text)
+    readings = [(text, 0)]
+    if slot:
+        readings.append((slot["node"], int(slot["slot"])))
+    for name, number in readings:
         made = (execution.outputs for execution in run.executions if execution.node.name == name)
         if found := [outputs[number] for outputs in made if number < len(outputs)]:
             return found
@@ -173,12 +186,12 @@ def _node_making(run: Run, name: str) -> Node | None:
     return next((node for node in run.graph.nodes if name in node.outputs), None)
 
 
-def _no_tensor(run: Run, text: str) -> BadArguments:
-    place = _PLACE.search(text)
-    name = text[: place.start()] if place else text
-    if place and place["run"] and int(place["run"]) != run.number:
-        return BadArguments(f"{name} of run #{place['run']} is not kept. (runs lists the runs that are)")
-    if name != text and (found := _anyhow_named(run, name)):
+def _no_tensor_error(run: Run, text: str) -> BadArguments:
+    qualifiers = _QUALIFIERS.search(text)
+    name = text[: qualifiers.start()] if qualifiers else text
+    if qualifiers and qualifiers["run"] and int(qualifiers["run"]) != run.number:
+        return BadArguments(f"{name} of run #{qualifiers['run']} is not kept. (runs lists the runs that are)")
+    if name != text and (found := _search_run(run, name)):
         return BadArguments(
             f"{name} has no value at {text[len(name) :]} in run #{run.number}. "
             f"(node_info -d lists the {len(found):,} that it has)"
@@ -209,7 +222,7 @@ def node_names(debugger: Debugger) -> list[str]:
 TensorSlice = Annotated[Selection, Kind("TENSOR[SLICE]", select, tensor_names)]
 NodeName = Annotated[Node, Kind("NODE", lambda debugger, text: find_node(debugger.run, text), node_names)]
 FilterName = Annotated[str, Kind("FILTER", _parse_filter, lambda debugger: debugger.filters)]
-# For a command's last argument, where a name's spaces need no quotes.
+# These two take the rest of the line, so a name with spaces needs no quotes. They suit only a last argument.
 LastTensorSlice = Annotated[Selection, Kind("TENSOR[SLICE]", select, tensor_names, rest=True)]
 NodeOrStored = Annotated[
     Node | Tensor, Kind("NODE", lambda debugger, text: find_node_or_stored(debugger.run, text), node_names, rest=True)

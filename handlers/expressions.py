@@ -23,7 +23,7 @@ Expression = Annotated[str, Kind("EXPRESSION", as_typed, tensor_names, expressio
 
 
 def evaluate(debugger: Debugger, text: str) -> object:
-    """The value of Python with `np`, `nan`, `inf` and tensors in backticks, which are read-only."""
+    """Evaluate a Python expression. It may use `np`, `nan`, `inf` and tensors in backticks, which are read-only."""
     source = _unquoted(text.strip())
     if source.count("`") % 2:
         raise BadArguments("A backtick is not closed. A tensor is written as `name`.")
@@ -47,7 +47,7 @@ def evaluate(debugger: Debugger, text: str) -> object:
 
 
 def _unquoted(text: str) -> str:
-    """People quote a whole expression as they would in a shell."""
+    """Remove quotes around the whole expression, which people add out of habit from the shell."""
     mark, inside = text[:1], text[1:-1]
     is_quoted = mark in "'\"" and text.endswith(mark) and mark not in inside
     return inside if is_quoted and ("`" in inside or "np." in inside) else text

@@ -38,7 +38,7 @@ def help_(
         found = shell.registry.find(command)
         return Output(manual.page(found, screen.width), {"name": found.name, "usage": manual.usage(found)})
     commands = shell.registry.commands
-    data = [{"name": each.name, "aliases": each.aliases, "summary": each.summary} for each in commands]
+    data = [{"name": listed.name, "aliases": listed.aliases, "summary": listed.summary} for listed in commands]
     return Output(manual.overview(commands, screen), data)
 
 
@@ -66,7 +66,7 @@ def config(
         except (OSError, UnicodeError) as error:
             problems.append(f"The change lasts for this session only, as it cannot be saved: {error}")
     lines = [RichLine(Span("Settings", Style.TITLE), Span(f"  {settings.path}", Style.DIM))]
-    lines += [RichLine(f"  {key} = ", Span(spell(each), Style.NUMBER)) for key, each in settings.values.items()]
+    lines += [RichLine(f"  {key} = ", Span(spell(setting), Style.NUMBER)) for key, setting in settings.values.items()]
     lines += [RichLine(Span(problem, Style.WARNING)) for problem in problems]
     return Output(lines, dict(settings.values))
 

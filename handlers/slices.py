@@ -1,4 +1,4 @@
-"""numpy's index syntax, read without evaluating anything."""
+"""Parses numpy's index syntax without evaluating any code."""
 
 import ast
 from typing import Any
@@ -11,7 +11,7 @@ _LONGEST_SLICE = 100_000
 
 
 def split_slice(text: str) -> tuple[str, str | None]:
-    """`x[0, [1, 2]]` as `x` and `0, [1, 2]`."""
+    """Split `x[0, [1, 2]]` into `x` and `0, [1, 2]`. The second is None if the text does not end in brackets."""
     depth = 0
     if text.endswith("]"):
         for position in reversed(range(len(text))):
@@ -22,7 +22,7 @@ def split_slice(text: str) -> tuple[str, str | None]:
 
 
 def parse_index(text: str) -> Index:
-    """What stands between the brackets: integers, slices, `...`, None, and lists of integers or booleans."""
+    """Parse the text between the brackets: integers, slices, `...`, None, and lists of integers or booleans."""
     if len(text) > _LONGEST_SLICE:
         raise BadArguments(f"A slice may be {_LONGEST_SLICE:,} characters long, and this one is longer.")
     try:

@@ -19,6 +19,8 @@ def floats(data):
 
 @dataclass
 class Model:
+    """A model with a feed for it, and its weights as arrays, from which a test can work out the right answer."""
+
     proto: onnx.ModelProto
     feed: dict
     weights: dict
@@ -40,7 +42,7 @@ class Model:
 
 
 def build(nodes, feed, weights=None, outputs=None, opset=17):
-    """Inputs take their dtype and rank from the feed. The output is the last node's unless named."""
+    """Make a model. Its inputs take their dtype and rank from the feed; its outputs default to the last node's."""
     weights = {name: np.asarray(value) for name, value in (weights or {}).items()}
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)

@@ -37,7 +37,7 @@ def piper():
 
 @cache
 def silero():
-    """From its makers' wheel, which is not installed because it needs torch."""
+    """Silero VAD, taken out of its makers' wheel. The wheel is not installed, since it would bring in torch."""
     path = user_cache_path("tfdbg-tests", ensure_exists=True) / f"silero_vad-{SILERO_VERSION}.onnx"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -49,7 +49,7 @@ def silero():
 
 
 def minilm_feed(batch=1, length=128):
-    """Token ids whose last quarter is padding. Also fits the int8 twin."""
+    """Token ids whose last quarter is padding. The int8 model takes the same feed."""
     ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
     mask = np.ones_like(ids)
     ids[:, length - length // 4 :] = mask[:, length - length // 4 :] = 0

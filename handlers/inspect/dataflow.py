@@ -1,4 +1,4 @@
-"""Which nodes feed which: as they ran, or as the graph says where they have not run."""
+"""Finds which nodes feed which. It follows the executions, and the graph for nodes that have not run."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,11 +20,11 @@ class Edge:
 
 @dataclass(slots=True)
 class Branch:
-    """A line of a tree. `guides` says of each of its first ancestors, then of itself, whether a sibling follows."""
+    """One line of a tree."""
 
     edge: Edge
     depth: int
-    guides: tuple[bool, ...]
+    guides: tuple[bool, ...]  # for each outer ancestor and then for itself, whether a sibling comes later
     repeated: bool = False  # its branches are shown elsewhere
     cut: bool = False  # its branches are past the depth limit
 
@@ -34,10 +34,10 @@ MOST_GUIDES = 10  # deeper lines are numbered, and indented no further
 
 @dataclass
 class _Index:
-    """Who read what. The run keeps it, so that only the first command on a long run has to read every execution."""
+    """The readers of each tensor. It is cached on the run, so only the first command reads every execution."""
 
     control: bool
-    seen: int = 0
+    seen: int = 0  # how many executions are indexed
     ran: set[Node] = field(default_factory=set)
     reading: dict[Tensor, list[Execution]] = field(default_factory=dict)
     backward: dict[Node, dict[Node, None]] = field(default_factory=dict)  # by the node that they differentiate
@@ -57,15 +57,19 @@ class _Index:
                 if tensor.aliases and not tensor.producer:
                     for alias in tensor.aliases:
                         reading.setdefault(alias.tensor, []).append(execution)
-            for result in execution.outputs if self.control else ():
-                for alias in result.aliases:
-                    reading.setdefault(alias.tensor, []).append(execution)
+            if self.control:
+                for result in execution.outputs:
+                    for alias in result.aliases:
+                        reading.setdefault(alias.tensor, []).append(execution)
         if self.seen != len(executions):
             self.seen, self.waiting = len(executions), None
 
 
 class Dataflow:
-    """With `control`, edges also join a loop or branch to the nodes of its body that gave its results."""
+    """The edges of one run. Make one for each command, since it does not see executions that are added later.
+
+    With `control`, edges also join a loop or a branch to the nodes in its body that gave its results.
+    """
 
     def __init__(self, run: Run, control: bool = False) -> None:
         self._run, self._control = run, control
@@ -73,17 +77,17 @@ class Dataflow:
     def start(self, subject: Node | Tensor) -> Edge:
         if isinstance(subject, Tensor):
             return Edge(subject.name, subject)
-        last = next((each for each in reversed(self._run.executions) if each.node is subject), None)
+        last = next((execution for execution in reversed(self._run.executions) if execution.node is subject), None)
         return Edge(subject.name, None, subject, last)
 
     def inputs(self, edge: Edge) -> list[Edge]:
         if edge.execution:
             results = edge.execution.outputs if self._control else ()
             inner = {alias.tensor.name: alias.tensor for tensor in results for alias in tensor.aliases}
-            return [_to_maker(tensor) for tensor in (*edge.execution.inputs, *inner.values())]
+            return [_to_producer(tensor) for tensor in (*edge.execution.inputs, *inner.values())]
         if edge.node:
-            return [self._to_maker_of(name) for name in edge.node.inputs if name]
-        return [_to_maker(alias.tensor) for alias in edge.tensor.aliases] if edge.tensor else []
+            return [self._to_producer_of(name) for name in edge.node.inputs if name]
+        return [_to_producer(alias.tensor) for alias in edge.tensor.aliases] if edge.tensor else []
 
     def outputs(self, edge: Edge) -> list[Edge]:
         """An edge to each reader, and one with no node for each tensor that nothing reads."""
@@ -93,10 +97,10 @@ class Dataflow:
             made = [(name, None) for name in edge.node.outputs if name]
         else:
             return self.readers(edge.name, edge.tensor)
-        return [each for name, tensor in made for each in self.readers(name, tensor) or [Edge(name, tensor)]]
+        return [reader for name, tensor in made for reader in self.readers(name, tensor) or [Edge(name, tensor)]]
 
     def readers(self, name: str, tensor: Tensor | None) -> list[Edge]:
-        ran = {each.node: each for each in self._index.reading.get(tensor, ())} if tensor else {}
+        ran = {execution.node: execution for execution in self._index.reading.get(tensor, ())} if tensor else {}
         waiting = (node for node in self._waiting_readers.get(name, ()) if node not in ran)
         return [Edge(name, tensor, node, ran.get(node)) for node in dict.fromkeys([*ran, *waiting])]
 
@@ -106,11 +110,11 @@ class Dataflow:
     def gradients(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         wanted, run = set(tensors), self._run
         made = (*run.tensors, *run.results) if self._index.has_backward_pass else run.results
-        return list(dict.fromkeys(each for each in made if each.gradient_of and each.gradient_of in wanted))
+        return list(dict.fromkeys(tensor for tensor in made if tensor.gradient_of and tensor.gradient_of in wanted))
 
-    def _to_maker_of(self, name: str) -> Edge:
+    def _to_producer_of(self, name: str) -> Edge:
         found = self._run.named(name)
-        return _to_maker(found[-1]) if found else Edge(name, None, self._makers.get(name))
+        return _to_producer(found[-1]) if found else Edge(name, None, self._producers.get(name))
 
     @cached_property
     def _index(self) -> _Index:
@@ -119,7 +123,7 @@ class Dataflow:
         return index
 
     @cached_property
-    def _makers(self) -> dict[str, Node]:
+    def _producers(self) -> dict[str, Node]:
         return {name: node for node in self._run.graph.nodes for name in node.outputs}
 
     @cached_property
@@ -128,21 +132,26 @@ class Dataflow:
         if index.waiting is None:
             index.waiting = {}
             for node in self._run.graph.nodes:
-                for name in () if node in index.ran else node.inputs:
-                    index.waiting.setdefault(name, []).append(node)
+                if node not in index.ran:
+                    for name in node.inputs:
+                        index.waiting.setdefault(name, []).append(node)
         return index.waiting
 
 
-def _to_maker(tensor: Tensor) -> Edge:
+def _to_producer(tensor: Tensor) -> Edge:
     return Edge(tensor.name, tensor, tensor.producer.node if tensor.producer else None, tensor.producer)
 
 
-def walk(root: Edge, neighbours: Callable[[Edge], Sequence[Edge]], most_depth: int) -> Iterator[Branch]:
-    """Depth first. Each node is opened once, where it is nearest the root, so the limit hides nothing within it."""
+def walk(root: Edge, neighbours: Callable[[Edge], Sequence[Edge]], max_depth: int) -> Iterator[Branch]:
+    """Yield the lines of the tree under `root`, depth first.
+
+    Each node is expanded once, at the place where it is nearest to the root. So no node within `max_depth` is missed
+    because it was first met further down.
+    """
     opened: dict[int, Sequence[Edge]] = {}  # by the id of the edge that opens them
     seen = {root.node or root.tensor}
     level = [root]
-    for _ in range(most_depth):
+    for _ in range(max_depth):
         reached = []
         for edge in level:
             opened[id(edge)] = neighbours(edge)
@@ -159,9 +168,9 @@ def walk(root: Edge, neighbours: Callable[[Edge], Sequence[Edge]], most_depth: i
         branch = pending.pop()
         children = opened.get(id(branch.edge), ())
         if branch.depth:
-            branch.cut = id(branch.edge) in frontier and most_depth > 1 and bool(neighbours(branch.edge))
+            branch.cut = id(branch.edge) in frontier and max_depth > 1 and bool(neighbours(branch.edge))
             is_first = id(branch.edge) in opened or id(branch.edge) in frontier
-            branch.repeated = branch.edge.node is not None and not is_first and most_depth > 1
+            branch.repeated = branch.edge.node is not None and not is_first and max_depth > 1
             yield branch
         inherited = branch.guides[: MOST_GUIDES - 1]
         pending += [

@@ -1,9 +1,9 @@
-"""A value's elements as text, in labelled rows. Nothing here costs more than the rows that are looked at."""
+"""Draws a value's elements in labelled rows. A row is formatted only when it is looked at."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -20,7 +20,7 @@ Highlight = Callable[[Value], Mask]
 Position = tuple[int, ...]
 
 _EDGE = 3  # entries shown at each end of an elided axis
-_MOST_EXACT = 8  # so few elements get every digit
+_MOST_AT_FULL_PRECISION = 8  # a value with no more elements than this is shown with every digit
 _MOST_SAMPLED = 2000
 _DIGITS_BY_ITEM_SIZE = {1: 3, 2: 4, 4: 6}
 _MOST_DIGITS = 10
@@ -30,14 +30,14 @@ _GAP = 2
 @dataclass(frozen=True)
 class Grid:
     lines: Sequence[RichLine]
-    locate: Callable[[Position], int]
+    locate: Callable[[Position], int]  # gives the line that holds an element; raises BadArguments if none does
 
 
 def grid(value: Value, width: int, elided: bool, highlight: Highlight | None = None) -> Grid:
-    """Each line starts with the index of its first element."""
+    """Lay a value out in lines, each starting with the index of its first element. `elided` shows only the ends."""
     if not value.size:
         return Grid([RichLine(dim("No elements."))], lambda index: len(checked_position(index, value.shape)))
-    cells = _Cells(value, highlight)
+    cells = _CellFormat(value, highlight)
     if not value.ndim:
         return Grid([RichLine(*cells.spans(value.reshape(1))[1:])], lambda index: len(checked_position(index, ())))
     layout = _Layout(value, cells, width)
@@ -52,63 +52,68 @@ def checked_position(index: Position, shape: tuple[int, ...]) -> Position:
     return tuple(at % size for at, size in zip(whole, shape, strict=True))
 
 
-def plain(value: Value) -> Any:
-    """Nested lists that JSON can hold. A complex number is a pair."""
+def json_values(value: Value) -> object:
+    """The elements as nested lists that JSON can hold. A complex number becomes a pair."""
     if value.dtype.kind == "c":
         return np.stack([value.real, value.imag], axis=-1).tolist()
-    return _plain_item(value.tolist()) if value.dtype.kind in "OS" else widened(value).tolist()
+    return _json_item(value.tolist()) if value.dtype.kind in "OS" else widened(value).tolist()
 
 
-def _plain_item(item: object) -> object:
+def _json_item(item: object) -> object:
     if isinstance(item, np.ndarray):
-        return plain(item)
+        return json_values(item)
     if isinstance(item, list):
-        return [_plain_item(each) for each in item]
+        return [_json_item(inner) for inner in item]
     return item.decode(errors="backslashreplace") if isinstance(item, bytes) else item
 
 
-class _Cells:
-    """One format and width for all elements, chosen from a sample. One that the format would misstate gets its own."""
+class _CellFormat:
+    """One format and width for all the elements, chosen from a sample.
+
+    An element that this format would misstate, such as a tiny one among large ones, gets a format of its own.
+    """
 
     def __init__(self, value: Value, highlight: Highlight | None) -> None:
         self._highlight = highlight
         self._inexact = is_inexact(dtype_name(value))
         spread = np.arange(_MOST_SAMPLED) * 0.6180339887498949 % 1 * value.size
         sample = value.flat[:] if value.size <= _MOST_SAMPLED else value.flat[spread.astype(np.intp)]
-        self._spell = _speller(sample) if self._inexact else repr
+        self._format = _formatter(sample) if self._inexact else repr
         self._right = value.dtype.kind not in "OUST"
-        self.width = max(cell_width(self._spell(item)) for item in widened(sample).tolist())
+        self.width = max(cell_width(self._format(item)) for item in widened(sample).tolist())
 
     def spans(self, row: Value) -> list[Span]:
-        """A gap, then an element, for each."""
+        """Two spans for each element of the row: the gap before it, and its text."""
         chosen = self._highlight(row).tolist() if self._highlight else [False] * row.size
         spans = []
         trailing = 0
         for item, highlighted in zip(widened(row).tolist(), chosen, strict=True):
-            text = self._spell(item)
+            text = self._format(item)
             padding = max(self.width - cell_width(text), 0)
-            style = Style.HIGHLIGHT if highlighted else _style(item) if self._inexact else Style.PLAIN
+            usual_style = _style(item) if self._inexact else Style.PLAIN
+            style = Style.HIGHLIGHT if highlighted else usual_style
             spans += [Span(" " * (_GAP + (padding if self._right else trailing))), Span(text, style)]
             trailing = padding
         return spans
 
 
 def _style(item: complex) -> Style:
-    if item != item:
+    if item != item:  # NaN
         return Style.ERROR
     return Style.WARNING if math.isinf(item.real) or math.isinf(item.imag) else Style.PLAIN
 
 
-def _speller(sample: Value) -> Callable[[Any], str]:
+def _formatter(sample: Value) -> Callable[[Any], str]:
+    """A function that formats one float or complex number, with the digits that suit the sample."""
     if sample.dtype.kind == "c":
-        part = _speller(np.concatenate([sample.real, sample.imag]))
+        part = _formatter(np.concatenate([sample.real, sample.imag]))
         return lambda item: f"{part(item.real)}{'-' if item.imag < 0 else '+'}{part(abs(item.imag))}j"
     scalar = sample.dtype.type
     digits = _DIGITS_BY_ITEM_SIZE.get(sample.itemsize, _MOST_DIGITS)
     numbers = widened(sample).astype(np.float64)
     sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)])
     typical = float(np.sort(sizes)[sizes.size * 9 // 10]) if sizes.size else 1.0
-    if sample.size <= _MOST_EXACT:
+    if sample.size <= _MOST_AT_FULL_PRECISION:
         return lambda item: _shortest(item, scalar)
     if not 1e-3 <= typical < 1e6:
         return lambda item: number(item, digits)
@@ -121,16 +126,16 @@ def _speller(sample: Value) -> Callable[[Any], str]:
         )
         decimals = next(exact, most)
 
-    def spell(item: float) -> str:
+    def format_item(item: float) -> str:
         text = f"{item:.{decimals}f}"
         if abs(item) >= 1e6 or 0 < abs(item) < 10.0 ** (1 - most):
             return number(item, max(digits - 3, 3))
         return text if decimals == most or scalar(float(text)) == item else number(item, digits)
 
-    return spell
+    return format_item
 
 
-def _shortest(item: float, scalar: Callable[[float], Any]) -> str:
+def _shortest(item: float, scalar: Callable[[float], SupportsFloat]) -> str:
     """The fewest digits that give the same number back in its own dtype."""
     with np.errstate(all="ignore"):
         texts = (number(item, digits) for digits in range(3, 18))
@@ -138,7 +143,9 @@ def _shortest(item: float, scalar: Callable[[float], Any]) -> str:
 
 
 class _Layout:
-    def __init__(self, value: Value, cells: _Cells, width: int) -> None:
+    """Splits a value's rows into lines that fit the screen's width."""
+
+    def __init__(self, value: Value, cells: _CellFormat, width: int) -> None:
         self._value, self._cells = value, cells
         self._leading, self._length = value.shape[:-1], value.shape[-1]
         self._label_width = len(format_index(size - 1 for size in value.shape))
@@ -161,7 +168,7 @@ class _Layout:
         rows_per_matrix = self._leading[-1] if self._leading else 1
         matrices = math.prod(self._leading) // rows_per_matrix
         filled = rows_per_matrix * self._lines_per_row
-        stride = filled + (filled > 1)  # a blank line parts matrices
+        stride = filled + (filled > 1)  # with a blank line between matrices, unless each takes one line
 
         def line(number: int) -> RichLine:
             matrix, within = divmod(number, stride)
@@ -179,7 +186,7 @@ class _Layout:
         return Grid(LazyLines(matrices * stride - (stride - filled), line), locate)
 
     def elided(self) -> Grid:
-        """The ends of each axis. One long row gets several lines at each end."""
+        """Show only the ends of each axis. A value that is one long row gets several lines at each end."""
         starts: list[Position | None]
         one_row = self._value.size == self._length
         if one_row:

@@ -1,11 +1,11 @@
-"""eval."""
+"""The command eval, which computes a Python expression over tensors."""
 
 import numpy as np
 
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.expressions import Expression, evaluate
 from tfdbg_cli.handlers.inspect.tensor_print import All, WritePath
-from tfdbg_cli.handlers.inspect.value_page import Shown, value_page
+from tfdbg_cli.handlers.inspect.value_page import TitledValue, value_page
 from tfdbg_cli.shell.declare import command
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style
@@ -29,12 +29,12 @@ def eval_(
         text = repr(result)
         data = {"name": expression, "dtype": None, "shape": None, "values": text}
         return Output([RichLine(Span(expression, Style.TITLE)), *map(RichLine, text.splitlines())], data)
-    shown = Shown(expression, np.array(None) if value is None else value)
-    return value_page(shown, screen, whole=all_, show_all=f"ev -a {expression}", write_path=write_path)
+    titled = TitledValue(expression, np.array(None) if value is None else value)
+    return value_page(titled, screen, whole=all_, show_all=f"ev -a {expression}", write_path=write_path)
 
 
 def _as_array(result: object) -> Value | None:
-    """None for what reads better as Python prints it."""
+    """The result as an array, or None if it reads better the way Python prints it."""
     if isinstance(result, list | tuple) and result and all(isinstance(item, np.ndarray) for item in result):
         return as_value(list(result))
     try:

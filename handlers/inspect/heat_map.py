@@ -8,7 +8,7 @@ import numpy as np
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.handlers.render.formatting import number
-from tfdbg_cli.handlers.render.layout import dim, flowed
+from tfdbg_cli.handlers.render.layout import dim, pack_lines
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import Rgb, RichLine, Span, Style
 from tfdbg_cli.trace.values import Value, comparable, position_of
@@ -22,15 +22,17 @@ _KEY_WIDTH = 10
 
 @dataclass(frozen=True)
 class _Cells:
-    values: Value  # float64, a row for each band of the tensor; NaN or Inf if the cell holds any
-    starts: list[int]  # each band's first element
-    lengths: list[int]  # each band's cells, since the last may be short
+    """A value pooled down to the size of the picture. A band is one row of cells."""
+
+    values: Value  # float64, with a row for each band; a cell is NaN or Inf if any of its elements is
+    starts: list[int]  # the flat index of each band's first element
+    lengths: list[int]  # the number of cells in each band, since the last may be short
     are_magnitudes: bool
-    covers: str
+    covers: str  # how many elements a cell covers, as text for the key; empty if only one
 
 
 def heat_map(value: Value, screen: Screen, height: int) -> list[RichLine]:
-    """At most `height` lines, and a key. The last long axis runs across, and the others down."""
+    """Draw at most `height` lines, then a key. The last axis longer than 1 runs across, and the others run down."""
     label_width = len(format_index(size - 1 for size in value.shape))
     room = max(screen.width - label_width - 2, 4)
     cells = _pooled(value, room, height * 2 if screen.color else height)
@@ -57,35 +59,35 @@ def heat_map(value: Value, screen: Screen, height: int) -> list[RichLine]:
 
 def _pooled(value: Value, most_columns: int, most_bands: int) -> _Cells:
     length = next((size for size in reversed(value.shape) if size > 1), 1)
-    if length == value.size:  # one row is wrapped like text
-        rows_each, columns_each = 1, -(-length // (most_columns * most_bands))
-        length = min(length, columns_each * most_columns)
+    if length == value.size:  # a value with a single row is wrapped over several bands, like text
+        rows_per_cell, columns_per_cell = 1, -(-length // (most_columns * most_bands))
+        length = min(length, columns_per_cell * most_columns)
     else:
-        rows_each, columns_each = -(-value.size // length // most_bands), -(-length // most_columns)
+        rows_per_cell, columns_per_cell = -(-value.size // length // most_bands), -(-length // most_columns)
     flat = value.reshape(-1)
-    starts = list(range(0, flat.size, rows_each * length))
-    lows, highs = np.zeros((2, len(starts), -(-length // columns_each)))
+    starts = list(range(0, flat.size, rows_per_cell * length))
+    lows, highs = np.zeros((2, len(starts), -(-length // columns_per_cell)))
     lengths = []
     with np.errstate(all="ignore"):
         for band, start in enumerate(starts):
             report_progress("Plotting", band, len(starts))
-            numbers = comparable(flat[start : start + rows_each * length])
+            numbers = comparable(flat[start : start + rows_per_cell * length])
             numbers = numbers.reshape(-1, min(length, numbers.size))
-            edges = np.arange(0, numbers.shape[1], columns_each)
+            edges = np.arange(0, numbers.shape[1], columns_per_cell)
             lows[band], highs[band] = numbers.flat[0], numbers.flat[0]  # fills a short band without widening the scale
             lows[band, : edges.size] = np.minimum.reduceat(numbers.min(axis=0), edges)
             highs[band, : edges.size] = np.maximum.reduceat(numbers.max(axis=0), edges)
             lengths.append(edges.size)
-    if rows_each * columns_each == 1:
+    if rows_per_cell * columns_per_cell == 1:
         return _Cells(highs, starts, lengths, value.dtype.kind == "c", "")
     signed = bool((lows[np.isfinite(lows)] < 0).any())
     extremes = np.where(np.isneginf(lows) & np.isfinite(highs), lows, np.maximum(highs, -lows) if signed else highs)
-    covers = f"{rows_each:,}×{columns_each:,}" if rows_each > 1 else f"{columns_each:,}"
+    covers = f"{rows_per_cell:,}×{columns_per_cell:,}" if rows_per_cell > 1 else f"{columns_per_cell:,}"
     return _Cells(extremes, starts, lengths, signed or value.dtype.kind == "c", covers)
 
 
 def _cell(values: Value, levels: Value, repeat: int, color: bool) -> Span:
-    """Two bands in one character. A bad element is a letter, which needs no colour to be seen."""
+    """Draw two bands in one character. A non-finite cell is a letter, so that it shows without colour too."""
     if np.isnan(values).any():
         return Span("N".center(repeat), Style.ERROR)
     if np.isinf(values).any():
@@ -123,4 +125,4 @@ def _key(cells: _Cells, scale: tuple[float, float] | None, screen: Screen) -> li
         for letter, name, test, style in letters
         if test(cells.values).any()
     ]
-    return flowed(parts, screen)
+    return pack_lines(parts, screen)

@@ -1,4 +1,4 @@
-"""hexdump."""
+"""The command hexdump, which shows a tensor's raw bytes."""
 
 import sys
 from typing import Annotated
@@ -11,8 +11,8 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import LastTensorSlice
 from tfdbg_cli.handlers.inspect.elements import Position, checked_position
 from tfdbg_cli.handlers.inspect.numbers import is_numeric
-from tfdbg_cli.handlers.inspect.value_page import Shown, heading
-from tfdbg_cli.handlers.render.layout import dim, flowed
+from tfdbg_cli.handlers.inspect.value_page import TitledValue, heading
+from tfdbg_cli.handlers.render.layout import dim, pack_lines
 from tfdbg_cli.shell.declare import Flag, command
 from tfdbg_cli.shell.lazy_lines import LazyLines, chain_lines
 from tfdbg_cli.shell.output import Output, Screen
@@ -36,22 +36,22 @@ def hexdump(
 
     The bytes of NaN and infinite elements are marked. Strings are shown as UTF-8, with a zero byte between them.
     """
-    shown = Shown.of(tensor)
-    value = shown.value if is_numeric(shown.value) else _encoded(shown)
+    titled = TitledValue.of(tensor)
+    value = titled.value if is_numeric(titled.value) else _encoded(titled)
     if length < 0 or not 0 <= skip <= value.nbytes:
-        raise BadArguments(f"{shown.title} has {counted(value.nbytes, 'byte')}: -s and -n count them, from 0.")
+        raise BadArguments(f"{titled.title} has {counted(value.nbytes, 'byte')}: -s and -n count them, from 0.")
     end = value.nbytes if all_ else min(skip + length, value.nbytes)
     per_line = next((count for count in (32, 16, 8) if _OFFSET_WIDTH + 4 + count * 4 + count // 8 <= screen.width), 4)
     order = f", {sys.byteorder}-endian" if value.itemsize > 1 else ""
     extent = dim(f"{end - skip:,} of {counted(value.nbytes, 'byte')}{order}")
-    more = link("[show all]", f"x {shown.word} -a") if end - skip < value.nbytes and screen.scrolls else ""
-    top = [*heading(shown, screen), *flowed([extent, more], screen), RichLine()]
+    more = link("[show all]", f"x {titled.reference} -a") if end - skip < value.nbytes and screen.scrolls else ""
+    top = [*heading(titled, screen), *pack_lines([extent, more], screen), RichLine()]
 
     def line(number: int) -> RichLine:
         start = skip + number * per_line
-        raw, bad = _bytes(value, start, min(start + per_line, end))
+        raw, is_nonfinite = _bytes(value, start, min(start + per_line, end))
         spans = [
-            Span(" " * (1 + (at % 8 == 0)) + f"{byte:02x}", Style.ERROR if bad[at] else Style.PLAIN)
+            Span(" " * (1 + (at % 8 == 0)) + f"{byte:02x}", Style.ERROR if is_nonfinite[at] else Style.PLAIN)
             for at, byte in enumerate(raw)
         ]
         padding = per_line * 3 + -(-per_line // 8) - sum(len(span.text) for span in spans) + 2
@@ -66,23 +66,23 @@ def hexdump(
         return len(top) + (offset - skip) // per_line
 
     lines = chain_lines(top, LazyLines(-(-(end - skip) // per_line), line))
-    return Output(lines, lambda: _bytes(value, skip, end)[0].hex(), locate=locate if value is shown.value else None)
+    return Output(lines, lambda: _bytes(value, skip, end)[0].hex(), locate=locate if value is titled.value else None)
 
 
 def _bytes(value: Value, start: int, end: int) -> tuple[bytes, Value]:
-    """Some bytes, and whether each belongs to a non-finite element. The rest of the value is not copied."""
+    """The bytes from `start` to `end`, and whether each is part of a non-finite element. Only they are copied."""
     first, lead = divmod(start, value.itemsize)
     elements = value.flat[first : -(-end // value.itemsize)]
     wanted = slice(lead, lead + end - start)
     return elements.tobytes()[wanted], nonfinite_mask(elements).repeat(value.itemsize)[wanted]
 
 
-def _encoded(shown: Shown) -> Value:
-    if dtype_name(shown.value) == "sequence":
-        raise BadArguments(f"{shown.title} is a sequence: pick an item, as in {shown.title}[0].")
-    if dtype_name(shown.value) == "none":
-        raise BadArguments(f"{shown.title} holds nothing, so it has no bytes.")
-    items = shown.value.reshape(-1).tolist()
+def _encoded(titled: TitledValue) -> Value:
+    if dtype_name(titled.value) == "sequence":
+        raise BadArguments(f"{titled.title} is a sequence: pick an item, as in {titled.title}[0].")
+    if dtype_name(titled.value) == "none":
+        raise BadArguments(f"{titled.title} holds nothing, so it has no bytes.")
+    items = titled.value.reshape(-1).tolist()
     raw = b"\0".join(item if isinstance(item, bytes) else str(item).encode(errors="surrogatepass") for item in items)
     return np.frombuffer(raw, np.uint8)
 

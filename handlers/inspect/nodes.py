@@ -1,4 +1,4 @@
-"""node_info."""
+"""The command node_info, which shows one node with its inputs, outputs and neighbours."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -17,7 +17,7 @@ from tfdbg_cli.handlers.render.formatting import (
     type_and_shape,
     value_range,
 )
-from tfdbg_cli.handlers.render.layout import dim, flowed, wrapped
+from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
 from tfdbg_cli.handlers.render.table import Cell, Column, table
 from tfdbg_cli.handlers.render.tensor_columns import condition_column, name_column, tensor_rows
 from tfdbg_cli.handlers.source.stack_page import frames_data, stack_lines
@@ -29,7 +29,7 @@ from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Execution, Node, Phase, Tensor
 from tfdbg_cli.trace.run import Run
 
-_MOST_RELATIVES = 12
+_MOST_RELATED = 12
 _LABEL_WIDTH = len("  gradient of  ")
 
 
@@ -53,20 +53,19 @@ def node_info(
     start = flow.start(node)
     readers = list(dict.fromkeys(edge.node for edge in flow.outputs(start) if edge.node))
     if isinstance(node, Tensor):
-        return _stored(flow, node, readers, screen)
+        return _stored_tensor_page(flow, node, readers, screen)
     executions = run.executions_of(node)
     inputs = flow.inputs(start)
     last = start.execution
-    outputs = (
-        [Edge(each.name, each) for each in last.outputs]
-        if last
-        else [Edge(name, None, node) for name in node.outputs if name]
-    )
+    if last:
+        outputs = [Edge(tensor.name, tensor) for tensor in last.outputs]
+    else:
+        outputs = [Edge(name, None, node) for name in node.outputs if name]
     lines = [*_heading(run, node, executions, screen), RichLine(), *_operands(inputs, outputs, screen), RichLine()]
-    makers = list(dict.fromkeys(edge.node for edge in inputs if edge.node))
-    lines += _related("reads from", _node_links(makers, screen), screen)
+    producers = list(dict.fromkeys(edge.node for edge in inputs if edge.node))
+    lines += _related("reads from", _node_links(producers, screen), screen)
     lines += _related("read by", _node_links(readers, screen), screen)
-    lines += _differentiation(flow, node, last.outputs if last else (), screen)
+    lines += _gradient_lines(flow, node, last.outputs if last else (), screen)
     sections: list[Sequence[RichLine]] = [lines]
     if attributes:
         sections += [_section("Attributes"), _attributes(node, screen)]
@@ -78,9 +77,9 @@ def node_info(
     if screen.scrolls:
         shown = {"-a": attributes, "-d": dumps, "-t": traceback}
         offered = {"-a": bool(node.attributes), "-d": len(executions) > 1, "-t": bool(node.frames())}
-        sections.append(
-            [RichLine()] * bool(sections[-1] and sections[-1][-1].text) + _actions(node, shown, offered, screen)
-        )
+        if sections[-1] and sections[-1][-1].text:
+            sections.append([RichLine()])
+        sections.append(_actions(node, shown, offered, screen))
     data = {
         "name": node.name,
         "op": node.op,
@@ -99,8 +98,8 @@ def node_info(
     return Output(chain_lines(*sections), data)
 
 
-def _stored(flow: Dataflow, tensor: Tensor, readers: list[Node], screen: Screen) -> Output:
-    """A feed, weight or literal, which no node makes."""
+def _stored_tensor_page(flow: Dataflow, tensor: Tensor, readers: list[Node], screen: Screen) -> Output:
+    """The page for a feed, a weight or a literal, which no node makes."""
     lines = [RichLine(Span(f"{tensor.name} ({tensor.role})", Style.TITLE)), RichLine()]
     lines += [*tensor_rows([("", tensor)], screen), RichLine()]
     lines += _related("read by", _node_links(readers, screen) or [dim("no node")], screen)
@@ -112,15 +111,16 @@ def _heading(run: Run, node: Node, executions: list[Execution], screen: Screen) 
     facts: list[Cell] = [Span(node.name, Style.TITLE), Span(node.op, Style.KEYWORD)]
     facts.append("" if node.phase is Phase.FORWARD else node.phase)
     if not executions:
-        facts.append(
-            dim("has not run yet" if not run.finished else "did not run" if run.watched else "was not watched")
-        )
+        if run.finished:
+            facts.append(dim("did not run" if run.watched else "was not watched"))
+        else:
+            facts.append(dim("has not run yet"))
     elif len(executions) > 1 or executions[-1].iteration:
         last = iteration_label(executions[-1].iteration) or "the last"
         facts.append(dim(f"ran {counted(len(executions), 'time')}; this is {last}"))
     facts.append(source_link(frame) if (frame := node.location()) else "")
     error = executions[-1].error if executions else None
-    return flowed(facts, screen) + (wrapped(error, screen, style=Style.ERROR) if error else [])
+    return pack_lines(facts, screen) + (wrapped(error, screen, style=Style.ERROR) if error else [])
 
 
 def _operands(inputs: list[Edge], outputs: list[Edge], screen: Screen) -> list[RichLine]:
@@ -147,8 +147,8 @@ def _node_links(nodes: Sequence[Node], screen: Screen) -> list[Span]:
 
 
 def _related(label: str, links: list[Span], screen: Screen) -> list[RichLine]:
-    more = [dim(f"and {len(links) - _MOST_RELATIVES:,} more")] if len(links) > _MOST_RELATIVES else []
-    lines = flowed(links[:_MOST_RELATIVES] + more, screen, indent=_LABEL_WIDTH)
+    more = [dim(f"and {len(links) - _MOST_RELATED:,} more")] if len(links) > _MOST_RELATED else []
+    lines = pack_lines(links[:_MOST_RELATED] + more, screen, indent=_LABEL_WIDTH)
     first = [RichLine(dim(f"  {label}".ljust(_LABEL_WIDTH)), *line.spans[1:]) for line in lines[:1]]
     return first + lines[1:]
 
@@ -157,11 +157,11 @@ def _gradients(flow: Dataflow, tensors: Sequence[Tensor], screen: Screen) -> lis
     return [tensor_link(gradient, _name_width(screen)) for gradient in flow.gradients(tensors)]
 
 
-def _differentiation(flow: Dataflow, node: Node, outputs: Sequence[Tensor], screen: Screen) -> list[RichLine]:
-    of = [tensor_link(each.gradient_of, _name_width(screen)) for each in outputs if each.gradient_of]
+def _gradient_lines(flow: Dataflow, node: Node, outputs: Sequence[Tensor], screen: Screen) -> list[RichLine]:
+    differentiated = [tensor_link(tensor.gradient_of, _name_width(screen)) for tensor in outputs if tensor.gradient_of]
     return [
         *_related("forward", _node_links([node.forward] if node.forward else [], screen), screen),
-        *_related("gradient of", of, screen),
+        *_related("gradient of", differentiated, screen),
         *_related("backward", _node_links(flow.backward_nodes(node), screen), screen),
         *_related("gradient", _gradients(flow, outputs, screen), screen),
     ]
@@ -191,7 +191,7 @@ def _actions(node: Node, shown: dict[str, bool], offered: dict[str, bool], scree
     flags = "".join(f" {flag}" for flag, on in shown.items() if on)
     captions = {"-a": "[attributes]", "-d": "[every iteration]", "-t": "[traceback]"}
     more = [link(captions[flag], f"ni {name}{flags} {flag}") for flag in captions if offered[flag] and not shown[flag]]
-    return flowed([link("[inputs]", f"li -r -t {name}"), link("[outputs]", f"lo -r -t {name}"), *more], screen)
+    return pack_lines([link("[inputs]", f"li -r -t {name}"), link("[outputs]", f"lo -r -t {name}"), *more], screen)
 
 
 COMMANDS = [node_info, list_inputs, list_outputs]

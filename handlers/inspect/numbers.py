@@ -1,4 +1,4 @@
-"""Passes over all the elements of a value, a chunk at a time, so that they need little memory and can be cancelled."""
+"""Counts over all the elements of a value. It works in chunks, so it needs little memory and can be cancelled."""
 
 import ast
 import re
@@ -26,7 +26,7 @@ def chunks(value: Value, label: str) -> Iterator[Value]:
 
 
 def sign_counts(value: Value) -> dict[str, int]:
-    """Of the finite elements."""
+    """How many of the finite elements are negative, zero and positive."""
     counts = dict.fromkeys(("negative", "zero", "positive"), 0)
     for chunk in map(comparable, chunks(value, "Counting")):
         finite = chunk[np.isfinite(chunk)]
@@ -37,7 +37,7 @@ def sign_counts(value: Value) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Ranges:
-    """Closed intervals."""
+    """The closed intervals that `print_tensor -r` highlights, with the text that they were parsed from."""
 
     intervals: tuple[tuple[float, float], ...]
     text: str
@@ -55,7 +55,7 @@ class Ranges:
             raise BadArguments(f"A range goes from low to high, and {text} does not.")
         return cls(intervals, text)
 
-    def hold(self, value: Value) -> Mask:
+    def contains(self, value: Value) -> Mask:
         numbers = comparable(value)
         held = np.zeros(value.shape, bool)
         with np.errstate(all="ignore"):
@@ -64,11 +64,11 @@ class Ranges:
         return held
 
     def count_in(self, value: Value) -> int:
-        return sum(int(np.count_nonzero(self.hold(chunk))) for chunk in chunks(value, "Counting"))
+        return sum(int(np.count_nonzero(self.contains(chunk))) for chunk in chunks(value, "Counting"))
 
 
 def _as_stored(bound: float, value: Value) -> np.float64:
-    """An element that is shown as 0.1 is within [0, 0.1], though its dtype holds a little more."""
+    """Round a bound to the value's dtype, so that a float32 0.1, which is a little over 0.1, is within [0, 0.1]."""
     if dtype_name(value) in ("float16", "bfloat16", "float32") and np.isfinite(stored := value.dtype.type(bound)):
         return np.float64(stored)
     return np.float64(bound)

@@ -1,4 +1,4 @@
-"""plot."""
+"""The command plot, which draws a histogram and a heat map of a tensor."""
 
 import math
 
@@ -9,7 +9,7 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import LastTensorSlice
 from tfdbg_cli.handlers.inspect.heat_map import heat_map
 from tfdbg_cli.handlers.inspect.numbers import chunks, is_numeric
-from tfdbg_cli.handlers.inspect.value_page import Shown, heading
+from tfdbg_cli.handlers.inspect.value_page import TitledValue, heading
 from tfdbg_cli.handlers.render.formatting import BARS, number, statistics_data
 from tfdbg_cli.handlers.render.layout import dim
 from tfdbg_cli.shell.declare import command
@@ -27,13 +27,13 @@ def plot(debugger: Debugger, screen: Screen, tensor: LastTensorSlice) -> Output:
     The histogram counts every finite element. In the heat map the last axis runs across, N marks NaN, I marks Inf and
     i marks -Inf; a cell that covers several elements shows the most extreme. Slice the tensor to look closer.
     """
-    shown = Shown.of(tensor)
-    value = shown.value
+    titled = TitledValue.of(tensor)
+    value = titled.value
     if not is_numeric(value):
-        hint = f" Pick an item, as in {shown.title}[0]." if dtype_name(value) == "sequence" else ""
-        raise BadArguments(f"plot draws numbers, and {shown.title} is of type {dtype_name(value)}.{hint}")
-    stats = shown.statistics()
-    lines = [*heading(shown, screen), RichLine()]
+        hint = f" Pick an item, as in {titled.title}[0]." if dtype_name(value) == "sequence" else ""
+        raise BadArguments(f"plot draws numbers, and {titled.title} is of type {dtype_name(value)}.{hint}")
+    stats = titled.statistics()
+    lines = [*heading(titled, screen), RichLine()]
     data: dict[str, object] = {"name": tensor.tensor.name, **statistics_data(stats), "edges": [], "counts": []}
     if not value.size:
         return Output([*lines, RichLine(dim("No elements."))], data)
@@ -48,14 +48,14 @@ def plot(debugger: Debugger, screen: Screen, tensor: LastTensorSlice) -> Output:
 
 
 def _histogram(value: Value, low: float, high: float, room: int) -> tuple[list[float], list[int]]:
-    """Edges and counts. Integers get bins of equal whole widths, since uneven ones would draw a false comb."""
+    """The bins' edges and counts. Integers get bins of one whole width, since uneven bins would draw false spikes."""
     low, high = float(low), float(high)
     bins = 1 if low == high else min(room, max(2 * math.isqrt(value.size), 8))
     if not is_inexact(dtype_name(value)) and high > low:
-        each = math.ceil((high - low + 1) / room)
-        bins = math.ceil((high - low + 1) / each)
-        high = low + bins * each
-    unit = 2.0 ** (math.frexp(max(-low, high))[1] - 1)  # the span of two doubles can overflow
+        bin_width = math.ceil((high - low + 1) / room)
+        bins = math.ceil((high - low + 1) / bin_width)
+        high = low + bins * bin_width
+    unit = 2.0 ** (math.frexp(max(-low, high))[1] - 1)  # scaled down, since high - low can overflow
     span = (high / unit - low / unit) or 1.0
     counts = np.zeros(bins, np.int64)
     for chunk in map(comparable, chunks(value, "Plotting")):
@@ -65,25 +65,27 @@ def _histogram(value: Value, low: float, high: float, room: int) -> tuple[list[f
 
 
 def _bars(edges: list[float], counts: list[int], room: int, height: int) -> list[RichLine]:
-    each = min(room // len(counts), 8)
+    bar_width = min(room // len(counts), 8)
     tallest = f"{max(counts):,}"
-    eighths = [math.ceil(count / max(counts) * height * len(BARS)) for count in counts]  # one element still shows
+    eighths = [
+        math.ceil(count / max(counts) * height * len(BARS)) for count in counts
+    ]  # rounded up, so one element shows
     lines = []
     for row in reversed(range(height)):
-        cells = ((" " + BARS)[min(max(filled - row * len(BARS), 0), len(BARS))] * each for filled in eighths)
+        cells = ((" " + BARS)[min(max(filled - row * len(BARS), 0), len(BARS))] * bar_width for filled in eighths)
         axis = f"{tallest} ┤" if row == height - 1 else " " * len(tallest) + " │"
         lines.append(RichLine(dim(axis), Span("".join(cells).rstrip(), Style.NUMBER)))
-    return [*lines, RichLine(" " * (len(tallest) + 2), dim(_ticks(edges, each)))]
+    return [*lines, RichLine(" " * (len(tallest) + 2), dim(_ticks(edges, bar_width)))]
 
 
-def _ticks(edges: list[float], each: int) -> str:
-    """Each label starts under its edge, but for the last, which ends there."""
-    width, last = (len(edges) - 1) * each, number(edges[-1])
+def _ticks(edges: list[float], bar_width: int) -> str:
+    """The labels under the histogram. Each starts under its edge, except the last, which ends there."""
+    width, last = (len(edges) - 1) * bar_width, number(edges[-1])
     text = number(edges[0])
-    for position in range(0, len(edges) - 1, -(-_TICK_SPACING // each))[1:]:
+    for position in range(0, len(edges) - 1, -(-_TICK_SPACING // bar_width))[1:]:
         label = number(edges[position])
-        if position * each + len(label) + 2 + len(last) <= width:
-            text = text.ljust(position * each) + label
+        if position * bar_width + len(label) + 2 + len(last) <= width:
+            text = text.ljust(position * bar_width) + label
     return text if edges[0] == edges[-1] else text + last.rjust(max(width - len(text), len(last) + 1))
 
 

@@ -1,9 +1,9 @@
-"""list_tensors."""
+"""The command list_tensors, which lists a run's tensors, filtered, sorted or folded by scope."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from tfdbg_cli.core.names import counted, scopes_of
 from tfdbg_cli.core.progress import report_progress
@@ -12,14 +12,14 @@ from tfdbg_cli.handlers.arguments import FilterName
 from tfdbg_cli.handlers.render.abbreviation import shortened
 from tfdbg_cli.handlers.render.formatting import (
     byte_size,
-    marks,
+    mark_names,
     notices,
     number,
     statistics_data,
     type_and_shape,
     value_range,
 )
-from tfdbg_cli.handlers.render.layout import dim, flowed, wrapped
+from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
 from tfdbg_cli.handlers.render.table import Cell, Column, table
 from tfdbg_cli.handlers.render.tensor_columns import condition_column, name_column
 from tfdbg_cli.shell.declare import Flag, command
@@ -40,6 +40,11 @@ Fold = Literal["first", "full"]
 _WIDE_SCREEN = 140
 _USUAL_RANGE_WIDTH = len("-0.123 … 0.123")
 _NO_SCOPE = "(no scope)"
+
+
+class _Heading(TypedDict):
+    heading: str
+    command: str
 
 
 @dataclass(frozen=True)
@@ -68,10 +73,11 @@ class _Query:
             "--group": query.group,
         }
         words = [f"{flag} {quote(value)}" for flag, value in values.items() if value is not None]
-        return " ".join(["lt", *words, *["-r"] * query.reverse, *["-a"] * query.stored])
+        words += [flag for flag, is_on in (("-r", query.reverse), ("-a", query.stored)) if is_on]
+        return " ".join(["lt", *words])
 
-    def heading(self, text: str, key: SortKey) -> dict[str, Any]:
-        """A click sorts by the column, worst first where that means something; another turns the order round."""
+    def heading(self, text: str, key: SortKey) -> _Heading:
+        """A column's heading. A click sorts by it, figures from the largest down; a second click reverses that."""
         if key == self.sort_by:
             return {"heading": text + ("▾" if self.reverse else "▴"), "command": self.command(reverse=not self.reverse)}
         return {"heading": text, "command": self.command(sort_by=key, reverse=key not in ("tensor_name", "op_type"))}
@@ -115,7 +121,7 @@ def list_tensors(
     top = [*notices(run, screen), *_overview(run, tensors, len(candidates), query, screen)]
     body: Sequence[RichLine]
     if not tensors:
-        body = _nothing(run, candidates, query, screen)
+        body = _empty_list_lines(run, candidates, query, screen)
     elif fold and group is None:
         body = _folded(tensors, fold, query, screen)
     else:
@@ -132,8 +138,9 @@ def _op(tensor: Tensor) -> str:
     if tensor.producer:
         return tensor.producer.node.op
     if tensor.role is Role.COMPUTED:
-        # An argument is a loop body's, and a result is that of a run whose nodes were not watched.
-        return "result" if not tensor.aliases else "argument" if tensor.iteration else "alias"
+        if not tensor.aliases:
+            return "result"  # of a run whose nodes were not watched
+        return "argument" if tensor.iteration else "alias"  # an argument is what a loop passes to its body
     return str(tensor.role)
 
 
@@ -166,10 +173,10 @@ def _matching(debugger: Debugger, tensors: list[Tensor], query: _Query) -> list[
 
 
 def _sorted(tensors: list[Tensor], query: _Query) -> list[Tensor]:
-    """Tensors that lack the figure come last in either direction."""
+    """Sort the tensors. Those that lack the figure to sort by come last, in either direction."""
     if query.sort_by == "timestamp":
         return tensors[::-1] if query.reverse else tensors
-    key = _KEYS.get(query.sort_by) or (lambda tensor: getattr(tensor.statistics(), query.sort_by, None))
+    key = _SORT_KEYS.get(query.sort_by) or (lambda tensor: getattr(tensor.statistics(), query.sort_by, None))
     keys: list[Any] = list(map(key, tensors))
     known = [position for position, found in enumerate(keys) if found is not None]
     known.sort(key=keys.__getitem__, reverse=query.reverse)
@@ -181,7 +188,7 @@ def _bytes(tensor: Tensor) -> int:
     return dense_bytes(tensor.dtype, tensor.shape)
 
 
-_KEYS: dict[str, Callable[[Tensor], Any]] = {
+_SORT_KEYS: dict[str, Callable[[Tensor], object]] = {
     "tensor_name": lambda tensor: tensor.name,
     "op_type": _op,
     "dtype": lambda tensor: tensor.dtype,
@@ -192,7 +199,7 @@ _KEYS: dict[str, Callable[[Tensor], Any]] = {
 
 
 def _nonfinite_count(tensors: Sequence[Tensor]) -> int:
-    # The first pass is inline, since it may see a hundred thousand tensors between two keystrokes.
+    # There may be 100,000 tensors, so rule out the finite ones without the cost of a method call for each.
     suspects = [
         tensor
         for tensor in tensors
@@ -206,8 +213,8 @@ def _overview(run: Run, tensors: list[Tensor], total: int, query: _Query, screen
     count += f" pass {query.tensor_filter}" if query.tensor_filter else ""
     count += f" in {query.group}" if query.group is not None else ""
     parts: list[Cell] = [Span(count + ("" if run.finished or not run.tensors else " so far"), Style.TITLE)]
-    if not query.tensor_filter and (bad := _nonfinite_count(tensors)):
-        parts.append(link(f"{bad:,} with NaN or Inf", query.command(tensor_filter="has_inf_or_nan"), Style.ERROR))
+    if not query.tensor_filter and (nonfinite := _nonfinite_count(tensors)):
+        parts.append(link(f"{nonfinite:,} with NaN or Inf", query.command(tensor_filter="has_inf_or_nan"), Style.ERROR))
     if not query.stored and not query.tensor_filter and total < len(run.tensors):
         parts.append(dim(f"{len(run.tensors) - total:,} not watched"))
     if not query.stored and not query.tensor_filter and (run.feeds or run.graph.weights):
@@ -217,15 +224,16 @@ def _overview(run: Run, tensors: list[Tensor], total: int, query: _Query, screen
             else dim("-a adds feeds and weights")
         )
     if screen.scrolls and tensors:
-        folds: dict[str, Fold | None] = {"[fold]": "first", "[fold by full scope]": "full", "[unfold]": None}
-        offered = (
-            ["[fold]"] if query.fold is None else ["[fold by full scope]"] * (query.fold == "first") + ["[unfold]"]
-        )
-        parts += [link(caption, query.command(fold=folds[caption], group=None)) for caption in offered]
-    return flowed(parts, screen)
+        if query.fold is None:
+            parts.append(link("[fold]", query.command(fold="first", group=None)))
+        else:
+            if query.fold == "first":
+                parts.append(link("[fold by full scope]", query.command(fold="full", group=None)))
+            parts.append(link("[unfold]", query.command(fold=None, group=None)))
+    return pack_lines(parts, screen)
 
 
-def _nothing(run: Run, candidates: list[Tensor], query: _Query, screen: Screen) -> list[RichLine]:
+def _empty_list_lines(run: Run, candidates: list[Tensor], query: _Query, screen: Screen) -> list[RichLine]:
     if not candidates and not run.finished:
         return [RichLine("Nothing has run yet: ", link("run", "run"), " or ", link("step", "step"), " first.")]
     names = query.names
@@ -254,7 +262,9 @@ def _columns(query: _Query, screen: Screen) -> list[Column[Tensor]]:
     )
     return [
         name_column(lambda tensor: tensor, **query.heading("tensor", "tensor_name")),
-        Column(**query.heading("op", "op_type"), cell=op, least=7, narrow=op, measure=lambda tensor: len(_op(tensor))),
+        Column(
+            **query.heading("op", "op_type"), cell=op, min_width=7, narrow=op, measure=lambda tensor: len(_op(tensor))
+        ),
         Column(
             **query.heading("shape", "dump_size"),
             cell=type_and_shape,
@@ -284,17 +294,17 @@ def _folded(tensors: list[Tensor], fold: Fold, query: _Query, screen: Screen) ->
         ends = [end for stats in known for end in (stats.min, stats.max) if end is not None]
         return value_range(Statistics(0, min=min(ends), max=max(ends))) if ends else ""
 
-    def bad(scope: str) -> Span:
+    def nonfinite_link(scope: str) -> Span:
         count = _nonfinite_count(groups[scope])
-        only_bad = query.command(group=scope, tensor_filter="has_inf_or_nan")
-        return link(f"{count:,}", only_bad, Style.ERROR) if count else dim("0")
+        only_nonfinite = query.command(group=scope, tensor_filter="has_inf_or_nan")
+        return link(f"{count:,}", only_nonfinite, Style.ERROR) if count else dim("0")
 
     columns: list[Column[str]] = [
-        Column("scope", name, least=20, narrow=name),
+        Column("scope", name, min_width=20, narrow=name),
         Column("tensors", lambda scope: f"{len(groups[scope]):,}", right=True),
         Column("size", lambda scope: byte_size(sum(map(_bytes, groups[scope]))), right=True, optional=True),
         Column("range", overall_range, optional=True),
-        Column("NaN or Inf", bad, right=True),
+        Column("NaN or Inf", nonfinite_link, right=True),
     ]
     return table(list(groups), columns, screen)
 
@@ -309,7 +319,7 @@ def _data(tensor: Tensor, fold: Fold | None) -> dict[str, object]:
         "node": tensor.producer.node.name if tensor.producer else None,
         "iteration": list(tensor.iteration),
         "version": tensor.version,
-        "marks": marks(tensor).text.split(),
+        "marks": mark_names(tensor),
         **({"scope": _scope(tensor, fold)} if fold else {}),
     }
 

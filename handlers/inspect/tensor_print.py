@@ -1,4 +1,4 @@
-"""print_tensor and print_feed."""
+"""The commands print_tensor and print_feed, and the flags that they share with eval."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import LastTensorSlice, Selection
 from tfdbg_cli.handlers.inspect.elements import Position
 from tfdbg_cli.handlers.inspect.numbers import Ranges
-from tfdbg_cli.handlers.inspect.value_page import Shown, missing_page, value_page
+from tfdbg_cli.handlers.inspect.value_page import TitledValue, missing_page, value_page
 from tfdbg_cli.handlers.slices import parse_index, split_slice
 from tfdbg_cli.shell.declare import Flag, Kind, command
 from tfdbg_cli.shell.output import Output, Screen
@@ -77,12 +77,12 @@ def print_tensor(
     """
     selection = tensor.numbered(number)
     try:
-        shown = Shown.of(selection)
+        titled = TitledValue.of(selection)
     except ValueMissing as missing:
         return missing_page(selection, missing, screen)
-    show_all = f"pt {shown.word} -a" + (f" -r {quote(ranges.text)}" if ranges else "")
+    show_all = f"pt {titled.reference} -a" + (f" -r {quote(ranges.text)}" if ranges else "")
     return value_page(
-        shown,
+        titled,
         screen,
         whole=all_,
         show_all=show_all,

@@ -1,4 +1,4 @@
-"""One profile against another."""
+"""The screen that compares one profile's times with another's."""
 
 from tfdbg_cli.analysis.profile.costs import Metric
 from tfdbg_cli.analysis.profile.report import Change, Report, changes
@@ -20,7 +20,7 @@ def comparison_screen(before: Report, after: Report, label: str, screen: Screen)
         return Span(("+" if gap > 0 else "") + duration(gap), Style.ERROR if gap > 0 else Style.GOOD)
 
     columns: list[Column[Change]] = [
-        Column("name", lambda row: row.name, least=20, narrow=lambda row, width: shortened(row.name, width)),
+        Column("name", lambda row: row.name, min_width=20, narrow=lambda row, width: shortened(row.name, width)),
         Column("change", change, right=True),
         Column("before", lambda row: duration(row.before_us) if row.before_us else "-", right=True),
         Column("now", lambda row: duration(row.after_us) if row.after_us else "-", right=True),

@@ -1,4 +1,4 @@
-"""The flat table of a profile, with the flags that TensorFlow's tfdbg had."""
+"""The command list_profile: a profile as one flat table, with the flags that TensorFlow's tfdbg had."""
 
 import math
 import re
@@ -10,12 +10,11 @@ from tfdbg_cli.analysis.profile.costs import RUNTIME_SCOPE, Metric
 from tfdbg_cli.analysis.profile.report import known_flops
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.profile.run_choice import Step, chosen_costs
 from tfdbg_cli.handlers.profile.text import (
     FIGURE_COLUMNS,
     MICROS_IN,
-    Step,
     TimeUnit,
-    chosen_costs,
     duration,
     share_bar,
     summary,
@@ -35,11 +34,11 @@ from tfdbg_cli.trace.source import Frame
 Pattern = re.Pattern[str]
 
 
-def _micros(text: str, absent: float) -> float:
+def _micros(text: str, default: float) -> float:
     time = re.fullmatch(r"\s*(?:(\d+\.?\d*(?:e-?\d{1,3})?)\s*(us|ms|s)?)?\s*", text)
     if time is None:
         raise BadArguments(f'"{text}" is not a time such as 5ms. Units are us, ms and s.')
-    return float(time[1]) * MICROS_IN[time[2] or "us"] if time[1] else absent
+    return float(time[1]) * MICROS_IN[time[2] or "us"] if time[1] else default
 
 
 def _interval(debugger: Debugger, text: str) -> tuple[float, float]:
@@ -103,15 +102,14 @@ def list_profile(
         rows.sort(key=lambda row: (place(nodes[row]).file, place(nodes[row]).line))
     elif sort_by in ("node", "op_type"):
         rows.sort(key=lambda row: nodes[row].name if sort_by == "node" else nodes[row].op)
-    rows = rows[::-1] if reverse else rows
+    if reverse:
+        rows.reverse()
 
     def name(row: int, width: int | None = None) -> Span:
         node = nodes[row]
-        return (
-            dim(fit(node.name, width or len(node.name)))
-            if node.name.startswith(RUNTIME_SCOPE)
-            else node_link(node, width)
-        )
+        if node.name.startswith(RUNTIME_SCOPE):  # the runtime's own work, which has no node to link to
+            return dim(fit(node.name, width or len(node.name)))
+        return node_link(node, width)
 
     def figure(key: str) -> Column[int]:
         heading, cell = FIGURE_COLUMNS[key]
@@ -119,8 +117,8 @@ def list_profile(
 
     whole = float(micros.sum())
     columns: list[Column[int]] = [
-        Column("node", name, command=f"{typed.line} -s node", least=32, narrow=name),
-        Column("op", lambda row: nodes[row].op, command=f"{typed.line} -s op_type", least=8),
+        Column("node", name, command=f"{typed.line} -s node", min_width=32, narrow=name),
+        Column("op", lambda row: nodes[row].op, command=f"{typed.line} -s op_type", min_width=8),
         Column("time", lambda row: duration(micros[row], time_unit), right=True, command=f"{typed.line} -s exec_time"),
         Column("share", lambda row: share_bar(micros[row], whole)),
         *map(figure, ("float_ops", "gflops", "bytes")),
@@ -145,3 +143,6 @@ def list_profile(
 
     head = [*summary(costs, screen), *(view_links(costs.runs[-1], "flat", screen) if screen.scrolls else [])]
     return Output(chain_lines(head, table(rows, columns, screen)), data)
+
+
+COMMANDS = [list_profile]

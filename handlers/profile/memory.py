@@ -1,11 +1,11 @@
-"""The peak of memory, and what was alive then."""
+"""The screen that shows a run's peak of memory, and the tensors that were alive at the peak."""
 
 from tfdbg_cli.analysis.profile.memory import peak_memory
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.profile.text import share_bar, view_links
 from tfdbg_cli.handlers.render.formatting import byte_size, node_link, type_and_shape
-from tfdbg_cli.handlers.render.layout import flowed, wrapped
+from tfdbg_cli.handlers.render.layout import pack_lines, wrapped
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.handlers.render.tensor_columns import name_column
 from tfdbg_cli.shell.lazy_lines import chain_lines
@@ -27,7 +27,7 @@ def memory_screen(run: Run, screen: Screen) -> Output:
     ]
     title = Span(f"Peak of {byte_size(peak.size)} in {counted(len(peak.alive), 'tensor')}, at", Style.TITLE)
     head = [
-        *flowed([title, node_link(peak.execution.node, screen.width)], screen, gap=" "),
+        *pack_lines([title, node_link(peak.execution.node, screen.width)], screen, gap=" "),
         *wrapped("From shapes, if each is freed after its last reader. No feeds or weights.", screen, style=Style.DIM),
         *(view_links(run, "memory", screen) if screen.scrolls else []),
     ]

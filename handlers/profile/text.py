@@ -1,18 +1,15 @@
 """The figures of a profile as text: units, columns, and the lines that head every view."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal, get_args
+from typing import Literal, get_args
 
-from tfdbg_cli.analysis.profile.costs import Costs, Figures, Metric, costs_of, profiled_runs
+from tfdbg_cli.analysis.profile.costs import Costs, Figures, Metric
 from tfdbg_cli.analysis.profile.memory import peak_memory
 from tfdbg_cli.analysis.profile.report import known_flops, spread_us
 from tfdbg_cli.analysis.profile.views import View
-from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import counted
-from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.render.formatting import byte_size, number
-from tfdbg_cli.handlers.render.layout import dim, flowed, wrapped
-from tfdbg_cli.shell.declare import Flag
+from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.trace.run import Run
@@ -27,12 +24,12 @@ _MOST_NODES_FOR_A_QUICK_PEAK = 20_000
 
 def duration(micros: float, unit: TimeUnit | None = None) -> str:
     name: str = unit or next((name for name, size in MICROS_IN.items() if abs(micros) >= size), "us")
-    micros = round(micros, 2)  # a share of a fused kernel can be finer than any clock
+    micros = round(micros, 2)  # a node's share of a fused kernel can have more digits than any clock gives
     return f"{number(micros / MICROS_IN[name])} {name}"
 
 
 def amount(count: float) -> str:
-    """`22.6M`."""
+    """Format a large count, as in `22.6M`."""
     for letter, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= size:
             return number(count / size) + letter
@@ -62,7 +59,7 @@ def _per_second(amount_of: Callable[[Figures], float]) -> Callable[[Figures], st
 gflops_per_second = _per_second(lambda figures: figures[Metric.FLOPS])
 gigabytes_per_second = _per_second(lambda figures: figures[Metric.BYTES] + figures[Metric.READ_BYTES])
 
-# By the name that --select takes: a heading, and a cell from a row's totals.
+# For each name that --select takes: the column's heading, and the function that makes a cell from a row's totals.
 FIGURE_COLUMNS: dict[str, tuple[str, Callable[[Figures], str]]] = {
     "spread": ("±", lambda figures: "" if (spread := spread_us(figures)) is None else duration(spread)),
     "bytes": ("output", lambda figures: byte_size(figures[Metric.BYTES])),
@@ -75,7 +72,7 @@ FIGURE_COLUMNS: dict[str, tuple[str, Callable[[Figures], str]]] = {
 
 
 def summary(costs: Costs, screen: Screen) -> list[RichLine]:
-    """Of all nodes, whatever a view counts."""
+    """The lines above every view. They cover all the nodes, even if the view counts only some."""
     whole, runs = costs.figures.sum(axis=0), costs.runs
     spread = spread_us(whole)
     which = f"Run #{runs[0].number}" if len(runs) == 1 else f"Mean of {counted(len(runs), 'run')}"
@@ -93,7 +90,7 @@ def summary(costs: Costs, screen: Screen) -> list[RichLine]:
         "Nodes of a fused kernel share its time by FLOPs." if costs.kernels else "",
     ]
     # Rates are also columns of the table, so on a narrow screen they do not get a line of their own.
-    head = flowed(facts, screen, gap=" · ")[: 1 if screen.scrolls else None]
+    head = pack_lines(facts, screen, gap=" · ")[: 1 if screen.scrolls else None]
     return [*head, *wrapped(" ".join(filter(None, caveats)), screen, style=Style.DIM)]
 
 
@@ -102,25 +99,7 @@ def view_links(run: Run, current: str, screen: Screen) -> list[RichLine]:
     views = {view: (view, f"profile {view}") for view in get_args(View)}
     views["flat"] = "flat", "list_profile"
     views["memory"] = "peak memory" + (f" {byte_size(peak.size)}" if peak else ""), "profile memory"
-    links = [link(*each, Style.BOLD if view == current else Style.PLAIN) for view, each in views.items()]
-    return flowed([dim("View:"), *links], screen)
-
-
-Step = Annotated[int | None, Flag("-step", help="only this run, by its number")]
-
-
-def chosen_costs(debugger: Debugger, step: int | None, leave_out: int | None = None) -> Costs:
-    """Of one run, or of all that are like the one shown."""
-    try:
-        runs = profiled_runs(debugger.run, debugger.runs)
-    except Unsupported:
-        if debugger.live_run is not None:
-            raise
-        raise Unsupported("No run here was profiled. (tfdbg record --profile keeps profiles, as does run -p)") from None
-    if step is None or step < 0:  # tfprof's -1 is the average
-        return costs_of([run for run in runs if run.number != leave_out] or runs)
-    for run in reversed(debugger.runs):
-        if (run.number, run.rank) == (step, debugger.run.rank) and run.profile:
-            return costs_of([run])
-    numbers = ", ".join(str(run.number) for run in runs)
-    raise BadArguments(f"Run #{step} was not profiled, or is no longer kept. These were: {numbers}.")
+    links = [
+        link(text, command, Style.BOLD if view == current else Style.PLAIN) for view, (text, command) in views.items()
+    ]
+    return pack_lines([dim("View:"), *links], screen)

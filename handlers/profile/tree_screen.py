@@ -14,7 +14,7 @@ from tfdbg_cli.analysis.profile.views import ROOT
 from tfdbg_cli.handlers.profile.text import FIGURE_COLUMNS, duration, share_bar, summary, view_links
 from tfdbg_cli.handlers.render.abbreviation import shortened
 from tfdbg_cli.handlers.render.formatting import node_link, source_link, type_and_shape
-from tfdbg_cli.handlers.render.layout import flowed, wrapped
+from tfdbg_cli.handlers.render.layout import pack_lines, wrapped
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Screen
@@ -25,15 +25,20 @@ from tfdbg_cli.trace.source import is_user_file
 
 _DEEPEST_INDENT = 8
 _SLOWEST_SHOWN = 3
-_SLOWEST_WIDTH = 38  # the least room for one of them, with its time
+_SLOWEST_WIDTH = 38  # the minimum width of one entry in the "Slowest" line, with its time
 _SORTABLE = ("bytes", "params", "float_ops", "occurrence")
 
 
 @dataclass(frozen=True)
 class TreeScreen:
+    """Draws a report as a tree. A `row` is an index into the report's tree; the table's rows are (row, depth).
+
+    It keeps no state between clicks: a click runs the same command again with one more `--toggle ROW`.
+    """
+
     report: Report
     screen: Screen
-    typed: str  # the command, to which a link adds a flag
+    typed: str  # the command line as it was typed; each link is this with one more flag
     columns: Sequence[str]
     toggled: Sequence[int]
 
@@ -46,7 +51,8 @@ class TreeScreen:
         while pending:
             row, depth = pending.pop()
             rows.append((row, depth))
-            pending += [(child, depth + 1) for child in reversed(self._children(row))] if row in unfolded else ()
+            if row in unfolded:
+                pending += [(child, depth + 1) for child in reversed(self._children(row))]
         costs, view = report.tree.costs, report.tree.view
         head = [*summary(costs, self.screen), *self._slowest(), *view_links(costs.runs[-1], view, self.screen)]
         if view == "code" and not report.tree.frames:
@@ -57,7 +63,7 @@ class TreeScreen:
         return chain_lines(head, table(rows, self._columns(unfolded), self.screen)), scroll_to
 
     def _children(self, row: int) -> list[int]:
-        """A library's frame that only passes the call on, such as a module's __call__, gets no row."""
+        """The rows to show under this one. Library frames that only pass a call on, such as __call__, are skipped."""
         children, pending = [], self.report.children(row)[::-1]
         while pending:
             child = pending.pop()
@@ -72,10 +78,10 @@ class TreeScreen:
         if row not in frames or is_user_file(frames[row].file) or self.report.tree.members(row):
             return False
         below = self.report.children(row)
-        return len(below) == 1 or any(each in frames and is_user_file(frames[each].file) for each in below)
+        return len(below) == 1 or any(child in frames and is_user_file(frames[child].file) for child in below)
 
     def _unfolded(self) -> set[int]:
-        """With no depth asked for, the heaviest rows open until the screen is full."""
+        """The rows that are open. With no depth asked for, the slowest rows are opened until the screen is full."""
         report = self.report
         if report.options.max_depth is not None:
             unfolded = set(range(len(report.tree.names)))
@@ -85,8 +91,9 @@ class TreeScreen:
                 row = heapq.heappop(heaviest)[1]
                 unfolded.add(row)
                 children = self._children(row)
-                if row != ROOT:  # light rows at the top level may go off the screen
-                    room -= len(children) if len(children) > 1 or report.tree.view == "graph" else 0
+                # The top level takes none of the room, so its fastest rows may fall off the screen.
+                if row != ROOT and (len(children) > 1 or report.tree.view == "graph"):
+                    room -= len(children)
                 for child in children[: self.screen.height]:
                     heapq.heappush(heaviest, (-report.total[child, Metric.MICROS], child))
         for row in self.toggled:
@@ -98,16 +105,16 @@ class TreeScreen:
         own = report.own[:, Metric.MICROS] * report.shown
         if report.tree.frames:  # a library's time counts for the line that called it
             own = np.bincount([report.tree.users_row(row) for row in range(len(own))], own)
-        most, width = _SLOWEST_SHOWN, None
+        count, width = _SLOWEST_SHOWN, None
         if self.screen.scrolls:
-            most = min(max(self.screen.width // _SLOWEST_WIDTH, 1), most)
-            width = max((self.screen.width - len("Slowest:")) // most - len("   99.9 ms"), 12)
-        rows = [row for row in np.argsort(-own)[:most].tolist() if own[row]]
+            count = min(max(self.screen.width // _SLOWEST_WIDTH, 1), count)
+            width = max((self.screen.width - len("Slowest:")) // count - len("   99.9 ms"), 12)
+        rows = [row for row in np.argsort(-own)[:count].tolist() if own[row]]
         parts = [
             RichLine(self._link(row, self._label(row, report.tree.names[row], width)), f" {duration(own[row])}")
             for row in rows
         ]
-        return flowed([Span("Slowest:", Style.BOLD), *parts], self.screen) if rows else []
+        return pack_lines([Span("Slowest:", Style.BOLD), *parts], self.screen) if rows else []
 
     def _label(self, row: int, name: str, width: int | None) -> str:
         frame = self.report.tree.frames.get(row)
@@ -159,14 +166,14 @@ class TreeScreen:
         ]
         details: dict[str, Column[tuple[int, int]]] = {
             "op_types": Column("op", lambda row: node.op if (node := report.tree.node(row[0])) else "", optional=True),
-            "input_shapes": Column("inputs", lambda row: self._input_shapes(row[0]), least=12),
+            "input_shapes": Column("inputs", lambda row: self._input_shapes(row[0]), min_width=12),
         }
         return [
             Column(
                 "name",
                 lambda row: self._name(*row, unfolded),
                 command=order("name"),
-                least=40 if report.tree.view in ("graph", "code") else 28,  # these two indent deeply
+                min_width=40 if report.tree.view in ("graph", "code") else 28,  # these two indent deeply
                 narrow=lambda row, width: self._name(*row, unfolded, width),
             ),
             *(times if "micros" in self.columns else ()),

@@ -31,7 +31,7 @@ _MARK_STYLES = {
 
 
 def number(x: float | None, digits: int = 3) -> str:
-    """`612`, `65504`, `0.0132`, `7.1e5`, `-inf`. Integers are exact."""
+    """Format a number briefly: `612`, `65504`, `0.0132`, `7.1e5`, `-inf`. Integers are exact."""
     if x is None:
         return "-"
     if isinstance(x, int | np.integer):
@@ -47,7 +47,7 @@ def number(x: float | None, digits: int = 3) -> str:
 
 
 def byte_size(n: float) -> str:
-    """`96 B`, `1.5 MiB`."""
+    """Format a size: `96 B`, `1.5 MiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(n) < 1024:
             return f"{number(n)} {unit}"
@@ -60,12 +60,12 @@ def short_dtype(dtype: str) -> str:
 
 
 def type_and_shape(tensor: Tensor) -> str:
-    """`f16[6,32]`."""
+    """A tensor's dtype and shape, as in `f16[6,32]`."""
     return "none" if tensor.dtype == "none" else short_dtype(tensor.dtype) + format_index(tensor.shape)
 
 
 def value_range(stats: Statistics | None) -> str:
-    """`-188 … 171`, of the finite elements; empty if there are none."""
+    """The range of the finite elements, as in `-188 … 171`. Empty if there are none."""
     if stats is None or stats.min is None or stats.max is None:
         return ""
     low, high = (number(end or 0) if abs(end) < 1e9 else number(float(end)) for end in (stats.min, stats.max))
@@ -76,7 +76,7 @@ def sparkline(stats: Statistics | None, width: int = SPARKLINE_WIDTH) -> str:
     """A histogram of a sample of the finite elements, across their whole range; empty if they are all the same."""
     if stats is None or stats.sample is None or stats.min is None or stats.max is None:
         return ""
-    unit = float(max(abs(stats.min), abs(stats.max))) or 1.0  # the span of two doubles can overflow
+    unit = float(max(abs(stats.min), abs(stats.max))) or 1.0  # scaled down, since max - min can overflow
     low, high = stats.min / unit, stats.max / unit
     sample = stats.sample[np.isfinite(stats.sample)].astype(np.float64) / unit
     if not sample.size or not low < high:
@@ -87,7 +87,7 @@ def sparkline(stats: Statistics | None, width: int = SPARKLINE_WIDTH) -> str:
 
 
 def health(tensor: Tensor, brief: bool = False) -> RichLine:
-    """`3 NaN 2 Inf`, or briefly `NaN Inf`; empty unless the tensor is known to hold some."""
+    """Count a tensor's non-finite elements, as in `3 NaN 2 Inf`, or `NaN Inf` if brief. Empty if none are known."""
     if not tensor.is_nonfinite():
         return RichLine()
     stats = tensor.statistics()
@@ -98,8 +98,13 @@ def health(tensor: Tensor, brief: bool = False) -> RichLine:
 
 
 def marks(tensor: Tensor) -> RichLine:
-    """Every reason not to take a value for the one that the program computed."""
+    """The words, such as `stale` or `injected`, which warn that a value may not be what the program computed."""
     return spaced(*(Span(str(mark.name).lower(), _MARK_STYLES[mark]) for mark in tensor.marks))
+
+
+def mark_names(tensor: Tensor) -> list[str]:
+    """The same marks, for JSON."""
+    return [str(mark.name).lower() for mark in tensor.marks]
 
 
 def iteration_label(iteration: Iteration) -> str:
@@ -114,15 +119,15 @@ def tensor_label(tensor: Tensor, width: int | None = None) -> str:
 
 
 def tensor_reference(tensor: Tensor, seen_in: Run | Execution | None = None) -> str:
-    """The word that names exactly this value in a command, whichever run is shown.
+    """The argument that names exactly this value in a command, whichever run is shown when the command runs.
 
-    A feed or a weight does not know its run: it is that of `seen_in`, or else the one that is shown.
+    A feed or a weight has no producer to give its run. It is taken to belong to `seen_in`, or else to the shown run.
     """
-    place = ""
-    if home := tensor.producer or seen_in:
-        place = f"@run{home.number if isinstance(home, Run) else home.run_number}"
-        place += "" if home.rank is None else f"@rank{home.rank}"
-    return f"{quote(tensor.name)}{place}{_iteration_suffix(tensor)}#{tensor.version}"
+    qualifiers = ""
+    if owner := tensor.producer or seen_in:
+        qualifiers = f"@run{owner.number if isinstance(owner, Run) else owner.run_number}"
+        qualifiers += "" if owner.rank is None else f"@rank{owner.rank}"
+    return f"{quote(tensor.name)}{qualifiers}{_iteration_suffix(tensor)}#{tensor.version}"
 
 
 def _iteration_suffix(tensor: Tensor) -> str:
@@ -150,5 +155,5 @@ def notices(run: Run, screen: Screen) -> list[RichLine]:
 
 
 def statistics_data(stats: Statistics | None) -> dict[str, float | None]:
-    """For JSON. All are null if the statistics were not taken."""
+    """The statistics for JSON. Every field is null if they were not taken."""
     return {name: getattr(stats, name, None) for name in ("min", "max", "mean", "std", "nan", "inf")}

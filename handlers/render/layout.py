@@ -9,7 +9,7 @@ from tfdbg_cli.shell.widths import cell_width
 
 
 def spaced(*parts: str | Span | RichLine, gap: str = " ") -> RichLine:
-    """The parts that are not empty, with `gap` between them."""
+    """Join the parts that are not empty into one line, with `gap` between them."""
     lines = [line for line in map(RichLine, parts) if line.text]
     return RichLine(*[piece for line in lines for piece in (gap, line)][1:])
 
@@ -28,8 +28,10 @@ def wrapped(text: str, screen: Screen, indent: int = 0, style: Style = Style.PLA
     ]
 
 
-def flowed(parts: Sequence[str | Span | RichLine], screen: Screen, indent: int = 0, gap: str = "  ") -> list[RichLine]:
-    """Short pieces, such as links, side by side on as few lines as hold them."""
+def pack_lines(
+    parts: Sequence[str | Span | RichLine], screen: Screen, indent: int = 0, gap: str = "  "
+) -> list[RichLine]:
+    """Put short pieces, such as links, side by side on as few lines as possible. A piece is never split."""
     rows: list[list[RichLine]] = []
     used = 0
     for part in (line for line in map(RichLine, parts) if line.text):
@@ -39,3 +41,6 @@ def flowed(parts: Sequence[str | Span | RichLine], screen: Screen, indent: int =
             used = indent + cell_width(part.text)
         rows[-1].append(part)
     return [RichLine(" " * indent, spaced(*row, gap=gap)) for row in rows]
+
+
+flowed = pack_lines  # until explain/ has moved to the new name

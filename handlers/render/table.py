@@ -17,25 +17,34 @@ _MOST_MEASURED_ROWS = 200
 
 @dataclass(frozen=True)
 class Column(Generic[Row]):
-    """Only a column with `least` is ever cut: by `narrow` if it has one, or else at its end."""
+    """How to draw one column from a table's rows.
+
+    A column is shrunk only if it has a `min_width`. A cell that is then too wide is made again by `narrow`, if there is
+    one, and cut at its end if it still does not fit.
+    """
 
     heading: str
     cell: Callable[[Row], Cell]
-    right: bool = False
+    right: bool = False  # whether it is aligned to the right
     command: str | None = None  # what a click on the heading runs
-    least: int | None = None  # the width that it may shrink to
-    narrow: Callable[[Row, int], Cell] | None = None
+    min_width: int | None = None
+    narrow: Callable[[Row, int], Cell] | None = None  # makes a row's cell for a given width
     optional: bool = False  # left out, rightmost first, if shrinking is not enough
-    measure: Callable[[Row], int] | None = None  # a cell's width, where making the cell is costly
+    measure: Callable[[Row], int] | None = None  # gives a cell's width without making it, where that is slow
+    least: int | None = None  # until explain/ has moved to min_width
+
+    def __post_init__(self) -> None:
+        if self.least:
+            object.__setattr__(self, "min_width", self.least)
 
 
 def table(
     rows: Sequence[Row], columns: Sequence[Column[Row]], screen: Screen, headings: bool = True, indent: int = 0
 ) -> LazyLines:
-    """A line for each row, after one of headings.
+    """A line of headings, then a line for each row.
 
-    Widths come from a sample of the rows, so a rare long cell pushes its neighbours along. Nothing is cut for a screen
-    that does not scroll: there a name cannot be clicked, and must be whole to be typed or searched for.
+    Widths come from a sample of the rows, so a rare long cell pushes the cells after it to the right. Nothing is cut on
+    a screen that does not scroll: names cannot be clicked there, so they must be whole to be typed or searched for.
     """
     sample = _sample(rows)
     sized = [(column, _natural_width(column, sample, headings)) for column in columns]
@@ -51,11 +60,11 @@ def table(
         used, start = 0, indent
         for position, (column, width) in enumerate(sized, start=1):
             limit = max(width, screen.width - start) if position == len(sized) and not column.right else width
-            cell = cell_of(column, limit if screen.scrolls and column.least else None)
-            if taken := cell_width(cell.text):
-                padding = max(start + (width - taken if column.right else 0) - used, 1 if used else 0)
+            cell = cell_of(column, limit if screen.scrolls and column.min_width else None)
+            if text_width := cell_width(cell.text):
+                padding = max(start + (width - text_width if column.right else 0) - used, 1 if used else 0)
                 parts += [" " * padding, cell]
-                used += padding + taken
+                used += padding + text_width
             start += width + gap
         return RichLine(*parts)
 
@@ -91,7 +100,7 @@ def _cell(column: Column[Row], row: Row, limit: int | None) -> RichLine:
 def _sample(rows: Sequence[Row]) -> Sequence[Row]:
     if len(rows) <= _MOST_MEASURED_ROWS:
         return rows
-    # The first screenful, then a spread that does not fall in step with a model's repeated layers.
+    # Take the first screenful, then rows spaced by the golden ratio: a fixed stride could hit one op in every layer.
     first = _MOST_MEASURED_ROWS // 4
     spread = (int(step * 0.6180339887 % 1 * len(rows)) for step in range(_MOST_MEASURED_ROWS - first))
     return [rows[position] for position in (*range(first), *spread, -1)]
@@ -103,16 +112,18 @@ def _natural_width(column: Column[Row], rows: Sequence[Row], headings: bool) -> 
 
 
 def _shrunk(sized: list[tuple[Column[Row], int]], room: int, gap: int) -> list[tuple[Column[Row], int]]:
+    """Fit the columns in `room`: drop optional ones if need be, then share what is spare above the minimum widths."""
+
     def floor(column: Column[Row], width: int) -> int:
-        return min(column.least or width, width)
+        return min(column.min_width or width, width)
 
     for entry in reversed(sized.copy()):
-        if entry[0].optional and sum(floor(*each) + gap for each in sized) - gap > room:
+        if entry[0].optional and sum(floor(*other) + gap for other in sized) - gap > room:
             sized.remove(entry)
     floors = [floor(*entry) for entry in sized]
     spare = max(room - sum(floors) - gap * (len(sized) - 1), 0)
-    wanted = [width - least for (_, width), least in zip(sized, floors, strict=True)]
+    wanted = [width - minimum for (_, width), minimum in zip(sized, floors, strict=True)]
     shares = [min(want, want * spare // max(sum(wanted), 1)) for want in wanted]
     if any(wanted):
         shares[wanted.index(max(wanted))] += min(spare, sum(wanted)) - sum(shares)
-    return [(column, least + share) for (column, _), least, share in zip(sized, floors, shares, strict=True)]
+    return [(column, minimum + share) for (column, _), minimum, share in zip(sized, floors, shares, strict=True)]

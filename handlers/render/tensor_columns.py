@@ -28,7 +28,7 @@ def name_column(
         heading,
         lambda row: tensor_link(tensor_of(row), seen_in=seen_in),
         command=command,
-        least=22,
+        min_width=22,
         narrow=lambda row, width: tensor_link(tensor_of(row), width, seen_in=seen_in),
         measure=lambda row: cell_width(tensor_label(tensor_of(row))),
     )
@@ -37,19 +37,19 @@ def name_column(
 def condition_column(
     tensor_of: Callable[[Row], Tensor], heading: str = "", command: str | None = None, seen_in: Execution | None = None
 ) -> Column[Row]:
-    """The sparkline, health and marks, for the end of a row. Where they do not all fit, bad news comes first."""
+    """The sparkline, health and marks, for the end of a row. If they do not all fit, the sparkline is left out."""
     return Column(
         heading,
         lambda row: _condition(tensor_of(row), seen_in),
         command=command,
-        least=SPARKLINE_WIDTH,
+        min_width=SPARKLINE_WIDTH,
         narrow=lambda row, width: _brief_condition(tensor_of(row), width, seen_in),
         measure=lambda row: _condition_width(tensor_of(row)),
     )
 
 
 def _condition_width(tensor: Tensor) -> int:
-    """Found without taking statistics, which may need a replay."""
+    """The cell's width, found without taking statistics, since that may need a replay."""
     if not tensor.marks and (tensor.stats is None or tensor.stats.finite):
         return SPARKLINE_WIDTH
     notes = _notes(tensor) if tensor.stats else marks(tensor)
@@ -60,19 +60,19 @@ def _notes(tensor: Tensor) -> RichLine:
     return spaced(health(tensor), marks(tensor))
 
 
-def _spark(tensor: Tensor, seen_in: Execution | None) -> Span:
+def _sparkline_link(tensor: Tensor, seen_in: Execution | None) -> Span:
     return link(sparkline(tensor.statistics()), f"plot {tensor_reference(tensor, seen_in)}", Style.NUMBER)
 
 
 def _condition(tensor: Tensor, seen_in: Execution | None) -> RichLine:
-    spark = _spark(tensor, seen_in)
+    spark = _sparkline_link(tensor, seen_in)
     notes = _notes(tensor) if tensor.stats else spaced(_notes(tensor), dim("not kept"))
     return spaced(spark, notes)
 
 
 def _brief_condition(tensor: Tensor, width: int, seen_in: Execution | None) -> RichLine:
     if not health(tensor).text and tensor.marks in Mark.RECOMPUTED and tensor.stats:
-        return RichLine(_spark(tensor, seen_in))
+        return RichLine(_sparkline_link(tensor, seen_in))
     notes = _notes(tensor)
     return notes if len(notes) <= width else spaced(health(tensor, brief=True), marks(tensor))
 

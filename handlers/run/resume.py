@@ -38,30 +38,32 @@ def run(
         raise BadArguments("-t counts runs, so it must be 1 or more.")
     if no_debug and (till_filter_pass or profile):
         raise BadArguments("-n watches nothing, so it cannot be combined with -f or -p.")
-    under_way = debugger.stop is Stop.NODE or debugger.must_rewind
+    is_mid_run = debugger.stop is Stop.NODE or debugger.must_rewind
     if profile:
         debugger.require(Capability.PROFILE, "run -p")
-        if under_way or (debugger.stop is Stop.RUN_START and debugger.injections):
+        if is_mid_run or (debugger.stop is Stop.RUN_START and debugger.injections):
             raise Unsupported("Only a whole, unedited run can be profiled. Finish this one with run, then use run -p.")
     if no_debug:
-        debugger.resume(StopCondition(unwatched_runs=times - under_way, at_start=True, at_end=False, at_fault=False))
+        debugger.resume(StopCondition(unwatched_runs=times - is_mid_run, at_start=True, at_end=False, at_fault=False))
         return Output()
     stop_condition = StopCondition(
-        at_fault=False, profile=profile, selects=_selection(node_name_filter, op_type_filter, tensor_dtype_filter)
+        at_fault=False, profile=profile, selects=_watch_selector(node_name_filter, op_type_filter, tensor_dtype_filter)
     )
     if profile:
         stop_condition.watched_runs = times - 1
     elif times > 1:
-        stop_condition.watched_runs, stop_condition.unwatched_runs = int(under_way), times - 1 - under_way
+        stop_condition.watched_runs, stop_condition.unwatched_runs = int(is_mid_run), times - 1 - is_mid_run
     if till_filter_pass:
         stop_condition.search, stop_condition.at_end = FilterSearch(till_filter_pass, filter_exclude_node_names), False
     debugger.resume(stop_condition)
     return Output()
 
 
-def _selection(
+def _watch_selector(
     name: Pattern | None, op: Pattern | None, dtype: Pattern | None
 ) -> Callable[[Node, Tensor], bool] | None:
+    """The test of whether to watch a node's output. None if no pattern was given, so that all are watched."""
+
     def selects(node: Node, tensor: Tensor) -> bool:
         pairs = ((name, node.name), (op, node.op), (dtype, tensor.dtype))
         return all(pattern is None or pattern.match(text) for pattern, text in pairs)
@@ -72,16 +74,18 @@ def _selection(
 @command(aliases=["ri"], family="Run")
 def run_info(debugger: Debugger, screen: Screen) -> Output:
     """Show this run's outputs and feeds, the ways to go on, and the filters."""
-    shown = debugger.run
-    fetches = [result.name for result in shown.results] if shown.fetches is None else shown.fetches
+    current = debugger.run
+    fetches = [result.name for result in current.results] if current.fetches is None else current.fetches
     data = {
-        "run": shown.number,
-        "runtime": shown.runtime.name,
+        "run": current.number,
+        "runtime": current.runtime.name,
+        "kind": current.kind.value,
+        "step": current.step,
         "outputs": flat_names(fetches),
-        "feeds": list(shown.feeds),
+        "feeds": list(current.feeds),
         "filters": list(debugger.filters),
     }
-    return Output(introduction(shown, fetches, debugger.filters, debugger.live_run is not None, screen), data)
+    return Output(introduction(current, fetches, debugger.filters, debugger.live_run is not None, screen), data)
 
 
 @command(family="Run")

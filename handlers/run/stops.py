@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tfdbg_cli.analysis.origin.elements import Kind, holds
-from tfdbg_cli.analysis.origin.finding import Finding, Verdict
+from tfdbg_cli.analysis.origin.finding import Finding
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.stop_condition import Stop
-from tfdbg_cli.handlers.explain.why import why
+from tfdbg_cli.handlers.explain.why import symptom, why
 from tfdbg_cli.handlers.inspect.tensor_list import list_tensors
-from tfdbg_cli.handlers.profile.command import profile
+from tfdbg_cli.handlers.profile.profile import profile
 from tfdbg_cli.handlers.render.layout import dim, spaced, wrapped
 from tfdbg_cli.handlers.run.intro import get_run_short_description
 from tfdbg_cli.handlers.run.resume import run_info
@@ -42,20 +41,13 @@ def title(debugger: Debugger) -> RichLine:
 def _status(debugger: Debugger) -> Span:
     run = debugger.run
     if not run.finished:
-        # An eager runtime may have run a few ops by the time it knows that a run has begun.
+        # Go by the stop and not by the executions: eager code may run a few ops before a run is known to have begun.
         if debugger.stop is Stop.RUN_START:
             return dim("run-start")
         return dim(f"node {debugger.execution.position + 1 if debugger.execution else len(run.executions):,}")
     if finding := _fault(debugger):
-        return Span(f"✗ {_symptom(finding)}", Style.ERROR)
+        return Span(f"✗ {symptom(finding)}", Style.ERROR)
     return Span("✓ run-end", Style.GOOD)
-
-
-def _symptom(finding: Finding) -> str:
-    if finding.verdict is Verdict.ERROR:
-        return "raised"
-    result = finding.origins[0].path[-1].tensor if finding.origins else finding.untraced[0]
-    return f"{Kind.NAN if holds(result, Kind.NAN) else Kind.INF} in {result.name}"
 
 
 def _fault(debugger: Debugger) -> Finding | None:
@@ -64,12 +56,13 @@ def _fault(debugger: Debugger) -> Finding | None:
 
 
 def opening(debugger: Debugger, screen: Screen, body: Callable[[Debugger, Screen], Output] | None = None) -> Output:
-    output = (body or _body)(debugger, screen)
+    """The page for the current stop: its reason, then `body` or else the screen that suits it, with the stop's menu."""
+    output = (body or _default_body)(debugger, screen)
     reason = wrapped(debugger.reason or "", screen, style=Style.HIGHLIGHT)
     return replace(output, lines=chain_lines(reason, output.lines), menu=_menu(debugger))
 
 
-def _body(debugger: Debugger, screen: Screen) -> Output:
+def _default_body(debugger: Debugger, screen: Screen) -> Output:
     if debugger.stop is Stop.RUN_START:
         return run_info.function(debugger, screen)
     if debugger.stop is Stop.NODE:

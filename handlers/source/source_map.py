@@ -15,15 +15,18 @@ from tfdbg_cli.trace.source import from_the_program, is_user_file
 @dataclass
 class SourceLine:
     nodes: list[Node] = field(default_factory=list)
-    code: str | None = None  # as a model or recording carries it
+    code: str | None = None  # the line's text, if the model or the recording stores it
 
 
 class SourceMap:
-    """A node belongs to every line on its stack, so a call is credited with all that happened inside it."""
+    """An index from a file and a line number to the nodes made there. With `names`, only matching nodes are listed.
+
+    A node belongs to every line on its stack, so a line with a call is credited with all that happened inside it.
+    """
 
     def __init__(self, run: Run, names: re.Pattern[str] | None = None) -> None:
         self.files: dict[str, dict[int, SourceLine]] = {}
-        self._made: dict[Node, list[Tensor]] = {}
+        self._outputs: dict[Node, list[Tensor]] = {}
         for node in run.nodes():
             chosen = not names or names.match(node.name)
             for frame in from_the_program(node.frames()):
@@ -32,13 +35,13 @@ class SourceMap:
                 if chosen and node not in line.nodes[-1:]:
                     line.nodes.append(node)
         for execution in run.executions:
-            self._made.setdefault(execution.node, []).extend(tensor for tensor in execution.outputs if tensor.listed)
+            self._outputs.setdefault(execution.node, []).extend(tensor for tensor in execution.outputs if tensor.listed)
 
     def tensors(self, nodes: Iterable[Node]) -> list[Tensor]:
-        return [tensor for node in nodes for tensor in self._made.get(node, ())]
+        return [tensor for node in nodes for tensor in self._outputs.get(node, ())]
 
     def find_file(self, text: str, others: Sequence[str] = ()) -> str:
-        """By its path, or the end of it. The user's file wins over a library's of the same name."""
+        """Find a file by its path, or the end of its path. The user's file wins over a library's of the same name."""
         known = list(dict.fromkeys([*self.files, *others]))
         if text in known:
             return text

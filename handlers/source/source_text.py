@@ -9,7 +9,7 @@ from tfdbg_cli.shell.text import RichLine, Span, Style
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import Frame
 
-# A model or a recording can name any file as its source.
+# A model or a recording can name any file as its source, however large, so there are limits.
 _LARGEST_FILE = 10_000_000
 _MOST_HIGHLIGHTED_LINES = 10_000
 _TOKEN_STYLES = {
@@ -26,7 +26,7 @@ _TOKEN_STYLES = {
 
 
 def file_lines(run: Run, file: str) -> Sequence[str]:
-    """From the recording, else from disk or a notebook's cells; empty if it is nowhere."""
+    """A file's lines, from the recording, or else from disk or a notebook's cells. Empty if it cannot be found."""
     if file in run.sources:
         return run.sources[file]
     return linecache.getlines(file) if file in linecache.cache or _is_readable(file) else ()
@@ -40,13 +40,13 @@ def _is_readable(file: str) -> bool:
 
 
 def code_at(run: Run, frame: Frame) -> str:
-    """What the frame itself carries comes first: the file may have changed since a model was exported."""
+    """A frame's line of code. Text stored in the frame wins, since the file may have changed since the export."""
     lines = () if frame.code else file_lines(run, frame.file)
     return (frame.code or (lines[frame.line - 1] if 0 < frame.line <= len(lines) else "")).strip()
 
 
 def highlighted(lines: Iterable[str]) -> Sequence[RichLine]:
-    """One line for each line given."""
+    """Highlight Python code. The result has exactly one line for each line given."""
     return _highlighted(tuple(line.rstrip().expandtabs(4).replace("\n", " ").replace("\r", " ") for line in lines))
 
 

@@ -1,0 +1,4 @@
+"""The stepper: commands that move through a run node by node, set breakpoints and replace values.
+
+Start at `stepping.py`. `stepper_screen.py` draws what is shown at each node.
+"""

@@ -16,11 +16,11 @@ from tfdbg_cli.shell.tokens import tokenize
 from tfdbg_cli.trace.run import Capability
 
 
-def _places(debugger: Debugger) -> list[str]:
+def _place_completions(debugger: Debugger) -> list[str]:
     return [*node_names(debugger), *dict.fromkeys(node.op for node in debugger.run.nodes()), "if"]
 
 
-Where = Annotated[str, Kind("[PLACE] [if CONDITION]", as_typed, _places, expression=True)]
+Where = Annotated[str, Kind("[PLACE] [if CONDITION]", as_typed, _place_completions, expression=True)]
 
 
 @command(aliases=["b"], family="Step", needs=Capability.STEP)
@@ -37,20 +37,23 @@ def break_(debugger: Debugger, where: Where = "") -> Output:
     keyword = next((word for word in words if word.text == "if" and not word.quoted), None)
     place_text = " ".join(word.text for word in words if keyword is None or word.start < keyword.start)
     condition = Condition(where[keyword.end :].strip()) if keyword else None
-    place, remark = _place(debugger, place_text) if place_text else (None, "")
-    number = max((each.number for each in debugger.breakpoints), default=0) + 1
-    debugger.breakpoints.append(added := Breakpoint(number, place, condition))
-    return Output([RichLine(f"Breakpoint {number}: {added}", dim(remark))], _json(added), remark=True)
+    place, remark = _checked_place(debugger, place_text) if place_text else (None, "")
+    number = max((existing.number for existing in debugger.breakpoints), default=0) + 1
+    added = Breakpoint(number, place, condition)
+    debugger.breakpoints.append(added)
+    return Output([RichLine(f"Breakpoint {number}: {added}", dim(remark))], _breakpoint_data(added), remark=True)
 
 
-def _place(debugger: Debugger, text: str) -> tuple[Place, str]:
+def _checked_place(debugger: Debugger, text: str) -> tuple[Place, str]:
+    """Parse a breakpoint's place. Also returns a remark on how many nodes it matches."""
     run = debugger.return_to_live_run()
     nodes = run.nodes()
     place = parse_place(text, nodes)
     count = sum(map(place.fits, nodes))
     if count:
         return place, f"  ({counted(count, 'node')})"
-    # A graph that is run alone shows all its nodes; eager code, or a script's next model, may yet bring the one.
+    # Matching nothing is an error only when all the nodes are known. Eager code, or a script's next model, may yet
+    # run a node that matches.
     hint = did_you_mean(text, [*(node.name for node in nodes), *{node.op for node in nodes}])
     if run.graph.nodes and not debugger.sees_whole_program:
         raise BadArguments(f'No node, op type, scope or line fits "{text}".{hint} (list_sorted_nodes shows the nodes)')
@@ -60,30 +63,30 @@ def _place(debugger: Debugger, text: str) -> tuple[Place, str]:
 def _listing(debugger: Debugger) -> Output:
     lines = [
         RichLine(
-            f"{each.number:>3}  {each}  ",
-            dim(counted(each.hits, "hit") + "  "),
-            link("delete", f"delete {each.number}"),
+            f"{entry.number:>3}  {entry}  ",
+            dim(counted(entry.hits, "hit") + "  "),
+            link("delete", f"delete {entry.number}"),
         )
-        for each in debugger.breakpoints
+        for entry in debugger.breakpoints
     ]
     empty = RichLine("No breakpoints. Try: break NODE, or ", link("break if nan", "break if nan"))
-    return Output(lines or [empty], list(map(_json, debugger.breakpoints)))
+    return Output(lines or [empty], list(map(_breakpoint_data, debugger.breakpoints)))
 
 
-def _json(each: Breakpoint) -> dict[str, object]:
-    return {"number": each.number, "breakpoint": str(each), "hits": each.hits}
+def _breakpoint_data(entry: Breakpoint) -> dict[str, object]:
+    return {"number": entry.number, "breakpoint": str(entry), "hits": entry.hits}
 
 
 @command(family="Step")
 def delete(debugger: Debugger, numbers: list[int] | None = None) -> Output:
     """Remove breakpoints by number; with no number, all of them."""
-    known = [each.number for each in debugger.breakpoints]
+    known = [entry.number for entry in debugger.breakpoints]
     for number in numbers or ():
         if number not in known:
             raise BadArguments(f"No breakpoint {number}. (break lists them)")
-    doomed = set(numbers or known)
-    debugger.breakpoints = [each for each in debugger.breakpoints if each.number not in doomed]
-    return Output([RichLine(f"Deleted {counted(len(doomed), 'breakpoint')}.")], sorted(doomed), remark=True)
+    deleted = set(numbers or known)
+    debugger.breakpoints = [entry for entry in debugger.breakpoints if entry.number not in deleted]
+    return Output([RichLine(f"Deleted {counted(len(deleted), 'breakpoint')}.")], sorted(deleted), remark=True)
 
 
 COMMANDS = [break_, delete]

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import numpy as np
 
+from tfdbg_cli.analysis.origin.finding import Verdict
 from tfdbg_cli.core.errors import BadArguments, describe_exception
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.debugger import Debugger
@@ -49,7 +50,7 @@ def inject(
         raise BadArguments("Give a tensor, and an expression or a file: inject relu_out 0, inject x[0] row.npy")
     file = file or _named_file(expression)
     given = _from_file(file, tensor.tensor.name) if file else evaluate(debugger, expression)
-    debugger.inject(tensor.tensor, _merged(tensor, given, debugger))
+    debugger.inject(tensor.tensor, _overwritten(tensor, given, debugger))
     return _report(debugger, shell, "Injected", tensor.tensor)
 
 
@@ -64,8 +65,9 @@ def _undo(debugger: Debugger, shell: Shell, selection: Selection | None) -> Outp
 def _report(debugger: Debugger, shell: Shell, verb: str, tensor: Tensor) -> Output:
     summary = spaced(verb, tensor_link(tensor), type_and_shape(tensor), value_range(tensor.statistics()))
     stale = staleness(debugger.run)
-    shell.open_page(lambda screen: opening(debugger, screen))  # the page beneath the remark shows old values
-    return Output([summary, *([RichLine(stale)] if stale else [])], {"name": tensor.name}, remark=True)
+    shell.open_page(lambda screen: opening(debugger, screen))  # redraw the page, which still shows the old values
+    lines = [summary, RichLine(stale)] if stale else [summary]
+    return Output(lines, {"name": tensor.name}, remark=True)
 
 
 def _named_file(expression: str) -> Path | None:
@@ -83,7 +85,7 @@ def _from_file(file: Path, name: str) -> Value:
     return loaded[name] if name in loaded else next(iter(loaded.values()))
 
 
-def _merged(selection: Selection, given: object, debugger: Debugger) -> Value:
+def _overwritten(selection: Selection, given: object, debugger: Debugger) -> Value:
     """The tensor's value with the given one written over the selected part."""
     tensor, old = selection.tensor, selection.tensor.value()
     if tensor.dtype == "sequence":
@@ -94,9 +96,11 @@ def _merged(selection: Selection, given: object, debugger: Debugger) -> Value:
     try:
         fitted = np.broadcast_to(new, shape)
     except ValueError:
-        # Another shape is how one repairs a feed or a baked-in size, where the graph can be run anew.
-        anew = Capability.REVERSE in debugger.run.runtime.capabilities and selection.index is None
-        if anew and new.ndim == old.ndim and (tensor.role is Role.FEED or debugger.finding().verdict == "error"):
+        # A different shape can repair a wrong feed, or a fixed size that made the run raise. It needs a runtime that
+        # can run the graph again.
+        can_rerun = Capability.REVERSE in debugger.run.runtime.capabilities
+        may_reshape = can_rerun and selection.index is None and new.ndim == old.ndim
+        if may_reshape and (tensor.role is Role.FEED or debugger.finding().verdict is Verdict.ERROR):
             return new
         raise BadArguments(
             f"A value of shape {format_index(new.shape)} does not broadcast to "
@@ -108,6 +112,7 @@ def _merged(selection: Selection, given: object, debugger: Debugger) -> Value:
 
 
 def _cast(given: object, old: Value) -> Value:
+    """Convert the given value to the old one's dtype. Floats may be rounded, but integers must be exact."""
     dtype = dtype_name(old)
     try:
         source = np.asarray(given)

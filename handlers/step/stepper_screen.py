@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.render.formatting import health, iteration_label, node_link, notices, source_link
-from tfdbg_cli.handlers.render.layout import dim, flowed, spaced, wrapped
+from tfdbg_cli.handlers.render.layout import dim, pack_lines, spaced, wrapped
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.handlers.render.tensor_columns import tensor_rows
 from tfdbg_cli.shell.output import Output, Screen
@@ -28,10 +27,12 @@ class NodeRow:
 
 
 def upcoming_nodes(run: Run) -> Sequence[Node]:
-    """In the graph's order; a loop or a branch may yet decide otherwise."""
+    """The nodes still to run, in the graph's order. A loop or a branch may yet repeat or skip some."""
     nodes = run.graph.nodes
-    if run.finished or not run.executions:
-        return () if run.finished else nodes
+    if run.finished:
+        return ()
+    if not run.executions:
+        return nodes
     last = run.executions[-1].node
     return nodes[nodes.index(last) + 1 :] if last in nodes else ()
 
@@ -51,7 +52,7 @@ def node_table(rows: Sequence[NodeRow], current: Execution | None, screen: Scree
         Column(
             "",
             lambda row: node_link(row.node, style=style(row)),
-            least=22,
+            min_width=22,
             narrow=lambda row, width: node_link(row.node, width, style(row)),
         ),
         Column("", lambda row: Span(row.node.op, style(row))),
@@ -67,11 +68,11 @@ def _is_after(execution: Execution, current: Execution) -> bool:
 def _state(execution: Execution) -> RichLine:
     outputs = execution.outputs
     edited = [mark for mark in (Mark.INJECTED, Mark.STALE) if any(mark in tensor.marks for tensor in outputs)]
-    bad = (health(tensor, brief=True) for tensor in outputs if tensor.is_nonfinite())
+    nonfinite = (health(tensor, brief=True) for tensor in outputs if tensor.is_nonfinite())
     return spaced(
         dim(iteration_label(execution.iteration)),
         Span("raised" if execution.error else "", Style.ERROR),
-        next(bad, ""),
+        next(nonfinite, ""),
         *(Span(str(mark.name).lower(), Style.WARNING) for mark in edited),
     )
 
@@ -81,7 +82,7 @@ def stepper_screen(debugger: Debugger, screen: Screen) -> Output:
     assert execution, "the debugger is stopped at a node"
     node = execution.node
     around = run.executions[max(execution.position - _NODES_BEFORE, 0) : execution.position + _NODES_AFTER + 1]
-    rows = [NodeRow(each.node, each) for each in around]
+    rows = [NodeRow(nearby.node, nearby) for nearby in around]
     rows += map(NodeRow, upcoming_nodes(run)[:_NODES_AFTER])
     frame = node.location()
     heading = spaced(
@@ -96,24 +97,25 @@ def stepper_screen(debugger: Debugger, screen: Screen) -> Output:
     lines = [
         *node_table(rows, execution, screen),
         RichLine(),
-        *flowed([heading, source_link(frame) if frame else ""], screen),
+        *pack_lines([heading, source_link(frame) if frame else ""], screen),
         *wrapped(execution.error or "", screen, 2, Style.ERROR),
         *tensor_rows(operands, screen),
-        *_edits(debugger, screen),
+        *_injection_lines(debugger, screen),
         *([RichLine(), *warnings] if warnings else []),
     ]
-    return Output(lines, _position_json(execution))
+    return Output(lines, _execution_data(execution))
 
 
-def _edits(debugger: Debugger, screen: Screen) -> list[RichLine]:
+def _injection_lines(debugger: Debugger, screen: Screen) -> list[RichLine]:
     if not debugger.injections:
         return []
     names = dict.fromkeys(edit.tensor.name for edit in debugger.injections)
     parts: list[str | Span] = [Span("Injected:", Style.WARNING), *names, link("undo", "inject --undo")]
-    return [RichLine(), *flowed(parts, screen), *wrapped(staleness(debugger.run), screen, 0, Style.WARNING)]
+    return [RichLine(), *pack_lines(parts, screen), *wrapped(staleness(debugger.run), screen, 0, Style.WARNING)]
 
 
 def staleness(run: Run) -> str:
+    """A sentence on the tensors that an injection made stale. Empty if there are none."""
     stale = len(stale_tensors(run))
     if not stale:
         return ""
@@ -122,7 +124,7 @@ def staleness(run: Run) -> str:
     return f"{counted(stale, 'tensor')} stale: {run.runtime.name} cannot redo ops that already read the old value."
 
 
-def _position_json(execution: Execution) -> dict[str, Any]:
+def _execution_data(execution: Execution) -> dict[str, object]:
     return {
         "node": execution.node.name,
         "op": execution.node.op,

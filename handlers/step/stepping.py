@@ -21,7 +21,7 @@ from tfdbg_cli.trace.run import Capability
 Times = Annotated[int | None, Flag("-t", help="the same as COUNT")]
 
 
-def _until(debugger: Debugger, stops: Callable[[Execution], bool]) -> Output:
+def _resume_until(debugger: Debugger, stops: Callable[[Execution], bool]) -> Output:
     debugger.resume(StopCondition(at_node=stops))
     return Output()
 
@@ -37,7 +37,7 @@ def _count(count: int, times: int | None) -> int:
 def step(debugger: Debugger, count: int = 1, *, num_times: Times = None) -> Output:
     """Run the next node, or the next COUNT, going into scopes, loops and branches."""
     last, steps = _count(count, num_times), itertools.count(1)
-    return _until(debugger, lambda execution: next(steps) >= last)
+    return _resume_until(debugger, lambda execution: next(steps) >= last)
 
 
 @command(aliases=["n"], family="Step", needs=Capability.STEP)
@@ -47,7 +47,7 @@ def next_(debugger: Debugger) -> Output:
     It stops at the node that holds the loop or branch, or at the first node after the scope.
     """
     here = scopes_of(debugger.execution.node.name) if debugger.execution else None
-    entered: list[str] | None = None
+    entered: list[str] | None = None  # the scope that the next node enters, once that node has run
 
     def stops(execution: Execution) -> bool:
         nonlocal entered
@@ -55,11 +55,12 @@ def next_(debugger: Debugger) -> Output:
         if entered is None:
             if here is None or here[: len(scopes)] == scopes:
                 return True
-            shared = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, here, scopes)))
+            is_same = map(str.__eq__, here, scopes)
+            shared = len(list(itertools.takewhile(bool, is_same)))  # how many outer scopes the two have in common
             entered = scopes[: shared + 1]
         return scopes[: len(entered)] != entered
 
-    return _until(debugger, stops)
+    return _resume_until(debugger, stops)
 
 
 @command(family="Step", needs=Capability.STEP)
@@ -68,7 +69,7 @@ def finish(debugger: Debugger) -> Output:
     if debugger.execution is None:
         raise Unsupported("finish leaves the current node's scope, and the stepper is at no node. (step first)")
     here = scopes_of(debugger.execution.node.name)
-    return _until(debugger, lambda execution: scopes_of(execution.node.name)[: len(here)] != here)
+    return _resume_until(debugger, lambda execution: scopes_of(execution.node.name)[: len(here)] != here)
 
 
 @command(aliases=["c", "cont", "ct"], family="Step", needs=Capability.LIVE)
@@ -79,7 +80,7 @@ def continue_(debugger: Debugger, node: NodeName | None = None) -> Output:
     """
     if node:
         debugger.require(Capability.STEP, "continue NODE")
-        return _until(debugger, lambda execution: execution.node.name == node.name)
+        return _resume_until(debugger, lambda execution: execution.node.name == node.name)
     if debugger.stop is Stop.NODE or debugger.must_rewind:
         debugger.resume(StopCondition())
     elif debugger.breakpoints:
@@ -114,10 +115,10 @@ def invoke_stepper(
     run = debugger.return_to_live_run()
     if node is None and position is None and debugger.stop is Stop.NODE:
         return shell.open_page(lambda screen: opening(debugger, screen))
-    done = [each for each in run.executions if _is_wanted(each, node, position)]
+    done = [ran for ran in run.executions if _is_wanted(ran, node, position)]
     if done and Capability.REVERSE in run.runtime.capabilities:
         return _go_back(debugger, shell, done[0].position)
-    return _until(debugger, lambda execution: _is_wanted(execution, node, None if done and node else position))
+    return _resume_until(debugger, lambda execution: _is_wanted(execution, node, None if done and node else position))
 
 
 def _is_wanted(execution: Execution, node: Node | None, position: int | None) -> bool:
@@ -139,7 +140,7 @@ def list_sorted_nodes(
 ) -> Output:
     """List the nodes in running order: those that have run, then those that are still to."""
     run = debugger.run
-    rows = [*(NodeRow(each.node, each) for each in run.executions), *map(NodeRow, upcoming_nodes(run))]
+    rows = [*(NodeRow(execution.node, execution) for execution in run.executions), *map(NodeRow, upcoming_nodes(run))]
     rows = rows[lower_bound:upper_bound]
     if not rows:
         return Output([RichLine("No nodes to list. A runtime without a graph names each as it runs.")], [])

@@ -46,12 +46,12 @@ def history(
     rank = "" if run.rank is None else f" of rank {run.rank}"
     title = f"{statistic} of {tensor} over {counted(len(points), 'run')}{rank}"
     lines = [RichLine(Span(title, Style.TITLE)), *history_chart(points, screen), *_history_events(points)]
-    left = departures(points)
+    departed = departures(points)
     data = {
         "name": tensor,
         "statistic": statistic,
         "window": window,
-        "left_band": [point.run for point in left],
+        "left_band": [point.run for point in departed],
         "first_nonfinite": next((point.run for point in points if point.is_nonfinite), None),
         "points": [{**vars(point), "outside": point.is_outside} for point in points],
     }
@@ -59,23 +59,29 @@ def history(
 
 
 def _history_events(points: Sequence[Point]) -> list[RichLine]:
+    """The lines under the chart: where the statistic left its band, and where it first became non-finite."""
+
     def run_link(point: Point) -> Span:
         return link(f"run #{point.run}", f"runs {point.run}")
 
-    bad = next((point for point in points if point.is_nonfinite), None)
-    left = [point for point in departures(points) if bad is None or point.run <= bad.run]
-    earlier = len(left) - _MOST_DEPARTURES_SHOWN
+    first_nonfinite = next((point for point in points if point.is_nonfinite), None)
+    departed = [point for point in departures(points) if first_nonfinite is None or point.run <= first_nonfinite.run]
+    earlier = len(departed) - _MOST_DEPARTURES_SHOWN
     lines = [RichLine(dim(f"It left its band {counted(earlier, 'time')} before these:"))] if earlier > 0 else []
-    for point in left[-_MOST_DEPARTURES_SHOWN:]:
+    for point in departed[-_MOST_DEPARTURES_SHOWN:]:
         band = " … ".join(map(number, point.band or ()))
         detail = f": {number(point.value)}, outside {band}"
         lines.append(RichLine(Span("Left its band", Style.WARNING), " at ", run_link(point), detail))
-    if bad:
-        lines.append(RichLine(Span(f"First {'NaN' if bad.nan else 'Inf'}", Style.ERROR), " at ", run_link(bad)))
+    if first_nonfinite:
+        lines.append(
+            RichLine(
+                Span(f"First {'NaN' if first_nonfinite.nan else 'Inf'}", Style.ERROR), " at ", run_link(first_nonfinite)
+            )
+        )
     if not any(point.band for point in points):
         return lines or [RichLine(dim("Too few runs to set a band."))]
-    if not left and (finite := [point for point in points if point.value is not None and not point.is_nonfinite]):
-        # The band follows a steady climb, so that alone is no all-clear.
+    if not departed and (finite := [point for point in points if point.value is not None and not point.is_nonfinite]):
+        # The band moves with a steady climb, so staying inside it proves little. Show how far the value went.
         start, end = (RichLine(f"{number(point.value)} at ", run_link(point)) for point in (finite[0], finite[-1]))
         lines.insert(0, RichLine("No jump out of its band: from ", start, " to ", end))
     return lines

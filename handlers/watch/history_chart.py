@@ -14,31 +14,35 @@ _AXIS_WIDTH = 11
 
 
 def history_chart(points: Sequence[Point], screen: Screen) -> list[RichLine]:
-    """Each mark is a link to its run. Where runs share a column, the most alarming stands for them."""
+    """Draw the chart. Each mark links to its run. Where several runs share a column, the most severe is drawn."""
     room, height = max(screen.width - _AXIS_WIDTH - 1, 8), min(max(screen.height - 9, 4), 14)
     count = min(len(points), room)
-    shown = [max(points[n * len(points) // count : (n + 1) * len(points) // count], key=_alarm) for n in range(count)]
-    each = min(room // count, 4)
+    shown = [
+        max(points[n * len(points) // count : (n + 1) * len(points) // count], key=_severity) for n in range(count)
+    ]
+    column_width = min(room // count, 4)
     scale = _Scale([figure for point in shown for figure in (point.value, point.average) if figure is not None], height)
-    grid = [[Span(" " * each)] * count for _ in range(height)]
+    grid = [[Span(" " * column_width)] * count for _ in range(height)]
     for column, point in enumerate(shown):
         if point.average is not None and point.value is not None:
-            grid[scale.row(point.average)][column] = dim("─" * each)
+            grid[scale.row(point.average)][column] = dim("─" * column_width)
         row = height - 1 if point.is_nonfinite or point.value is None else scale.row(point.value)
         mark, style = _mark(point)
-        grid[row][column] = link(mark.ljust(each), f"runs {point.run}", style)
+        grid[row][column] = link(mark.ljust(column_width), f"runs {point.run}", style)
     labels = scale.labels()
     lines = [
         RichLine(dim(f"{labels.get(row, ''):>{_AXIS_WIDTH - 2}} {'┤' if row in labels else '│'}"), *grid[row])
         for row in reversed(range(height))
     ]
     first, last = f"#{points[0].run}", f"#{points[-1].run}" if len(points) > 1 else ""
-    runs = first + last.rjust(max((count - 1) * each + 1 - len(first), len(last) + 1))
-    legend = "• value  ─ moving average  ▲▼ outside its band  N NaN  I Inf" + ("  log scale" * scale.is_logarithmic)
+    runs = first + last.rjust(max((count - 1) * column_width + 1 - len(first), len(last) + 1))
+    legend = "• value  ─ moving average  ▲▼ outside its band  N NaN  I Inf"
+    if scale.is_logarithmic:
+        legend += "  log scale"
     return [*lines, RichLine(" " * _AXIS_WIDTH, dim(runs)), RichLine(dim(legend))]
 
 
-def _alarm(point: Point) -> tuple[bool, bool, float]:
+def _severity(point: Point) -> tuple[bool, bool, float]:
     return point.is_nonfinite, point.is_outside, abs(point.value or 0)
 
 
@@ -53,13 +57,15 @@ def _mark(point: Point) -> tuple[str, Style]:
 
 
 class _Scale:
+    """Maps a figure to a row of the chart, counted from the bottom."""
+
     def __init__(self, figures: Sequence[float], height: int) -> None:
         self._low, self._high = min(figures, default=None), max(figures, default=None)
         self._top = height - 1
         self.is_logarithmic = bool(self._low and self._high and 0 < self._low < self._high / _LOG_SCALE_RATIO)
 
     def row(self, figure: float) -> int:
-        # Halved, since the span of two doubles can overflow.
+        # On a linear scale the figures are halved, since high - low can overflow.
         low, at, high = (
             math.log(x) if self.is_logarithmic else x / 2 for x in (self._low or 0, figure, self._high or 0)
         )

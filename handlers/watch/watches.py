@@ -19,12 +19,12 @@ from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.run import Capability, Run
 
 
-def _watched(debugger: Debugger) -> list[str]:
+def _watched_targets(debugger: Debugger) -> list[str]:
     return [watch_target(watch) for watch in debugger.watcher.watches]
 
 
 Target = Annotated[str, Kind("NODE[:SLOT]", as_typed, lambda debugger: node_names(debugger) + tensor_names(debugger))]
-Watched = Annotated[str, Kind("NODE[:SLOT]", as_typed, _watched)]
+Watched = Annotated[str, Kind("NODE[:SLOT]", as_typed, _watched_targets)]
 DebugOpName = Annotated[str, Kind("OP", as_typed, lambda debugger: DEBUG_OPS)]
 Url = Annotated[str, Kind("URL", as_typed)]
 
@@ -54,11 +54,12 @@ def watch(
             tolerate_debug_op_creation_failures=tolerate,
         )
         if warning := debugger.watcher.add(added, debugger.live_run):
-            return _watches(debugger, RichLine(Span(warning, Style.WARNING)))
-    return _watches(debugger)
+            return _listing(debugger, RichLine(Span(warning, Style.WARNING)))
+    return _listing(debugger)
 
 
 def _node_and_slot(run: Run, target: str) -> tuple[str, int]:
+    """Split `NODE[:SLOT]`. A tensor whose own name ends in `:N` is kept whole, unless NODE names a node."""
     name, _, slot = target.rpartition(":")
     is_slot = name and slot.isdecimal() and len(slot) < 9
     if is_slot and (not run.named(target) or any(node.name == name for node in run.nodes())):
@@ -70,33 +71,37 @@ def _node_and_slot(run: Run, target: str) -> tuple[str, int]:
 def unwatch(debugger: Debugger, target: Watched | None = None) -> Output:
     """Remove the watches on a node, or on one of its outputs; with no argument, all of them."""
     watches = debugger.watcher.watches
-    rest = [w for w in watches if target not in (None, w.node_name, f"{w.node_name}:{w.output_slot}")]
-    if target is not None and len(rest) == len(watches):
-        raise BadArguments(f"{target} is not watched.{did_you_mean(target, _watched(debugger))} (watch lists what is)")
-    debugger.watcher.watches = rest
-    return _watches(debugger)
+    remaining = [
+        entry for entry in watches if target not in (None, entry.node_name, f"{entry.node_name}:{entry.output_slot}")
+    ]
+    if target is not None and len(remaining) == len(watches):
+        raise BadArguments(
+            f"{target} is not watched.{did_you_mean(target, _watched_targets(debugger))} (watch lists what is)"
+        )
+    debugger.watcher.watches = remaining
+    return _listing(debugger)
 
 
-def _watches(debugger: Debugger, *above: RichLine) -> Output:
+def _listing(debugger: Debugger, *above: RichLine) -> Output:
     watches = debugger.watcher.watches
     lines = [RichLine(f"{counted(len(watches), 'watch', 'watches')}:" if watches else "No watches.")]
-    for each in watches:
-        target = f"{each.node_name}:{each.output_slot}"
+    for entry in watches:
+        target = f"{entry.node_name}:{entry.output_slot}"
         parts: list[str | Span] = [
-            watch_target(each),
-            dim(" ".join(each.debug_ops)),
-            *(f"→ {url}" for url in each.debug_urls),
+            watch_target(entry),
+            dim(" ".join(entry.debug_ops)),
+            *(f"→ {url}" for url in entry.debug_urls),
         ]
         lines.append(RichLine("  ", spaced(*parts, link("[unwatch]", f"unwatch {quote(target)}"), gap="  ")))
     data = [
         {
-            "node_name": each.node_name,
-            "output_slot": each.output_slot,
-            "debug_ops": list(each.debug_ops),
-            "debug_urls": list(each.debug_urls),
-            "tolerate_debug_op_creation_failures": each.tolerate_debug_op_creation_failures,
+            "node_name": entry.node_name,
+            "output_slot": entry.output_slot,
+            "debug_ops": list(entry.debug_ops),
+            "debug_urls": list(entry.debug_urls),
+            "tolerate_debug_op_creation_failures": entry.tolerate_debug_op_creation_failures,
         }
-        for each in watches
+        for entry in watches
     ]
     return Output([*above, *lines], data)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.analysis.profile.test_views import data, rows
+from tests.handlers.profile.test_views import data, rows
 from tests.onnx_models import build, floats, node
 from tests.support import debug
 from tfdbg_cli.debugger import Debugger

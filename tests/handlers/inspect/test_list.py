@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.handlers.inspect.runs import BATCH, Viewer, add, new_run
+from tests.handlers.viewer import BATCH, Viewer, add, new_run
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.widths import cell_width
 from tfdbg_cli.trace.model import Mark, Node

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests import onnx_models, real_models
-from tests.handlers.inspect.runs import FULL_SCREEN
+from tests.handlers.viewer import FULL_SCREEN
 from tests.support import debug
 from tfdbg_cli import RichTextLines
 from tfdbg_cli.app.session import Options, Session

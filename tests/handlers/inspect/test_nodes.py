@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.handlers.inspect.runs import Viewer, add, new_run
+from tests.handlers.viewer import Viewer, add, new_run
 from tfdbg_cli.trace.model import Alias, Node, Phase
 
 

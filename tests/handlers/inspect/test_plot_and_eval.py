@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis.extra import numpy as npst
 
-from tests.handlers.inspect.runs import BATCH, FULL_SCREEN, Viewer, add, run_of
+from tests.handlers.viewer import BATCH, FULL_SCREEN, Viewer, add, run_of
 from tfdbg_cli.shell.text import Style
 from tfdbg_cli.shell.widths import cell_width
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.handlers.inspect.runs import BATCH, Viewer, add, new_run, run_of, text_of
+from tests.handlers.viewer import BATCH, Viewer, add, new_run, run_of, text_of
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import Style
 from tfdbg_cli.shell.tokens import quote

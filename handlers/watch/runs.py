@@ -41,8 +41,9 @@ def runs(
     """
     kept = as_runs(debugger.runs)
     if number is not None:
-        debugger.show(shown := _run_numbered(debugger, number, rank))
-        body = _kept_run if shown.finished or shown is not debugger.live_run else None
+        shown = _run_numbered(debugger, number, rank)
+        debugger.show(shown)
+        body = _kept_run_page if shown.finished or shown is not debugger.live_run else None
         page = shell.open_page(lambda screen: opening(debugger, screen, body))
         return replace(page, data=_run_data(as_runs([shown]), 0, shown))
     shown = debugger.run
@@ -52,31 +53,38 @@ def runs(
         return Output(wrapped(f"No run{whose} is kept. A run is kept if it was watched, or went wrong.", screen), [])
     current = (shown.number, shown.rank)
     columns: list[Column[int]] = [
-        Column("", lambda at: Span("→", Style.CURRENT) if kept.identity(at) == current else "", measure=lambda at: 1),
-        Column("run", lambda at: _run_link(*kept.identity(at))),
-        Column("runtime", lambda at: kept.outline(at).runtime, optional=True),
-        Column("", lambda at: dim(_clock(kept.outline(at).ended)), optional=True),
-        Column("what", lambda at: kept.outline(at).label or "", least=12),
-        Column("outcome", lambda at: _outcome(kept.outline(at)), least=20),
+        Column(
+            "",
+            lambda index: Span("→", Style.CURRENT) if kept.identity(index) == current else "",
+            measure=lambda index: 1,
+        ),
+        Column("run", lambda index: _run_link(*kept.identity(index))),
+        Column("runtime", lambda index: kept.outline(index).runtime, optional=True),
+        Column("", lambda index: dim(_date_and_time(kept.outline(index).ended)), optional=True),
+        Column("what", lambda index: kept.outline(index).label or "", min_width=12),
+        Column("outcome", lambda index: _outcome(kept.outline(index)), min_width=20),
     ]
-    row = next((row for row, at in enumerate(positions) if kept.identity(at) == current), 0)
+    row = next((row for row, index in enumerate(positions) if kept.identity(index) == current), 0)
     lines = table(positions, columns, screen)
-    return Output(lines, lambda: [_run_data(kept, at, shown) for at in positions], scroll_to=max(row - 5, 0))
+    return Output(lines, lambda: [_run_data(kept, index, shown) for index in positions], scroll_to=max(row - 5, 0))
 
 
-def _kept_run(debugger: Debugger, screen: Screen) -> Output:
+def _kept_run_page(debugger: Debugger, screen: Screen) -> Output:
     run = debugger.run
-    page = (why if may_have_fault(run) and debugger.finding().is_fault else list_tensors).function(debugger, screen)
+    is_faulty = may_have_fault(run) and debugger.finding().is_fault
+    page = why.function(debugger, screen) if is_faulty else list_tensors.function(debugger, screen)
     heading = spaced(f"Showing {_run_name(run.number, run.rank)}.", run.label or "", gap="  ")
     return replace(page, lines=chain_lines([heading], page.lines))
 
 
 def _run_numbered(debugger: Debugger, number: int, rank: int | None) -> Run:
+    """Find a run by its number. With no rank given, that of the shown run is preferred."""
     live = debugger.live_run
     if live and live.number == number and rank in (None, live.rank):
         return live
     found = find_run(debugger.runs, number, debugger.run.rank if rank is None else rank)
-    if found := found or find_run(debugger.runs, number, rank):
+    found = found or find_run(debugger.runs, number, rank)
+    if found:
         return found
     raise BadArguments(f"{_run_name(number, rank).capitalize()} is not kept. (runs lists those that are)")
 
@@ -91,13 +99,13 @@ def _run_link(number: int, rank: int | None) -> Span:
     return link(f"#{number} rank {rank}", f"runs {number} -r {rank}")
 
 
-def _clock(seconds: float | None) -> str:
+def _date_and_time(seconds: float | None) -> str:
     return time.strftime("%b %d %H:%M:%S", time.localtime(seconds)) if seconds and 0 < seconds < 1e11 else ""
 
 
 def _outcome(outline: Outline) -> Span:
-    if outline.error or outline.trouble:
-        return Span(f"✗ {(outline.error or outline.trouble).partition(chr(10))[0]}", Style.ERROR)
+    if problem := outline.error or outline.trouble:
+        return Span("✗ " + problem.partition("\n")[0], Style.ERROR)
     return Span("✓", Style.GOOD) if outline.finished else dim("unfinished")
 
 

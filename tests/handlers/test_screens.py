@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.handlers.inspect.runs import BATCH, FULL_SCREEN, Viewer, add, new_run, text_of
+from tests.handlers.viewer import BATCH, FULL_SCREEN, Viewer, add, new_run, text_of
 from tests.onnx_models import build, dense, floats, node
 from tests.support import debug
 from tfdbg_cli.debugger import Debugger

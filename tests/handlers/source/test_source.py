@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 
-from tests.handlers.inspect.runs import BATCH, Viewer, add, new_run
+from tests.handlers.viewer import BATCH, Viewer, add, new_run
 from tfdbg_cli.shell.text import Style
 from tfdbg_cli.trace.model import Node
 from tfdbg_cli.trace.profile import Profile, Timing

@@ -6,7 +6,7 @@ import numpy as np
 
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.inspect import evaluate, hexdump, nodes, plot, tensor_list, tensor_print
-from tfdbg_cli.handlers.source import commands as source
+from tfdbg_cli.handlers.source import backtrace, source_list, source_print
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.trace.model import Execution, Node, Role, Tensor
@@ -16,7 +16,7 @@ from tfdbg_cli.ui.json_output import dumps
 
 FULL_SCREEN = Screen(80, 20, color=True, scrolls=True)
 BATCH = Screen(80, 20, color=False)
-_FAMILIES = (evaluate, hexdump, nodes, plot, source, tensor_list, tensor_print)
+_MODULES = (backtrace, evaluate, hexdump, nodes, plot, source_list, source_print, tensor_list, tensor_print)
 
 
 def new_run(feeds=None, weights=None, number=1):
@@ -30,7 +30,7 @@ def add(run, name, value, inputs=(), op="Op", node=None, iteration=(), version=0
     tensor = Tensor.of(name, as_value(value))
     tensor.iteration, tensor.version = iteration, version
     tensor.statistics()
-    read = [run.named(each)[-1] for each in inputs]
+    read = [run.named(input_name)[-1] for input_name in inputs]
     run.add(Execution(node or Node(f"make_{name}", op), read, [tensor], iteration))
     return tensor
 
@@ -45,7 +45,7 @@ def run_of(**values):
 class Viewer:
     def __init__(self, run, screen=FULL_SCREEN, earlier=()):
         self.screen = screen
-        commands = [command for family in _FAMILIES for command in family.COMMANDS]
+        commands = [command for module in _MODULES for command in module.COMMANDS]
         self.shell = Shell(Debugger.of_runs([*earlier, run], run), commands)
 
     def output(self, line):

@@ -13,9 +13,9 @@ from tfdbg_cli.core.errors import BadArguments, writing
 from tfdbg_cli.core.names import compile_pattern, did_you_mean
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.profile.comparison import comparison_screen
-from tfdbg_cli.handlers.profile.flat_list import list_profile
 from tfdbg_cli.handlers.profile.memory import memory_screen
-from tfdbg_cli.handlers.profile.text import FIGURE_COLUMNS, Step, chosen_costs
+from tfdbg_cli.handlers.profile.run_choice import Step, chosen_costs
+from tfdbg_cli.handlers.profile.text import FIGURE_COLUMNS
 from tfdbg_cli.handlers.profile.tree_screen import TreeScreen
 from tfdbg_cli.recording.opening import open_recording
 from tfdbg_cli.shell.declare import Flag, Kind, command
@@ -23,7 +23,7 @@ from tfdbg_cli.shell.kinds import parse_path
 from tfdbg_cli.shell.output import Output, Screen, Typed
 from tfdbg_cli.shell.text import RichLine
 
-# tfprof's names for what we count as one thing.
+# Other names that are accepted for a metric. Most are tfprof's, which tells apart some that are one here.
 _SYNONYMS = {
     **dict.fromkeys(["time", "total", "cpu_micros", "accelerator_micros"], "micros"),
     **dict.fromkeys(["output_bytes", "peak_bytes", "residual_bytes"], "bytes"),
@@ -39,7 +39,7 @@ _ORDERS = {
     "occurrence": Metric.COUNT,
     "name": None,
 }
-_LEAST = "hide rows whose total is less"
+_MINIMUM_HELP = "hide rows whose total is less"
 _COLUMNS = ("micros", *FIGURE_COLUMNS, "op_types", "input_shapes")
 _WRITERS: dict[str, Callable[[Report], bytes]] = {
     "timeline": exports.chrome_trace,
@@ -58,7 +58,7 @@ def _one_of(known: Sequence[str], text: str) -> str:
 
 
 def _patterns(debugger: Debugger, text: str) -> Patterns:
-    # A comma inside {1,3} belongs to its pattern.
+    # Split at commas, except for one inside a repeat count such as {1,3}.
     return [compile_pattern(pattern) for pattern in re.split(r",(?![^{}]*\})", text) if pattern]
 
 
@@ -80,13 +80,15 @@ def profile(
     max_depth: Annotated[int | None, Flag("-d", "-max_depth", "--depth", help="unfold to this depth")] = None,
     order_by: Annotated[Order, Flag("-s", "-order_by", "--order", help=", ".join(_ORDERS))] = "micros",
     select: Annotated[Columns, Flag("-select", "--columns", help=", ".join(_COLUMNS))] = (),
-    min_micros: Annotated[float, Flag("-min_micros", "-min_cpu_micros", "-min_accelerator_micros", help=_LEAST)] = 0,
-    min_bytes: Annotated[
-        float, Flag("-min_bytes", "-min_output_bytes", "-min_peak_bytes", "-min_residual_bytes", help=_LEAST)
+    min_micros: Annotated[
+        float, Flag("-min_micros", "-min_cpu_micros", "-min_accelerator_micros", help=_MINIMUM_HELP)
     ] = 0,
-    min_params: Annotated[float, Flag("-min_params", help=_LEAST)] = 0,
-    min_float_ops: Annotated[float, Flag("-min_float_ops", "--min-flops", help=_LEAST)] = 0,
-    min_occurrence: Annotated[float, Flag("-min_occurrence", "--min-count", help=_LEAST)] = 0,
+    min_bytes: Annotated[
+        float, Flag("-min_bytes", "-min_output_bytes", "-min_peak_bytes", "-min_residual_bytes", help=_MINIMUM_HELP)
+    ] = 0,
+    min_params: Annotated[float, Flag("-min_params", help=_MINIMUM_HELP)] = 0,
+    min_float_ops: Annotated[float, Flag("-min_float_ops", "--min-flops", help=_MINIMUM_HELP)] = 0,
+    min_occurrence: Annotated[float, Flag("-min_occurrence", "--min-count", help=_MINIMUM_HELP)] = 0,
     start_name_regexes: Annotated[Regexes, Flag("-start_name_regexes", "--start", help="show from these down")] = (),
     trim_name_regexes: Annotated[Regexes, Flag("-trim_name_regexes", "--trim", help="show nothing below these")] = (),
     show_name_regexes: Annotated[Regexes, Flag("-show_name_regexes", "--show", help="show only these")] = (),
@@ -109,12 +111,12 @@ def profile(
     costs = chosen_costs(debugger, step, leave_out=int(compare) if compare and compare.isdecimal() else None)
     if view == "memory":
         return memory_screen(costs.runs[-1], screen)
-    least = (min_micros, min_bytes, min_params, min_float_ops, min_occurrence)
+    minimums = (min_micros, min_bytes, min_params, min_float_ops, min_occurrence)
     options = Options(
         account_type_regexes,
         account_displayed_op_only,
         max_depth,
-        dict(zip((Metric.MICROS, Metric.BYTES, Metric.PARAMS, Metric.FLOPS, Metric.COUNT), least, strict=True)),
+        dict(zip((Metric.MICROS, Metric.BYTES, Metric.PARAMS, Metric.FLOPS, Metric.COUNT), minimums, strict=True)),
         start_name_regexes,
         trim_name_regexes,
         show_name_regexes,
@@ -145,6 +147,7 @@ def _other_costs(debugger: Debugger, other: str) -> Costs:
 
 
 def _destination(path: Path | None, output: str) -> tuple[str, Path] | None:
+    """The format and the file that `-w` or `-output` asks for. None if no file is to be written."""
     if path:
         kind = next((kind for ending, kind in _KINDS_BY_ENDING.items() if path.name.endswith(ending)), None)
         if kind is None:
@@ -156,4 +159,4 @@ def _destination(path: Path | None, output: str) -> tuple[str, Path] | None:
     return _one_of(["file", *_WRITERS], kind), parse_path(file)
 
 
-COMMANDS = [profile, list_profile]
+COMMANDS = [profile]
