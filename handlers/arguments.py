@@ -13,7 +13,7 @@ from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted, did_you_mean, format_index
 from tfdbg_cli.handlers.slices import Index, parse_index, split_slice
 from tfdbg_cli.recording.runs import find_run
-from tfdbg_cli.shell.kinds import Kind
+from tfdbg_cli.shell.kinds import ArgumentKind
 from tfdbg_cli.trace.model import Node, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value
@@ -219,11 +219,12 @@ def node_names(debugger: Debugger) -> list[str]:
     return [node.name for node in debugger.run.nodes()]
 
 
-TensorSlice = Annotated[Selection, Kind("TENSOR[SLICE]", select, tensor_names)]
-NodeName = Annotated[Node, Kind("NODE", lambda debugger, text: find_node(debugger.run, text), node_names)]
-FilterName = Annotated[str, Kind("FILTER", _parse_filter, lambda debugger: debugger.filters)]
+TensorSlice = Annotated[Selection, ArgumentKind("TENSOR[SLICE]", select, tensor_names)]
+NodeName = Annotated[Node, ArgumentKind("NODE", lambda debugger, text: find_node(debugger.run, text), node_names)]
+FilterName = Annotated[str, ArgumentKind("FILTER", _parse_filter, lambda debugger: debugger.filters)]
 # These two take the rest of the line, so a name with spaces needs no quotes. They suit only a last argument.
-LastTensorSlice = Annotated[Selection, Kind("TENSOR[SLICE]", select, tensor_names, rest=True)]
+LastTensorSlice = Annotated[Selection, ArgumentKind("TENSOR[SLICE]", select, tensor_names, rest=True)]
 NodeOrStored = Annotated[
-    Node | Tensor, Kind("NODE", lambda debugger, text: find_node_or_stored(debugger.run, text), node_names, rest=True)
+    Node | Tensor,
+    ArgumentKind("NODE", lambda debugger, text: find_node_or_stored(debugger.run, text), node_names, rest=True),
 ]

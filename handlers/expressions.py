@@ -9,7 +9,7 @@ import numpy as np
 
 from tfdbg_cli.core.errors import BadArguments, describe_exception
 from tfdbg_cli.handlers.arguments import Selection, select, tensor_names
-from tfdbg_cli.shell.kinds import Kind, as_typed
+from tfdbg_cli.shell.kinds import ArgumentKind, as_typed
 from tfdbg_cli.trace.values import read_only
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _BACKTICKS = re.compile(r"`([^`]*)`")
 # TensorFlow's tfdbg spelt the i-th dump of a tensor `node:slot[i]`.
 _DUMP_NUMBER = re.compile(r"(?P<name>.+:\d+(?::Debug\w+)?)\[(?P<number>\d{1,18})\]")
 
-Expression = Annotated[str, Kind("EXPRESSION", as_typed, tensor_names, expression=True)]
+Expression = Annotated[str, ArgumentKind("EXPRESSION", as_typed, tensor_names, expression=True)]
 
 
 def evaluate(debugger: Debugger, text: str) -> object:

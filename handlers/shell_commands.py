@@ -7,14 +7,14 @@ from typing import Annotated, Literal
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.shell import manual
-from tfdbg_cli.shell.declare import Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, command
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.kinds import COMMAND_NAME, as_typed
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.settings import DEFAULTS, spell
 from tfdbg_cli.shell.text import RichLine, Span, Style
 
-SettingName = Annotated[str, Kind("NAME", as_typed, lambda debugger: DEFAULTS)]
+SettingName = Annotated[str, ArgumentKind("NAME", as_typed, lambda debugger: DEFAULTS)]
 
 _REPORTED_PACKAGES = (
     "numpy",
@@ -29,7 +29,7 @@ _REPORTED_PACKAGES = (
 )
 
 
-@command(aliases=["h"], family="Shell")
+@command(aliases=["h"], family="Shell", needs_pause=False)
 def help_(
     debugger: Debugger, shell: Shell, screen: Screen, command: Annotated[str | None, COMMAND_NAME] = None
 ) -> Output:
@@ -71,7 +71,7 @@ def config(
     return Output(lines, dict(settings.values))
 
 
-@command(aliases=["ver"], family="Shell")
+@command(aliases=["ver"], family="Shell", needs_pause=False)
 def version(debugger: Debugger) -> Output:
     """Show the versions of tfdbg, Python and the installed runtimes."""
     from importlib import metadata  # slow to load, and needed nowhere else at start-up

@@ -12,7 +12,7 @@ from tfdbg_cli.handlers.inspect.elements import Position
 from tfdbg_cli.handlers.inspect.numbers import Ranges
 from tfdbg_cli.handlers.inspect.value_page import TitledValue, missing_page, value_page
 from tfdbg_cli.handlers.slices import parse_index, split_slice
-from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.tokens import quote
 
@@ -36,11 +36,13 @@ def _parse_position(debugger: Debugger, text: str) -> Position:
     return index
 
 
-FeedSlice = Annotated[Selection, Kind("FEED[SLICE]", _select_feed, lambda debugger: debugger.run.feeds, rest=True)]
+FeedSlice = Annotated[
+    Selection, ArgumentKind("FEED[SLICE]", _select_feed, lambda debugger: debugger.run.feeds, rest=True)
+]
 All = Annotated[bool, Flag("-a", help="Show every element, even above 2,000.")]
 Highlighted = Annotated[
     Ranges | None,
-    Kind("RANGES", lambda debugger, text: Ranges.parse(text)),
+    ArgumentKind("RANGES", lambda debugger, text: Ranges.parse(text)),
     Flag("-r", help="Highlight and count the elements in [LOW, HIGH], or in any of a list of such ranges."),
 ]
 Summary = Annotated[bool, Flag("-s", help="Count NaN, infinite, negative, zero and positive elements.")]
@@ -49,7 +51,7 @@ Number = Annotated[
     int | None, Flag("-n", help="Which of the tensor's values, from 0, if it ran in a loop or was written in place.")
 ]
 At = Annotated[
-    Position | None, Kind("[I,J]", _parse_position), Flag(help="Show every element, and scroll to this one.")
+    Position | None, ArgumentKind("[I,J]", _parse_position), Flag(help="Show every element, and scroll to this one.")
 ]
 
 

@@ -23,9 +23,9 @@ from tfdbg_cli.handlers.profile.text import (
 from tfdbg_cli.handlers.render.formatting import node_link, source_link
 from tfdbg_cli.handlers.render.layout import dim
 from tfdbg_cli.handlers.render.table import Column, table
-from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.lazy_lines import chain_lines
-from tfdbg_cli.shell.output import Output, Screen, Typed
+from tfdbg_cli.shell.output import CommandLine, Output, Screen
 from tfdbg_cli.shell.text import Span
 from tfdbg_cli.shell.widths import fit
 from tfdbg_cli.trace.model import Node
@@ -52,7 +52,7 @@ def _interval(debugger: Debugger, text: str) -> tuple[float, float]:
     return _micros(low, 0), _micros(high, math.inf)
 
 
-Interval = Annotated[tuple[float, float], Kind("INTERVAL", _interval)]
+Interval = Annotated[tuple[float, float], ArgumentKind("INTERVAL", _interval)]
 SortKey = Literal["node", "op_type", "start_time", "op_time", "exec_time", "line"]
 
 
@@ -60,7 +60,7 @@ SortKey = Literal["node", "op_type", "start_time", "op_time", "exec_time", "line
 def list_profile(
     debugger: Debugger,
     screen: Screen,
-    typed: Typed,
+    typed: CommandLine,
     *,
     node_name_filter: Annotated[Pattern | None, Flag("-n", help="only nodes whose name starts so")] = None,
     op_type_filter: Annotated[Pattern | None, Flag("-t", help="only these op types")] = None,

@@ -18,9 +18,9 @@ from tfdbg_cli.handlers.profile.run_choice import Step, chosen_costs
 from tfdbg_cli.handlers.profile.text import FIGURE_COLUMNS
 from tfdbg_cli.handlers.profile.tree_screen import TreeScreen
 from tfdbg_cli.recording.opening import open_recording
-from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.kinds import parse_path
-from tfdbg_cli.shell.output import Output, Screen, Typed
+from tfdbg_cli.shell.output import CommandLine, Output, Screen
 from tfdbg_cli.shell.text import RichLine
 
 # Other names that are accepted for a metric. Most are tfprof's, which tells apart some that are one here.
@@ -62,11 +62,13 @@ def _patterns(debugger: Debugger, text: str) -> Patterns:
     return [compile_pattern(pattern) for pattern in re.split(r",(?![^{}]*\})", text) if pattern]
 
 
-Regexes = Annotated[Patterns, Kind("REGEX,...", _patterns)]
-Order = Annotated[str, Kind("METRIC", lambda _, text: _one_of(list(_ORDERS), text), lambda _: _ORDERS)]
+Regexes = Annotated[Patterns, ArgumentKind("REGEX,...", _patterns)]
+Order = Annotated[str, ArgumentKind("METRIC", lambda _, text: _one_of(list(_ORDERS), text), lambda _: _ORDERS)]
 Columns = Annotated[
     Sequence[str],
-    Kind("COLUMN,...", lambda _, text: [_one_of(_COLUMNS, name) for name in text.split(",")], lambda _: _COLUMNS),
+    ArgumentKind(
+        "COLUMN,...", lambda _, text: [_one_of(_COLUMNS, name) for name in text.split(",")], lambda _: _COLUMNS
+    ),
 ]
 
 
@@ -74,7 +76,7 @@ Columns = Annotated[
 def profile(
     debugger: Debugger,
     screen: Screen,
-    typed: Typed,
+    typed: CommandLine,
     view: Literal["scope", "graph", "code", "op", "memory"] = "scope",
     *,
     max_depth: Annotated[int | None, Flag("-d", "-max_depth", "--depth", help="unfold to this depth")] = None,

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tfdbg_cli.analysis.origin.finding import Finding
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.stop_condition import Stop
 from tfdbg_cli.handlers.explain.why import symptom, why
@@ -14,9 +13,8 @@ from tfdbg_cli.handlers.run.intro import get_run_short_description
 from tfdbg_cli.handlers.run.resume import run_info
 from tfdbg_cli.handlers.step.stepper_screen import stepper_screen
 from tfdbg_cli.shell.lazy_lines import chain_lines
-from tfdbg_cli.shell.output import Output, Screen, Typed
+from tfdbg_cli.shell.output import CommandLine, Output, Screen
 from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, Span, Style
-from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.run import Capability
 
 _MENUS = {
@@ -45,14 +43,9 @@ def _status(debugger: Debugger) -> Span:
         if debugger.stop is Stop.RUN_START:
             return dim("run-start")
         return dim(f"node {debugger.execution.position + 1 if debugger.execution else len(run.executions):,}")
-    if finding := _fault(debugger):
+    if finding := debugger.fault():
         return Span(f"✗ {symptom(finding)}", Style.ERROR)
     return Span("✓ run-end", Style.GOOD)
-
-
-def _fault(debugger: Debugger) -> Finding | None:
-    finding = debugger.finding() if may_have_fault(debugger.run) else None
-    return finding if finding and finding.is_fault else None
 
 
 def opening(debugger: Debugger, screen: Screen, body: Callable[[Debugger, Screen], Output] | None = None) -> Output:
@@ -67,10 +60,10 @@ def _default_body(debugger: Debugger, screen: Screen) -> Output:
         return run_info.function(debugger, screen)
     if debugger.stop is Stop.NODE:
         return stepper_screen(debugger, screen)
-    if _fault(debugger):
+    if debugger.fault():
         return why.function(debugger, screen)
     if debugger.stop_condition.profile and debugger.run.profile:
-        return profile.function(debugger, screen, Typed("profile"))
+        return profile.function(debugger, screen, CommandLine("profile"))
     search = debugger.stop_condition.search
     return list_tensors.function(debugger, screen, tensor_filter=search.name if search and search.passed else None)
 

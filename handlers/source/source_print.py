@@ -12,7 +12,7 @@ from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
 from tfdbg_cli.handlers.source.listing import Listing
 from tfdbg_cli.handlers.source.source_map import SourceLine, SourceMap
 from tfdbg_cli.handlers.source.source_text import file_lines, highlighted
-from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.kinds import as_typed
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style
@@ -24,7 +24,9 @@ _FILE_AND_LINE = re.compile(r"(?P<file>.+):(?P<line>\d{1,9})")
 _LINES_OF_CONTEXT = 4
 _MOST_LINES_UNSCROLLED = 60
 
-SourceFile = Annotated[str | None, Kind("FILE", as_typed, lambda debugger: SourceMap(debugger.run).files, rest=True)]
+SourceFile = Annotated[
+    str | None, ArgumentKind("FILE", as_typed, lambda debugger: SourceMap(debugger.run).files, rest=True)
+]
 
 
 @command(aliases=["ps"], family="Source")

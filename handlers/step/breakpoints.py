@@ -8,7 +8,7 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.breakpoints import Breakpoint, Condition, Place, parse_place
 from tfdbg_cli.handlers.arguments import node_names
 from tfdbg_cli.handlers.render.layout import dim
-from tfdbg_cli.shell.declare import Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, command
 from tfdbg_cli.shell.kinds import as_typed
 from tfdbg_cli.shell.output import Output
 from tfdbg_cli.shell.text import RichLine, link
@@ -20,7 +20,7 @@ def _place_completions(debugger: Debugger) -> list[str]:
     return [*node_names(debugger), *dict.fromkeys(node.op for node in debugger.run.nodes()), "if"]
 
 
-Where = Annotated[str, Kind("[PLACE] [if CONDITION]", as_typed, _place_completions, expression=True)]
+Where = Annotated[str, ArgumentKind("[PLACE] [if CONDITION]", as_typed, _place_completions, expression=True)]
 
 
 @command(aliases=["b"], family="Step", needs=Capability.STEP)

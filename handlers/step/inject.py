@@ -6,7 +6,7 @@ from typing import Annotated
 
 import numpy as np
 
-from tfdbg_cli.analysis.origin.finding import Verdict
+from tfdbg_cli.analysis.findings import Verdict
 from tfdbg_cli.core.errors import BadArguments, describe_exception
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.debugger import Debugger

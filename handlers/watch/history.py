@@ -11,7 +11,7 @@ from tfdbg_cli.handlers.arguments import find_tensor, tensor_names
 from tfdbg_cli.handlers.render.formatting import number
 from tfdbg_cli.handlers.render.layout import dim
 from tfdbg_cli.handlers.watch.history_chart import history_chart
-from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.kinds import as_typed
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
@@ -20,11 +20,11 @@ from tfdbg_cli.shell.tokens import quote
 _MOST_DEPARTURES_SHOWN = 4
 
 
-@command(family="Watch")
+@command(family="Watch", needs_pause=False)
 def history(
     debugger: Debugger,
     screen: Screen,
-    tensor: Annotated[str, Kind("TENSOR", as_typed, tensor_names, rest=True)],
+    tensor: Annotated[str, ArgumentKind("TENSOR", as_typed, tensor_names, rest=True)],
     *,
     statistic: Annotated[Statistic, Flag("-s", help="what to plot; absmax is the largest magnitude")] = "absmax",
     window: Annotated[int, Flag("-w", help="runs in the moving average")] = 10,

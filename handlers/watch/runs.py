@@ -4,7 +4,6 @@ import time
 from dataclasses import replace
 from typing import Annotated
 
-from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
@@ -15,18 +14,17 @@ from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.handlers.run.stops import opening
 from tfdbg_cli.recording.runs import Outline, Runs, as_runs, find_run
 from tfdbg_cli.recording.saving import save_runs
-from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.kinds import as_typed
 from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
-from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.run import Run
 
 
-@command(family="Watch")
+@command(family="Watch", needs_pause=False)
 def runs(
     debugger: Debugger,
     shell: Shell,
@@ -71,8 +69,7 @@ def runs(
 
 def _kept_run_page(debugger: Debugger, screen: Screen) -> Output:
     run = debugger.run
-    is_faulty = may_have_fault(run) and debugger.finding().is_fault
-    page = why.function(debugger, screen) if is_faulty else list_tensors.function(debugger, screen)
+    page = why.function(debugger, screen) if debugger.fault() else list_tensors.function(debugger, screen)
     heading = spaced(f"Showing {_run_name(run.number, run.rank)}.", run.label or "", gap="  ")
     return replace(page, lines=chain_lines([heading], page.lines))
 
@@ -118,7 +115,7 @@ def _run_data(kept: Runs, position: int, shown: Run) -> dict[str, object]:
 @command(family="Watch")
 def save(
     debugger: Debugger,
-    folder: Annotated[str, Kind("DIR", as_typed)],
+    folder: Annotated[str, ArgumentKind("DIR", as_typed)],
     *,
     no_values: Annotated[bool, Flag(help="leave out every tensor's elements")] = False,
     no_source: Annotated[bool, Flag(help="leave out paths and source lines")] = False,
@@ -133,10 +130,9 @@ def save(
     if not shown.executions and not shown.finished:
         shown = debugger.runs[-1]
 
-    def is_fault(run: Run) -> bool:
-        return find_fault(run, debugger.ignore).is_fault
-
-    count = save_runs(folder, debugger.runs, shown, is_fault, values=not no_values, source=not no_source)
+    count = save_runs(
+        folder, debugger.runs, shown, debugger.detectors.is_faulty, values=not no_values, source=not no_source
+    )
     line = RichLine(f"Saved {counted(count, 'run')}. ", dim(f"To open: tfdbg {quote(folder)}"))
     return Output([line], {"folder": folder, "runs": count})
 

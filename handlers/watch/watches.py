@@ -11,7 +11,7 @@ from tfdbg_cli.handlers.arguments import node_names, tensor_names
 from tfdbg_cli.handlers.render.layout import dim, spaced
 from tfdbg_cli.recording.debug_ops import DEBUG_OPS, IDENTITY
 from tfdbg_cli.recording.watcher import EVERY_NODE, EVERY_SLOT, watch_target
-from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.kinds import as_typed
 from tfdbg_cli.shell.output import Output
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
@@ -23,10 +23,12 @@ def _watched_targets(debugger: Debugger) -> list[str]:
     return [watch_target(watch) for watch in debugger.watcher.watches]
 
 
-Target = Annotated[str, Kind("NODE[:SLOT]", as_typed, lambda debugger: node_names(debugger) + tensor_names(debugger))]
-Watched = Annotated[str, Kind("NODE[:SLOT]", as_typed, _watched_targets)]
-DebugOpName = Annotated[str, Kind("OP", as_typed, lambda debugger: DEBUG_OPS)]
-Url = Annotated[str, Kind("URL", as_typed)]
+Target = Annotated[
+    str, ArgumentKind("NODE[:SLOT]", as_typed, lambda debugger: node_names(debugger) + tensor_names(debugger))
+]
+Watched = Annotated[str, ArgumentKind("NODE[:SLOT]", as_typed, _watched_targets)]
+DebugOpName = Annotated[str, ArgumentKind("OP", as_typed, lambda debugger: DEBUG_OPS)]
+Url = Annotated[str, ArgumentKind("URL", as_typed)]
 
 
 @command(family="Watch")

@@ -40,7 +40,7 @@ def anchors(page):
 
 @dataclass
 class Typed:
-    """A line of a transcript, what is shown under it, and what is then typed at the prompt that it opens."""
+    """A command in a transcript, with the lines shown under it and the commands typed at the prompt that it opens."""
 
     line: str
     shown: list[str] = field(default_factory=list)

@@ -16,7 +16,7 @@ from tfdbg_cli.app.cli import entry as cli
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.catalog import all_commands
-from tfdbg_cli.shell.parser import BadUsage, convert, sort_words
+from tfdbg_cli.shell.parser import BadUsage, convert, parse_words
 from tfdbg_cli.shell.registry import Registry
 from tfdbg_cli.shell.tokens import tokenize
 from tfdbg_cli.trace.run import Capability, Run, Runtime
@@ -28,7 +28,7 @@ PROGRAMS = {"python": [], "tfdbg": ["-m", "tfdbg_cli"], "torchrun": ["-m", "torc
 REGISTRY = Registry(all_commands())
 
 
-def each_page(pages):
+def for_pages(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -69,7 +69,7 @@ def run_line(line, folder, at_prompt=()):
     return done.stdout
 
 
-@each_page([page for page in PAGES if page.name.startswith("tutorial-")])
+@for_pages([page for page in PAGES if page.name.startswith("tutorial-")])
 def test_a_tutorial_shows_what_its_commands_print(page, checkout):
     require_frameworks_of(page.read_text("utf-8"))
     commands = transcript(page)
@@ -100,7 +100,9 @@ def untested_example_blocks():
     """Shell blocks that name an example which no other test does."""
     tests = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("*.py") if path.parent.name != "docs")
     for page in PAGES:
-        for block in [] if page.name.startswith("tutorial-") else blocks(page, "sh", "console"):
+        if page.name.startswith("tutorial-"):
+            continue
+        for block in blocks(page, "sh", "console"):
             if untested := [name for name in EXAMPLE.findall(block) if name.removesuffix(".py") not in tests]:
                 yield pytest.param(block, id=f"{page.name}-{untested[0]}")
 
@@ -115,10 +117,10 @@ def test_a_block_that_names_an_example_runs(block, checkout):
         assert run_line(line, checkout).strip()
 
 
-@each_page(PAGES)
+@for_pages(PAGES)
 def test_links_and_the_files_that_a_page_names_exist(page):
     broken = []
-    for link in (each for each in links(page) if not re.match(r"\w+:", each)):
+    for link in (address for address in links(page) if not re.match(r"\w+:", address)):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         if not target.exists() or (anchor and anchor not in anchors(target)):
@@ -169,7 +171,7 @@ def prompt_problem(line, is_mention=False):
         return "no such command"
     command, run = REGISTRY.by_name[name.text], Run(Runtime("none", Capability.VALUES), number=1)
     try:
-        convert(command, sort_words(command, line, words), Debugger.of_runs([run], run))
+        convert(command, parse_words(command, line, words), Debugger.of_runs([run], run))
     except BadUsage as error:
         return None if is_mention and " needs " in str(error) else str(error)
     except BadArguments as error:
@@ -178,7 +180,7 @@ def prompt_problem(line, is_mention=False):
     return None
 
 
-@each_page(PAGES)
+@for_pages(PAGES)
 def test_every_tfdbg_line_parses(page, shell_problem):
     written = [*((line, False) for line in code_lines(page)), *((span, True) for span in spans(page))]
     calls = [(line, tfdbg_arguments(line), is_mention) for line, is_mention in written]
@@ -186,7 +188,7 @@ def test_every_tfdbg_line_parses(page, shell_problem):
     assert {line: problem for line, problem in problems.items() if problem} == {}
 
 
-@each_page(PAGES)
+@for_pages(PAGES)
 def test_every_prompt_command_parses(page):
     def is_command(line):
         # A usage line, such as `run [FLAGS]`, is made from the declaration itself.

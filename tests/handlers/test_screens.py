@@ -21,9 +21,9 @@ def shown(run, line):
 
 def profiled(nodes):
     run = new_run()
-    for each in nodes:
-        add(run, f"{each.name}_out", np.ones(2), node=each)
-    timings = [Timing(each.name, each.op, (each.name,), at, 10 + at) for at, each in enumerate(nodes)]
+    for entry in nodes:
+        add(run, f"{entry.name}_out", np.ones(2), node=entry)
+    timings = [Timing(entry.name, entry.op, (entry.name,), at, 10 + at) for at, entry in enumerate(nodes)]
     run.profile = Profile(1000, timings, "Given")
     return run
 
@@ -64,8 +64,8 @@ def test_readers_are_right_after_stepping_on_and_back():
     commands = ["step", "lo hidden", "step", "lo -r hidden", "reverse_step", "lo -r hidden"]
     _, records = debug(model.session, commands, model.run)
     before, after, back = records[1::2]
-    assert [each["node"] for each in before["data"]] == ["relu"]
-    assert [each["node"] for each in after["data"]][:3] == ["relu", "project", "add_bias"]
+    assert [entry["node"] for entry in before["data"]] == ["relu"]
+    assert [entry["node"] for entry in after["data"]][:3] == ["relu", "project", "add_bias"]
     assert back["data"] == after["data"]
     assert (after["text"].count("f32["), back["text"].count("f32[")) == (2, 1)
 

@@ -61,7 +61,7 @@ def click_around(shell, clicks):
         text = "\n".join(line.text for line in lines)
         outcomes[command] = None if output.ok and not getattr(output.lines, "failed", False) else text
         links = dict.fromkeys(span.command for line in lines for span in line.spans if span.command)
-        pending += [each for each in links if each.split()[0] in READ_ONLY and each not in [*outcomes, *pending]]
+        pending += [link for link in links if link.split()[0] in READ_ONLY and link not in [*outcomes, *pending]]
     return outcomes
 
 

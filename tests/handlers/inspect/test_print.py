@@ -202,4 +202,7 @@ def test_a_name_stays_text_and_its_links_lead_only_to_it(name):
         assert all(row.isprintable() for row in viewer.text(line).split("\n"))
         for command in viewer.links(line).values():
             assert viewer.text(command)
-    assert viewer.data(next(each for each in viewer.links("lt").values() if each.startswith("pt")))["name"] == name
+    assert (
+        viewer.data(next(command for command in viewer.links("lt").values() if command.startswith("pt")))["name"]
+        == name
+    )

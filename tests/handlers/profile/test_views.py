@@ -49,7 +49,7 @@ def shell_of(model, *times):
 
 def data(shell, line):
     output = shell.execute(line, SCREEN)
-    assert output.ok, [each.text for each in output.lines]
+    assert output.ok, [row.text for row in output.lines]
     return output.data() if callable(output.data) else output.data
 
 
@@ -106,7 +106,7 @@ def test_only_accounting_changes_the_total(shell, flags, shown, total):
 
 def test_a_click_folds_a_row(shell):
     def fold_marks(line):
-        spans = [span for each in shell.execute(line, SCREEN).lines for span in each.spans]
+        spans = [span for row in shell.execute(line, SCREEN).lines for span in row.spans]
         return [span for span in spans if span.text in "▾▸" and span.command], [span.text for span in spans]
 
     marks, texts = fold_marks("profile")
@@ -160,7 +160,7 @@ def test_exports_read_back(shell, tmp_path):
     scope = profile_pb2.GraphNodeProto.FromString((tmp_path / "s.pb").read_bytes())
     by_op = profile_pb2.MultiGraphNodeProto.FromString((tmp_path / "o.pb").read_bytes())
     assert (scope.total.micros, scope.children[0].children[0].op) == (120, "MatMul")
-    assert [each.name for each in by_op.children[0].graph_nodes] == ["a/first", "b/second"]
+    assert [child.name for child in by_op.children[0].graph_nodes] == ["a/first", "b/second"]
     assert json.loads((tmp_path / "t.json").read_text()) == data(shell, "profile")
     events = json.loads((tmp_path / "t").read_text())["traceEvents"]
     assert {event["name"]: event["dur"] for event in events if event["ph"] == "X"} == MICROS

@@ -7,9 +7,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tfdbg_cli
+from tests.handlers.viewer import BATCH, new_run
 from tests.onnx_models import build, countdown, dense, floats, node
 from tests.support import debug
 from tfdbg_cli import RichTextLines, get_run_short_description, get_run_start_intro
+from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.catalog import all_commands
+from tfdbg_cli.shell.dispatcher import Shell
+from tfdbg_cli.trace.run import RunKind
 
 Pair = namedtuple("Pair", "first second")
 
@@ -43,7 +48,7 @@ def test_the_intro_links_to_feeds_filters_and_ways_on():
 def roots(inputs):
     """A program that takes the root of each input in turn."""
     model = build([node("Sqrt", "root", ["x"]), node("Neg", "negate", ["root_out"])], {"x": floats([1])})
-    return model.session, lambda session: [session.run(None, {"x": floats([each])})[0].item() for each in inputs]
+    return model.session, lambda session: [session.run(None, {"x": floats([x])})[0].item() for x in inputs]
 
 
 def stops(commands, inputs=(1, 4, 9, 16, 25), **options):
@@ -203,7 +208,7 @@ def test_threads_that_run_at_once_each_get_their_own_result(options):
 
 @pytest.mark.parametrize(
     "broken",
-    ["runtimes.graph.driver.adopt_results", "runtimes.graph.tracer.measure", "debugger.controller.may_have_fault"],
+    ["runtimes.graph.driver.adopt_results", "runtimes.graph.tracer.measure", "analysis.origin.search.may_have_fault"],
 )
 def test_a_bug_of_ours_is_shown_and_the_program_still_gets_its_result(broken, monkeypatch):
     monkeypatch.setattr(f"tfdbg_cli.{broken}", lambda *_: 1 / 0)
@@ -240,3 +245,12 @@ def test_one_pattern_to_ignore_need_not_be_in_a_list(pattern, stops):
     model = build([node("Sqrt", "root", ["x"])], {"x": floats([-1])})
     _, records = debug(model.session, ["why"], model.run, stop="fault", ignore=pattern)
     assert bool(records) == stops
+
+
+def test_runs_and_run_info_give_the_kind_and_the_step():
+    run = new_run()
+    run.place_in_job(RunKind.EVALUATION, 7)
+    shell = Shell(Debugger.of_runs([run], run), all_commands())
+    [listed] = shell.execute("runs", BATCH).data()
+    for data in (listed, shell.execute("runs 1", BATCH).data, shell.execute("run_info", BATCH).data):
+        assert (data["kind"], data["step"]) == ("evaluation", 7)

@@ -144,7 +144,7 @@ def test_undo_gives_the_program_its_own_result_again(between):
 def test_an_edit_lasts_for_one_run():
     model = dense()
     results, _ = debug(
-        model.session, ["inject bias 100", "run", "run"], lambda each: [model.run(each), model.run(each)]
+        model.session, ["inject bias 100", "run", "run"], lambda wrapped: [model.run(wrapped), model.run(wrapped)]
     )
     assert results[0][0].min() > 50
     assert_array_equal(results[1], model.run(model.session))
