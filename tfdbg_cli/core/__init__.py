@@ -1,1 +1,6 @@
-"""Errors, names, stacks, registries and protos."""
+"""Small tools that every layer may import. They know nothing of runs or of frameworks.
+
+Start with `errors`, the failures that a user sees as a message. `registries` is where plug-ins register, `protos` has
+the protobuf messages, and `watches` reads DebugTensorWatches from text. `scopes` and `traceable` keep the names and
+lines of nested scopes. `names`, `nesting`, `progress` and `collector` are helpers.
+"""

@@ -1,4 +1,4 @@
-"""Keeps Python's collector out of start-up, where it would walk every new module and find nothing."""
+"""Pauses Python's garbage collector during start-up, when it would scan every new module and free nothing."""
 
 import gc
 from collections.abc import Iterator
@@ -13,7 +13,8 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if not gc.get_freeze_count():
-            gc.freeze()  # and unfreeze, which files everything as old without looking at it
+            # Freezing and unfreezing moves every object to the oldest generation without scanning it.
+            gc.freeze()
             gc.unfreeze()
         if was_enabled:
             gc.enable()

@@ -30,7 +30,7 @@ class ValueMissing(TfdbgError):
 
 
 def describe_exception(error: BaseException) -> str:
-    """An exception as the last line of a traceback gives it; ours need no class name."""
+    """An exception as the last line of a traceback gives it. A TfdbgError is only its message."""
     return str(error) if isinstance(error, TfdbgError) else f"{type(error).__name__}: {error}"
 
 
@@ -45,7 +45,7 @@ def causes(error: BaseException | None) -> list[BaseException]:
 
 @contextmanager
 def writing(path: PurePath) -> Iterator[None]:
-    """Names the file if a command cannot write it: a full disk's own error does not."""
+    """Turn an OSError into a message that names the file, which the error for a full disk does not."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Names of nodes and tensors, and the small words around them."""
+"""Matching and suggesting the names of nodes and tensors, and wording counts and lists."""
 
 import difflib
 import fnmatch
@@ -16,12 +16,12 @@ def scopes_of(name: str) -> list[str]:
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
-    """`1 node`, `2,048 nodes`."""
+    """A count with its noun: `1 node`, `2,048 nodes`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def first_few(items: Sequence[str], most: int) -> str:
-    """`a, b and 3 more`."""
+    """A list cut short: `a, b and 3 more`."""
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
@@ -42,7 +42,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def format_index(index: Iterable[int]) -> str:
-    """`[2,5]`."""
+    """An index or a shape as it is shown: `[2,5]`."""
     return "[" + ",".join(map(str, index)) + "]"
 
 
@@ -50,7 +50,7 @@ def matches(pattern: str, text: str) -> bool:
     """Whether a pattern fits, as a shell glob over the whole text or as a regular expression anywhere in it."""
     if pattern == text or fnmatch.fnmatchcase(text, pattern):
         return True
-    # To a person `relu*` is a glob, though as an expression it would find every `rel`.
+    # Someone who types `relu*` means a glob. As a regular expression it would match every name that holds `rel`.
     if re.search(r"(?<![.\])])\*", pattern):
         return False
     try:

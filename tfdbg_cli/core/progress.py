@@ -17,6 +17,7 @@ def report_progress(label: str, done: int, total: int | None = None) -> None:
 
 @contextmanager
 def progress_to(sink: ProgressSink) -> Iterator[None]:
+    """Send the progress that this thread reports inside the block to `sink`."""
     token = _sink.set(sink)
     try:
         yield

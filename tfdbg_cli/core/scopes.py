@@ -1,8 +1,10 @@
 """Each thread's stack of named scopes: the modules being called, and `with scope(name)` blocks."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 from tfdbg_cli.core.traceable import TraceableObject, TraceableStack
 
@@ -10,14 +12,19 @@ from tfdbg_cli.core.traceable import TraceableObject, TraceableStack
 class Scopes(threading.local):
     def __init__(self) -> None:
         self.stack: TraceableStack[str] = TraceableStack()
-        self.prefix = ""  # of the names of nodes made now: "encoder/attention/"
-        self.entries: tuple[TraceableObject[str], ...] = ()  # outermost first; never changed, so nodes can keep it
+        self.prefix = ""  # starts the name of each node that is made now, such as "encoder/attention/"
+        self.entries: tuple[TraceableObject[str], ...] = ()  # outermost first; a tuple, so that nodes can share it
 
     def enter(self, name: str, offset: int = 0) -> None:
-        """Credit the caller's line, or that of the frame `offset` calls further out."""
+        """Enter a scope, and note the caller's line as its start, or that of the frame `offset` calls further out."""
         self.stack.push_obj(name, offset + 1)
         self.prefix += name + "/"
         self.entries += (next(self.stack.peek_traceable_objs()),)
+
+    def enter_from(self, name: str, caller: FrameType) -> None:
+        """Enter a scope, and note the line that `caller` is running as its start."""
+        self.enter(name)
+        self.entries[-1].filename, self.entries[-1].lineno = caller.f_code.co_filename, caller.f_lineno
 
     def leave(self) -> None:
         self.prefix = self.prefix[: -len(self.stack.pop_obj()) - 1]
@@ -32,7 +39,11 @@ def scope(name: str) -> Iterator[None]:
     """Put the ops of a block, or of a decorated function, under `name/`."""
     if not isinstance(name, str) or not name.strip("/"):
         raise ValueError(f"A scope needs a name, not {name!r}.")
-    thread_scopes.enter(name.strip("/"), offset=2)  # past this generator and contextlib
+    # The scope starts at the `with` statement, which is outside this module and contextlib.
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "contextlib"):
+        frame = frame.f_back
+    thread_scopes.enter_from(name.strip("/"), frame)
     try:
         yield
     finally:

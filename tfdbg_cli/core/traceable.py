@@ -4,17 +4,17 @@ import sys
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-Held = TypeVar("Held")
+Item = TypeVar("Item")
 
 
-class TraceableObject(Generic[Held]):
+class TraceableObject(Generic[Item]):
     """An object, with the file and line that it is credited to."""
 
     SUCCESS, HEURISTIC_USED, FAILURE = range(3)
 
     __slots__ = ("filename", "lineno", "obj")
 
-    def __init__(self, obj: Held, filename: str | None = None, lineno: int | None = None) -> None:
+    def __init__(self, obj: Item, filename: str | None = None, lineno: int | None = None) -> None:
         self.obj = obj
         self.filename = filename
         self.lineno = lineno
@@ -38,38 +38,38 @@ class TraceableObject(Generic[Held]):
         return TraceableObject(None, self.filename, self.lineno)
 
 
-class TraceableStack(Generic[Held]):
+class TraceableStack(Generic[Item]):
     """A stack that remembers where each object was pushed."""
 
-    def __init__(self, existing_stack: list[TraceableObject[Held]] | None = None) -> None:
+    def __init__(self, existing_stack: list[TraceableObject[Item]] | None = None) -> None:
         """Start from a copy of `existing_stack`, which lists the oldest first."""
         self._stack = list(existing_stack or ())
 
-    def push_obj(self, obj: Held, offset: int = 0) -> int:
+    def push_obj(self, obj: Item, offset: int = 0) -> int:
         """Push, crediting the caller or the frame `offset` calls further out. Returns a TraceableObject status."""
         traceable = TraceableObject(obj)
         self._stack.append(traceable)
         return traceable.set_filename_and_line_from_caller(offset + 1 if offset >= 0 else offset)
 
-    def pop_obj(self) -> Held:
+    def pop_obj(self) -> Item:
         """Remove and return the newest object. Raises IndexError if there is none."""
         return self._stack.pop().obj
 
-    def peek_top_obj(self) -> Held:
+    def peek_top_obj(self) -> Item:
         """The newest object. Raises IndexError if there is none."""
         return self._stack[-1].obj
 
-    def peek_objs(self) -> Iterator[Held]:
+    def peek_objs(self) -> Iterator[Item]:
         """The objects, newest first."""
         return (traceable.obj for traceable in reversed(self._stack))
 
-    def peek_traceable_objs(self) -> Iterator[TraceableObject[Held]]:
+    def peek_traceable_objs(self) -> Iterator[TraceableObject[Item]]:
         """The objects with their files and lines, newest first."""
         return reversed(self._stack)
 
     def __len__(self) -> int:
         return len(self._stack)
 
-    def copy(self) -> "TraceableStack[Held]":
-        """A stack of the same objects, which changes apart from this one."""
+    def copy(self) -> "TraceableStack[Item]":
+        """A new stack of the same objects. Pushing to or popping from one does not change the other."""
         return TraceableStack(self._stack)

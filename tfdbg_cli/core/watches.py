@@ -1,4 +1,4 @@
-"""Watches as people write them, and as a cache key."""
+"""Reads DebugTensorWatches from a text file, and summarizes them as a cache key."""
 
 from collections.abc import Iterable
 from pathlib import Path

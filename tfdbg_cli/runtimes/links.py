@@ -1,4 +1,8 @@
-"""Ties a non-finite tensor that outlives its run to where it came from, so that a later run can explain it."""
+"""Ties a non-finite tensor that outlives its run to where it came from, so that a later run can explain it.
+
+If step 7 puts a NaN in a weight, step 8 reads that weight through a Link to the tensor of step 7. A link keeps its run
+in memory, so when a NaN is passed on from run to run, the later runs are cut out of the chain.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +10,7 @@ from dataclasses import dataclass
 from tfdbg_cli.trace.model import Alias, Tensor
 from tfdbg_cli.trace.run import Run
 
-_LONGEST_CHAIN = 4  # of runs that one link keeps alive
+_LONGEST_CHAIN = 4  # the most runs that one link keeps alive
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,11 +22,16 @@ class Link:
     depth: int = 1  # how many runs it keeps alive
 
     def alias(self, holder: Tensor) -> Alias:
+        """The alias to give `holder`, which is the later run's tensor for the same native tensor."""
         return Alias(self.tensor, exact=self.exact and holder.shape == self.tensor.shape)
 
 
 def links_for(alive: Sequence[Tensor], inherited: Mapping[Tensor, Link]) -> dict[Tensor, Link]:
-    """Link each tensor to itself, or if that would keep too many runs alive, to the old NaN that it passes on."""
+    """A link for each non-finite tensor that outlives this run. `inherited` has the links into earlier runs.
+
+    A tensor is linked to itself, unless that would keep too many runs alive. It is then linked to the older non-finite
+    tensor that it was computed from.
+    """
     deepest = max((link.depth for link in inherited.values()), default=0)
     links = {}
     oldest: dict[Tensor, Link | None] = {}
@@ -41,19 +50,24 @@ def links_for(alive: Sequence[Tensor], inherited: Mapping[Tensor, Link]) -> dict
 
 
 def links_to_results(run: Run, inherited: Mapping[Tensor, Link]) -> dict[Tensor, Link]:
-    """For a graph's run, whose tensors have not all been checked as an eager run's have."""
-    spoiled = [result for result in run.results if result.is_nonfinite()]
-    for tensor in (*run.stored(), *run.tensors, *run.results) if spoiled else ():
+    """`links_for` the results of a graph's run. Unlike an eager run's, its tensors must be checked first."""
+    nonfinite = [result for result in run.results if result.is_nonfinite()]
+    if not nonfinite:
+        return {}
+    for tensor in (*run.stored(), *run.tensors, *run.results):
         tensor.finite = not tensor.is_nonfinite()
-    return links_for(spoiled, inherited)
+    return links_for(nonfinite, inherited)
 
 
 def _link_behind(start: Tensor, inherited: Mapping[Tensor, Link], found: dict[Tensor, Link | None]) -> Link | None:
-    """The link through which a tensor got its bad values: one with NaN if there is one, and then the deepest."""
+    """The inherited link that a tensor's non-finite values came through. `found` caches the answers.
+
+    Among several, one that may hold a NaN is preferred, and then the deepest.
+    """
     pending = [start]
     while pending:
         tensor = pending[-1]
-        sources = [] if tensor in inherited else [each for each in tensor.sources() if each.finite is False]
+        sources = [] if tensor in inherited else [source for source in tensor.sources() if source.finite is False]
         if unknown := [source for source in sources if source not in found]:
             pending += unknown
             continue
@@ -65,7 +79,7 @@ def _link_behind(start: Tensor, inherited: Mapping[Tensor, Link], found: dict[Te
 
 
 def nonfinite_ancestry(roots: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The non-finite roots, and what they were made from for as far back as that is non-finite too."""
+    """The non-finite roots, their non-finite sources, the non-finite sources of those, and so on."""
     pending, seen = list(roots), set()
     while pending:
         tensor = pending.pop()
@@ -76,7 +90,7 @@ def nonfinite_ancestry(roots: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def holds_nan(tensor: Tensor) -> bool:
-    """Whether it is known to hold a NaN, as against only an Inf."""
+    """Whether a tensor is known to hold a NaN, and not only an Inf."""
     stats = tensor.statistics()
     return stats is not None and stats.nan > 0
 

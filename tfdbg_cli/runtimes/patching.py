@@ -1,4 +1,4 @@
-"""Replaces parts of a framework for a while, and leaves nothing behind."""
+"""Replaces a framework's functions and attributes for a while, and then restores them."""
 
 import os
 import threading
@@ -30,7 +30,7 @@ def decorated(original: Function, decorator: Decorator) -> Function:
 
 
 class SharedPatches:
-    """Patches that stay in place while any thread is inside `applied`."""
+    """Patches that the first thread to enter `applied` puts in place, and the last one to leave removes."""
 
     def __init__(self, apply: Callable[[ExitStack], None]) -> None:
         self.users = 0

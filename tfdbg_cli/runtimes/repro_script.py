@@ -10,13 +10,14 @@ import numpy as np
 from tfdbg_cli.trace.run import Reproduction
 from tfdbg_cli.trace.values import Value, in_numpy_dtype
 
-_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
 def write_and_run(folder: Path, source: str, inputs: Mapping[str, Value], fault_text: str) -> Reproduction:
-    """Write `repro.py` and the `inputs.npz` that it reads; the fault shows if it fails and prints `fault_text`.
+    """Write `repro.py` and the `inputs.npz` that it reads, and run it.
 
-    Names and messages from the model go into `source` through repr() only.
+    The fault counts as shown if the script fails and prints `fault_text`. The caller must put names and messages from
+    the model into `source` through repr() only, so that they cannot become code.
     """
     np.savez(
         folder / "inputs.npz", allow_pickle=False, **{name: in_numpy_dtype(value) for name, value in inputs.items()}
@@ -24,7 +25,7 @@ def write_and_run(folder: Path, source: str, inputs: Mapping[str, Value], fault_
     script = folder / "repro.py"
     script.write_text(source, encoding="utf-8")
     done = subprocess.run(
-        [sys.executable, script.name], cwd=folder, capture_output=True, text=True, timeout=_SECONDS, check=False
+        [sys.executable, script.name], cwd=folder, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, check=False
     )
     lines = (done.stdout if done.returncode == 0 else done.stdout + done.stderr).strip().splitlines()
     shown = [line for line in lines if fault_text in line]

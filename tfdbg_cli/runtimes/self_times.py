@@ -1,4 +1,4 @@
-"""A profiler's event for a loop or a call spans those of its body, which must not be counted twice."""
+"""Turns a profiler's nested events into self times, so that a loop's or a call's body is not counted twice."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,10 +7,10 @@ from tfdbg_cli.trace.profile import Timing
 
 
 def self_times(timings: Iterable[Timing]) -> list[Timing]:
-    """Take from each of one thread's kernels the time of those that it called."""
+    """Subtract from each kernel's duration those of the kernels that it called. All must be of one thread."""
     ordered = sorted(timings, key=lambda timing: (timing.start_us, -timing.duration_us))
     own = [timing.duration_us for timing in ordered]
-    enclosing: list[tuple[int, float]] = []  # a position, and when that kernel ends
+    enclosing: list[tuple[int, float]] = []  # the position and end time of each kernel still running
     for position, timing in enumerate(ordered):
         while enclosing and enclosing[-1][1] <= timing.start_us:
             enclosing.pop()

@@ -6,7 +6,7 @@ class UniqueNames:
         self._counts: dict[str, int] = {}
 
     def claim(self, name: str) -> str:
-        """`name`, then `name_1`, and so on."""
+        """A name that has not been given out yet: `name` the first time, then `name_1`, and so on."""
         count = self._counts.get(name, 0)
         self._counts[name] = count + 1
         return self.claim(f"{name}_{count}") if count else name

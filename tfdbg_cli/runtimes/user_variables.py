@@ -1,4 +1,4 @@
-"""What the user's running code calls its objects."""
+"""Finds the variables of the user's running code, so that tensors and modules can be shown by those names."""
 
 import inspect
 import sys
@@ -16,14 +16,17 @@ def user_variables() -> Iterator[Mapping[str, Any]]:
         yield frame.f_globals
 
 
-def name_in(variables: Mapping[str, Any], wanted: object) -> str | None:
-    return next((name for name, each in list(variables.items()) if each is wanted), None)
+def name_in(variables: Mapping[str, object], wanted: object) -> str | None:
+    """The name of a variable that refers to this very object."""
+    return next((name for name, variable in list(variables.items()) if variable is wanted), None)
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's local variables."""
     variables = frame.f_locals
     copy = dict(variables)
-    # Before Python 3.13, asking leaves a copy on the frame, which would keep the program's tensors alive.
+    # Before Python 3.13, reading f_locals leaves a snapshot on the frame, which would keep the program's tensors
+    # alive. It is cleared, unless other code or another debugger is using it too.
     is_our_copy = isinstance(variables, dict) and sys.getrefcount(variables) <= 3 and sys.gettrace() is None
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_our_copy:
         variables.clear()

@@ -1,4 +1,4 @@
-"""How an adapter, which drives a run, reports to an observer, which may pause it by not returning."""
+"""The protocol between an adapter, which drives a run, and an observer, such as the debugger or the recorder."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,22 +13,24 @@ class Level(IntEnum):
     """How much to capture. Each level includes the ones before it."""
 
     UNWATCHED = 0
-    CHECK = 1  # the results, and if one is bad, enough to explain it: a replay, or evidence kept on the way
+    CHECK = 1  # the results are checked, and enough is captured or replayed to explain a non-finite one
     STATISTICS = 2  # every node is reported, with statistics for its outputs
-    VALUES = 3  # and values are kept within the budget
+    VALUES = 3  # values are kept too, within the budget
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What an observer wants from one run. It is the observer's answer to `run_starting`."""
+
     level: Level = Level.UNWATCHED
-    stepping: bool = False  # the observer may pause at a node, and edit: report each as it runs, not in batches
-    strict: bool = False
-    profile: bool = False
+    stepping: bool = False  # the observer may pause and edit at any node, so reports must not be batched
+    strict: bool = False  # a NaN counts even if no result holds it
+    profile: bool = False  # time the run with the runtime's own profiler
     selects: Callable[[Node, Tensor], bool] | None = None  # which outputs get statistics and are listed
     budget: int | None = None  # bytes of values; None leaves it to the adapter
 
     def __or__(self, other: "Plan") -> "Plan":
-        """A plan that serves two observers."""
+        """A plan that captures all that either plan asks for, so that two observers can share a run."""
         watching = [plan for plan in (self, other) if plan.level >= Level.STATISTICS]
         selectors = [plan.selects for plan in watching if plan.selects]
 
@@ -46,20 +48,27 @@ class Plan:
 
 
 class Observer(Protocol):
-    """Called on the thread that runs the program. SystemExit from any method must reach the program."""
+    """Receives a run as it happens: `run_starting`, then `node_finished` for each op, then `run_finished`.
+
+    The adapter calls these on the thread that runs the program, so an observer pauses the program by not returning.
+    If a method raises SystemExit, the adapter must let it reach the program.
+    """
 
     def run_starting(self, run: Run) -> Plan:
-        """Feeds and fetches are known, and nothing has run. Sets `run.number`. May edit feeds and weights."""
+        """Called when the feeds and fetches are known and no op has run.
+
+        The observer sets `run.number`, and may edit feeds and weights.
+        """
 
     def node_finished(self, run: Run, execution: Execution) -> None:
-        """From Level.STATISTICS up, after `run.add`; also for a node that raised.
+        """Called after `run.add`, even for a node that raised, if the plan's level is STATISTICS or more.
 
-        While this call lasts the outputs' values can be read, and if the plan is stepping, the inputs' too.
+        During this call the outputs' values can be read. If the plan is stepping, so can the inputs' values.
         """
 
     def run_finished(self, run: Run) -> None:
-        """Once for every run that started, before the program gets its result or its exception."""
+        """Called once for every run that started, before the program gets its result or its exception."""
 
 
 class Rewind(BaseException):
-    """Raised by an observer, to a runtime that has Capability.REVERSE: start the run again, with its edits."""
+    """An observer raises this to start the run again, keeping its edits. It needs Capability.REVERSE."""

@@ -10,24 +10,28 @@ from tfdbg_cli.trace.values import Value
 
 @dataclass(frozen=True)
 class Edit:
+    """One injection, with what is needed to undo it."""
+
     tensor: Tensor
     before: Value
     was_injected: bool
 
 
 def inject(run: Run, tensor: Tensor, value: Value) -> Edit:
+    """Replace a tensor's value, and mark everything already computed from it as stale."""
     edit = Edit(tensor, tensor.value(), Mark.INJECTED in tensor.marks)
     _replace(run, tensor, value, injected=True)
     return edit
 
 
 def undo(run: Run, edit: Edit) -> None:
-    # Going back makes the run's tensors anew, and may leave the edited one still to be computed.
-    tensor = next((each for each in run.named(edit.tensor.name) if each.key == edit.tensor.key), edit.tensor)
+    # A rewind replaces the run's tensors, so look for the current one. The replay may not have reached it yet.
+    tensor = next((current for current in run.named(edit.tensor.name) if current.key == edit.tensor.key), edit.tensor)
     _replace(run, tensor, edit.before, injected=edit.was_injected)
 
 
 def set_value(tensor: Tensor, value: Value) -> None:
+    """Give a tensor a new value, and forget what was measured of the old one."""
     tensor.held, tensor.shape, tensor.stats, tensor.finite = value, value.shape, None, None
 
 
@@ -48,11 +52,11 @@ def _replace(run: Run, tensor: Tensor, value: Value, *, injected: bool) -> None:
         run.edits.pop(tensor.key, None)
     changed = {tensor}
     for later in run.tensors:
-        if Mark.INJECTED not in later.marks and not changed.isdisjoint(_read_by(later)):
+        if Mark.INJECTED not in later.marks and not changed.isdisjoint(_dependencies(later)):
             later.marks |= Mark.STALE
             changed.add(later)
 
 
-def _read_by(tensor: Tensor) -> list[Tensor]:
-    """Unlike its sources, this holds the condition of a branch and the trip count of a loop."""
+def _dependencies(tensor: Tensor) -> list[Tensor]:
+    """A tensor's sources and its producer's inputs, which add a branch's condition or a loop's trip count."""
     return [*tensor.sources(), *(tensor.producer.inputs if tensor.producer else ())]

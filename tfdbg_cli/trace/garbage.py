@@ -1,6 +1,7 @@
 """Frees the values of runs that were dropped.
 
-A watched run is full of cycles, and Python's collector counts objects, not bytes: left alone, it lets gigabytes wait.
+A watched run is full of reference cycles, so only Python's garbage collector can free it. The collector counts
+objects and not bytes, so by itself it would leave gigabytes of arrays waiting.
 """
 
 import gc
@@ -12,13 +13,13 @@ _MOST_WAITING_BYTES = 256 << 20
 
 
 def bytes_outside_store(run: Run) -> int:
-    """A run that can be replayed holds its feeds and results, whatever its budget."""
+    """The bytes that a run's budget does not count: a run that can be replayed always keeps its feeds and results."""
     tensors = (*run.feeds.values(), *run.results) if run.replay else ()
     return sum(size_in_bytes(tensor.held) for tensor in tensors if tensor.held is not None)
 
 
 class Garbage:
-    """Collects once enough has gathered to be worth the pause."""
+    """Counts the bytes of dropped runs, and runs the garbage collector once they are worth its pause."""
 
     def __init__(self) -> None:
         self._bytes = 0

@@ -1,7 +1,10 @@
 """Nodes, their executions and the tensors between them.
 
-A value's identity is (rank, run, node, slot, iteration path, version): the first three come from its producer.
-Tensors point back at what made them, so a walk towards the origin needs no index and may leave the run.
+For `y = log(x)` in a loop of three iterations there is one Node, with three Executions. Each execution reads a Tensor
+named `x` and produces its own Tensor named `y`.
+
+Within a run, a tensor is identified by its name, iteration and version. Each tensor points back to the execution that
+produced it, so the search for a NaN's origin needs no index, and can go on into earlier runs and other ranks.
 """
 
 from __future__ import annotations
@@ -19,16 +22,20 @@ from tfdbg_cli.trace.statistics import Statistics, measure
 from tfdbg_cli.trace.values import Value, all_finite, dtype_name, is_inexact
 
 Iteration = tuple[int, ...]  # one count for each enclosing loop, outermost first
-Compute = Callable[[Sequence[Value]], Sequence[Value]]
+Compute = Callable[[Sequence[Value]], Sequence[Value]]  # runs one op: from its input values to its output values
 
 
 class Phase(StrEnum):
+    """The part of a training step that a node belongs to."""
+
     FORWARD = "forward"
     BACKWARD = "backward"
     OPTIMIZER = "optimizer"
 
 
 class Role(StrEnum):
+    """Where a tensor came from."""
+
     FEED = "feed"
     WEIGHT = "weight"  # anything stored before the run: parameters, buffers, optimizer state
     CONSTANT = "constant"  # a literal in the program
@@ -37,31 +44,31 @@ class Role(StrEnum):
 
 
 class Mark(Flag):
-    """Reasons not to take a value for the one that the program computed."""
+    """Reasons why a tensor's value may differ from the one that the program would compute by itself."""
 
     NONE = 0
-    INJECTED = auto()
-    STALE = auto()  # computed before an edit to something that it depends on
-    RECOMPUTED = auto()
-    UNINITIALISED = auto()
+    INJECTED = auto()  # the user set it
+    STALE = auto()  # it was computed before the user edited something that it depends on
+    RECOMPUTED = auto()  # it was dropped from memory, and a replay computed it again
+    UNINITIALISED = auto()  # it is freshly allocated memory, so its elements mean nothing
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """An op in the program. Its name is unique in a run and holds no iteration."""
+    """An op in the program. Its name is unique within a run, and is the same in every iteration of a loop."""
 
     name: str
-    op: str
-    kind: OpKind = OpKind.OTHER
+    op: str  # the runtime's name for the op, such as "Log" or "aten.log"
+    kind: OpKind = OpKind.OTHER  # what the op does; analysis goes by this, not by `op`
     inputs: Sequence[str] = ()  # tensor names, where the graph is known before it runs
     outputs: Sequence[str] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)  # JSON-like, for display
-    axes: tuple[int, ...] | None = None
+    axes: tuple[int, ...] | None = None  # those that a reduction, a softmax or the like works along
     phase: Phase = Phase.FORWARD
     stack: Stack | None = None
-    forward: Node | None = None  # of a backward op: the op that it differentiates
-    scope_entries: Callable[[], Sequence[tuple[str, Frame]]] | None = None  # where each scope was entered
-    transposed: tuple[bool, bool] = (False, False)  # of a MATMUL: whether each operand's last two axes are swapped
+    forward: Node | None = None  # for a backward op, the op that it differentiates
+    scope_entries: Callable[[], Sequence[tuple[str, Frame]]] | None = None  # its scopes, and the line of each
+    transposed: tuple[bool, bool] = (False, False)  # for a MATMUL, whether it transposes each operand first
     meaning: InitVar[OpKind | None] = None  # the name that released plug-ins use for `kind`
 
     def __post_init__(self, meaning: OpKind | None) -> None:
@@ -69,11 +76,12 @@ class Node:
             self.kind = meaning
 
     def frames(self) -> Sequence[Frame]:
-        """Outermost first. A backward op has those of its forward op."""
+        """The Python stack that made this node, outermost first. A backward op has that of its forward op."""
         stack = (self.forward or self).stack
         return stack.frames() if stack else ()
 
     def location(self) -> Frame | None:
+        """The line to show for this node: the innermost one in the user's own code, if there is one."""
         return user_frame(self.frames())
 
 
@@ -83,26 +91,27 @@ Node.meaning = property(attrgetter("kind"), Node.__post_init__)  # type: ignore[
 
 @dataclass(slots=True, eq=False)
 class Execution:
-    """One time that a node ran. An in-place op lists the old version as input and the new one as output."""
+    """One time that a node ran. An in-place op has a tensor's old version as input and the new one as output."""
 
     node: Node
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor] = ()
     iteration: Iteration = ()
-    position: int = 0  # in its run
+    position: int = 0  # its index in `Run.executions`; `Run.add` sets this, the run number, the rank and the step
     run_number: int = 0
     rank: int | None = None
     error: str | None = None  # what it raised
-    rerun: Compute | None = None  # the same op on other inputs, without side effects
-    flops: int | None = None  # where the runtime counts them itself
-    step: int | None = None  # that of its run
+    rerun: Compute | None = None  # runs the same op on other inputs, without side effects
+    flops: int | None = None  # set if the runtime counts them itself
+    step: int | None = None  # the training step of its run
 
 
 @dataclass(frozen=True, slots=True)
 class Alias:
-    """Says that `holder[put]` is `tensor[take]`, element for element: loop state, a branch's result, a stacked row.
+    """Says that a tensor's elements were taken unchanged from another: `owner[put]` is `tensor[take]`.
 
-    With `exact` false, the elements' places are unknown, as after a write through a view.
+    The owner is the tensor that lists this alias. Loop state, the result of a branch and the rows of a stacked loop
+    output are aliases. If `exact` is false, it is not known where each element went, as after a write through a view.
     """
 
     tensor: Tensor
@@ -113,36 +122,42 @@ class Alias:
 
 @dataclass(slots=True, eq=False)
 class Tensor:
-    """One value. Its name is shared by its other iterations and versions."""
+    """One value in a run, and what is known about it. Other iterations and versions of it have the same name.
+
+    The name, dtype and shape are always known. The statistics may be missing, and so may the value, since memory is
+    limited. Read them through `statistics` and `value`, which fetch or compute them if they can.
+    """
 
     name: str
     dtype: str
     shape: tuple[int, ...]
     role: Role = Role.COMPUTED
-    producer: Execution | None = None
-    slot: int = 0
+    producer: Execution | None = None  # None if no op made it, as for a feed
+    slot: int = 0  # its index among the producer's outputs
     iteration: Iteration = ()
     version: int = 0  # counts in-place writes
     marks: Mark = Mark.NONE
     aliases: Sequence[Alias] = ()  # if any, the elements came from these, not from the producer's inputs
     gradient_of: Tensor | None = None
-    listed: bool = True  # false if the plan did not select it
+    listed: bool = True  # false if the Plan did not select it, which leaves it out of listings
     finite: bool | None = None  # set by a cheap check, when there are no statistics
     stats: Statistics | None = None
-    held: Value | None = None  # never written to
-    load: Callable[[Tensor], Value] | None = None  # fetches or recomputes; may raise ValueMissing
-    write: Callable[[Value], None] | None = None  # changes the live tensor, in a runtime that cannot go back
+    held: Value | None = None  # the value, while it is in memory; never written to
+    load: Callable[[Tensor], Value] | None = None  # gets a value that is not in memory, or raises ValueMissing
+    write: Callable[[Value], None] | None = None  # changes the native tensor, in a runtime that cannot rewind
 
     @classmethod
     def of(cls, name: str, value: Value, role: Role = Role.COMPUTED) -> Tensor:
+        """A tensor that has this value in memory. The value is not copied."""
         return cls(name, dtype_name(value), value.shape, role, held=value)
 
     @property
     def key(self) -> tuple[str, Iteration, int]:
-        """Finds the same value again when a run is replayed."""
+        """Identifies the tensor within its run, and finds the same tensor in a replay of that run."""
         return self.name, self.iteration, self.version
 
     def value(self) -> Value:
+        """The value, loaded or recomputed if need be. Raises ValueMissing. Callers must not write to it."""
         if self.held is not None:
             return self.held
         if self.load is None:
@@ -156,7 +171,7 @@ class Tensor:
             return None
 
     def statistics(self) -> Statistics | None:
-        """None if they were not taken and the value is gone."""
+        """The statistics, measured now if need be. None if they were never taken and the value is gone."""
         if self.stats is None and (value := self.value_or_none()) is not None:
             self.stats = measure(value)
         return self.stats

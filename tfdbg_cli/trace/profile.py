@@ -18,7 +18,9 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    wall_us: float  # of the profiled call, less any cost of capture
+    """The times of one call."""
+
+    wall_us: float  # the time of the whole call, without the cost of capture
     timings: Sequence[Timing]
-    method: str  # one line for the screen: whose profiler, on what program
+    method: str  # one line for the screen that says which profiler timed what
     warm_up: bool = False  # a first call, which pays for compiling and allocating

@@ -10,7 +10,10 @@ from tfdbg_cli.trace.source import Frame, is_own_file, is_user_file
 
 
 class RawStack(list[Any]):
-    """Innermost first: a code object, its instruction offset, the next code object... It holds no frame alive."""
+    """A flat list of code objects, each followed by its instruction offset, with the innermost call first.
+
+    It is flat because one is captured for every op. It keeps no frame alive, and so none of the program's variables.
+    """
 
     __slots__ = ()
 
@@ -19,13 +22,13 @@ class RawStack(list[Any]):
         return [frame for frame in resolved if not is_own_file(frame.file)]
 
     def site(self) -> tuple[int, ...]:
-        """Equal for stacks captured at the same place. Hashing a code object would read all of it."""
+        """A key that is equal for stacks captured at the same place. It uses ids, as hashing code is slow."""
         return (*map(id, self[::2]), *self[1::2])
 
 
 def capture_stack(start: FrameType | None = None) -> RawStack:
     """The stack from a frame outwards; by default the caller's."""
-    frame: FrameType | None = start or sys._getframe(1)
+    frame: FrameType | None = start or sys._getframe().f_back
     stack = RawStack()
     while frame is not None:
         stack += frame.f_code, frame.f_lasti

@@ -1,4 +1,4 @@
-"""One call of the program, as far as it has got."""
+"""A run, which is one call of the program, and what an adapter declares that its runtime can do with runs."""
 
 from __future__ import annotations
 
@@ -17,16 +17,18 @@ from tfdbg_cli.trace.values import Value
 
 
 class Capability(Flag):
+    """What a runtime or a run supports. Each command declares the capabilities that it needs."""
+
     NONE = 0
-    VALUES = auto()
-    SOURCE = auto()
-    LIVE = auto()  # there is a program to resume: not a recording
-    STEP = auto()
-    INJECT = auto()
-    REVERSE = auto()  # honours Rewind
-    REPLAY = auto()
-    PROFILE = auto()
-    EXPORT = auto()
+    VALUES = auto()  # tensors' values can be read
+    SOURCE = auto()  # nodes have Python stacks
+    LIVE = auto()  # there is a program to resume, which a recording lacks
+    STEP = auto()  # the run can pause after each node
+    INJECT = auto()  # the user can replace a tensor's value
+    REVERSE = auto()  # the run starts again when an observer raises Rewind
+    REPLAY = auto()  # `Run.replay` runs the call again with other values
+    PROFILE = auto()  # the runtime can time its kernels
+    EXPORT = auto()  # `Runtime.export` writes a program that repeats one op
 
 
 class RunKind(StrEnum):
@@ -37,15 +39,20 @@ class RunKind(StrEnum):
 
 class Replayer(Protocol):
     def __call__(self, overrides: Mapping[str, Value], /) -> Run:
-        """Run again, unobserved, with the named tensors replaced. Statistics are taken on demand."""
+        """Run the call again with the named tensors replaced, and return the new run.
+
+        No observer sees the replay, and its statistics are measured only when they are asked for.
+        """
 
 
 @dataclass(frozen=True)
 class Reproduction:
+    """A small program that an exporter wrote to repeat a fault without tfdbg, and what running it gave."""
+
     files: Sequence[Path]
-    command: str  # shows the fault, without tfdbg
-    shows_fault: bool  # found by running what was written
-    outcome: str  # what that run gave, in one line
+    command: str  # the shell command that runs it
+    shows_fault: bool  # whether the fault really appeared when it was run
+    outcome: str  # what it printed, in one line
 
 
 class Exporter(Protocol):
@@ -57,12 +64,12 @@ class DifferenceExporter(Protocol):
     def __call__(
         self, run: Run, executions: Sequence[Execution], output: Tensor, expected: Value, folder: Path, /
     ) -> Reproduction:
-        """Write a program that repeats these executions and holds their output against another side's, and run it."""
+        """Write a program that repeats these executions and compares `output` with `expected`, and run it."""
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """An adapter's declaration. A run may have fewer capabilities than its runtime."""
+    """What an adapter declares about its runtime. A particular run may have fewer capabilities."""
 
     name: str
     capabilities: Capability
@@ -72,47 +79,61 @@ class Runtime:
 
 @dataclass
 class Graph:
-    """What is known before a run starts. An eager runtime has no nodes here, and adds weights as they are read."""
+    """What is known before a run starts. An eager runtime lists no nodes here, and adds weights as ops read them."""
 
-    nodes: Sequence[Node] = ()  # in running order, a body before the node that holds it
+    nodes: Sequence[Node] = ()  # in running order; a loop's or branch's body comes before the loop or branch
     weights: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
 class Run:
+    """One call of the program, as far as it has got: a call of a graph, or one training step of eager code.
+
+    An adapter makes the run, passes it to an Observer, and calls `add` for each op that runs. A run that is read from
+    a recording is the same class, so commands need not tell the two apart. A run has no lock: only the thread that runs
+    the program adds to it.
+    """
+
+    # What the program asked for.
     runtime: Runtime
-    fetches: Any = None  # output names, nested as the program asked for them
+    fetches: object = None  # output names, nested as the program asked for them
     feeds: dict[str, Tensor] = field(default_factory=dict)
-    load_graph: Callable[[], Graph] = Graph  # called on first use, which an unwatched run never makes
-    is_callable_runner: bool = False
-    label: str | None = None  # in place of the fetches in titles: "training step 3"
+    load_graph: Callable[[], Graph] = Graph  # lazy, so that an unwatched run does not pay for it
+    is_callable_runner: bool = False  # the call came through a session's `make_callable`
+    label: str | None = None  # shown in titles in place of the fetches, such as "training step 3"
+
+    # Where the run stands in its job.
     number: int = 0  # from 1; the observer sets it
-    rank: int | None = None
+    rank: int | None = None  # None unless the job has many processes
     kind: RunKind = RunKind.INFERENCE
     step: int | None = None  # the update that this run makes or follows, from 1; None before the first
-    watched: bool = False  # whether nodes were reported
+
+    # What happened.
+    watched: bool = False  # whether the run was traced op by op
     finished: bool = False
     executions: list[Execution] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)  # what the nodes made, in order
-    results: list[Tensor] = field(default_factory=list)  # what the program uses, as the program got it
-    error: str | None = None  # the exception that left the run
-    exception: BaseException | None = None
+    results: list[Tensor] = field(default_factory=list)  # the outputs, with the values that the program got
+    error: str | None = None  # the exception that ended the run, as text
+    exception: BaseException | None = None  # the exception itself, which a recording does not keep
     strict: bool = False  # a NaN counts even if no result holds it
     disagreement: str | None = None  # how the watched replay differs from the program's own run
-    notices: list[str] = field(default_factory=list)
-    edits: dict[tuple[str, Iteration, int], Value] = field(default_factory=dict)  # injected, by Tensor.key
+    notices: list[str] = field(default_factory=list)  # sentences for the user, such as why watching stopped
+
+    # What the debugger works with.
+    edits: dict[tuple[str, Iteration, int], Value] = field(default_factory=dict)  # injected values, by Tensor.key
     store: ValueStore = field(default_factory=ValueStore)
     profile: Profile | None = None
     replay: Replayer | None = None
-    subject: Any = None  # the adapter's own handle on the call, for its exporter
-    sources: dict[str, Sequence[str]] = field(default_factory=dict)  # files' lines, where a recording holds them
-    indexes: dict[object, Any] = field(default_factory=dict)  # what commands work out from the executions, and keep
+    subject: Any = None  # the adapter's own object for the call, which only that adapter reads
+    sources: dict[str, Sequence[str]] = field(default_factory=dict)  # the lines of each file, in a recorded run
+    indexes: dict[object, Any] = field(default_factory=dict)  # commands' caches, which `truncate` clears
     _by_name: dict[str, list[Tensor]] = field(default_factory=dict)
-    _indexed: int = 0
+    _indexed: int = 0  # how many of `tensors` are in `_by_name`
 
     @cached_property
     def graph(self) -> Graph:
-        """Empty, with a notice, if the adapter cannot read it."""
+        """The graph, loaded on first use. If the adapter cannot read it, it is empty and the run gets a notice."""
         try:
             return self.load_graph()
         except TfdbgError as error:
@@ -137,9 +158,9 @@ class Run:
                 execution.step = step
 
     def truncate(self, count: int) -> None:
-        """Forget all but the first executions. Feeds, weights and edits stay."""
+        """Forget the outcome and all but the first `count` executions. Feeds, weights and edits stay."""
         self.executions = self.executions[:count]
-        last = next((each.outputs[-1] for each in reversed(self.executions) if each.outputs), None)
+        last = next((execution.outputs[-1] for execution in reversed(self.executions) if execution.outputs), None)
         self.tensors = self.tensors[: self.tensors.index(last) + 1] if last else []
         self.results, self.indexes, self._by_name, self._indexed = [], {}, {}, 0
         self.error = self.exception = self.disagreement = None
@@ -148,9 +169,11 @@ class Run:
             self.store.shrink_to(0)
 
     def fail(self, exception: BaseException) -> None:
+        """Note that the call raised. The adapter still raises the exception to the program itself."""
         self.exception, self.error = exception, describe_exception(exception)
 
     def notice(self, text: str) -> None:
+        """Add a sentence to show with this run, unless it is there already."""
         if text not in self.notices:
             self.notices.append(text)
 
@@ -169,6 +192,7 @@ class Run:
         return found or [result for result in self.results if result.name == name]
 
     def stored(self) -> Iterator[Tensor]:
+        """The tensors that existed before the run: its feeds, and the weights that no feed overrides."""
         yield from self.feeds.values()
         yield from (weight for name, weight in self.graph.weights.items() if name not in self.feeds)
 

@@ -13,7 +13,7 @@ _CHUNK = 32768
 _ROW = 1024  # OpenBLAS hands a longer dot product to its threads, which costs far more than it saves
 _ONES = aligned_empty((_ROW,), np.dtype(np.float64))
 _ONES.fill(1)
-# A variance taken from plain sums cancels when the mean dwarfs the spread: when it is below this share of mean².
+# A variance taken from plain sums loses its digits to cancellation when it is below this share of mean².
 _LEAST_SPREAD = 1e-3
 SAMPLE_SIZE = 256
 # Multiples of the golden ratio spread evenly and never fall in step with a tensor's rows.
@@ -22,7 +22,11 @@ _SAMPLE_POINTS = np.arange(SAMPLE_SIZE) * 0.6180339887498949 % 1
 
 @dataclass(frozen=True, slots=True)
 class Statistics:
-    """`min`, `max`, `mean` and `std` cover the finite elements (of complex ones, the magnitude), if there are any."""
+    """A summary of a value.
+
+    `min`, `max`, `mean` and `std` cover only the finite elements, and are None if there are none. Complex numbers count
+    by their magnitude.
+    """
 
     size: int
     nan: int = 0
@@ -32,7 +36,7 @@ class Statistics:
     max: float | None = None
     mean: float | None = None
     std: float | None = None
-    first_nonfinite: int | None = None  # flat index
+    first_nonfinite: int | None = None  # an index into the flattened value
     sample: Value | None = field(default=None, compare=False)  # for sparklines only
 
     @property
@@ -52,14 +56,17 @@ def measure(value: Value) -> Statistics:
     flat = _numbers(value)
     if flat is None or not flat.size:
         return Statistics(value.size if flat is None else 0)
-    if flat.size == 1 and flat.dtype.kind in "iuf" and math.isfinite(number := flat.item()):  # as many tensors are
+    if flat.size == 1 and flat.dtype.kind in "iuf" and math.isfinite(number := flat.item()):  # scalars are common
         return Statistics(1, 0, 0, 0, number, number, float(number), 0.0, None, widened(flat).copy())
     with np.errstate(all="ignore"):
-        return (flat.dtype == np.float32 and _measure_ordinary(flat)) or _measure_any(flat)
+        return (flat.dtype == np.float32 and _measure_float32(flat)) or _measure_any(flat)
 
 
-def _measure_ordinary(flat: Value) -> Statistics | None:
-    """For float32, whose squares are safe in float64. None if an element is not finite, or plain sums would cancel."""
+def _measure_float32(flat: Value) -> Statistics | None:
+    """The fast path: the square of a float32 cannot overflow a float64, so plain sums will do.
+
+    Returns None if an element is not finite, or if rounding would spoil a variance taken from those sums.
+    """
     doubles, extremes = _scratch.doubles, list[float]()
     rows, whole = doubles.reshape(-1, _ROW), flat.size - flat.size % _CHUNK
     total = squares = 0.0
@@ -70,7 +77,7 @@ def _measure_ordinary(flat: Value) -> Statistics | None:
         total, squares = _sums(rest)
     if whole:
         sums = np.empty((2, whole // _CHUNK, len(rows)))
-        # Backwards: the op has just left its output's end in the cache, and the next one starts at the beginning.
+        # Go backwards: the op has just left its output's end in the CPU cache, and the next op reads the start first.
         for chunk, row_totals, row_squares in zip(flat[:whole].reshape(-1, _CHUNK)[::-1], *sums, strict=True):
             doubles[:] = chunk
             extremes += _extremes(chunk)
@@ -95,7 +102,7 @@ def _measure_any(flat: Value) -> Statistics:
         low, high = _extremes(chunk)
         # The extremes reveal NaN and Inf, so only such a chunk pays for counting them.
         if not (math.isfinite(low) and math.isfinite(high)):
-            if math.isnan(low) and np.isnan(chunk).all():  # as most are, once a NaN has spread
+            if math.isnan(low) and np.isnan(chunk).all():  # common once a NaN has spread
                 nan, first_nonfinite = nan + chunk.size, start if first_nonfinite is None else first_nonfinite
                 continue
             finite = np.isfinite(chunk)
@@ -113,6 +120,7 @@ def _measure_any(flat: Value) -> Statistics:
 
 
 def _extremes(chunk: Value) -> tuple[float, float]:
+    """The least and the greatest element. Both are NaN if any element is."""
     return chunk.item(chunk.argmin()), chunk.item(chunk.argmax())  # faster than min and max
 
 
@@ -127,6 +135,7 @@ def sample_places(size: int) -> Value:
 
 
 def _numbers(value: Value) -> Value | None:
+    """A value's numbers as one flat array, or None if it holds none, as with strings."""
     if value.dtype.kind not in "OUST":
         return value.reshape(-1)
     if not is_sequence(value):
@@ -136,7 +145,7 @@ def _numbers(value: Value) -> Value | None:
 
 
 def _sums(numbers: Value) -> tuple[float, float]:
-    """Of the numbers, and of their squares."""
+    """The sum of the numbers, and the sum of their squares."""
     whole = numbers.size - numbers.size % _ROW
     total = squares = 0.0
     if whole:
@@ -157,9 +166,9 @@ _scratch = _Scratch()
 
 
 class _Moments:
-    """Chan's merge of per-chunk means and squared deviations, in float64."""
+    """A running mean and variance in float64, merged chunk by chunk with Chan's parallel algorithm."""
 
-    # Squares of doubles beyond this range overflow or vanish, so the sums are kept in a unit near the data.
+    # Outside this range, squares may overflow or underflow, so the data is first divided by a `unit` of its own size.
     _SAFE = (1e-120, 1e120)
 
     def __init__(self) -> None:

@@ -5,11 +5,13 @@ from collections import OrderedDict
 from tfdbg_cli.trace.model import Mark, Tensor
 from tfdbg_cli.trace.values import Value, size_in_bytes
 
-# A value this small costs no more than the record that describes it.
+# A value this small costs no more than the Tensor that describes it.
 _ALWAYS_KEPT_BYTES = 512
 
 
 class ValueStore:
+    """Decides which of a run's tensors keep their values in memory. The values themselves are in `Tensor.held`."""
+
     def __init__(self, budget: int = 0) -> None:
         self.budget = budget
         self.used = 0
@@ -26,6 +28,7 @@ class ValueStore:
         self.shrink_to(self.budget)
 
     def shrink_to(self, budget: int) -> None:
+        """Drop the oldest values until the rest fit. An injected value stays, since nothing could recompute it."""
         while self.used > budget:
             tensor, size = self._sizes.popitem(last=False)
             self.used -= size

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def load_tensor_file(path: Path) -> Content:
     with _opened(path, MOST_JSON_BYTES if suffix == ".json" else MOST_BYTES) as file:
         try:
             content = _READERS[suffix](file)
-        except _DAMAGE as error:
+        except _READ_ERRORS as error:
             raise BadInput(f"{path} cannot be read as {suffix}: {str(error).rstrip('.')}.") from None
     if isinstance(content, dict) and not content:
         raise BadInput(f"{path} holds no tensors.")
@@ -45,7 +45,7 @@ def read_tensor_bytes(path: Path) -> bytes:
 
 
 def refuse_placeholder(name: str, start: bytes) -> None:
-    """Raise BadInput if a file that starts with these bytes only stands where its content should be."""
+    """Raise BadInput if a file that starts with these bytes is empty or is a Git LFS pointer."""
     if not start:
         raise BadInput(f"{name} is empty. Save or fetch it again.")
     if start.startswith(_LFS_POINTER):
@@ -69,10 +69,9 @@ def _npy(file: IO[bytes]) -> Value:
     # numpy allocates whatever the header asks for, so the header is read first.
     if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
         raise ValueError("numpy.save did not write it")
-    first_version = file.read(2) == b"\1\0"
-    shape, _, dtype = (np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0)(
-        file
-    )
+    is_version_1 = file.read(2) == b"\1\0"
+    read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read_header(file)
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which could run code. Save an array of numbers or strings")
     if dtype.kind not in "biufcUS":
@@ -123,7 +122,7 @@ def _json(file: IO[bytes]) -> Content:
     return _from_json(data, "the tensor")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     result = {}
     for name, item in pairs:
         if name in result:
@@ -132,7 +131,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _from_json(data: Any, name: str) -> Value:
+def _from_json(data: object, name: str) -> Value:
     cells = np.array(data, object)
     flat = cells.reshape(-1).tolist()
     kinds = set(map(type, flat))
@@ -142,12 +141,12 @@ def _from_json(data: Any, name: str) -> Value:
         value = np.array(data)
         return value.astype(np.float64) if value.dtype == object else value
     # tfdbg's own JSON spells the non-finite numbers as strings.
-    odd = [item for item in flat if not isinstance(item, int | float) and item not in ("nan", "inf", "-inf")]
-    if not odd:
+    non_numbers = [item for item in flat if not isinstance(item, int | float) and item not in ("nan", "inf", "-inf")]
+    if not non_numbers:
         return cells.astype(np.float64)
     if kinds == {str}:
         return as_value(cells)
-    raise ValueError(f"{name} holds {json.dumps(odd[0])[:40]}, where a number should be")
+    raise ValueError(f"{name} holds {json.dumps(non_numbers[0])[:40]}, where a number should be")
 
 
 _READERS: dict[str, Callable[[IO[bytes]], Content]] = {
@@ -156,7 +155,8 @@ _READERS: dict[str, Callable[[IO[bytes]], Content]] = {
     ".safetensors": _safetensors,
     ".json": _json,
 }
-_DAMAGE = (
+# What the libraries above raise for a damaged file.
+_READ_ERRORS = (
     *(ValueError, TypeError, OverflowError, EOFError, OSError, MemoryError, RuntimeError, SyntaxError),
     *(TokenError, zipfile.BadZipFile, zlib.error),
 )

@@ -41,7 +41,7 @@ def dtype_name(value: Value) -> str:
 
 @cache
 def name_of_dtype(dtype: np.dtype[Any]) -> str:
-    """numpy builds the name anew at each request, which costs more than a small op."""
+    """`dtype.name`, cached: numpy builds the name at each request, which takes longer than a small op."""
     return dtype.name
 
 
@@ -52,7 +52,7 @@ def is_inexact(dtype: str) -> bool:
 
 
 def largest_finite(dtype: str) -> float:
-    """Of a real floating-point dtype."""
+    """The largest finite number of a real floating-point dtype."""
     import ml_dtypes  # slow to load, and seldom needed
 
     return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
@@ -67,12 +67,12 @@ def widened(value: Value) -> Value:
 
 
 def in_numpy_dtype(value: Value) -> Value:
-    """The same numbers in a dtype that numpy's files have, which bfloat16 and float8 are not."""
+    """The same numbers in a dtype that a .npy file can hold. It cannot hold bfloat16 or float8."""
     return value if value.dtype.type.__module__ == "numpy" else widened(value)
 
 
 def comparable(value: Value) -> Value:
-    """Numbers that have an order: a complex one stands as its magnitude."""
+    """The same numbers in a dtype that can be ordered. A complex number is replaced by its magnitude."""
     if value.dtype.kind == "c":
         return np.where(np.isnan(value), np.nan, np.abs(value.astype(np.complex128)))
     return value.astype(np.uint8) if value.dtype == bool else widened(value)
@@ -92,9 +92,11 @@ def all_finite(value: Value) -> bool:
 
 @lru_cache(maxsize=4096)
 def dense_bytes(dtype: str, shape: tuple[int, ...]) -> int:
-    """What such a tensor takes in a runtime's memory. Strings and sequences count for nothing."""
+    """The bytes that such a tensor takes in a runtime's memory. Strings and sequences count as 0."""
+    if dtype == "bool":
+        return math.prod(shape)
     bits = re.search(r"\d+", dtype)
-    return math.ceil(math.prod(shape) * (int(bits[0]) if bits else 8 if dtype == "bool" else 0) / 8)
+    return math.ceil(math.prod(shape) * int(bits[0]) / 8) if bits else 0
 
 
 def size_in_bytes(value: Value) -> int:
@@ -104,12 +106,13 @@ def size_in_bytes(value: Value) -> int:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Value:
-    """Starts on a cache line, which vector instructions read a fifth faster."""
+    """An empty array that starts on a cache line, which vector instructions read a fifth faster."""
     block = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE_BYTES, np.uint8)
     return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE_BYTES)
 
 
 def position_of(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """The index along each axis of the element at a flat index."""
     return tuple(map(int, np.unravel_index(flat, shape))) if shape else ()
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 ROOT = FOLDER.parents[2]
 
-# protoc makes its output refuse any older protobuf, though it only calls what 4.25 has. A debugger must not make
-# the program that it joins upgrade.
+# protoc adds a check that refuses any older protobuf, though the generated code needs only 4.25. The check is removed,
+# so that installing the debugger does not force an upgrade on the program being debugged.
 _VERSION_GATE = re.compile(
     r"^from google\.protobuf import runtime_version.*\n|^_runtime_version\.Validate\w+\([^)]*\)\n", re.MULTILINE
 )

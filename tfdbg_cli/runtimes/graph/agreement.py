@@ -1,4 +1,4 @@
-"""Compares a node-by-node replay with the program's own run, which always has the last word."""
+"""Compares a node-by-node replay with the program's own run. Where they differ, the program's values are kept."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,8 @@ from tfdbg_cli.trace.model import Alias, Tensor
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value, dtype_name, is_inexact, is_sequence, widened
 
-# As a share of the largest element, by bytes per element: what fusing and reordering kernels can explain.
+# The differences that fused or reordered kernels can explain, as a share of the largest element. The keys are the
+# bytes per element.
 _ROUNDING = {1: 0.25, 2: 0.03}
 _FULL_PRECISION_ROUNDING = 1e-3
 _NEGLIGIBLE = 1e-7
@@ -20,18 +21,19 @@ def adopt_results(run: Run, real: Mapping[str, Value], replayed: Mapping[str, Te
     """Make the program's own values the run's results, and note where the replay gave others."""
     differences = []
     for name, value in real.items():
-        twin = replayed.get(name)
-        difference = _difference(value, twin.value()) if twin else None
-        if twin and not difference:
-            if twin.producer:
-                set_value(twin, value.copy())
-            run.results.append(twin)
+        traced = replayed.get(name)
+        difference = _difference(value, traced.value()) if traced else None
+        if traced and not difference:
+            if traced.producer:
+                set_value(traced, value.copy())
+            run.results.append(traced)
             continue
         result = Tensor.of(name, value.copy())
         run.results.append(result)
-        if twin:
+        if traced:
             differences.append(f"{name} {difference}")
-            result.version, result.aliases = twin.version + 1, [Alias(twin, exact=False)]
+            # The real value becomes a later version of the replayed one, so `why` can still walk into the graph.
+            result.version, result.aliases = traced.version + 1, [Alias(traced, exact=False)]
             run.tensors.append(result)
     if differences:
         more = f", and {len(differences) - 1} more" if len(differences) > 1 else ""
@@ -43,6 +45,7 @@ def adopt_results(run: Run, real: Mapping[str, Value], replayed: Mapping[str, Te
 
 
 def _difference(real: Value, replayed: Value) -> str | None:
+    """How the two values differ, as the end of a sentence; None if they agree within rounding."""
     if real.shape != replayed.shape:
         return f"has shape {list(real.shape)}, not {list(replayed.shape)}"
     if is_sequence(real):
@@ -50,22 +53,22 @@ def _difference(real: Value, replayed: Value) -> str | None:
         return next(filter(None, (_difference(np.asarray(a), np.asarray(b)) for a, b in pairs)), None)
     if not is_inexact(dtype_name(real)):
         return None if np.array_equal(real, replayed) else "has other elements"
-    ours, theirs = widened(real), widened(replayed)
-    gap = _largest_gap(ours, theirs)
+    real_numbers, replayed_numbers = widened(real), widened(replayed)
+    gap = _largest_gap(real_numbers, replayed_numbers)
     if not math.isfinite(gap):  # only then need the elements be looked at one by one
-        finite = np.isfinite(ours)
-        if not np.array_equal(finite, np.isfinite(theirs)):
+        finite = np.isfinite(real_numbers)
+        if not np.array_equal(finite, np.isfinite(replayed_numbers)):
             return "is finite only in the real run" if finite.all() else "has its NaN or Inf elsewhere"
-        if not np.array_equal(np.isnan(ours), np.isnan(theirs)):
+        if not np.array_equal(np.isnan(real_numbers), np.isnan(replayed_numbers)):
             return "has NaN and Inf in other places"
-        ours = ours[finite]
-        gap = _largest_gap(ours, theirs[finite])
+        real_numbers = real_numbers[finite]
+        gap = _largest_gap(real_numbers, replayed_numbers[finite])
     if gap <= _NEGLIGIBLE:
         return None
-    allowed = _ROUNDING.get(real.itemsize, _FULL_PRECISION_ROUNDING) * float(np.abs(ours).max()) + _NEGLIGIBLE
+    allowed = _ROUNDING.get(real.itemsize, _FULL_PRECISION_ROUNDING) * float(np.abs(real_numbers).max()) + _NEGLIGIBLE
     return f"differs by up to {gap:.3g}" if gap > allowed else None
 
 
-def _largest_gap(ours: Value, theirs: Value) -> float:
+def _largest_gap(real_numbers: Value, replayed_numbers: Value) -> float:
     with np.errstate(all="ignore"):
-        return float(np.abs(ours - theirs).max(initial=0))
+        return float(np.abs(real_numbers - replayed_numbers).max(initial=0))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.graph.tracer import Tracer
@@ -19,10 +19,13 @@ GRAPH_CAPABILITIES = (
 
 
 class GraphCall(ABC, Generic[Result]):
-    """Keep the constructor and `feeds` cheap: they run for every call, watched or not."""
+    """One call of a graph, with its feeds. An adapter subclasses this and passes an instance to `drive`.
+
+    Keep the constructor and `feeds` cheap: they run for every call, whether or not it is watched.
+    """
 
     runtime: Runtime
-    fetches: Any = None  # output names, nested as the program asked for them
+    fetches: object = None  # output names, nested as the program asked for them
     is_callable_runner = False
     label: str | None = None
     position: tuple[RunKind, int | None] = (RunKind.INFERENCE, None)  # its kind and step, from a Segmenter
@@ -34,7 +37,7 @@ class GraphCall(ABC, Generic[Result]):
 
     @abstractmethod
     def nodes(self) -> Sequence[Node]:
-        """In running order. Raise a TfdbgError if the graph cannot be read: the call then runs unwatched."""
+        """The graph's nodes, in running order. If it cannot be read, raise a TfdbgError: the call runs unwatched."""
 
     @abstractmethod
     def weights(self) -> Mapping[str, Value]:
@@ -42,7 +45,7 @@ class GraphCall(ABC, Generic[Result]):
 
     @abstractmethod
     def run(self) -> Result:
-        """The program's own call, exactly as it would be unwrapped. Made at most once."""
+        """Make the program's own call, exactly as it would be made unwrapped. This is called at most once."""
 
     @abstractmethod
     def outputs(self, result: Result) -> Mapping[str, Value]:
@@ -50,17 +53,21 @@ class GraphCall(ABC, Generic[Result]):
 
     @abstractmethod
     def trace(self, tracer: Tracer) -> Mapping[str, Tensor]:
-        """Run node by node, reading feeds and weights from `tracer.stored`. The outputs are not released.
+        """Run the graph node by node through `tracer.execute`, and return its outputs without releasing them.
 
-        May be called many times, even from within itself, and after `run`.
+        Read feeds and weights from `tracer.stored`. This may be called many times, before or after `run`. It may even be
+        called again while it is paused at a node, to recompute a value.
         """
 
     @abstractmethod
     def package(self, outputs: Mapping[str, Value]) -> Result:
-        """The inverse of `outputs`: what the program gets once the user has injected."""
+        """The inverse of `outputs`: builds the result that the program gets if the user has injected a value."""
 
     def run_strictly(self) -> tuple[Result, bool]:
-        """In place of `run`: its result, and whether any tensor may have held a NaN, which a replay then settles."""
+        """Used for `run` under --strict. Returns the result, and whether any tensor may have held a NaN.
+
+        If one may have, the driver replays the call to find out.
+        """
         return self.run(), True
 
     def profile(self) -> Profile:

@@ -14,7 +14,7 @@ from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.run import Graph, Run
 from tfdbg_cli.trace.values import all_finite
 
-# Small, since what is dropped can be recomputed. Explaining a fault reads many values, so it gets more.
+# Bytes of values to keep. Watching needs few, since a dropped value can be recomputed. Explaining a fault reads many.
 WATCH_BUDGET = 32 << 20
 FAULT_BUDGET = 512 << 20
 
@@ -25,6 +25,8 @@ def drive(call: GraphCall[Result], observer: Observer) -> Result:
 
 
 class GraphDriver(Generic[Result]):
+    """Drives one call. The program's own call is made at most once, however often the graph is replayed."""
+
     def __init__(self, call: GraphCall[Result], observer: Observer) -> None:
         self._call = call
         self._observer = observer
@@ -75,7 +77,7 @@ class GraphDriver(Generic[Result]):
             warnings.warn(f"tfdbg: run #{self._run.number} was not shown: {describe_exception(error)}", stacklevel=2)
 
     def _carry_out_safely(self, plan: Plan) -> Mapping[str, Tensor] | None:
-        """A bug of ours must not cost the program its result."""
+        """Carry out the plan. If tfdbg itself fails, the program still gets its own result."""
         try:
             return self._carry_out(plan)
         except Exception as error:
@@ -86,7 +88,10 @@ class GraphDriver(Generic[Result]):
             return None
 
     def _carry_out(self, plan: Plan) -> Mapping[str, Tensor] | None:
-        """Returns the traced outputs if they, not the program's own, are the result."""
+        """Run and trace the call as the plan asks.
+
+        Returns the traced outputs if the user's edits make them the result, and None if the program's result stands.
+        """
         run = self._run
         if plan.level <= Level.CHECK and not run.edits:
             self._call_once(plan.strict)
@@ -131,12 +136,14 @@ class GraphDriver(Generic[Result]):
         return all(map(all_finite, self._call.outputs(self._result).values()))
 
     def _trace(self, plan: Plan) -> tuple[Mapping[str, Tensor] | None, BaseException | None]:
-        """The outputs, or else the exception of the node that failed; neither if the fault is ours."""
+        """Replay the graph. Returns its outputs, or the exception that a node raised. If capture failed, neither."""
         run, replays = self._run, self._replays
         watching = plan.level > Level.CHECK
-        run.store.budget = plan.budget if plan.budget is not None else WATCH_BUDGET if watching else FAULT_BUDGET
-        for feed in () if run.watched else run.feeds.values():
-            feed.held = feed.value().copy()  # the program may reuse its buffers
+        default_budget = WATCH_BUDGET if watching else FAULT_BUDGET
+        run.store.budget = default_budget if plan.budget is None else plan.budget
+        if not run.watched:
+            for feed in run.feeds.values():
+                feed.held = feed.value().copy()  # the program may reuse its buffers
         try:
             if not (run.graph.nodes or run.edits):
                 return None, None

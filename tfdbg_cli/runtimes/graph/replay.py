@@ -1,4 +1,4 @@
-"""Runs a call again: to get back values that were dropped, or to try other ones."""
+"""Runs a call node by node: to watch it, to recompute values that were dropped, or to try other values."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,12 +13,12 @@ from tfdbg_cli.trace.run import Graph, Run
 from tfdbg_cli.trace.store import ValueStore
 from tfdbg_cli.trace.values import Value
 
-_SMALL = 1 << 16  # elements
-_QUIET = Plan(Level.VALUES)
+_LARGEST_ALL_NAN_KEPT = 1 << 16  # elements
+_UNOBSERVED = Plan(Level.VALUES)
 
 
 class Replays:
-    """Every pass over one call, which share the results of its random nodes."""
+    """Makes every replay of one call. They share the outputs of its random nodes, so that they all agree."""
 
     def __init__(self, call: GraphCall[Any]) -> None:
         self._call = call
@@ -27,10 +27,10 @@ class Replays:
     def trace(
         self, run: Run, plan: Plan, observer: Observer | None, overrides: Mapping[str, Value] | None = None
     ) -> Mapping[str, Tensor]:
-        """Fill a run, whose tensors can then be recomputed. Raises NodeFailed."""
-        tracer = _RecomputableTracer(run, plan, observer, self._memo, overrides)
+        """Replay the call into `run`, and return its outputs. Raises NodeFailed if a node raises."""
+        tracer = _BudgetedTracer(run, plan, observer, self._memo, overrides)
         tracer.recompute = lambda tensor: self._recompute(run, tensor, overrides)
-        tracer.defer_statistics = plan is _QUIET
+        tracer.defer_statistics = plan is _UNOBSERVED
         run.watched = True
         try:
             outputs = self._call.trace(tracer)
@@ -41,6 +41,8 @@ class Replays:
             tracer.release_all()
 
     def with_overrides(self, original: Run, overrides: Mapping[str, Value]) -> Run:
+        """A new, unobserved run of the same call, in which the named tensors have other values."""
+
         def changed(tensors: Mapping[str, Tensor], role: Role) -> dict[str, Tensor]:
             return {
                 **tensors,
@@ -53,7 +55,7 @@ class Replays:
         run.store = ValueStore(original.store.budget)
         run.replay = lambda more: self.with_overrides(original, {**overrides, **more})
         try:
-            run.results = list(self.trace(run, _QUIET, None, overrides).values())
+            run.results = list(self.trace(run, _UNOBSERVED, None, overrides).values())
         except NodeFailed as failure:
             run.fail(failure.__cause__ or failure)
         run.finished = True
@@ -62,17 +64,17 @@ class Replays:
     def _recompute(self, run: Run, wanted: Tensor, overrides: Mapping[str, Value] | None) -> Value:
         if Mark.STALE in wanted.marks:
             raise ValueMissing(f"{wanted.name} is stale and its old value was not kept; step or continue to redo it.")
-        refill = _Refill(_blank_copy(run), _QUIET, None, self._memo, overrides)
-        refill.original, refill.wanted = run, wanted
+        tracer = _RecomputingTracer(_blank_copy(run), _UNOBSERVED, None, self._memo, overrides)
+        tracer.original, tracer.wanted = run, wanted
         try:
-            with suppress(_Found):
-                self._call.trace(refill)
+            with suppress(_StopReplay):
+                self._call.trace(tracer)
         except NodeFailed as failure:
             cause = describe_exception(failure.__cause__ or failure)
             raise ValueMissing(f"{wanted.name} could not be recomputed: {cause}") from None
-        if refill.value is None:
+        if tracer.value is None:
             raise ValueMissing(f"{wanted.name} could not be recomputed: the replay took another path.")
-        return refill.value
+        return tracer.value
 
 
 def _blank_copy(run: Run) -> Run:
@@ -83,7 +85,9 @@ def _blank_copy(run: Run) -> Run:
     return copy
 
 
-class _RecomputableTracer(Tracer):
+class _BudgetedTracer(Tracer):
+    """Gives each tensor a way to recompute its value, so that the store is free to drop it."""
+
     recompute: Callable[[Tensor], Value]
 
     def pin(self, tensor: Tensor) -> None:
@@ -91,13 +95,9 @@ class _RecomputableTracer(Tracer):
         self._live.pop(tensor, None)
 
     def release(self, tensor: Tensor) -> None:
-        # Statistics say all there is about a tensor of nothing but NaN, and it would push the evidence out.
-        if (
-            tensor in self._live
-            and tensor.stats
-            and tensor.stats.nan == tensor.stats.size > _SMALL
-            and not tensor.marks
-        ):
+        # A large tensor that is all NaN says no more than its statistics, and would push useful values from the store.
+        stats = tensor.stats
+        if tensor in self._live and stats and stats.nan == stats.size > _LARGEST_ALL_NAN_KEPT and not tensor.marks:
             del self._live[tensor]
             tensor.held = None
         super().release(tensor)
@@ -107,12 +107,15 @@ class _RecomputableTracer(Tracer):
         super()._made(tensor)
 
 
-class _Found(BaseException):
-    pass
+class _StopReplay(BaseException):
+    """Ends a replay early, because it has reached the wanted tensor or has taken another path."""
 
 
-class _Refill(Tracer):
-    """Stops at the wanted tensor, having put those just before it back in the store: they are often wanted next."""
+class _RecomputingTracer(Tracer):
+    """Replays as far as the wanted tensor, and puts the values on the way back in the original run's store.
+
+    The values just before the wanted one are often asked for next.
+    """
 
     original: Run
     wanted: Tensor
@@ -121,13 +124,13 @@ class _Refill(Tracer):
 
     def _made(self, tensor: Tensor) -> None:
         known = self.original.tensors
-        twin = known[self._count] if self._count < len(known) else None
+        counterpart = known[self._count] if self._count < len(known) else None
         self._count += 1
-        if twin is None or twin.key != tensor.key:
-            raise _Found
-        if twin.held is None and Mark.STALE not in twin.marks:
-            twin.marks |= Mark.RECOMPUTED
-            self.original.store.keep(twin, tensor.value())
-        if twin is self.wanted:
+        if counterpart is None or counterpart.key != tensor.key:
+            raise _StopReplay
+        if counterpart.held is None and Mark.STALE not in counterpart.marks:
+            counterpart.marks |= Mark.RECOMPUTED
+            self.original.store.keep(counterpart, tensor.value())
+        if counterpart is self.wanted:
             self.value = tensor.value()
-            raise _Found
+            raise _StopReplay

@@ -1,4 +1,4 @@
-"""Records a graph that an adapter interprets node by node."""
+"""Builds the trace of a graph as an adapter interprets it node by node."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.statistics import Statistics, measure
 from tfdbg_cli.trace.values import Value
 
+# The outputs of the nodes that must run only once, by node name and iteration. Later replays reuse them.
 Memo = dict[tuple[str, Iteration], Sequence[Value]]
 
 _RUN_ONCE = (OpKind.RANDOM, OpKind.STATEFUL)
@@ -22,9 +23,10 @@ class NodeFailed(Exception):
 
 
 class Tracer:
-    """The adapter calls `execute` for each node in order, and `release` when a tensor has no more readers.
+    """Turns one pass over a graph into a run's executions and tensors, and reports each node to the observer.
 
-    A tensor's `held` is its current value, edits included, until it is released.
+    The adapter calls `execute` for each node in order, and `release` when no later node reads a tensor. Until it is
+    released, a tensor's value is in memory and includes the user's edits.
     """
 
     def __init__(
@@ -40,14 +42,14 @@ class Tracer:
         self._observer = observer
         self._memo = {} if memo is None else memo
         self._overrides = overrides or {}
-        self._live: dict[Tensor, None] = {}
-        self._writes: Counter[str] = Counter()
+        self._live: dict[Tensor, None] = {}  # the tensors not yet released, as an ordered set
+        self._writes: Counter[str] = Counter()  # how often each variable has been written
         # An adapter whose values all fit the store may set this: statistics are then taken when first asked for.
         self.defer_statistics = False
 
     @property
     def nodes(self) -> Sequence[Node]:
-        """Those that the call declared, which are the ones to execute."""
+        """The nodes to execute: those that `GraphCall.nodes` returned."""
         return self.run.graph.nodes
 
     def stored(self, name: str) -> Tensor:
@@ -65,9 +67,10 @@ class Tracer:
         values: Sequence[Value] | None = None,
         flops: int | None = None,
     ) -> Sequence[Tensor]:
-        """Run a node, whose `outputs` name the values that `compute` returns, or the `values` already computed.
+        """Run a node and return its output tensors, which `node.outputs` names. Raises NodeFailed.
 
-        For a loop or a branch, run the body first and give each output's `aliases`.
+        `compute` is called with the inputs' values, unless the outputs' `values` are given. For a loop or a branch, run
+        the body first, and pass each output's `aliases` to say which of the body's tensors it is.
         """
         execution = Execution(node, inputs, iteration=iteration, flops=flops)
         if aliases is None and node.kind not in _RUN_ONCE:
@@ -91,14 +94,14 @@ class Tracer:
         return execution.outputs
 
     def bind(self, name: str, value: Value, aliases: Sequence[Alias] = (), iteration: Iteration = ()) -> Tensor:
-        """A tensor that no node made: an input of a loop's body."""
+        """Add a tensor that no node made, such as an input of a loop's body."""
         tensor = self._tensor(name, value, iteration, aliases)
         self.run.tensors.append(tensor)
         self._made(tensor)
         return tensor
 
     def release(self, tensor: Tensor) -> None:
-        """Let the value go to the store. Harmless on a feed, a weight or a released tensor."""
+        """Hand a value to the store, which may drop it. This does nothing to a feed, weight or released tensor."""
         if tensor in self._live and tensor.held is not None:
             del self._live[tensor]
             self.run.store.keep(tensor, tensor.held)
@@ -146,7 +149,7 @@ class Tracer:
 
 
 def _inherited_statistics(tensor: Tensor) -> Statistics | None:
-    """Rearranging elements leaves their statistics alone, and a transformer does much of it."""
+    """The input's statistics, if the op only rearranged its elements. Transformers have many such ops."""
     producer = tensor.producer
     if len(tensor.aliases) == 1 and not tensor.marks:
         alias = tensor.aliases[0]
