@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.harness import TFDBG, Figure, process_cost, ratios
 from tests.recording.support import is_fault, recorder_for
 from tests.recording.toy_job import write_job
-from tfdbg_cli.recording.writer import UNLIMITED, Place, Policy, Writer
+from tfdbg_cli.recording.writer import UNLIMITED, Policy, RankInfo, Writer
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution, Node, Tensor
@@ -85,7 +85,7 @@ def many_ranks(folder: Path) -> Iterator[Figure]:
 def ten_gigabytes(folder: Path) -> Iterator[Figure]:
     value = np.random.default_rng(0).random(1 << 16, np.float32)
     stats = statistics_of(value)
-    writer = Writer(str(folder), Policy(budget=UNLIMITED), is_fault, Place())
+    writer = Writer(str(folder), Policy(budget=UNLIMITED), is_fault, RankInfo())
     for number in range(1, 21):
         run = Run(Runtime("toy", Capability.NONE), number=number, watched=True, finished=True)
         for layer in range(2000):

@@ -14,7 +14,7 @@ from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.recording.opening import open_recording
 from tfdbg_cli.recording.runs import find_run
-from tfdbg_cli.recording.writer import Place, Policy, Writer
+from tfdbg_cli.recording.writer import Policy, RankInfo, Writer
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ddp_bad_sample.py"
 
@@ -95,10 +95,10 @@ def test_missing_rank_is_owned_up_to(tmp_path):
 
 def test_another_job_cannot_add_ranks_but_a_restart_gets_its_own_folder(tmp_path):
     write_job(tmp_path, ranks=2, steps=1, culprit=0, bad_step=1)
-    for place in (Place(), Place(1, 2), Place(3, 4)):
+    for place in (RankInfo(), RankInfo(1, 2), RankInfo(3, 4)):
         with pytest.raises(BadInput, match="never overwrites"):
             Writer(str(tmp_path), Policy(), is_fault, place)
-    Writer(str(tmp_path), Policy(), is_fault, Place(1, 2, restarts=1))
+    Writer(str(tmp_path), Policy(), is_fault, RankInfo(1, 2, restarts=1))
     assert "restart-1" in open_recording(str(tmp_path)).first_shown.notices[0]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.recording.support import is_fault
-from tfdbg_cli.recording.writer import Place, Policy, Writer
+from tfdbg_cli.recording.writer import Policy, RankInfo, Writer
 from tfdbg_cli.trace.model import Execution, Node, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Capability, Run, Runtime
@@ -12,7 +12,7 @@ from tfdbg_cli.trace.run import Capability, Run, Runtime
 def write_job(folder, ranks, steps, culprit, bad_step, layers=2, extra_runs_of_rank_0=0):
     """In each step a rank takes a log, passes it through layers and joins an all-reduce. One log is NaN."""
     for rank in range(ranks):
-        writer = Writer(str(folder), Policy(), is_fault, Place(rank, ranks))
+        writer = Writer(str(folder), Policy(), is_fault, RankInfo(rank, ranks))
         extra = extra_runs_of_rank_0 if rank == 0 else 0
         for number in range(1, extra + steps + 1):
             run = Run(Runtime("toy", Capability.NONE), number=number, rank=rank, watched=True, finished=True)

@@ -1,4 +1,4 @@
-"""What a watch computes from a tensor: TensorFlow's three debug ops, with its layout and attributes."""
+"""What a watch computes from a tensor: TensorFlow's three debug ops, with the same outputs and attributes."""
 
 import math
 import re
@@ -19,6 +19,7 @@ TENSORFLOW_DTYPES = {
     23: "uint64", 24: "float8_e5m2", 25: "float8_e4m3fn",
 }  # fmt: skip
 _DTYPE_CODES = {name: code for code, name in TENSORFLOW_DTYPES.items()}
+_NONFINITE_COUNTS = [2, 3, 7]  # where a numeric summary counts NaN, -Inf and +Inf
 _SPELLING = re.compile(r"(\w+)(?:\((.*)\))?")
 
 
@@ -30,13 +31,13 @@ class DebugOp:
     mute_if_healthy: bool = False
 
     def apply(self, value: Value) -> Value | None:
-        """None if it has nothing to say."""
+        """The op's output. None if `mute_if_healthy` is set and no element is NaN, infinite or out of bounds."""
         if self.name == IDENTITY:
             return value.copy()
         if self.name == NAN_COUNT:
             return np.array([measure(value).nan], np.int64)
         summary = self._summary(value)
-        return None if self.mute_if_healthy and not summary[[2, 3, 7]].any() else summary
+        return None if self.mute_if_healthy and not summary[_NONFINITE_COUNTS].any() else summary
 
     def _summary(self, value: Value) -> Value:
         stats = measure(value)
@@ -54,21 +55,21 @@ class DebugOp:
 
 
 def parse_debug_op(spelling: str) -> DebugOp:
-    """`DebugIdentity`, or `DebugNumericSummary(mute_if_healthy=true;upper_bound=1e4)`."""
+    """Parse text such as `DebugIdentity` or `DebugNumericSummary(mute_if_healthy=true;upper_bound=1e4)`."""
     match = _SPELLING.fullmatch(spelling)
     if not match or match[1] not in DEBUG_OPS:
         hint = did_you_mean(spelling, DEBUG_OPS) or f" There are {', '.join(DEBUG_OPS)}."
         raise BadInput(f'"{spelling}" is not a debug op.{hint}')
-    settings = {key.strip(): text.strip() for key, _, text in (a.partition("=") for a in (match[2] or "").split(";"))}
-    known = {"", "gated_grpc"}  # which means nothing without a gRPC server
+    assignments = (assignment.partition("=") for assignment in (match[2] or "").split(";"))
+    settings = {key.strip(): text.strip() for key, _, text in assignments}
+    known = {"", "gated_grpc"}  # gated_grpc is accepted and ignored, since there is no gRPC server
     if match[1] == NUMERIC_SUMMARY:
         known |= {"lower_bound", "upper_bound", "mute_if_healthy"}
     if unknown := sorted(settings.keys() - known):
         raise BadInput(f'{match[1]} has no attribute "{unknown[0]}".')
     try:
         bounds = float(settings.get("lower_bound", "-inf")), float(settings.get("upper_bound", "inf"))
-        return DebugOp(
-            match[1], *bounds, {"true": True, "false": False}[settings.get("mute_if_healthy", "false").lower()]
-        )
+        mute_if_healthy = {"true": True, "false": False}[settings.get("mute_if_healthy", "false").lower()]
+        return DebugOp(match[1], *bounds, mute_if_healthy)
     except (ValueError, KeyError):
         raise BadInput(f'In "{spelling}", a bound must be a number, and mute_if_healthy true or false.') from None

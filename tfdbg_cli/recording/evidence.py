@@ -1,4 +1,4 @@
-"""Finds which values explaining a run takes, by explaining it as a reader of the recording will."""
+"""Finds the values that `why` will need from a recording, by running the analysis now and noting what it reads."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -6,40 +6,58 @@ from functools import partial
 
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.recording.format.arrays import digest_of
-from tfdbg_cli.recording.format.decoding import Decoding
-from tfdbg_cli.recording.format.encoding import Encoding, clean
+from tfdbg_cli.recording.format.decoding import DecodedRun
+from tfdbg_cli.recording.format.encoding import EncodedRun, valid_utf8
 from tfdbg_cli.trace.model import Compute, Execution, Tensor
 from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.statistics import Statistics
 from tfdbg_cli.trace.values import Value
 
 FaultTest = Callable[[Run], bool]
 
 
 @dataclass
-class Evidence:
+class FaultEvidence:
+    """What the analysis of one run read: tensors' values, and the outputs of ops that it ran again on other inputs."""
+
     is_fault: bool = False
     values: dict[Tensor, Value] = field(default_factory=dict)
     reruns: dict[tuple[Execution, bytes], Sequence[Value]] = field(default_factory=dict)
 
 
 def trouble_of(run: Run) -> str:
-    """`NaN in loss`, or nothing if every result is finite."""
-    bad = [(result, result.statistics()) for result in run.results if result.is_nonfinite()]
-    if with_nan := [result for result, stats in bad if stats and stats.nan]:
-        return f"NaN in {with_nan[0].name}"
-    return f"{'Inf' if bad[0][1] else 'NaN or Inf'} in {bad[0][0].name}" if bad else ""
+    """A few words on a run's results, such as `NaN in loss`. Empty if every result is finite."""
+    result, stats = _worst_result(run)
+    if result is None:
+        return ""
+    if stats is None:
+        return f"NaN or Inf in {result.name}"
+    return f"{'NaN' if stats.nan else 'Inf'} in {result.name}"
 
 
 def has_nan_or_error(run: Run) -> bool:
-    """The test for a fault where no analysis is at hand. It cannot tell an accidental Inf from a mask."""
-    return run.error is not None or trouble_of(run).startswith("NaN")
+    """The test for a fault where no analysis is at hand. Inf does not count, since it may be a deliberate mask."""
+    if run.error is not None:
+        return True
+    result, stats = _worst_result(run)
+    return result is not None and (stats is None or stats.nan > 0)
 
 
-def gather_evidence(run: Run, is_fault: FaultTest) -> Evidence:
-    """Judge a twin of the run, which borrows each value that it is asked for from the original."""
-    evidence = Evidence()
+def _worst_result(run: Run) -> tuple[Tensor | None, Statistics | None]:
+    """The first result known to hold a NaN, or else the first non-finite one, with its statistics."""
+    nonfinite = [(result, result.statistics()) for result in run.results if result.is_nonfinite()]
+    with_nan = [(result, stats) for result, stats in nonfinite if stats and stats.nan]
+    return next(iter(with_nan or nonfinite), (None, None))
 
-    def borrow(original: Tensor, twin: Tensor) -> Value:
+
+def gather_evidence(run: Run, is_fault: FaultTest) -> FaultEvidence:
+    """Analyse an encoded and decoded copy of the run, which is what a reader of the recording will have.
+
+    The copy gets each value that it needs from the original run, and those values are the evidence.
+    """
+    evidence = FaultEvidence()
+
+    def borrow(original: Tensor, copy: Tensor) -> Value:
         if original not in evidence.values:
             evidence.values[original] = original.value()
         return evidence.values[original]
@@ -48,33 +66,36 @@ def gather_evidence(run: Run, is_fault: FaultTest) -> Evidence:
         outputs = evidence.reruns[original, digest_of(inputs)] = compute(inputs)
         return outputs
 
-    encoding = Encoding(run, history=True)
+    encoded = EncodedRun(run, history=True)
     head = pb.RunHead(
         number=run.number,
         finished=run.finished,
-        error=run.error and clean(run.error),
+        error=run.error and valid_utf8(run.error),
         kind=run.kind.value,
         step=run.step,
     )
-    twin = Decoding(head, encoding.body, run.rank)
-    for tensor, twin_tensor in zip(encoding.tensors.items, twin.tensors, strict=True):
-        twin_tensor.load = partial(borrow, tensor)
-    for execution, twin_execution in zip(encoding.executions.items, twin.executions, strict=True):
-        twin_execution.rerun = execution.rerun and partial(rerun, execution, execution.rerun)
-    evidence.is_fault = is_fault(twin.run)
+    copy = DecodedRun(head, encoded.body, run.rank)
+    for tensor, copied_tensor in zip(encoded.tensors.items, copy.tensors, strict=True):
+        copied_tensor.load = partial(borrow, tensor)
+    for execution, copied_execution in zip(encoded.executions.items, copy.executions, strict=True):
+        copied_execution.rerun = execution.rerun and partial(rerun, execution, execution.rerun)
+    evidence.is_fault = is_fault(copy.run)
     return evidence
 
 
 def suspects(run: Run) -> list[Tensor]:
-    """What a person will want to print: the bad tensors behind the results, earliest first, and their sources."""
+    """The tensors that a person will want to print, the most useful first.
+
+    These are the inputs of an op that raised, and the non-finite tensors that led to the results, with their sources.
+    """
     failed = [tensor for execution in run.executions if execution.error for tensor in execution.inputs]
-    bad = [tensor for tensor in (*run.results, *failed) if tensor.is_nonfinite()]
-    seen, births = set(bad), []
-    for tensor in bad:  # grows
+    nonfinite = [tensor for tensor in (*run.results, *failed) if tensor.is_nonfinite()]
+    seen, origins = set(nonfinite), []
+    for tensor in nonfinite:  # the list grows as it is walked
         sources = [source for source in tensor.sources() if source.is_nonfinite()]
         if not sources:
-            births.append(tensor)
-        bad += [source for source in dict.fromkeys(sources) if source not in seen]
+            origins.append(tensor)
+        nonfinite += [source for source in dict.fromkeys(sources) if source not in seen]
         seen.update(sources)
-    around = [each for tensor in (*births, *reversed(bad)) for each in (tensor, *tensor.sources())]
+    around = [nearby for tensor in (*origins, *reversed(nonfinite)) for nearby in (tensor, *tensor.sources())]
     return list(dict.fromkeys([*failed, *around]))

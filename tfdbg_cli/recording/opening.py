@@ -10,8 +10,8 @@ from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.recording.format import layout
 from tfdbg_cli.recording.format.folder import Folder, open_folder, reason
-from tfdbg_cli.recording.part import Part
 from tfdbg_cli.recording.ranks import link_collectives
+from tfdbg_cli.recording.reader import RankReader
 from tfdbg_cli.recording.runs import RecordedRuns
 from tfdbg_cli.recording.tfdbg_v1.dumps import DumpedRuns, is_dump
 from tfdbg_cli.trace.run import Run
@@ -24,6 +24,7 @@ class Recording:
 
 
 def open_recording(path_or_url: str) -> Recording:
+    """Open a folder or an fsspec URL. Raises BadInput if it holds no run that can be read."""
     folder = open_folder(path_or_url)
     try:
         names = folder.names()
@@ -42,18 +43,18 @@ def _is_ours(names: list[str]) -> bool:
 
 
 def _open(folder: Folder, names: list[str]) -> Recording:
-    parts: list[Part] = []
-    link = partial(link_collectives, parts)
+    readers: list[RankReader] = []
+    link = partial(link_collectives, readers)
     ranks = sorted((int(match[1]), match[0]) for match in filter(None, map(layout.RANK_FOLDER.fullmatch, names)))
-    parts += [Part(folder.child(name), rank, link) for rank, name in ranks] or [Part(folder, None, link)]
-    header = next((part for part in parts if part.files), parts[0]).header
+    readers += [RankReader(folder.child(name), rank, link) for rank, name in ranks] or [RankReader(folder, None, link)]
+    header = next((reader for reader in readers if reader.files), readers[0]).header
     if not ranks and header.HasField("rank"):
-        parts[0].rank = header.rank
-    runs = RecordedRuns(parts)
+        readers[0].rank = header.rank
+    runs = RecordedRuns(readers)
     if not runs:
         raise BadInput(f"The recording {folder.location} holds no run: the job ended before one had finished.")
     shown = _first_shown(runs)
-    if (present := sum(bool(part.files) for part in parts)) < header.world_size:
+    if (present := sum(bool(reader.files) for reader in readers)) < header.world_size:
         shown.notice(f"Only {present:,} of the job's {counted(header.world_size, 'rank')} can be seen here.")
     for name in sorted(filter(layout.RESTART_FOLDER.fullmatch, names)):
         shown.notice(f"The job was restarted; that attempt is in {folder.child(name).location}.")
@@ -61,15 +62,15 @@ def _open(folder: Folder, names: list[str]) -> Recording:
 
 
 def _first_shown(runs: RecordedRuns) -> Run:
-    if faults := [(part, file) for part, file in runs.entries if file.is_fault]:
-        part, file = _first_fault(faults)
-        return part.run(file)
+    if faults := [(reader, file) for reader, file in runs.entries if file.is_fault]:
+        reader, file = _first_fault(faults)
+        return reader.run(file)
     damage: list[BadInput] = []
     newest_first = sorted(runs.entries, key=lambda entry: -entry[1].number)
     unfinished = None
-    for part, file in newest_first:
+    for reader, file in newest_first:
         try:
-            run = part.run(file)
+            run = reader.run(file)
         except layout.Damaged as error:
             damage.append(error)
             continue
@@ -83,20 +84,20 @@ def _first_shown(runs: RecordedRuns) -> Run:
     return unfinished
 
 
-def _first_fault(faults: Sequence[tuple[Part, layout.RunFile]]) -> tuple[Part, layout.RunFile]:
-    """Of the ranks' own first faults, the one that the others follow from."""
+def _first_fault(faults: Sequence[tuple[RankReader, layout.RunFile]]) -> tuple[RankReader, layout.RunFile]:
+    """The earliest of the ranks' first faults, which is the one that caused the others."""
     heads = {}
-    for part, file in faults:
+    for reader, file in faults:
         with suppress(layout.Damaged):
-            heads[part, file] = part.head(file)
+            heads[reader, file] = reader.head(file)
     if not heads:
         return faults[0]
 
-    def order(entry: tuple[Part, layout.RunFile]) -> tuple[int, float]:
+    def order(entry: tuple[RankReader, layout.RunFile]) -> tuple[int, float]:
         sent = (collective.sequence for collective in heads[entry].collectives if collective.sent_nonfinite)
         return entry[1].number, min(sent, default=math.inf)
 
     first = min(heads, key=order)
-    # When one rank raises, the others raise later, for want of it.
+    # When one rank raises, the others raise later because it has gone, so the first to end is the cause.
     raised = [entry for entry, head in heads.items() if head.HasField("error")]
     return min(raised, key=lambda entry: heads[entry].ended) if first in raised else first

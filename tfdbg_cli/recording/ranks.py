@@ -4,12 +4,13 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.recording.format.decoding import by_id
 from tfdbg_cli.recording.format.layout import RunFile
-from tfdbg_cli.recording.part import LazyAliases, Part
+from tfdbg_cli.recording.reader import LazyAliases, RankReader
 from tfdbg_cli.trace.model import Alias, Execution, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 
@@ -17,54 +18,65 @@ from tfdbg_cli.trace.op_kind import OpKind
 _MOST_SENDERS = 8
 
 
-def link_collectives(parts: Sequence[Part], part: Part, executions: Sequence[Execution]) -> None:
-    """For a run's executions, and those of earlier runs that its file repeats.
+class _Sender(NamedTuple):
+    reader: RankReader
+    file: RunFile
+    execution_id: int
 
-    Only bad elements are traced across ranks, so only a tensor that holds some is linked.
+
+def link_collectives(readers: Sequence[RankReader], reader: RankReader, executions: Sequence[Execution]) -> None:
+    """Give the outputs of these executions' collectives aliases to the tensors that the ranks sent.
+
+    Only non-finite elements are followed across ranks, so only non-finite outputs are linked.
     """
-    for execution in executions if part.header.world_size > 1 else ():
-        for tensor in execution.outputs if execution.node.kind is OpKind.COLLECTIVE else ():
+    if reader.header.world_size <= 1:
+        return
+    for execution in executions:
+        if execution.node.kind is not OpKind.COLLECTIVE:
+            continue
+        for tensor in execution.outputs:
             if not tensor.aliases and tensor.is_nonfinite():
-                tensor.aliases = LazyAliases(partial(_senders, parts, part, execution, tensor))
+                tensor.aliases = LazyAliases(partial(_senders, readers, reader, execution, tensor))
 
 
-def _entry_of(execution: Execution, part: Part) -> pb.Collective | None:
-    """None if its run is no longer in the recording."""
+def _entry_of(execution: Execution, reader: RankReader) -> pb.Collective | None:
+    """A collective's entry in the head of its run. None if that run is no longer in the recording."""
     with suppress(KeyError, BadInput):
-        entries = part.head(part.files[execution.run_number]).collectives
-        return next((each for each in entries if each.execution_id == execution.position + 1), None)
+        entries = reader.head(reader.files[execution.run_number]).collectives
+        return next((entry for entry in entries if entry.execution_id == execution.position + 1), None)
     return None
 
 
-def _senders(parts: Sequence[Part], own: Part, execution: Execution, received: Tensor) -> list[Alias]:
-    """None if every rank sent finite numbers: then the collective itself overflowed."""
+def _senders(readers: Sequence[RankReader], own: RankReader, execution: Execution, received: Tensor) -> list[Alias]:
+    """Aliases to the non-finite tensors that were sent. If there are none, the collective itself overflowed."""
     if (collective := _entry_of(execution, own)) is None:
         return []
-    senders: list[tuple[bool, int, Part, RunFile, int]] = []
-    absent = set(range(min(own.header.world_size, len(parts) + _MOST_SENDERS))) - {part.rank for part in parts}
+    senders: list[_Sender] = []
+    absent = set(range(min(own.header.world_size, len(readers) + _MOST_SENDERS))) - {reader.rank for reader in readers}
     missing = [str(rank) for rank in sorted(absent)]
-    for part in parts:
+    for reader in readers:
         try:
-            found = _find(part, collective, execution.run_number)
+            found = _find(reader, collective, execution.run_number)
         except BadInput:
             found = None
         if found is None:
-            missing.append(str(part.rank))
+            missing.append(str(reader.rank))
         elif found[1].sent_nonfinite:
-            senders.append((part is not own, _first_fault(part), part, found[0], found[1].execution_id))
+            senders.append(_Sender(reader, found[0], found[1].execution_id))
     if missing and not senders and not collective.group:
         name = f"what rank {' or '.join(missing[:_MOST_SENDERS])} sent (not recorded)"
         return [Alias(Tensor(name, received.dtype, received.shape, finite=False), exact=False)]
-    senders.sort(key=lambda sender: (sender[1], sender[0]))
+    # The rank that went wrong earliest comes first. In a tie, the receiving rank does.
+    senders.sort(key=lambda sender: (_first_fault(sender.reader), sender.reader is not own))
     return [
         alias
-        for _, _, part, file, number in senders[:_MOST_SENDERS]
-        for alias in _sent(by_id(part.run(file).executions, number), received)
+        for reader, file, number in senders[:_MOST_SENDERS]
+        for alias in _sent(by_id(reader.run(file).executions, number), received)
     ]
 
 
-def _first_fault(part: Part) -> int:
-    return next((file.number for file in part.files.values() if file.is_fault), max(part.files) + 1)
+def _first_fault(reader: RankReader) -> int:
+    return next((file.number for file in reader.files.values() if file.is_fault), max(reader.files) + 1)
 
 
 def _sent(execution: Execution, received: Tensor) -> list[Alias]:
@@ -74,15 +86,20 @@ def _sent(execution: Execution, received: Tensor) -> list[Alias]:
     return [Alias(tensor, exact=in_place) for tensor in sent if tensor.is_nonfinite()]
 
 
-def _find(part: Part, wanted: pb.Collective, likely_run: int) -> tuple[RunFile, pb.Collective] | None:
-    """Ranks number their runs alike unless one does more, as when only the first evaluates: so start there."""
-    files = list(part.files.values())
+def _find(reader: RankReader, wanted: pb.Collective, likely_run: int) -> tuple[RunFile, pb.Collective] | None:
+    """The same collective in another rank's runs, searching forwards and then backwards from `likely_run`.
+
+    Ranks number their runs alike unless one makes more of them, as when only rank 0 evaluates.
+    """
+    files = list(reader.files.values())
+    if not files:
+        return None
     start = min(bisect_left(files, (likely_run,)), len(files) - 1)
-    for step, beyond in ((1, len(files)), (-1, -1)):
-        for position in range(start, beyond, step) if files else ():
-            joined = [each for each in part.head(files[position]).collectives if each.group == wanted.group]
-            if match := next((each for each in joined if each.sequence == wanted.sequence), None):
+    for direction, beyond in ((1, len(files)), (-1, -1)):
+        for position in range(start, beyond, direction):
+            joined = [entry for entry in reader.head(files[position]).collectives if entry.group == wanted.group]
+            if match := next((entry for entry in joined if entry.sequence == wanted.sequence), None):
                 return files[position], match
-            if joined and (joined[0].sequence - wanted.sequence) * step > 0:
+            if joined and (joined[0].sequence - wanted.sequence) * direction > 0:  # the search has passed it
                 break
     return None

@@ -3,30 +3,35 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import overload
 
 from tfdbg_cli.recording.evidence import trouble_of
 from tfdbg_cli.recording.format.decoding import MALFORMED, decode_statistics, optional
 from tfdbg_cli.recording.format.layout import Damaged, RunFile
-from tfdbg_cli.recording.part import Part
+from tfdbg_cli.recording.reader import RankReader
 from tfdbg_cli.trace.run import Run, RunKind
 from tfdbg_cli.trace.statistics import Statistics
 
 
 @dataclass(frozen=True)
 class Outline:
+    """What the list of runs shows of one run. A recording has it without decoding the run."""
+
     runtime: str
     label: str | None
     finished: bool
     error: str | None
-    trouble: str  # "NaN in loss"
+    trouble: str  # such as "NaN in loss"; empty if every result is finite
     kind: RunKind
     step: int | None
     ended: float | None = None  # seconds since 1970
 
 
 class Runs(Sequence[Run]):
-    """Oldest first. The methods take a position."""
+    """Runs, oldest first. Each method takes a position in the sequence, not a run's number.
+
+    Only `at` and `__len__` must be written. A subclass overrides the others if it can answer without building the run.
+    """
 
     @abstractmethod
     def at(self, position: int) -> Run: ...
@@ -35,7 +40,7 @@ class Runs(Sequence[Run]):
     def __getitem__(self, index: int) -> Run: ...
     @overload
     def __getitem__(self, index: slice) -> Sequence[Run]: ...
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> Run | Sequence[Run]:
         positions = range(len(self))[index]
         return self.at(positions) if isinstance(positions, int) else [self.at(position) for position in positions]
 
@@ -49,7 +54,7 @@ class Runs(Sequence[Run]):
         return Outline(run.runtime.name, run.label, run.finished, run.error, trouble_of(run), run.kind, run.step)
 
     def statistics(self, position: int, name: str) -> Statistics | None:
-        """Of the last tensor of that name, if they are known without running anything again."""
+        """The statistics of the last tensor with that name, if they are known without running anything again."""
         found = self.at(position).named(name)
         return found[-1].statistics() if found and (found[-1].stats or found[-1].held is not None) else None
 
@@ -70,7 +75,7 @@ def as_runs(runs: Sequence[Run]) -> Runs:
 
 
 def find_run(runs: Sequence[Run], number: int, rank: int | None = None) -> Run | None:
-    """With no rank, that of the lowest rank that has such a run."""
+    """The run with this number and rank. If no rank is given, the lowest rank that has such a run is used."""
     listed = as_runs(runs)
     for position in range(len(listed)):
         found_number, found_rank = listed.identity(position)
@@ -80,37 +85,39 @@ def find_run(runs: Sequence[Run], number: int, rank: int | None = None) -> Run |
 
 
 class RecordedRuns(Runs):
-    """By number, then by rank."""
+    """The runs of a recording, ordered by number and then by rank."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.entries: list[tuple[Part, RunFile]] = [(part, file) for part in parts for file in part.files.values()]
+    def __init__(self, readers: Sequence[RankReader]) -> None:
+        self.entries: list[tuple[RankReader, RunFile]] = [
+            (reader, file) for reader in readers for file in reader.files.values()
+        ]
         self.entries.sort(key=lambda entry: entry[1].number)
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def at(self, position: int) -> Run:
-        part, file = self.entries[position]
-        return part.run(file)
+        reader, file = self.entries[position]
+        return reader.run(file)
 
     def identity(self, position: int) -> tuple[int, int | None]:
-        part, file = self.entries[position]
-        return file.number, part.rank
+        reader, file = self.entries[position]
+        return file.number, reader.rank
 
     def outline(self, position: int) -> Outline:
-        part, file = self.entries[position]
-        head = part.head(file)
+        reader, file = self.entries[position]
+        head = reader.head(file)
         label, error, step, ended = (optional(head, field) for field in ("label", "error", "step", "ended"))
-        return Outline(head.runtime, label, head.finished, error, head.trouble, part.kind(file), step, ended)
+        return Outline(head.runtime, label, head.finished, error, head.trouble, reader.kind(file), step, ended)
 
     def statistics(self, position: int, name: str) -> Statistics | None:
-        part, file = self.entries[position]
-        body = part.body(file)
+        reader, file = self.entries[position]
+        body = reader.body(file)
         others = [*(named.tensor_id for named in (*body.feeds, *body.weights)), *body.result_ids]
         try:
             for number in (*range(body.own_tensors, 0, -1), *others):
                 if body.tensors[number - 1].name == name:
                     return decode_statistics(body.tensors[number - 1])
         except MALFORMED:
-            raise Damaged(part.folder, file.name, "contradicts itself") from None
+            raise Damaged(reader.folder, file.name, "contradicts itself") from None
         return None

@@ -25,8 +25,8 @@ _UNWATCHED = Plan()
 
 
 @dataclass(eq=False)
-class _Tap:
-    """A watch that is ready to run. It has no ops if it could not be set."""
+class _ActiveWatch:
+    """A watch with its debug ops parsed. It has no ops if it could not be set."""
 
     watch: DebugTensorWatch
     ops: Sequence[DebugOp]
@@ -39,49 +39,54 @@ class _Tap:
         return slot in (EVERY_SLOT, tensor.slot)
 
 
-class _Selection:
-    """Taps by the name that they wait for, so that a thousand cost a node no more than one."""
+class _WatchIndex:
+    """Active watches indexed by name, so that a thousand of them cost a node no more than one does."""
 
-    def __init__(self, taps: Iterable[_Tap]) -> None:
-        self.taps = list(taps)
-        self._by_name: dict[str, list[_Tap]] = {}
-        for tap in self.taps:
-            self._by_name.setdefault(tap.watch.node_name, []).append(tap)
+    def __init__(self, active_watches: Iterable[_ActiveWatch]) -> None:
+        self.active_watches = list(active_watches)
+        self._by_name: dict[str, list[_ActiveWatch]] = {}
+        for active in self.active_watches:
+            self._by_name.setdefault(active.watch.node_name, []).append(active)
 
-    def on(self, node: Node | None, tensor: Tensor) -> list[_Tap]:
+    def on(self, node: Node | None, tensor: Tensor) -> list[_ActiveWatch]:
         names = dict.fromkeys((node.name, tensor.name, EVERY_NODE) if node else (tensor.name,))
-        return [tap for name in names for tap in self._by_name.get(name, ()) if tap.is_on(node, tensor)]
+        return [active for name in names for active in self._by_name.get(name, ()) if active.is_on(node, tensor)]
 
     def selects(self, node: Node, tensor: Tensor) -> bool:
         return bool(self.on(node, tensor))
 
 
 @dataclass
-class _Catch:
-    """What the debug ops gave in one run, and the URLs that asked for each."""
+class _DebugOutputs:
+    """The outputs of the debug ops in one run, and the URLs that asked for each."""
 
-    selection: _Selection
+    index: _WatchIndex
     values: dict[tuple[Tensor, DebugOp], tuple[Value, list[str]]] = field(default_factory=dict)
 
 
 class Watcher:
+    """An Observer that applies DebugTensorWatches to every run. Runs of a forked child are ignored.
+
+    A watch that cannot be set raises BadInput, or only warns if it tolerates failures.
+    """
+
     def __init__(self, options: DebugOptions | None = None) -> None:
-        """Takes TensorFlow's own DebugOptions too."""
+        """`options` may also be TensorFlow's own DebugOptions, which has the same wire format."""
         self.watches = list(
             DebugOptions.FromString(options.SerializeToString()).debug_tensor_watch_opts if options else ()
         )
-        self._taps: dict[str, _Tap] = {}  # by the summary of their one watch
-        self._selections: dict[str, _Selection] = {}  # by the summary of all
+        self._active: dict[str, _ActiveWatch] = {}  # by the summary of that watch
+        self._indexes: dict[str, _WatchIndex] = {}  # at most one, by the summary of all the watches
         self._states: dict[str, DebuggerState] = {}
-        self._catches: WeakKeyDictionary[Run, _Catch] = WeakKeyDictionary()
+        self._captured: WeakKeyDictionary[Run, _DebugOutputs] = WeakKeyDictionary()
         self._warned: set[str] = set()
         self._process = os.getpid()
         self._lock = threading.RLock()
 
     def add(self, watch: DebugTensorWatch, run: Run | None) -> str | None:
-        """From the next run on, or from this one if it has not begun. Returns a tolerant watch's warning, if any."""
+        """Add a watch for the runs that have not begun. Returns a warning if it is tolerant and could not be set."""
         problems: list[str] = []
-        if self._tap(watch, run, problems.append).ops and watch not in self.watches:
+        if self._activate(watch, run, problems.append).ops and watch not in self.watches:
             self.watches.append(watch)
         return " ".join(problems) or None
 
@@ -90,48 +95,50 @@ class Watcher:
             return _UNWATCHED
         key = summarize_debug_tensor_watches(self.watches)
         with self._lock:
-            if key not in self._selections:
-                taps = [self._tap(watch, run, partial(self._warn, run)) for watch in self.watches]
-                self._selections = {key: _Selection(tap for tap in taps if tap.ops)}
-            selection = self._selections[key]
-            if not selection.taps:
+            if key not in self._indexes:
+                active_watches = [self._activate(watch, run, partial(self._warn, run)) for watch in self.watches]
+                self._indexes = {key: _WatchIndex(active for active in active_watches if active.ops)}
+            index = self._indexes[key]
+            if not index.active_watches:
                 return _UNWATCHED
-            self._catches[run] = _Catch(selection)
-        return Plan(Level.STATISTICS, selects=selection.selects)
+            self._captured[run] = _DebugOutputs(index)
+        return Plan(Level.STATISTICS, selects=index.selects)
 
     def node_finished(self, run: Run, execution: Execution) -> None:
-        if self.watches and (catch := self._catches.get(run)):
+        if self.watches and (captured := self._captured.get(run)):
             for tensor in execution.inputs:
                 if tensor.role is Role.WEIGHT and tensor.producer is None:  # before an update writes over it
-                    self._apply(run, catch, None, tensor)
+                    self._apply(run, captured, None, tensor)
             for tensor in execution.outputs:
-                self._apply(run, catch, execution.node, tensor)
+                self._apply(run, captured, execution.node, tensor)
 
     def run_finished(self, run: Run) -> None:
         for tensor in self.finish(run):
             if tensor.producer and tensor.held is not None:
-                run.store.keep(tensor, tensor.held)  # where old runs' values are counted and dropped
+                run.store.keep(tensor, tensor.held)  # so that the value counts towards the budget
 
     def finish(self, run: Run) -> list[Tensor]:
-        """Add what the debug ops gave to the run, publish it, and return it."""
-        catch = self._catches.pop(run, None) if self._selections else None
-        if catch is None:
+        """Add the debug ops' outputs to the run, publish the run, and return those outputs."""
+        captured = self._captured.pop(run, None) if self._indexes else None
+        if captured is None:
             return []
         for tensor in (*run.stored(), *(tensor for tensor in run.tensors if tensor.producer is None)):
-            self._apply(run, catch, None, tensor)
-        for tap in catch.selection.taps:
-            if not tap.accounted_for and not run.error:
-                tap.accounted_for = True
-                near = did_you_mean(tap.watch.node_name, run.tensor_names())
-                self._warn(run, f"The watch on {watch_target(tap.watch)} saw nothing in run #{run.number}.{near}")
-        current = {*run.tensors, *run.stored()}  # a run that was rewound has made its tensors anew
+            self._apply(run, captured, None, tensor)
+        for active in captured.index.active_watches:
+            if not active.accounted_for and not run.error:
+                active.accounted_for = True
+                near = did_you_mean(active.watch.node_name, run.tensor_names())
+                self._warn(run, f"The watch on {watch_target(active.watch)} saw nothing in run #{run.number}.{near}")
+        current = {*run.tensors, *run.stored()}  # a rewind replaces tensors, whose outputs are then left out
         outputs = [
             (_output(run, tensor, op, value), urls)
-            for (tensor, op), (value, urls) in catch.values.items()
+            for (tensor, op), (value, urls) in captured.values.items()
             if tensor in current
         ]
         with self._lock:
-            for url in dict.fromkeys(url for tap in catch.selection.taps for url in tap.watch.debug_urls):
+            for url in dict.fromkeys(
+                url for active in captured.index.active_watches for url in active.watch.debug_urls
+            ):
                 try:
                     self._states[url].publish(run, [tensor for tensor, urls in outputs if url in urls])
                 except Exception as error:
@@ -141,12 +148,12 @@ class Watcher:
     def close(self) -> None:
         if os.getpid() != self._process:
             return
-        self._taps, self._selections = {}, {}
+        self._active, self._indexes = {}, {}
         while self._states:
             self._states.popitem()[1].close()
 
-    def _tap(self, watch: DebugTensorWatch, run: Run | None, warn: Callable[[str], None]) -> _Tap:
-        """Check a watch the first time that it is met, against that run's graph."""
+    def _activate(self, watch: DebugTensorWatch, run: Run | None, warn: Callable[[str], None]) -> _ActiveWatch:
+        """The active form of a watch. The first time, the watch is checked against this run's graph."""
 
         def refuse(error: TfdbgError) -> None:
             message = f"Cannot watch {watch_target(watch)}. {error}"
@@ -154,23 +161,23 @@ class Watcher:
                 raise BadInput(message) from None
             warn(message)
 
-        key, tap = summarize_debug_tensor_watches([watch]), _Tap(watch, ())
-        if key in self._taps:
-            return self._taps[key]
+        key, active = summarize_debug_tensor_watches([watch]), _ActiveWatch(watch, ())
+        if key in self._active:
+            return self._active[key]
         try:
             _check_target(watch, run)
         except TfdbgError as error:
             refuse(error)
-            tap.accounted_for = True  # it stays set, since the program may run another graph that has the node
+            active.accounted_for = True  # it stays set, since the program may run another graph that has the node
         try:
             ops = [parse_debug_op(spelling) for spelling in watch.debug_ops or [IDENTITY]]
             for url in watch.debug_urls:
                 if url not in self._states:
                     self._states[url] = DebuggerStateRegistry.create_state(self._options_for(url, watch))
-            tap.ops, self._taps[key] = ops, tap
+            active.ops, self._active[key] = ops, active
         except TfdbgError as error:
             refuse(error)
-        return tap
+        return active
 
     def _options_for(self, url: str, newest: DebugTensorWatch) -> DebugOptions:
         watches = self.watches if newest in self.watches else [*self.watches, newest]
@@ -179,17 +186,17 @@ class Watcher:
             watch.debug_urls[:] = [url]
         return options
 
-    def _apply(self, run: Run, catch: _Catch, node: Node | None, tensor: Tensor) -> None:
-        for tap in catch.selection.on(node, tensor):
-            tap.accounted_for = True
-            for op in tap.ops:
+    def _apply(self, run: Run, captured: _DebugOutputs, node: Node | None, tensor: Tensor) -> None:
+        for active in captured.index.on(node, tensor):
+            active.accounted_for = True
+            for op in active.ops:
                 try:
-                    if (tensor, op) not in catch.values and (value := op.apply(tensor.value())) is not None:
-                        catch.values[tensor, op] = value, []
+                    if (tensor, op) not in captured.values and (value := op.apply(tensor.value())) is not None:
+                        captured.values[tensor, op] = value, []
                 except Exception as error:
                     self._warn(run, f"{op.name} of {tensor.name} failed: {describe_exception(error)}")
-                if (tensor, op) in catch.values:
-                    catch.values[tensor, op][1].extend(tap.watch.debug_urls)
+                if (tensor, op) in captured.values:
+                    captured.values[tensor, op][1].extend(active.watch.debug_urls)
 
     def _warn(self, run: Run, text: str) -> None:
         run.notice(text)
@@ -203,7 +210,7 @@ def watch_target(watch: DebugTensorWatch) -> str:
 
 
 def _check_target(watch: DebugTensorWatch, run: Run | None) -> None:
-    """An eager runtime's nodes are not known until they have run."""
+    """Raise BadInput if the watch names nothing. An eager run's nodes are only known once it has finished."""
     name, slot = watch.node_name, watch.output_slot
     if not name or slot < EVERY_SLOT:
         raise BadInput("A watch needs a node_name, and an output_slot of -1 or more.")

@@ -1,4 +1,4 @@
-"""Writes one rank's runs, each whole or not at all, and keeps only the recent ones and the first fault."""
+"""Writes one rank's runs, each whole or not at all. It keeps the recent runs and the first fault."""
 
 import errno
 import hashlib
@@ -13,12 +13,12 @@ from importlib.metadata import version
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.protos import recording_pb2 as pb
-from tfdbg_cli.recording.evidence import Evidence, FaultTest, gather_evidence, suspects, trouble_of
+from tfdbg_cli.recording.evidence import FaultEvidence, FaultTest, gather_evidence, suspects, trouble_of
 from tfdbg_cli.recording.format import layout
-from tfdbg_cli.recording.format.encoding import Encoding, clean, source_lines
+from tfdbg_cli.recording.format.encoding import EncodedRun, source_lines, valid_utf8
 from tfdbg_cli.recording.format.folder import Folder, open_folder, reason
 from tfdbg_cli.recording.format.privacy import withhold_source, withhold_values
-from tfdbg_cli.recording.value_keeper import ValueKeeper, within
+from tfdbg_cli.recording.value_files import ValueFiles, fit_within
 from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.op_kind import OpKind
@@ -29,30 +29,32 @@ from tfdbg_cli.trace.values import Value
 
 DEFAULT_BUDGET = 256 << 20
 UNLIMITED = 1 << 62
-# Unless the user says how many runs to keep.
+# Without --keep, up to 1,000 runs stay. Fewer stay if their .pb files are large, but never fewer than 20.
 _MOST_RUNS, _FEWEST_RUNS, _MOST_STATISTICS_BYTES = 1000, 20, 256 << 20
 _SUSPECTS_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Policy:
+    """What a recording holds, as the flags of `tfdbg record` set it."""
+
     values: bool = True
     source: bool = True
     budget: int = DEFAULT_BUDGET  # bytes of values, besides the evidence of the first fault
-    keep: int | None = None  # recent runs
+    keep: int | None = None  # how many recent runs stay
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a process stands in its job."""
+class RankInfo:
+    """A process's rank in its job, and how often the job has been restarted."""
 
     rank: int | None = None
     world_size: int = 1
     restarts: int = 0
 
     @classmethod
-    def of_this_process(cls) -> "Place":
-        """As torchrun and its kin tell it."""
+    def of_this_process(cls) -> "RankInfo":
+        """Read from the environment variables that torchrun and similar launchers set."""
         rank, world_size, restarts = (
             int(text) if (text := os.environ.get(name, "")).isdecimal() else None
             for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT")
@@ -61,15 +63,28 @@ class Place:
 
 
 class Writer:
-    """Raises BadInput at once if the place is taken or cannot be written to."""
+    """Writes runs to one rank's folder. It has no lock, so the caller writes one run at a time.
 
-    def __init__(self, location: str, policy: Policy, is_fault: FaultTest, place: Place) -> None:
-        self.folder = _claim(open_folder(location), policy, place)
-        self.values = ValueKeeper(self.folder, policy.budget)
+    `may_be_faulty` is a cheap test that every run gets, and `is_fault` is the full analysis of those that pass it.
+    The constructor raises BadInput if the location is taken or cannot be written to.
+    """
+
+    def __init__(
+        self,
+        location: str,
+        policy: Policy,
+        is_fault: FaultTest,
+        rank_info: RankInfo,
+        *,
+        may_be_faulty: FaultTest = may_have_fault,
+    ) -> None:
+        self.folder = _claim(open_folder(location), policy, rank_info)
+        self.values = ValueFiles(self.folder, policy.budget)
         self.first_fault: int | None = None
         self._policy = policy
         self._is_fault = is_fault
-        self._recent: deque[tuple[layout.RunFile, int]] = deque()
+        self._may_be_faulty = may_be_faulty
+        self._recent: deque[tuple[layout.RunFile, int]] = deque()  # the runs that may be dropped, with their sizes
         self._recent_bytes = 0
         self._collectives = Counter[str]()
         self._source_files: dict[str, str] = {}
@@ -78,19 +93,20 @@ class Writer:
     def write(
         self, run: Run, wanted: Sequence[Tensor], watched: Sequence[Tensor] = (), ended: float | None = None
     ) -> None:
-        """Commit a run with the values that fit, the watched ones first. An OSError means that not all was."""
+        """Write a run with as many values as fit, the watched ones first. Raises OSError if some of it was lost."""
         self._measure(run)
         head = self._head(run, ended)
-        suspect = self.first_fault is None and may_have_fault(run)
-        evidence = gather_evidence(run, self._is_fault) if suspect else Evidence()
+        suspect = self.first_fault is None and self._may_be_faulty(run)
+        evidence = gather_evidence(run, self._is_fault) if suspect else FaultEvidence()
         if evidence.is_fault and self._policy.values:
-            for tensor in within((each for each in suspects(run) if each not in evidence.values), _SUSPECTS_BYTES):
+            extras = [tensor for tensor in suspects(run) if tensor not in evidence.values]
+            for tensor in fit_within(extras, _SUSPECTS_BYTES):
                 if (value := tensor.value_or_none()) is not None:
                     evidence.values[tensor] = value
         try:
             self._commit(run, head, evidence, wanted, watched)
         except OSError as error:
-            # On a full disk, old values make room for this run, and failing that its own do.
+            # The disk may be full. Delete the old values and try again with only the evidence, then with no values.
             self.values.shrink_to(0)
             if evidence.is_fault and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 # The fault is what the recording is for, so it is worth the older half of the runs.
@@ -100,7 +116,7 @@ class Writer:
                 self._commit(run, head, evidence)
             except OSError:
                 self.folder.remove(f"evidence-{run.number:08d}.npz")
-                self._commit(run, head, Evidence(evidence.is_fault))
+                self._commit(run, head, FaultEvidence(evidence.is_fault))
             raise
 
     def close(self) -> None:
@@ -113,21 +129,21 @@ class Writer:
         self,
         run: Run,
         head: pb.RunHead,
-        evidence: Evidence,
+        evidence: FaultEvidence,
         wanted: Sequence[Tensor] = (),
         watched: Sequence[Tensor] = (),
     ) -> None:
-        encoding = Encoding(run, history=evidence.is_fault or bool(evidence.values))
+        encoded = EncodedRun(run, history=evidence.is_fault or bool(evidence.values))
         if self._policy.values:
-            self.values.store_evidence(run, encoding, evidence, budgeted=not evidence.is_fault)
-            self.values.store(run, encoding, wanted, watched)
+            self.values.store_evidence(run, encoded, evidence, budgeted=not evidence.is_fault)
+            self.values.store(run, encoded, wanted, watched)
         else:
-            withhold_values(head, encoding.body)
+            withhold_values(head, encoded.body)
         if self._policy.source:
-            self._store_sources(run, encoding.body)
+            self._store_sources(run, encoded.body)
         else:
-            withhold_source(head, encoding.body)
-        file, content = layout.run_file(run.number, evidence.is_fault), layout.seal(head, encoding.body)
+            withhold_source(head, encoded.body)
+        file, content = layout.run_file(run.number, evidence.is_fault), layout.seal(head, encoded.body)
         self.folder.write(file.name, content)
         self._recent.append((file, len(content)))
         self._recent_bytes += len(content)
@@ -136,7 +152,7 @@ class Writer:
         with suppress(OSError):  # the next run tries again
             self._drop_old_runs()
         if evidence.is_fault:
-            # The runs that led up to it stay too: they show it coming.
+            # The runs before the fault are never dropped from now on, since they show how it built up.
             self._recent.clear()
             self._recent_bytes = 0
             self.values.freeze()
@@ -159,10 +175,10 @@ class Writer:
         head = pb.RunHead(
             number=run.number,
             runtime=run.runtime.name,
-            label=run.label and clean(run.label),
+            label=run.label and valid_utf8(run.label),
             finished=run.finished,
-            error=run.error and clean(run.error),
-            trouble=clean(trouble_of(run)),
+            error=run.error and valid_utf8(run.error),
+            trouble=valid_utf8(trouble_of(run)),
             ended=ended,
             kind=run.kind.value,
             step=run.step,
@@ -177,7 +193,7 @@ class Writer:
         return head
 
     def _measure(self, run: Run) -> None:
-        """A live run measures these when asked; a recording cannot."""
+        """Take the statistics that a live run would take on demand, since a recording may lack the values."""
         for tensor in (*run.feeds.values(), *run.results):
             tensor.statistics()
         for tensor in run.tensors:
@@ -193,11 +209,11 @@ class Writer:
             weight.stats = known[key][1]
 
     def _store_sources(self, run: Run, body: pb.RunBody) -> None:
-        """The user's files whole, once; of a library, frames carry the lines that they name."""
+        """Copy each of the user's source files once. For a library, the frames' own lines are all that is kept."""
         for path in dict.fromkeys(frame.file for frame in body.frames):
             if path not in self._source_files:
                 lines = source_lines(path, run) if is_user_file(path) else ()
-                text = "".join(clean(line.rstrip("\n")) + "\n" for line in lines).encode()
+                text = "".join(valid_utf8(line.rstrip("\n")) + "\n" for line in lines).encode()
                 name = f"source-{hashlib.sha256(text).hexdigest()[:16]}.txt" if text else ""
                 if name:
                     self.folder.write(name, text)
@@ -206,20 +222,21 @@ class Writer:
                 body.sources.add(path=path, file=name)
 
 
-def _claim(root: Folder, policy: Policy, place: Place) -> Folder:
-    # A job that torchrun restarts must not be ended by its own first attempt's recording.
-    job = root.child(f"restart-{place.restarts}") if place.restarts else root
-    folder = job if place.rank is None else job.child(layout.rank_folder(place.rank))
+def _claim(root: Folder, policy: Policy, rank_info: RankInfo) -> Folder:
+    """Make this rank's folder and write its header. Raises BadInput if that would mix two recordings."""
+    # A restarted job gets a folder of its own. Otherwise it would fail on finding its first attempt's recording.
+    job = root.child(f"restart-{rank_info.restarts}") if rank_info.restarts else root
+    folder = job if rank_info.rank is None else job.child(layout.rank_folder(rank_info.rank))
     header = pb.Header(
         writer=f"tfdbg {version('tfdbg-cli')}",
-        rank=place.rank,
-        world_size=place.world_size,
+        rank=rank_info.rank,
+        world_size=rank_info.world_size,
         values_withheld=not policy.values,
         source_withheld=not policy.source,
     )
     try:
-        others = [name for name in job.names() if place.rank is None or not layout.RANK_FOLDER.fullmatch(name)]
-        if others or folder.names() or _holds_another_job(job, place):
+        others = [name for name in job.names() if rank_info.rank is None or not layout.RANK_FOLDER.fullmatch(name)]
+        if others or folder.names() or _holds_another_job(job, rank_info):
             raise FileExistsError
         folder.claim(layout.HEADER_FILE, layout.seal(header))
     except (FileExistsError, NotADirectoryError):
@@ -229,22 +246,26 @@ def _claim(root: Folder, policy: Policy, place: Place) -> Folder:
     return folder
 
 
-def _holds_another_job(job: Folder, place: Place) -> bool:
-    """A smaller job's ranks refuse their own folders; this stops a larger one's from adding theirs."""
-    if not place.rank:
+def _holds_another_job(job: Folder, rank_info: RankInfo) -> bool:
+    """Whether rank 0's folder was written by a job of another size.
+
+    A rank that the earlier job also had finds its own folder taken. This check stops the extra ranks of a larger job.
+    """
+    if not rank_info.rank:
         return False
     first = job.child(layout.rank_folder(0))
     with suppress(BadInput):  # rank 0 has not got that far
         header = layout.parse(pb.Header, layout.unseal(first, layout.HEADER_FILE).head, first, layout.HEADER_FILE)
-        return header.world_size != place.world_size
+        return header.world_size != rank_info.world_size
     return False
 
 
-def values_at_hand(run: Run, *, recompute: bool = False) -> list[Tensor]:
-    """A run's tensors whose values can be had, the most useful first."""
+def available_values(run: Run, *, recompute: bool = False) -> list[Tensor]:
+    """The tensors whose values are in memory, the most useful first. `recompute` adds those that can be loaded."""
     others = [*run.graph.weights.values(), *run.tensors]
     others += [tensor for execution in run.executions for tensor in execution.inputs if not tensor.producer]
     kept = [tensor for tensor in others if tensor.held is not None]
     if recompute:
         kept += [tensor for tensor in others if tensor.held is None and tensor.load]
-    return [*(each for each in (*run.feeds.values(), *run.results) if each.held is not None or each.load), *kept]
+    feeds_and_results = (*run.feeds.values(), *run.results)
+    return [*(tensor for tensor in feeds_and_results if tensor.held is not None or tensor.load), *kept]

@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import IO, Any
+from typing import IO, Any, cast
 
-import ml_dtypes  # noqa: F401 (teaches numpy the names of bfloat16 and its kin)
+import ml_dtypes  # noqa: F401 (teaches numpy the names of bfloat16 and float8)
 import numpy as np
 
 from tfdbg_cli.core.errors import ValueMissing
@@ -24,13 +24,13 @@ from tfdbg_cli.trace.values import Value, as_value, dtype_name, size_in_bytes
 _ALIGNMENT = 64
 _ZIP_HEADER_BYTES, _ZIP64_BYTES, _PADDING_FIELD = 30, 20, 0xD935
 _BYTES_AROUND_A_MEMBER = 320
-# Checking a larger value would read all of it in order to show a corner.
+# A larger value's checksum is not verified, since that would read all of it just to show a few elements.
 _LARGEST_CHECKED_BYTES = 64 << 20
 
 
 @lru_cache(maxsize=256)
 def numeric_dtype(name: str) -> np.dtype[Any] | None:
-    """None for strings and sequences, and for any name that would make numpy read pointers from a file."""
+    """The dtype with this name. None for strings, sequences, and any name that would make numpy read pointers."""
     try:
         dtype = np.dtype(name) if name.isidentifier() and name.startswith(_NUMERIC_NAMES) else None
     except TypeError:
@@ -42,7 +42,7 @@ _NUMERIC_NAMES = ("bool", "int", "uint", "float", "bfloat", "complex")
 
 
 def bytes_on_disk(tensor: Tensor) -> int:
-    """An estimate that needs no value."""
+    """An estimate of the room that a tensor's value takes in a file. It does not load the value."""
     if (dtype := numeric_dtype(tensor.dtype)) is not None:
         return math.prod(tensor.shape) * dtype.itemsize + _BYTES_AROUND_A_MEMBER
     held = tensor.held
@@ -53,6 +53,7 @@ def bytes_on_disk(tensor: Tensor) -> int:
 
 
 def digest_of(values: Sequence[Value]) -> bytes:
+    """The SHA-256 that identifies an op's inputs in a Rerun."""
     digest = hashlib.sha256()
     for value in values:
         digest.update(f"{dtype_name(value)}{list(value.shape)}".encode())
@@ -76,14 +77,15 @@ class ValueWriter:
         self._archive = archive
 
     def add(self, member: str, value: Value) -> pb.Value:
-        """Store a value under a name of ASCII characters, and say where it is."""
+        """Store a value under an ASCII name, and return a message that says where it is. Raises CannotStore."""
         name = dtype_name(value)
         if numeric_dtype(name) is not None:
             return pb.Value(array=self._array(member, value))
         if name == "none":
             return pb.Value()
         if name == "sequence":
-            return pb.Value(sequence=pb.Values(items=[self._item(f"{member}.{n}", x) for n, x in enumerate(value)]))
+            items = [self._item(f"{member}.{position}", item) for position, item in enumerate(value)]
+            return pb.Value(sequence=pb.Values(items=items))
         return pb.Value(text=self._text(member, value))
 
     def _item(self, member: str, item: object) -> pb.Value:
@@ -150,13 +152,13 @@ class _Unseekable:
 @contextmanager
 def create_value_file(folder: Folder, name: str) -> Iterator[ValueWriter]:
     with folder.create(name) as file:
-        stream: Any = _Unseekable(file)
+        stream = cast(IO[bytes], _Unseekable(file))
         with zipfile.ZipFile(stream, "w") as archive:
             yield ValueWriter(stream, archive)
 
 
 def read_value(folder: Folder, file: str, stored: pb.Value, what: str) -> Value:
-    """Raises ValueMissing, which names `what`."""
+    """Read a stored value. If that fails, raise ValueMissing with a message that calls the value `what`."""
     try:
         if not DATA_FILE.fullmatch(file):
             raise ValueError(file)

@@ -1,4 +1,4 @@
-"""Protobuf messages as a run, less its values. A message that contradicts itself raises one of MALFORMED."""
+"""Turns protobuf messages into a run without its values. A message that contradicts itself raises one of MALFORMED."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+from google.protobuf.message import Message
 
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.recording.format.arrays import numeric_dtype
@@ -18,7 +19,7 @@ from tfdbg_cli.trace.statistics import Statistics
 
 MALFORMED = (IndexError, ValueError, TypeError, OverflowError, RecursionError)
 
-# A later release may add words to these; an unknown one gets the neutral member.
+# A later release may add words to these, so each lookup has a default for a word that is not known.
 _KINDS = {kind.value: kind for kind in OpKind}
 _RUN_KINDS = {kind.value: kind for kind in RunKind}
 _TRAINING_PHASES = (Phase.BACKWARD.value, Phase.OPTIMIZER.value)
@@ -30,13 +31,14 @@ Item = TypeVar("Item")
 
 
 def by_id(table: Sequence[Item], number: int) -> Item:
+    """A row of a table. Ids count from 1."""
     if number < 1:
         raise IndexError(number)
     return table[number - 1]
 
 
-class Decoding:
-    """`run`, and its objects in the order of the body's tables."""
+class DecodedRun:
+    """A decoded `run`. `tensors` and `executions` list its objects in the order of the body's tables."""
 
     def __init__(self, head: pb.RunHead, body: pb.RunBody, rank: int | None) -> None:
         self._nodes = _nodes(body)
@@ -111,7 +113,8 @@ def kind_from_phases(body: pb.RunBody) -> RunKind:
     return RunKind.TRAINING if trains else RunKind.INFERENCE
 
 
-def optional(message: Any, field: str) -> Any:
+def optional(message: Message, field: str) -> Any:
+    """The value of an optional field, or None if it is not set."""
     return getattr(message, field) if message.HasField(field) else None
 
 
@@ -149,7 +152,7 @@ def _nodes(body: pb.RunBody) -> list[Node]:
     return nodes
 
 
-def _attributes(text: str) -> Mapping[str, Any]:
+def _attributes(text: str) -> Mapping[str, object]:
     return dict(json.loads(text)) if text else {}
 
 

@@ -1,4 +1,4 @@
-"""A run as protobuf messages, less its values."""
+"""Turns a run into protobuf messages, without its values."""
 
 import json
 import linecache
@@ -15,7 +15,7 @@ from tfdbg_cli.trace.source import Frame, Stack
 from tfdbg_cli.trace.statistics import Statistics
 from tfdbg_cli.trace.values import dtype_name
 
-# Of earlier runs, in one run's file. Beyond it, edges are followed into those runs' own files while they last.
+# The most history that one run's file holds. Beyond it, a tensor points into the earlier run's own file.
 _MOST_TENSORS_OF_OTHER_RUNS = 500_000
 
 Item = TypeVar("Item", bound=Hashable)
@@ -37,10 +37,10 @@ class _Table(Generic[Item]):
         return found
 
 
-class Encoding:
-    """`body`, and the trace's objects by the ids that it gives them.
+class EncodedRun:
+    """A run encoded as `body`. `tensors` and `executions` give the id that each of the run's objects has in it.
 
-    With `history`, it also holds everything of earlier runs that this one leads back to.
+    With `history`, the body also holds the tensors and executions of earlier runs that this run's were computed from.
     """
 
     def __init__(self, run: Run, *, history: bool) -> None:
@@ -52,8 +52,8 @@ class Encoding:
             is_callable_runner=run.is_callable_runner,
             watched=run.watched,
             strict=run.strict,
-            disagreement=run.disagreement and clean(run.disagreement),
-            notices=map(clean, run.notices),
+            disagreement=run.disagreement and valid_utf8(run.disagreement),
+            notices=map(valid_utf8, run.notices),
             profile=_profile(run.profile) if run.profile else None,
         )
         self._run = run
@@ -73,24 +73,24 @@ class Encoding:
         body.result_ids.extend(map(self.tensors.id_of, run.results))
         for table, stored in ((body.feeds, run.feeds), (body.weights, run.graph.weights)):
             for name, tensor in stored.items():
-                table.add(name=clean(name), tensor_id=self.tensors.id_of(tensor))
+                table.add(name=valid_utf8(name), tensor_id=self.tensors.id_of(tensor))
         limit = body.own_tensors + _MOST_TENSORS_OF_OTHER_RUNS if history else 0
-        # Each table grows as the other is written.
+        # Writing an execution gives ids to its tensors, and writing a tensor gives one to its producer.
         while len(body.executions) < len(self.executions.items) or len(body.tensors) < len(self.tensors.items):
             for execution in self.executions.items[len(body.executions) :]:
                 self._add_execution(execution)
             for tensor in self.tensors.items[len(body.tensors) :]:
                 self._add_tensor(tensor, follow=len(self.tensors.items) < limit)
-        for node in self._nodes.items:  # grows by forward ops
+        for node in self._nodes.items:  # a backward op adds its forward op to this list
             self._add_node(node)
         for frame in self._frames.items:
             code = frame.code if frame.code is not None else _line_of(frame, run)
             body.frames.add(
-                file=clean(frame.file),
+                file=valid_utf8(frame.file),
                 line=frame.line,
-                function=clean(frame.function),
+                function=valid_utf8(frame.function),
                 first_line=frame.first_line,
-                code=code and clean(code),
+                code=code and valid_utf8(code),
             )
 
     def _add_execution(self, execution: Execution) -> None:
@@ -102,14 +102,14 @@ class Encoding:
             position=execution.position,
             run_number=execution.run_number,
             rank=execution.rank,
-            error=execution.error and clean(execution.error),
+            error=execution.error and valid_utf8(execution.error),
             flops=execution.flops,
             step=execution.step,
         )
 
     def _add_tensor(self, tensor: Tensor, follow: bool) -> None:
         message = self.body.tensors.add(
-            name=clean(tensor.name),
+            name=valid_utf8(tensor.name),
             dtype=tensor.dtype,
             shape=tensor.shape,
             role=tensor.role.value,
@@ -143,11 +143,11 @@ class Encoding:
 
     def _add_node(self, node: Node) -> None:
         self.body.nodes.add(
-            name=clean(node.name),
-            op=clean(node.op),
+            name=valid_utf8(node.name),
+            op=valid_utf8(node.op),
             meaning=node.kind.value,
-            inputs=map(clean, node.inputs) if node.inputs else None,
-            outputs=map(clean, node.outputs) if node.outputs else None,
+            inputs=map(valid_utf8, node.inputs) if node.inputs else None,
+            outputs=map(valid_utf8, node.outputs) if node.outputs else None,
             attributes_json=_json(attributes) if (attributes := dict(node.attributes)) else None,
             has_axes=node.axes is not None,
             axes=node.axes,
@@ -166,7 +166,7 @@ class Encoding:
     def _scope_stack_id(self, entries: Sequence[tuple[str, Frame]]) -> int:
         key = ("scopes", *entries)
         return self._stack_ids.get(key) or self._add_stack(
-            key, [frame for _, frame in entries], [clean(scope) for scope, _ in entries]
+            key, [frame for _, frame in entries], [valid_utf8(scope) for scope, _ in entries]
         )
 
     def _add_stack(self, key: Hashable, frames: Sequence[Frame], scopes: Sequence[str] = ()) -> int:
@@ -175,13 +175,13 @@ class Encoding:
         return len(self.body.stacks)
 
 
-def clean(text: str) -> str:
-    """Protobuf refuses the lone surrogates that a file's name can hold."""
+def valid_utf8(text: str) -> str:
+    """Escape the lone surrogates that a file's name can hold, which protobuf refuses."""
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
 def source_lines(file: str, run: Run) -> Sequence[str]:
-    """A model may name any file in its stacks, so only Python source is read into what may be shared."""
+    """A file's lines, but only for Python source: a model's stacks may name any file, and recordings get shared."""
     if file in run.sources:
         return run.sources[file]
     is_python = file.endswith(".py") or file in linecache.cache
@@ -216,12 +216,12 @@ def _set_statistics(message: pb.Statistics, stats: Statistics) -> None:
 
 
 def _profile(profile: Profile) -> pb.Profile:
-    message = pb.Profile(wall_us=profile.wall_us, method=clean(profile.method), warm_up=profile.warm_up)
+    message = pb.Profile(wall_us=profile.wall_us, method=valid_utf8(profile.method), warm_up=profile.warm_up)
     for timing in profile.timings:
         message.timings.add(
-            kernel=clean(timing.kernel),
-            op=clean(timing.op),
-            nodes=map(clean, timing.nodes),
+            kernel=valid_utf8(timing.kernel),
+            op=valid_utf8(timing.op),
+            nodes=map(valid_utf8, timing.nodes),
             start_us=timing.start_us,
             duration_us=timing.duration_us,
             thread=timing.thread,

@@ -17,14 +17,16 @@ _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 
 
 class Folder(ABC):
-    location: str  # as it is shown
+    """The storage under a recording. Making the object touches nothing, and every failure is an OSError."""
+
+    location: str  # the path or URL to show in messages
 
     @abstractmethod
     def child(self, name: str) -> Folder: ...
 
     @abstractmethod
     def names(self) -> list[str]:
-        """Of the files and folders in it; none if it does not exist."""
+        """The names of the files and folders in it. Empty if it does not exist."""
 
     @abstractmethod
     def read(self, name: str) -> bytes: ...
@@ -39,11 +41,11 @@ class Folder(ABC):
 
     @abstractmethod
     def claim(self, name: str, content: bytes) -> None:
-        """Make the folder and its first file. FileExistsError if someone else has."""
+        """Make the folder and its first file. Raises FileExistsError if another process already has."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """Harmless if it is gone already."""
+        """Delete a file, if it exists."""
 
     def write(self, name: str, content: bytes) -> None:
         with self.create(name) as file:
@@ -168,7 +170,7 @@ class _RemoteFolder(Folder):
 
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
-    """Each store's client has exceptions of its own."""
+    """Turn the exceptions of an object store's client, which differ for each store, into OSError."""
     try:
         yield
     except OSError:
@@ -178,6 +180,6 @@ def _as_os_errors() -> Iterator[None]:
 
 
 def reason(error: Exception) -> str:
-    """Why an operation on a folder failed, to end a sentence with."""
+    """Why an operation on a folder failed, worded as the end of a sentence."""
     text = (error.strerror or str(error)) if isinstance(error, OSError) else describe_exception(error)
     return text.rstrip(".")

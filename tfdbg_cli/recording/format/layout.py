@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 HEADER_FILE = "recording.pb"
 RANK_FOLDER = re.compile(r"rank-([0-9]{1,9})")
 RESTART_FOLDER = re.compile(r"restart-[0-9]+")
-# A recording names its own files; anything else could lead out of its folder.
+# The only file names that a recording's messages may refer to. Any other could lead out of its folder.
 DATA_FILE = re.compile(r"(values|weights|evidence)-[0-9]+\.npz|source-[0-9a-f]+\.txt")
 _RUN_FILE = re.compile(r"run-([0-9]{1,18})(\.fault)?\.pb")
 
@@ -49,12 +49,14 @@ def rank_folder(rank: int) -> str:
 
 
 def seal(head: Message, body: Message | None = None) -> bytes:
+    """The bytes of a .pb file: the messages in an Envelope, with the format version and a checksum."""
     first, second = head.SerializeToString(), body.SerializeToString() if body else b""
     crc32 = zlib.crc32(second, zlib.crc32(first))
     return pb.Envelope(format_version=FORMAT_VERSION, head=first, body=second, crc32=crc32).SerializeToString()
 
 
 def unseal(folder: Folder, name: str) -> pb.Envelope:
+    """Read a .pb file and check it. Raises BadInput if it is missing or too new, and Damaged if it is altered."""
     try:
         content = folder.read(name)
     except FileNotFoundError:

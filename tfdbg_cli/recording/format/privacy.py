@@ -1,4 +1,4 @@
-"""Takes out of a run's messages what `--no-values` and `--no-source` promise is not there."""
+"""Removes from a run's messages what `--no-values` and `--no-source` promise to leave out."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import ml_dtypes
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.trace.values import is_inexact
 
-# The extremes, mean and deviation of this many numbers are as good as the numbers.
+# Fewer numbers than this could be worked out from their extremes, mean and deviation.
 _FEWEST_HIDDEN_BY_STATISTICS = 5
 _FIGURES: Final = ("min", "max", "mean", "std")
 _EXCEPTION_CLASS = re.compile(r"[A-Za-z_]\w*(?=: )")
@@ -30,7 +30,7 @@ def withhold_values(head: pb.RunHead, body: pb.RunBody) -> None:
             tensor.name = _LITERAL
         if tensor.HasField("statistics"):
             is_loss = number in results and tensor.statistics.size == 1 and tensor.role == "computed"
-            _blur(tensor.statistics, tensor.dtype, is_loss)
+            _round_statistics(tensor.statistics, tensor.dtype, is_loss)
 
 
 def withhold_source(head: pb.RunHead, body: pb.RunBody) -> None:
@@ -42,24 +42,28 @@ def withhold_source(head: pb.RunHead, body: pb.RunBody) -> None:
         if node.attributes_json:
             # Exporters put paths and stacks in text attributes.
             attributes = json.loads(node.attributes_json)
-            node.attributes_json = json.dumps({k: v for k, v in attributes.items() if '"' not in json.dumps(v)})
+            without_text = {name: value for name, value in attributes.items() if '"' not in json.dumps(value)}
+            node.attributes_json = json.dumps(without_text)
 
 
-def _is_crowd(stats: pb.Statistics) -> bool:
-    """Whether the figures describe many different elements, not one or a few."""
+def _hides_elements(stats: pb.Statistics) -> bool:
+    """Whether the statistics describe many different elements, and so give none of them away."""
     finite = stats.size - stats.nan - stats.posinf - stats.neginf
     return finite >= _FEWEST_HIDDEN_BY_STATISTICS and (stats.min != stats.max or stats.min == 0)
 
 
-def _blur(stats: pb.Statistics, dtype: str, is_loss: bool) -> None:
-    """The extremes are elements, so only their first digits stay. Those of integers may be token ids, so none do."""
+def _round_statistics(stats: pb.Statistics, dtype: str, is_loss: bool) -> None:
+    """Round the statistics to three digits, since the extremes are elements.
+
+    Those of integers are removed, since they may be token ids. So are those that would give away the elements.
+    """
     stats.sample, stats.sample_dtype, stats.integer_min, stats.integer_max = b"", "", "", ""
-    # What marks a tensor as a mask is no secret, and `why` needs it exactly.
-    if (stats.min, stats.max) == (0, 1) and is_inexact(dtype) and _is_crowd(stats):
+    # The extremes of a mask (0 and 1, or the dtype's lowest number) are no secret, and `why` needs them exactly.
+    if (stats.min, stats.max) == (0, 1) and is_inexact(dtype) and _hides_elements(stats):
         return
     is_float = dtype.startswith(("float", "bfloat"))
     lowest = float(ml_dtypes.finfo(dtype).min) if is_float else None  # type: ignore[no-untyped-call]
-    keep = is_inexact(dtype) and (is_loss or _is_crowd(stats))
+    keep = is_inexact(dtype) and (is_loss or _hides_elements(stats))
     for figure in _FIGURES:
         if not stats.HasField(figure) or (number := getattr(stats, figure)) == lowest:
             continue
@@ -70,7 +74,7 @@ def _blur(stats: pb.Statistics, dtype: str, is_loss: bool) -> None:
 
 
 def _withhold_messages(head: pb.RunHead, body: pb.RunBody) -> None:
-    """A runtime's messages quote elements, paths and lines in ways that no pattern could find."""
+    """Remove every error's text. A runtime's messages quote elements, paths and lines in too many ways to filter."""
     fallible: list[pb.RunHead | pb.Execution] = [head, *body.executions]
     for failed in fallible:
         if failed.error:

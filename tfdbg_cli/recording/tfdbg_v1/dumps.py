@@ -32,7 +32,7 @@ _METADATA = re.compile(r"_tfdbg_core_metadata_(?:sessionrun\d+_)?(\d+)(?:-\d+)?"
 _TENSOR = re.compile(r"(.+)_(\d+)_(Debug[A-Za-z0-9]+)_(\d+)(?:-(\d+))?")
 _GRAPH, _DEVICE = "_tfdbg_graph_", "_tfdbg_device_"
 
-_Time = tuple[int, int]  # microseconds, and a count among files of the same one
+_Time = tuple[int, int]  # microseconds, and a counter that orders the files of the same microsecond
 
 
 class _Dump(NamedTuple):
@@ -60,7 +60,8 @@ def is_dump(folder: Folder, names: list[str]) -> bool:
 class DumpedRuns(Runs):
     def __init__(self, folder: Folder, names: list[str]) -> None:
         runs = sorted(filter(None, map(_RUN_FOLDER.fullmatch, names)), key=lambda run: (int(run[1]), int(run[2])))
-        self._calls = [call for each in [folder.child(run[0]) for run in runs] or [folder] for call in _calls(each)]
+        run_folders = [folder.child(run[0]) for run in runs] or [folder]
+        self._calls = [call for run_folder in run_folders for call in _calls(run_folder)]
         self._read = lru_cache(maxsize=8)(self._build)
 
     def __len__(self) -> int:
@@ -73,7 +74,7 @@ class DumpedRuns(Runs):
         return position + 1, None
 
     def first_shown(self) -> Run:
-        """A dump does not say which run went wrong, so each is read until one has."""
+        """The first faulty run, or else the last that has tensors. A dump marks no fault, so each is read in turn."""
         last = None
         for run in self:
             if has_nan_or_error(run):
@@ -112,6 +113,8 @@ def _files(folder: Folder, scope: str = "") -> Iterator[tuple[Folder, str, str]]
 
 
 class _Builder:
+    """Builds one run from a call's files. A dump holds only tensors, so executions are worked out from their times."""
+
     def __init__(self, call: _Call, number: int) -> None:
         self._graph = Graph()
         self.run = Run(_RUNTIME, load_graph=lambda: self._graph, number=number, watched=True, finished=True)
@@ -138,11 +141,11 @@ class _Builder:
         counts: dict[tuple[str, str], int] = defaultdict(int)
         for done, dump in enumerate(sorted(dumps, key=lambda dump: dump.time)):
             report_progress("Reading the dump", done, len(dumps))
-            made, turn = self._made[dump.tensor], counts[dump.tensor, dump.debug_op]
+            made, repeat = self._made[dump.tensor], counts[dump.tensor, dump.debug_op]
             counts[dump.tensor, dump.debug_op] += 1
-            if turn == len(made):
+            if repeat == len(made):
                 made.append((dump.time, Tensor(dump.tensor, "unknown", ())))
-            self._describe(made[turn][1], dump)
+            self._describe(made[repeat][1], dump)
         # A graph is dumped once, before its first run.
         end = max((dump.time[0] for dump in dumps), default=call.end)
         return [graph for time, graph in sorted(graphs, key=itemgetter(0)) if time <= end]
@@ -165,7 +168,7 @@ class _Builder:
 
     def _add_executions(self) -> None:
         run, fed = self.run, {tensor_name(name) for name in self._metadata.get("input_names", ())}
-        turns: dict[tuple[str, int], list[tuple[_Time, Tensor]]] = defaultdict(list)
+        repeats: dict[tuple[str, int], list[tuple[_Time, Tensor]]] = defaultdict(list)
         for name, made in self._made.items():
             node_name = name.rpartition(":")[0]
             node = self._dumped.nodes.get(node_name)
@@ -176,43 +179,47 @@ class _Builder:
             elif not (node and node.op == "VarHandleOp") and not node_name.startswith("_"):
                 # Each time that a Switch runs, it gives only one of its outputs.
                 every = self._in_order([f"{node_name}:0", f"{node_name}:1"]) if node and node.op == "Switch" else made
-                for turn, (time, tensor) in enumerate(every):
+                for repeat, (time, tensor) in enumerate(every):
                     if tensor.name == name:
-                        tensor.iteration = (turn,) if len(every) > 1 else ()
-                        turns[node_name, turn].append((time, tensor))
-        for (name, turn), made in sorted(turns.items(), key=lambda entry: min(time for time, _ in entry[1])):
+                        tensor.iteration = (repeat,) if len(every) > 1 else ()
+                        repeats[node_name, repeat].append((time, tensor))
+        for (name, repeat), made in sorted(repeats.items(), key=lambda entry: min(time for time, _ in entry[1])):
             node = self._dumped.nodes.setdefault(name, Node(name, "Unknown"))
             outputs = sorted((tensor for _, tensor in made), key=lambda tensor: int(tensor.name.rpartition(":")[2]))
             node.outputs = sorted({*node.outputs, *(tensor.name for tensor in outputs)})
             iteration = outputs[0].iteration
-            inputs = self._inputs(node, turn if iteration else None, made[0][0], outputs[0])
+            inputs = self._inputs(node, repeat if iteration else None, made[0][0], outputs[0])
             run.add(Execution(node, inputs, outputs, iteration))
-        self._graph.nodes = list(dict.fromkeys([*(each.node for each in run.executions), *self._dumped.nodes.values()]))
+        executed = [execution.node for execution in run.executions]
+        self._graph.nodes = list(dict.fromkeys([*executed, *self._dumped.nodes.values()]))
         if self._not_dumped:
             run.notice(
                 f"The dump lacks {counted(len(self._not_dumped), 'tensor')} that dumped nodes read, "
                 "so a fault may have begun earlier than it seems to."
             )
 
-    def _inputs(self, node: Node, turn: int | None, time: _Time, output: Tensor) -> Sequence[Tensor]:
+    def _inputs(self, node: Node, repeat: int | None, time: _Time, output: Tensor) -> Sequence[Tensor]:
         if node.op == "ReadVariableOp":
-            held = Tensor(node.inputs[0], output.dtype, output.shape, Role.WEIGHT, stats=output.stats, load=output.load)
-            held.finite = output.finite
-            return [self._graph.weights.setdefault(held.name, held)]
+            weight = Tensor(
+                node.inputs[0], output.dtype, output.shape, Role.WEIGHT, stats=output.stats, load=output.load
+            )
+            weight.finite = output.finite
+            return [self._graph.weights.setdefault(weight.name, weight)]
         if node.op == "Merge":  # passes on whichever input came
-            return [tensor for _, tensor in self._in_order(node.inputs)[turn or 0 :][:1]]
-        return [self._input(name, turn, time) for name in node.inputs]
+            return [tensor for _, tensor in self._in_order(node.inputs)[repeat or 0 :][:1]]
+        return [self._input(name, repeat, time) for name in node.inputs]
 
     def _in_order(self, names: Sequence[str]) -> list[tuple[_Time, Tensor]]:
         if (key := tuple(names)) not in self._merged:
-            self._merged[key] = sorted((each for name in names for each in self._made.get(name, ())), key=itemgetter(0))
+            timed = (entry for name in names for entry in self._made.get(name, ()))
+            self._merged[key] = sorted(timed, key=itemgetter(0))
         return self._merged[key]
 
-    def _input(self, name: str, turn: int | None, time: _Time) -> Tensor:
+    def _input(self, name: str, repeat: int | None, time: _Time) -> Tensor:
         if made := self._made.get(name):
             latest = max(bisect_right(made, time, key=itemgetter(0)) - 1, 0)
-            # Iterations overlap, so the latest value may already be a later turn's.
-            return made[latest if turn is None else min(turn, latest)][1]
+            # Iterations overlap, so the latest value may already be a later iteration's.
+            return made[latest if repeat is None else min(repeat, latest)][1]
         if (constant := self._dumped.constant(name)) is not None:
             return Tensor.of(name, constant, Role.CONSTANT)
         return self._not_dumped.setdefault(name, Tensor(name, "unknown", ()))

@@ -1,7 +1,7 @@
 """Tensors and graphs in the files that TensorFlow's tfdbg v1 writes."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,10 +31,8 @@ def read_dumped_value(folder: Folder, name: str) -> Value | None:
 
 
 def value_of(tensor: pb.Tensor) -> Value | None:
-    shape, name = (
-        tuple(dimension.size for dimension in tensor.shape.dimensions),
-        TENSORFLOW_DTYPES.get(tensor.dtype, ""),
-    )
+    shape = tuple(dimension.size for dimension in tensor.shape.dimensions)
+    name = TENSORFLOW_DTYPES.get(tensor.dtype, "")
     dtype = np.dtype(object) if name == "string" else numeric_dtype(name)
     if dtype is None:
         return None
@@ -44,17 +42,25 @@ def value_of(tensor: pb.Tensor) -> Value | None:
     if tensor.half_bits and dtype.itemsize == 2:
         listed: Value = np.array(tensor.half_bits, np.uint16).view(dtype)
     else:
-        lists: Any = (tensor.floats, tensor.doubles, tensor.ints, tensor.longs, tensor.bools, tensor.strings)
+        lists: tuple[Sequence[object], ...] = (
+            tensor.floats,
+            tensor.doubles,
+            tensor.ints,
+            tensor.longs,
+            tensor.bools,
+            tensor.strings,
+        )
         listed = np.array(list(max(lists, key=len)), dtype)
     if size == len(listed):
         return listed.reshape(shape)
     if not len(listed) or size > _MOST_LISTED_ELEMENTS:
         return None
+    # TensorFlow leaves out the repeats of the last element.
     return np.pad(listed, (0, size - len(listed)), mode="edge").reshape(shape)
 
 
 def describe_from_summary(tensor: Tensor, summary: Value) -> None:
-    """Give a tensor whose value was not dumped what DebugNumericSummary says of it."""
+    """Set a tensor's dtype, shape and statistics from the output of DebugNumericSummary."""
     figures = summary.reshape(-1).tolist()
     initialised, size, nan, neginf, _, _, _, posinf, low, high, mean, variance, dtype, _, *shape = figures
     if initialised:
@@ -63,9 +69,9 @@ def describe_from_summary(tensor: Tensor, summary: Value) -> None:
         tensor.stats = Statistics(int(size), int(nan), int(posinf), int(neginf), *moments)
 
 
-def attributes_of(node: pb.Node) -> dict[str, Any]:
-    """Those that read well on a screen."""
-    found: dict[str, Any] = {}
+def attributes_of(node: pb.Node) -> dict[str, object]:
+    """A node's attributes that are text, dtypes, numbers or flags. The others are too long to show."""
+    found: dict[str, object] = {}
     for name in sorted(node.attributes):
         match (attribute := node.attributes[name]).WhichOneof("kind"):
             case "text":

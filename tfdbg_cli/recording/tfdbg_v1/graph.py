@@ -1,4 +1,4 @@
-"""The graph in a tfdbg v1 dump, less the nodes that TensorFlow added to dump it and to cross devices."""
+"""The graph in a tfdbg v1 dump, without the nodes that TensorFlow added to dump tensors or to cross devices."""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ UPDATE_OP = re.compile(r"(Resource)?(Sparse)?(Apply|Assign|Scatter(Nd)?(Add|Sub|
 
 
 def tensor_name(reference: str) -> str:
-    """`node:slot`. A fed placeholder runs as `_arg_NAME_SLOT_N`, and gets its own name back."""
+    """A reference as `node:slot`. A fed placeholder, which runs as `_arg_NAME_SLOT_N`, gets its own name back."""
     node, _, slot = reference.partition(":")
     if argument := _ARGUMENT.fullmatch(node):
         node, slot = argument.groups()
@@ -57,7 +57,7 @@ class DumpedGraph:
         return node
 
     def _source(self, reference: str) -> str:
-        for _ in self._definitions:  # a bound, should the file hold a cycle
+        for _ in self._definitions:  # bounded, in case a damaged file holds a cycle
             definition = self._definitions.get(reference.partition(":")[0])
             if definition and definition.name.startswith("__copy_"):
                 reference = definition.inputs[0]

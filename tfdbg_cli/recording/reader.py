@@ -3,14 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import overload
 from weakref import WeakValueDictionary
 
 from tfdbg_cli.core.errors import BadInput, ValueMissing
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.recording.format import layout
 from tfdbg_cli.recording.format.arrays import digest_of, read_value
-from tfdbg_cli.recording.format.decoding import MALFORMED, Decoding, by_id, kind_from_phases, optional, run_kind
+from tfdbg_cli.recording.format.decoding import MALFORMED, DecodedRun, by_id, kind_from_phases, optional, run_kind
 from tfdbg_cli.recording.format.folder import Folder
 from tfdbg_cli.recording.format.layout import RunFile
 from tfdbg_cli.trace.model import Alias, Execution, Tensor
@@ -19,7 +19,7 @@ from tfdbg_cli.trace.values import Value
 
 
 class LazyAliases(Sequence[Alias]):
-    """Edges into another run's file, which is opened only if a walk comes this way."""
+    """Aliases of tensors in another run's file, which is opened only if they are looked at."""
 
     def __init__(self, find: Callable[[], Sequence[Alias]]) -> None:
         self._find = find
@@ -34,13 +34,22 @@ class LazyAliases(Sequence[Alias]):
     def __iter__(self) -> Iterator[Alias]:
         return iter(self._found)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Alias: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Alias]: ...
+    def __getitem__(self, index: int | slice) -> Alias | Sequence[Alias]:
         return self._found[index]
 
 
-class Part:
+class RankReader:
+    """Reads one rank's runs, or all the runs of a job that has no ranks. A damaged file raises Damaged.
+
+    `on_load` is called with the executions of each run that is read, to link them to other ranks.
+    """
+
     def __init__(
-        self, folder: Folder, rank: int | None, on_load: Callable[["Part", Sequence[Execution]], None]
+        self, folder: Folder, rank: int | None, on_load: Callable[["RankReader", Sequence[Execution]], None]
     ) -> None:
         self.folder = folder
         self.rank = rank
@@ -48,7 +57,7 @@ class Part:
         self._on_load = on_load
         self._heads: dict[int, pb.RunHead] = {}
         self._runs: WeakValueDictionary[int, Run] = WeakValueDictionary()
-        self._latest: deque[Run] = deque(maxlen=4)  # kept alive
+        self._latest: deque[Run] = deque(maxlen=4)  # keeps the last few runs read in `_runs`
         self._sources: dict[str, Sequence[str]] = {}
 
     @cached_property
@@ -73,6 +82,7 @@ class Part:
         return run_kind(self.head(file).kind)
 
     def run(self, file: RunFile) -> Run:
+        """The run in a file. While any caller still refers to it, the same object is returned."""
         if (run := self._runs.get(file.number)) is None:
             body = self.body(file)
             try:
@@ -89,27 +99,27 @@ class Part:
         return envelope
 
     def _decode(self, head: pb.RunHead, body: pb.RunBody) -> Run:
-        decoding = Decoding(head, body, self.rank)
-        run = decoding.run
+        decoded = DecodedRun(head, body, self.rank)
+        run = decoded.run
         absent = _withheld if self.header.values_withheld else _not_kept
-        for tensor, message in zip(decoding.tensors, body.tensors, strict=True):
+        for tensor, message in zip(decoded.tensors, body.tensors, strict=True):
             tensor.load = absent
-            # Only backwards, so that no walk goes round.
+            # Only an edge to an earlier run is followed, so that a damaged file cannot make a cycle.
             if (made_in := optional(message, "made_in")) and made_in.run_number < head.number:
                 tensor.aliases = LazyAliases(partial(self._earlier, made_in.run_number, made_in.position, tensor.slot))
         for stored in body.values:
-            by_id(decoding.tensors, stored.tensor_id).load = partial(self._load, stored)
+            by_id(decoded.tensors, stored.tensor_id).load = partial(self._load, stored)
         reruns: dict[int, dict[bytes, pb.Rerun]] = {}
         for rerun in body.reruns:
             reruns.setdefault(rerun.execution_id, {})[rerun.inputs_sha256] = rerun
         for number, known in reruns.items():
-            by_id(decoding.executions, number).rerun = partial(self._rerun, known)
-        # Every file is listed, so that none is looked for on this machine, where it may be another.
+            by_id(decoded.executions, number).rerun = partial(self._rerun, known)
+        # List even the files that were not copied. Otherwise they would be read from this machine, and might differ.
         run.sources = {frame.file: () for frame in body.frames}
         run.sources |= {source.path: self._source(source.file, run) for source in body.sources}
         if self.header.values_withheld:
             run.notice("Recorded with --no-values: statistics are rounded, and absent where they would be elements.")
-        self._on_load(self, decoding.executions)
+        self._on_load(self, decoded.executions)
         return run
 
     def _load(self, stored: pb.StoredValue, tensor: Tensor) -> Value:
