@@ -50,7 +50,8 @@ def value_of(tensor: pb.Tensor) -> Value | None:
             tensor.bools,
             tensor.strings,
         )
-        listed = np.array(list(max(lists, key=len)), dtype)
+        longest = max(lists, key=len)  # only the list for this dtype is filled
+        listed = np.array(list(longest), dtype)
     if size == len(listed):
         return listed.reshape(shape)
     if not len(listed) or size > _MOST_LISTED_ELEMENTS:

@@ -55,8 +55,8 @@ class GraphCall(ABC, Generic[Result]):
     def trace(self, tracer: Tracer) -> Mapping[str, Tensor]:
         """Run the graph node by node through `tracer.execute`, and return its outputs without releasing them.
 
-        Read feeds and weights from `tracer.stored`. This may be called many times, before or after `run`. It may even be
-        called again while it is paused at a node, to recompute a value.
+        Read feeds and weights from `tracer.stored`. This may be called many times, before or after `run`. It may also
+        be called again while it is paused at a node, to recompute a value.
         """
 
     @abstractmethod
