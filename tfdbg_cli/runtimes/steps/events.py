@@ -13,6 +13,7 @@ class TopLevelOp:
 
     site: Hashable
     continues_run: bool = True  # it reads what this run made, or updates a tensor in place
+    run_is_full: bool | None = None  # given by an adapter that measures the run itself; otherwise ops are counted
 
 
 @dataclass(slots=True)
@@ -28,6 +29,8 @@ class ModuleCall:
 
 @dataclass(slots=True)
 class ModuleReturn:
+    """A module that was called from outside any other has returned."""
+
     differentiable: bool
 
 
@@ -40,10 +43,16 @@ class TapeOpened:
 
 @dataclass(slots=True)
 class GraphCalled:
-    """A compiled graph is about to be called, as a run of its own."""
+    """A compiled graph is about to be called, as a run of its own or as a part of the open run."""
 
     differentiates: bool = False
     updates: bool = False  # it writes weights
+    leaves_step_open: bool = False  # if it makes no update itself, a later run will apply its gradients
+    updates_before: int = 0  # the optimizer's own count, where the adapter has read it
+
+
+class VariableWritten:
+    """The program is about to write a variable. That is the update, if there are gradients to apply."""
 
 
 class ValueRead:
@@ -71,4 +80,14 @@ class Update:
 
 # The events that can show that the next run has begun.
 Opening = TopLevelOp | ModuleCall | TapeOpened
-Event = Opening | ModuleReturn | GraphCalled | ValueRead | OptimizerSeen | Backward | GradientsCleared | Update
+Event = (
+    Opening
+    | ModuleReturn
+    | GraphCalled
+    | VariableWritten
+    | ValueRead
+    | OptimizerSeen
+    | Backward
+    | GradientsCleared
+    | Update
+)

@@ -19,6 +19,7 @@ from tfdbg_cli.runtimes.steps.events import (
     TopLevelOp,
     Update,
     ValueRead,
+    VariableWritten,
 )
 from tfdbg_cli.trace.run import RunKind
 
@@ -60,7 +61,7 @@ class Segmenter:
         self._top_level_ops = 0
         self._value_was_read = False  # since the last module call
         self._gradients_cleared = False  # since the last backward pass
-        self._expects_gradients = self._differentiated = self._updated = False
+        self._expects_gradients = self._differentiated = self._updated = self._leaves_step_open = False
         self._preparing_sites: set[Hashable] = set()
         self._module_sites: dict[Hashable, set[Hashable]] = {}
         self._tape_site: Hashable | None = None
@@ -68,6 +69,19 @@ class Segmenter:
     @property
     def stage(self) -> Stage:
         return self._stage
+
+    @property
+    def has_tape(self) -> bool:
+        return self._tape_site is not None
+
+    @property
+    def is_past_backward(self) -> bool:
+        return self._stage is Stage.BACKWARD or self._stage is Stage.UPDATED
+
+    @property
+    def is_past_update(self) -> bool:
+        """Unlike the stage, this stays true if a second backward pass follows the update."""
+        return self._updated and self.is_past_backward
 
     @property
     def position(self) -> tuple[RunKind, int | None]:
@@ -82,7 +96,7 @@ class Segmenter:
             return self._ends_at_op(event)
         if isinstance(event, ModuleCall):
             return self._ends_at_module(event)
-        return self._stage is Stage.UPDATED or (self._stage is Stage.BACKWARD and event.site == self._tape_site)
+        return self.is_past_update or (self._stage is Stage.BACKWARD and event.site == self._tape_site)
 
     def report(self, event: Event) -> None:
         match event:
@@ -99,15 +113,16 @@ class Segmenter:
             case TapeOpened() if self._tape_site is None:
                 self._tape_site, self._stage, self._expects_gradients = event.site, Stage.FORWARD, True
             case GraphCalled():
-                self._differentiated |= event.differentiates
-                self._updated |= event.updates and (self._differentiated or self._step_is_open)
-                self._trains |= event.differentiates
+                self._graph_called(event)
+            case VariableWritten() if self.is_past_backward:
+                self._stage, self._updated = Stage.UPDATED, True
+            case VariableWritten():
+                self._updated |= self._step_is_open or self._leaves_step_open
             case ValueRead():
                 self._value_was_read = True
             case OptimizerSeen():
                 self._trains = True
-                if not self._steps_done:
-                    self._steps_done = self._steps_before_resuming = event.updates_made
+                self._resume_from(event.updates_made)
             case Backward():
                 self._trains = self._differentiated = True
                 self._stage, self._gradients_cleared = Stage.BACKWARD, False
@@ -119,7 +134,7 @@ class Segmenter:
     def end_run(self) -> tuple[RunKind, int | None]:
         """Returns the kind and step number of the run that has ended, and begins the next."""
         position = self.position
-        if self._updated or (self._differentiated and not self._is_accumulating()):
+        if self._updated or (self._differentiated and not (self._leaves_step_open or self._is_accumulating())):
             self._steps_done += not self._steps_ended_by_hand
             self._step_is_open = False
         else:
@@ -130,7 +145,21 @@ class Segmenter:
     def step_ended_by_hand(self) -> None:
         """Call after `end_run`. From now on, the program's own calls are all that count steps."""
         self._steps_ended_by_hand += 1
+        self._step_is_open = False
         self._steps_done = self._steps_before_resuming + self._steps_ended_by_hand
+
+    def _resume_from(self, updates_made: int) -> None:
+        if not self._steps_done:
+            self._steps_done = self._steps_before_resuming = updates_made
+
+    def _graph_called(self, call: GraphCalled) -> None:
+        self._trains |= call.differentiates
+        self._differentiated |= call.differentiates
+        self._leaves_step_open |= call.differentiates and call.leaves_step_open
+        self._updated |= call.updates and (self._differentiated or self._step_is_open)
+        self._resume_from(call.updates_before)
+        if not self._steps_ended_by_hand:  # one call of a graph with a loop can make many updates
+            self._steps_done = max(self._steps_done, call.updates_before)
 
     def _module_called(self, call: ModuleCall) -> None:
         self._expects_gradients |= self._trains and call.records_graph and call.training_mode
@@ -142,8 +171,11 @@ class Segmenter:
 
     def _ends_at_op(self, op: TopLevelOp) -> bool:
         stage = self._stage
-        if self._top_level_ops >= (_LONGEST_STEP if stage is Stage.FORWARD else LONGEST_IMPLICIT_RUN):
-            return stage is not Stage.BACKWARD or self._top_level_ops >= _LONGEST_STEP
+        if op.run_is_full is None:
+            if self._top_level_ops >= (_LONGEST_STEP if stage is Stage.FORWARD else LONGEST_IMPLICIT_RUN):
+                return stage is not Stage.BACKWARD or self._top_level_ops >= _LONGEST_STEP
+        elif op.run_is_full and (not self.has_tape or self.is_past_update):
+            return True
         if stage is Stage.PREPARING:
             return False
         if op.site not in self._preparing_sites:
