@@ -36,7 +36,7 @@ def trouble_of(run: Run) -> str:
 
 
 def has_nan_or_error(run: Run) -> bool:
-    """The test for a fault where no analysis is at hand. Inf does not count, since it may be a deliberate mask."""
+    """The test for a fault when no analysis is available. Inf does not count: it may be a deliberate mask."""
     if run.error is not None:
         return True
     result, stats = _worst_result(run)

@@ -25,7 +25,7 @@ class _Sender(NamedTuple):
 
 
 def link_collectives(readers: Sequence[RankReader], reader: RankReader, executions: Sequence[Execution]) -> None:
-    """Give the outputs of these executions' collectives aliases to the tensors that the ranks sent.
+    """Alias the output of each collective among these executions to the tensors that the ranks sent.
 
     Only non-finite elements are followed across ranks, so only non-finite outputs are linked.
     """

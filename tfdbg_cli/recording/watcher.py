@@ -55,6 +55,9 @@ class _WatchIndex:
     def selects(self, node: Node, tensor: Tensor) -> bool:
         return bool(self.on(node, tensor))
 
+    def urls(self) -> list[str]:
+        return list(dict.fromkeys(url for active in self.active_watches for url in active.watch.debug_urls))
+
 
 @dataclass
 class _DebugOutputs:
@@ -136,9 +139,7 @@ class Watcher:
             if tensor in current
         ]
         with self._lock:
-            for url in dict.fromkeys(
-                url for active in captured.index.active_watches for url in active.watch.debug_urls
-            ):
+            for url in captured.index.urls():
                 try:
                     self._states[url].publish(run, [tensor for tensor, urls in outputs if url in urls])
                 except Exception as error:
