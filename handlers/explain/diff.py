@@ -14,7 +14,7 @@ from tfdbg_cli.handlers.render.formatting import tensor_label, tensor_reference
 from tfdbg_cli.handlers.render.layout import dim
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.recording.runs import as_runs, find_run
-from tfdbg_cli.shell.declare import Flag, Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.kinds import as_typed, parse_path
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import Span, link
@@ -28,8 +28,8 @@ def _paired_names(debugger: Debugger) -> list[str]:
     return [pair.subject.name for pair in debugger.comparison.pairs()] if debugger.comparison else []
 
 
-Other = Annotated[str, Kind("OTHER", as_typed, lambda debugger: _VARIANTS)]
-PairedTensor = Annotated[str, Kind("TENSOR[SLICE]", as_typed, _paired_names)]
+Other = Annotated[str, ArgumentKind("OTHER", as_typed, lambda debugger: _VARIANTS)]
+PairedTensor = Annotated[str, ArgumentKind("TENSOR[SLICE]", as_typed, _paired_names)]
 
 
 @command(family="Explain")
@@ -101,13 +101,13 @@ def shown_origin(debugger: Debugger) -> int | None:
     if execution is None or (execution.position >= len(executions) and debugger.run.finished):
         return None
     twins = executions[execution.position : execution.position + 1]
-    return execution.position if all(each.node.name == execution.node.name for each in twins) else None
+    return execution.position if all(twin.node.name == execution.node.name for twin in twins) else None
 
 
 def _actions(debugger: Debugger, comparison: Comparison) -> list[Span]:
-    step, position, runtime = comparison.origin, shown_origin(debugger), debugger.run.runtime
-    actions = [link("[side by side]", f"diff -t {tensor_reference(step.pair.subject)}")] if step else []
-    if step and position is not None and (execution := comparison.node_of(step)):
+    region, position, runtime = comparison.origin, shown_origin(debugger), debugger.run.runtime
+    actions = [link("[side by side]", f"diff -t {tensor_reference(region.pair.subject)}")] if region else []
+    if region and position is not None and (execution := comparison.node_of(region)):
         name = quote(execution.node.name)
         if debugger.live_run is debugger.run and Capability.STEP in runtime.capabilities:
             actions.append(link("[step here]", f"invoke_stepper {name} -p {position + 1}"))
@@ -122,11 +122,11 @@ def _pair_list(comparison: Comparison, screen: Screen) -> Output:
     pairs = comparison.pairs()
     columns = [
         *pair_columns(comparison.subject.label),
-        Column("by", lambda pair: dim(pair.basis), optional=True),
+        Column("by", lambda pair: dim(pair.paired_by), optional=True),
         Column(
             comparison.reference.label,
             lambda pair: "" if pair.subject.name == pair.reference.name else tensor_label(pair.reference),
-            least=16,
+            min_width=16,
             optional=True,
         ),
     ]

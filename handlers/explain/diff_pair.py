@@ -4,7 +4,7 @@ import numpy as np
 
 from tfdbg_cli.analysis.diff.comparison import Comparison
 from tfdbg_cli.analysis.diff.pair import Pair
-from tfdbg_cli.analysis.diff.steps import Steps
+from tfdbg_cli.analysis.diff.regions import ErrorSplitter
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted, format_index
 from tfdbg_cli.handlers.arguments import find_tensor
@@ -18,7 +18,7 @@ from tfdbg_cli.handlers.render.formatting import (
     type_and_shape,
     value_range,
 )
-from tfdbg_cli.handlers.render.layout import dim, flowed, wrapped
+from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.handlers.slices import parse_index, split_slice
 from tfdbg_cli.shell.lazy_lines import chain_lines
@@ -31,7 +31,7 @@ _ROWS_WITHOUT_SCROLLING = 16
 
 
 def find_pair(comparison: Comparison, text: str) -> tuple[Pair, str | None]:
-    """By a tensor or node of either side; and what was between any brackets after it."""
+    """The pair that holds the named tensor or node of either side, and the text of any slice after the name."""
     refusal = None
     for name, inside in dict.fromkeys([(text, None), split_slice(text)]):
         for side in (comparison.subject, comparison.reference):
@@ -47,17 +47,19 @@ def find_pair(comparison: Comparison, text: str) -> tuple[Pair, str | None]:
 
 
 def _pair_holding(comparison: Comparison, tensor: Tensor) -> Pair | None:
-    operands = [step.culprit.operand for step in comparison.ranked[:1] if step.culprit.operand]
-    pairs, roots = [*comparison.pairs(), *operands], comparison.pairing.roots
+    operands = [region.culprit.operand for region in comparison.ranked[:1] if region.culprit.operand]
+    pairs, originals = [*comparison.pairs(), *operands], comparison.pairing.originals
     exact = (pair for pair in pairs if tensor in (pair.subject, pair.reference))
-    return next(exact, None) or next((pair for pair in pairs if roots[pair.reference] is roots[tensor]), None)
+    return next(exact, None) or next((pair for pair in pairs if originals[pair.reference] is originals[tensor]), None)
 
 
 def side_by_side(comparison: Comparison, pair: Pair, inside: str | None, in_order: bool, screen: Screen) -> Output:
     tensors = sorted([(comparison.subject.label, pair.subject), (comparison.reference.label, pair.reference)])
     columns: list[Column[tuple[str, Tensor]]] = [
         Column("", lambda row: Span(row[0], Style.BOLD)),
-        Column("", lambda row: tensor_label(row[1]), least=20, narrow=lambda row, width: tensor_label(row[1], width)),
+        Column(
+            "", lambda row: tensor_label(row[1]), min_width=20, narrow=lambda row, width: tensor_label(row[1], width)
+        ),
         Column("", lambda row: row[1].producer.node.op if row[1].producer else row[1].role.value, optional=True),
         Column("", lambda row: type_and_shape(row[1])),
         Column("", lambda row: value_range(row[1].statistics()), optional=True),
@@ -73,7 +75,7 @@ def side_by_side(comparison: Comparison, pair: Pair, inside: str | None, in_orde
     command = f"diff -t {tensor_reference(pair.subject)}{'' if inside is None else f'[{inside}]'}"
     switch = link("[worst first]", command) if in_order else link("[in order]", f"{command} -o")
     count = f"{len(shown):,} of {counted(len(places), 'element')}, {'in order' if in_order else 'the worst first'}"
-    lines += flowed([dim(count), switch, link("[summary]", "diff")], screen, 2)
+    lines += pack_lines([dim(count), switch, link("[summary]", "diff")], screen, 2)
     a, b = values if comparison.subject.label == "A" else values[::-1]
     rows = [{"index": position_of(at, a.shape), "A": _item(a, at), "B": _item(b, at)} for at in shown[:100].tolist()]
     return Output(
@@ -83,7 +85,7 @@ def side_by_side(comparison: Comparison, pair: Pair, inside: str | None, in_orde
 
 
 def _account(comparison: Comparison, pair: Pair) -> str:
-    text = f"Paired by {pair.basis}"
+    text = f"Paired by {pair.paired_by}"
     text += (
         f", with the axes of {comparison.reference.label} in the order {pair.layout.axes}" if pair.layout.axes else ""
     )
@@ -92,10 +94,10 @@ def _account(comparison: Comparison, pair: Pair) -> str:
         if pair.layout.scale
         else ""
     )
-    if not (pair.subject.producer and pair.error) or pair.is_broken:
+    if not (pair.subject.producer and pair.error) or pair.is_total_mismatch:
         return text + "."
-    step = comparison.steps.get(pair) or Steps(comparison.pairing).step_to(pair)
-    return f"{text}. {added_and_inherited(step)}"
+    region = comparison.regions.get(pair) or ErrorSplitter(comparison.pairing).region_of(pair)
+    return f"{text}. {added_and_inherited(region)}"
 
 
 def _places(pair: Pair, values: tuple[Value, Value], inside: str | None, in_order: bool) -> Value:

@@ -1,4 +1,4 @@
-"""The screen that names the node where two runs part."""
+"""The screen that names the node where two runs diverge."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfdbg_cli.analysis.diff.comparison import Comparison
-from tfdbg_cli.analysis.diff.gap import Gap
+from tfdbg_cli.analysis.diff.metrics import ErrorMetrics
 from tfdbg_cli.analysis.diff.pair import Pair
-from tfdbg_cli.analysis.diff.steps import Step
+from tfdbg_cli.analysis.diff.regions import Region
 from tfdbg_cli.analysis.findings import Verdict
 from tfdbg_cli.core.names import counted, first_few, format_index
 from tfdbg_cli.handlers.render.abbreviation import shortened
@@ -20,7 +20,7 @@ from tfdbg_cli.handlers.render.formatting import (
     tensor_label,
     tensor_reference,
 )
-from tfdbg_cli.handlers.render.layout import dim, flowed, wrapped
+from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
@@ -38,7 +38,7 @@ _AXIS_WIDTH = 9
 
 def comparison_lines(comparison: Comparison, screen: Screen, actions: Sequence[Span] = ()) -> list[RichLine]:
     lines = _verdict(comparison, screen)
-    lines += flowed(actions, screen, 2)
+    lines += pack_lines(actions, screen, 2)
     if comparison.results:
         lines += _results(comparison, screen)
         lines += _ranking(comparison, screen)
@@ -48,7 +48,7 @@ def comparison_lines(comparison: Comparison, screen: Screen, actions: Sequence[S
 
 
 def percent(error: float) -> str:
-    """`18%`, `0.71%`, `3.1e-7`."""
+    """A relative error as text: `18%`, `0.71%` or `3.1e-7`."""
     return f"{number(error * 100, 2)}%" if error >= 1e-4 else number(error, 2)
 
 
@@ -65,7 +65,7 @@ def _verdict(comparison: Comparison, screen: Screen) -> list[RichLine]:
         side, execution = comparison.failure
         place = _place(execution) if execution else ["no node that was watched"]
         heading = Span(f"{side.label} raised at", Style.ERROR)
-        return [*flowed([heading, *place], screen, gap=" "), *wrapped(side.run.error or "", screen, 2)[:6]]
+        return [*pack_lines([heading, *place], screen, gap=" "), *wrapped(side.run.error or "", screen, 2)[:6]]
     if comparison.verdict is Verdict.SAME:
         return wrapped(f"A and B are the same: {_agreement(comparison)}.", screen, style=Style.GOOD)
     if comparison.origin is None:
@@ -75,11 +75,11 @@ def _verdict(comparison: Comparison, screen: Screen) -> list[RichLine]:
 
 def _agreement(comparison: Comparison) -> str:
     if not comparison.error:
-        sampled = any(pair.gap and pair.gap.sampled for pair in comparison.results)
+        sampled = any(pair.metrics and pair.metrics.sampled for pair in comparison.results)
         return "what was kept of their results is equal" if sampled else "their results are equal"
     given = [f"{name} {value:g}" for name, value in vars(comparison.tolerance).items() if value is not None]
     limit = " and ".join(given) or f"{comparison.rounding.name} rounding"
-    largest = max(pair.gap.relative for pair in comparison.results if pair.gap)
+    largest = max(pair.metrics.relative for pair in comparison.results if pair.metrics)
     return f"their results differ by {percent(largest)}, which is within {limit}"
 
 
@@ -90,18 +90,20 @@ def _place(execution: Execution, command: str | None = None) -> list[str | Span]
     return [name, f"({', '.join(filter(None, facts))})", source_link(frame) if frame else ""]
 
 
-def _origin(comparison: Comparison, step: Step, screen: Screen) -> list[RichLine]:
-    culprit, execution = step.culprit, comparison.node_of(step)
-    place = _place(execution, _pair_command(step.pair)) if execution and culprit.execution else [pair_link(step.pair)]
-    heading = [Span("A and B part at", Style.ERROR), *place, f"in {comparison.side_of(step).label}"]
-    lines = [*flowed(heading, screen, gap=" "), *wrapped(comparison.reason(step), screen, 2, Style.BOLD)]
-    if suspects := [shortened(each.node.name, _NAME_WIDTH) for each in culprit.suspects]:
+def _origin(comparison: Comparison, region: Region, screen: Screen) -> list[RichLine]:
+    culprit, execution = region.culprit, comparison.node_of(region)
+    place = (
+        _place(execution, _pair_command(region.pair)) if execution and culprit.execution else [pair_link(region.pair)]
+    )
+    heading = [Span("A and B part at", Style.ERROR), *place, f"in {comparison.side_of(region).label}"]
+    lines = [*pack_lines(heading, screen, gap=" "), *wrapped(comparison.cause(region).text, screen, 2, Style.BOLD)]
+    if suspects := [shortened(suspect.node.name, _NAME_WIDTH) for suspect in culprit.suspects]:
         listed = first_few(suspects, _MOST_SUSPECTS)
         lines += wrapped(f"It may also be {listed}: no tensor between them has a partner.", screen, 2, Style.WARNING)
-    lines += wrapped(" ".join(filter(None, [added_and_inherited(step), _worst(comparison, step.pair)])), screen, 2)
+    lines += wrapped(" ".join(filter(None, [added_and_inherited(region), _worst(comparison, region.pair)])), screen, 2)
     if (amplifier := comparison.amplifier()) and (maker := amplifier.pair.subject.producer):
         grown = f"makes that {percent(amplifier.pair.error)}."
-        lines += flowed(["Then", *_place(maker, _pair_command(amplifier.pair)), grown], screen, 2, gap=" ")
+        lines += pack_lines(["Then", *_place(maker, _pair_command(amplifier.pair)), grown], screen, 2, gap=" ")
     if comparison.after_swap is not None and comparison.error:
         removed = max(1 - comparison.after_swap / comparison.error, 0)
         spread = " Most of it comes from elsewhere." if removed < 0.3 else ""
@@ -112,30 +114,42 @@ def _origin(comparison: Comparison, step: Step, screen: Screen) -> list[RichLine
     return lines
 
 
-def added_and_inherited(step: Step) -> str:
-    pair, gap = step.pair, step.added_gap or step.pair.gap
-    if gap is None or not pair.fits:
+def added_and_inherited(region: Region) -> str:
+    pair, metrics = region.pair, region.added_metrics or region.pair.metrics
+    if metrics is None or not pair.fits:
         return ""
-    if gap.nonfinite:
-        return f"{counted(gap.nonfinite, 'element')} {'is' if gap.nonfinite == 1 else 'are'} finite on one side only."
+    if metrics.nonfinite:
+        verb = "is" if metrics.nonfinite == 1 else "are"
+        return f"{counted(metrics.nonfinite, 'element')} {verb} finite on one side only."
     if not pair.subject.producer:
-        return f"They differ by {percent(gap.relative)}."
-    added = percent(gap.relative) if step.added_gap else f"about {percent(step.added)}"
-    local = f" ({percent(gap.channel.error)} in {channel_slice(gap)})" if gap.channel and gap.is_local else ""
-    return f"It adds an error of {added}{local}, and inherits {percent(step.inherited) if step.inherited else 'none'}."
+        return f"They differ by {percent(metrics.relative)}."
+    added = percent(metrics.relative) if region.added_metrics else f"about {percent(region.added)}"
+    local = (
+        f" ({percent(metrics.channel.error)} in {channel_slice(metrics)})"
+        if metrics.channel and metrics.is_local
+        else ""
+    )
+    return (
+        f"It adds an error of {added}{local}, and inherits {percent(region.inherited) if region.inherited else 'none'}."
+    )
 
 
-def channel_slice(gap: Gap) -> str:
-    """`[:,4]`."""
-    assert gap.channel
-    return "[" + ":," * gap.channel.axis + f"{gap.channel.index}]"
+def channel_slice(metrics: ErrorMetrics) -> str:
+    """The worst channel as a numpy slice: `[:,4]`."""
+    assert metrics.channel
+    return "[" + ":," * metrics.channel.axis + f"{metrics.channel.index}]"
 
 
 def _worst(comparison: Comparison, pair: Pair) -> str:
     values = pair.values()
-    if values is None or pair.gap is None or pair.gap.shape != values[0].shape or values[0].dtype.kind in "OUSc":
+    if (
+        values is None
+        or pair.metrics is None
+        or pair.metrics.shape != values[0].shape
+        or values[0].dtype.kind in "OUSc"
+    ):
         return ""
-    index = pair.gap.worst[0]
+    index = pair.metrics.worst[0]
     labels = (comparison.subject.label, comparison.reference.label)
     shown = sorted(
         (label, widened(np.asarray(value[index])).item()) for label, value in zip(labels, values, strict=True)
@@ -149,25 +163,31 @@ def pair_columns(heading: str) -> list[Column[Pair]]:
         return text if pair.fits else "-"
 
     return [
-        Column(heading, pair_link, least=16, narrow=pair_link),
-        Column("max abs", lambda pair: figure(pair, number(pair.gap and pair.gap.worst[1])), right=True),
-        Column("relative", lambda pair: figure(pair, percent(pair.gap.relative) if pair.gap else "-"), right=True),
-        Column("cosine", lambda pair: figure(pair, number(pair.gap and pair.gap.cosine, 6)), right=True),
-        Column("SNR dB", lambda pair: figure(pair, number(pair.gap and pair.gap.snr + 0)), right=True),
-        Column("worst", _remark, least=10),
+        Column(heading, pair_link, min_width=16, narrow=pair_link),
+        Column("max abs", lambda pair: figure(pair, number(pair.metrics and pair.metrics.worst[1])), right=True),
+        Column(
+            "relative", lambda pair: figure(pair, percent(pair.metrics.relative) if pair.metrics else "-"), right=True
+        ),
+        Column("cosine", lambda pair: figure(pair, number(pair.metrics and pair.metrics.cosine, 6)), right=True),
+        Column("SNR dB", lambda pair: figure(pair, number(pair.metrics and pair.metrics.snr + 0)), right=True),
+        Column("worst", _remark, min_width=10),
     ]
 
 
 def _remark(pair: Pair) -> str | Span:
-    gap = pair.gap
+    metrics = pair.metrics
     if not pair.fits:
         return Span(f"shapes {format_index(pair.subject.shape)} and {format_index(pair.reference.shape)}", Style.ERROR)
-    if gap is None or gap.sampled:
-        return dim("sampled" if gap else "not kept")
-    if gap.nonfinite:
-        return Span(f"{format_index(gap.worst[0])} NaN or Inf", Style.ERROR)
-    where = format_index(gap.worst[0]) if gap.relative and gap.shape else ""
-    return f"{where} {percent(gap.channel.error)} in {channel_slice(gap)}" if gap.channel and gap.is_local else where
+    if metrics is None or metrics.sampled:
+        return dim("sampled" if metrics else "not kept")
+    if metrics.nonfinite:
+        return Span(f"{format_index(metrics.worst[0])} NaN or Inf", Style.ERROR)
+    where = format_index(metrics.worst[0]) if metrics.relative and metrics.shape else ""
+    return (
+        f"{where} {percent(metrics.channel.error)} in {channel_slice(metrics)}"
+        if metrics.channel and metrics.is_local
+        else where
+    )
 
 
 def _results(comparison: Comparison, screen: Screen) -> list[RichLine]:
@@ -181,33 +201,35 @@ def _ranking(comparison: Comparison, screen: Screen) -> list[RichLine]:
     if comparison.origin is None:
         return []
     least = comparison.effect(comparison.origin) / 20
-    steps = [step for step in comparison.ranked[:_MOST_RANKED] if comparison.effect(step) >= least]
+    regions = [region for region in comparison.ranked[:_MOST_RANKED] if comparison.effect(region) >= least]
 
-    def name(step: Step, width: int | None = None) -> Span:
-        execution = step.culprit.execution
+    def name(region: Region, width: int | None = None) -> Span:
+        execution = region.culprit.execution
         return link(
-            shortened(execution.node.name if execution else step.pair.subject.name, width), _pair_command(step.pair)
+            shortened(execution.node.name if execution else region.pair.subject.name, width), _pair_command(region.pair)
         )
 
-    def effect(step: Step) -> str:
-        return ("~" if step.effect is None else "") + percent(comparison.effect(step))
+    def effect(region: Region) -> str:
+        return ("~" if region.effect is None else "") + percent(comparison.effect(region))
 
-    columns: list[Column[Step]] = [
-        Column("source of error", name, least=20, narrow=name),
-        Column("op", lambda step: step.culprit.execution.node.op if step.culprit.execution else "", optional=True),
-        Column("adds", lambda step: ("" if step.added_gap else "~") + percent(step.added), right=True),
-        Column("inherits", lambda step: percent(step.inherited), right=True),
+    columns: list[Column[Region]] = [
+        Column("source of error", name, min_width=20, narrow=name),
+        Column(
+            "op", lambda region: region.culprit.execution.node.op if region.culprit.execution else "", optional=True
+        ),
+        Column("adds", lambda region: ("" if region.added_metrics else "~") + percent(region.added), right=True),
+        Column("inherits", lambda region: percent(region.inherited), right=True),
         Column("effect", effect, right=True),
     ]
-    return list(table(steps, columns, screen, indent=2)) if len(steps) > 1 else []
+    return list(table(regions, columns, screen, indent=2)) if len(regions) > 1 else []
 
 
 def _plot(comparison: Comparison, screen: Screen) -> list[RichLine]:
     """Error along the run, on a logarithmic scale. Each column shows its worst pair, and is a link to it."""
     origin = comparison.origin
-    pairs = [each for each in comparison.pairs() if is_inexact(each.subject.dtype) or (origin and each is origin.pair)]
-    errors = {pair: pair.gap.relative for pair in pairs if pair.gap}
-    errors |= {pair: pair.error for pair in comparison.steps if pair in errors}
+    pairs = [pair for pair in comparison.pairs() if is_inexact(pair.subject.dtype) or (origin and pair is origin.pair)]
+    errors = {pair: pair.metrics.relative for pair in pairs if pair.metrics}
+    errors |= {pair: pair.error for pair in comparison.regions if pair in errors}
     pairs = list(errors)
     if len(pairs) < 2 or not any(errors.values()):
         return []
@@ -246,9 +268,9 @@ def _sides(comparison: Comparison, screen: Screen) -> list[RichLine]:
     for side in comparison.sides:
         paired, total = comparison.coverage(side)
         facts = f"({side.run.runtime.name}): {paired:,} of {counted(total, 'tensor')} paired"
-        bases = ", ".join(f"{count:,} by {basis}" for basis, count in comparison.bases().items())
-        how = f"({bases})" if side is comparison.subject and bases else ""
+        counts = ", ".join(f"{count:,} by {paired_by}" for paired_by, count in comparison.pairing_counts().items())
+        how = f"({counts})" if side is comparison.subject and counts else ""
         room = max(screen.width - len(facts) - len(how) - 4, 32)
         name = side.description if len(side.description) <= room else "…" + side.description[1 - room :]
-        lines += flowed([Span(side.label, Style.BOLD), name, dim(facts), dim(how)], screen, gap=" ")
+        lines += pack_lines([Span(side.label, Style.BOLD), name, dim(facts), dim(how)], screen, gap=" ")
     return lines

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from tfdbg_cli.analysis.precision import SAFE_HEADROOM, Assessment, Hazard, Risk, assess
 from tfdbg_cli.core.errors import BadArguments, Unsupported
@@ -11,7 +11,7 @@ from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.explain.diff_screen import percent
 from tfdbg_cli.handlers.render.formatting import node_link, notices, number, tensor_link
-from tfdbg_cli.handlers.render.layout import dim, flowed, wrapped
+from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.handlers.render.tensor_columns import name_column
 from tfdbg_cli.shell.declare import command
@@ -62,7 +62,7 @@ def precision(
         others = f"and {len(found.keep) - _MOST_KEPT_SHOWN:,} more" if len(found.keep) > _MOST_KEPT_SHOWN else ""
         nodes = [node_link(node, 40) for node in found.keep[:_MOST_KEPT_SHOWN]]
         write = link(f"[precision {dtype} keep.json]", f"precision {dtype} keep.json")
-        lines += flowed(["Keep in float32:", *nodes, others, write], screen)
+        lines += pack_lines(["Keep in float32:", *nodes, others, write], screen)
     is_narrow = sum(tensor.dtype in _HALVES for tensor in run.tensors) > len(found.safe)
     rows = found.risks or ([] if is_narrow else found.safe[:_MOST_SAFE])
     shown = rows if screen.scrolls else rows[:_MOST_WITHOUT_SCROLLING]
@@ -85,7 +85,7 @@ def _widening(found: Assessment, run: Run, screen: Screen) -> list[RichLine]:
         if found.survives:
             text = "This run may survive only because float16 was widened. Stored in float16, these overflow:"
         lines += wrapped(text, screen, style=Style.WARNING if found.survives else Style.ERROR)
-        lines += flowed([tensor_link(each) for each in found.overflowed[:_MOST_KEPT_SHOWN]], screen, 2)
+        lines += pack_lines([tensor_link(tensor) for tensor in found.overflowed[:_MOST_KEPT_SHOWN]], screen, 2)
     return lines + notices(run, screen)
 
 
@@ -140,7 +140,7 @@ def _columns(dtype: str) -> list[Column[Risk]]:
     ]
 
 
-def _risk_json(risk: Risk) -> dict[str, Any]:
+def _risk_json(risk: Risk) -> dict[str, object]:
     maker = risk.tensor.producer
     return {
         "name": risk.tensor.name,
@@ -155,11 +155,11 @@ def _risk_json(risk: Risk) -> dict[str, Any]:
 
 
 def _converter_names(found: Assessment, run: Run) -> list[str]:
-    """A converter knows a body's node by its own name, which may have begun with a slash."""
+    """Node names as a converter knows them. In a loop or branch they lack our prefix, and may start with /."""
     holders = sorted((f"{node.name}/" for node in run.graph.nodes if node.kind is OpKind.CONTROL), key=len)
     names = []
     for node in found.keep:
-        holder = next((each for each in reversed(holders) if node.name.startswith(each)), None)
+        holder = next((prefix for prefix in reversed(holders) if node.name.startswith(prefix)), None)
         inner = node.name.removeprefix(holder).partition("/")[2] if holder else ""
         names += [inner, f"/{inner}"] if inner else [node.name]
     return list(dict.fromkeys(names))

@@ -12,9 +12,9 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import find_node, node_names
 from tfdbg_cli.handlers.explain.diff import shown_origin
 from tfdbg_cli.handlers.render.formatting import byte_size
-from tfdbg_cli.handlers.render.layout import dim, flowed, wrapped
+from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
 from tfdbg_cli.recording.runs import find_run
-from tfdbg_cli.shell.declare import Kind, command
+from tfdbg_cli.shell.declare import ArgumentKind, command
 from tfdbg_cli.shell.kinds import as_typed, parse_path
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Style
@@ -22,7 +22,7 @@ from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Reproduction, Run
 
 Writer = Callable[[Path], Reproduction]
-NodeOrFolder = Annotated[str, Kind("[NODE] DIR", as_typed, node_names)]
+NodeOrFolder = Annotated[str, ArgumentKind("[NODE] DIR", as_typed, node_names)]
 
 
 @command(family="Explain")
@@ -43,7 +43,7 @@ def repro(debugger: Debugger, first: NodeOrFolder, folder: Path | None = None) -
         verdict = wrapped("It was run, and does not show a fault:", screen, style=Style.WARNING)
     lines = [
         RichLine(f"Wrote {execution.node.name} ({execution.node.op}) to {folder}"),
-        *flowed([dim(file) for file in files], screen, 2),
+        *pack_lines([dim(file) for file in files], screen, 2),
         *verdict,
         RichLine(dim(f"  $ {reproduction.command}")),
         *wrapped(reproduction.outcome, screen, 2),
@@ -74,12 +74,16 @@ def _subject(debugger: Debugger, name: str | None) -> tuple[Execution, Writer]:
     executions = run.executions_of(node)
     if not executions:
         raise BadArguments(f"{node.name} has not run in run #{run.number}. (step or run first)")
-    bad = (each for each in executions if each.error or any(tensor.is_nonfinite() for tensor in each.outputs))
-    return _node_writer(run, next(bad, executions[-1]))
+    faulty = (
+        execution
+        for execution in executions
+        if execution.error or any(tensor.is_nonfinite() for tensor in execution.outputs)
+    )
+    return _node_writer(run, next(faulty, executions[-1]))
 
 
 def _run_of(debugger: Debugger, execution: Execution) -> Run:
-    """A fault may have been born in an earlier run."""
+    """The run that holds an execution, which may be earlier than the one shown."""
     run = debugger.run
     if (execution.run_number, execution.rank) == (run.number, run.rank):
         return run
@@ -97,17 +101,17 @@ def _node_writer(run: Run, execution: Execution) -> tuple[Execution, Writer]:
 
 def _difference_writer(debugger: Debugger, name: str | None) -> tuple[Execution, Writer] | None:
     comparison = debugger.comparison
-    step = comparison.origin if comparison else None
-    execution = comparison.node_of(step) if comparison and step else None
-    if comparison is None or step is None or execution is None:
+    region = comparison.origin if comparison else None
+    execution = comparison.node_of(region) if comparison and region else None
+    if comparison is None or region is None or execution is None:
         return None
     if name is not None and (name != execution.node.name or shown_origin(debugger) is None):
         return None
-    run, pair = comparison.subject.run, step.pair
-    executions = step.ours.executions
+    run, pair = comparison.subject.run, region.pair
+    executions = region.ours.executions
     if not (run.runtime.export_difference and executions and executions[-1] is pair.subject.producer):
-        return _node_writer(comparison.side_of(step).run, execution)
-    expected = step.expected() if pair.fits else pair.reference.value()
+        return _node_writer(comparison.side_of(region).run, execution)
+    expected = region.expected() if pair.fits else pair.reference.value()
     return execution, partial(run.runtime.export_difference, run, executions, pair.subject, expected)
 
 

@@ -20,13 +20,14 @@ from tfdbg_cli.handlers.render.formatting import (
     tensor_link,
     tensor_reference,
 )
-from tfdbg_cli.handlers.render.layout import dim, flowed, wrapped
+from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
 from tfdbg_cli.handlers.render.tensor_columns import tensor_rows
 from tfdbg_cli.shell.declare import command
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
+from tfdbg_cli.trace.op_details import kernel_of
 from tfdbg_cli.trace.run import Capability, Run
 from tfdbg_cli.trace.values import is_inexact, widened
 
@@ -46,7 +47,7 @@ def why(debugger: Debugger, screen: Screen, tensor: LastTensorSlice | None = Non
     if tensor:
         run, subject = tensor.run, f"{tensor.tensor.name}{tensor.brackets}"
         if tensor.index is not None:
-            tensor.value()  # refuses a slice that does not fit
+            tensor.value()  # raises if the slice does not fit the tensor
         finding = explain_tensor(run, tensor.tensor, tensor.index)
     else:
         run, finding = debugger.run, debugger.finding()
@@ -74,15 +75,15 @@ def finding_lines(
         lines.append(RichLine(Span(f"{kind} in ", Style.ERROR), tensor_link(tensor), ", whose making was not seen."))
     if len(finding.origins) > 1:
         heading = Span(f"{len(finding.origins)} independent origins:", Style.ERROR)
-        lines += flowed([heading, *map(_origin_link, finding.origins)], screen)
+        lines += pack_lines([heading, *map(_origin_link, finding.origins)], screen)
     notes = [line for note in finding.notes for line in wrapped(note, screen, style=Style.WARNING)]
     closing = [*_harmless(finding.harmless, run, screen), *notes]
     if finding.ignored:
-        closing += flowed([dim("Ignored:"), *map(_origin_link, finding.ignored)], screen)
+        closing += pack_lines([dim("Ignored:"), *map(_origin_link, finding.ignored)], screen)
     for count, origin in enumerate(finding.origins):
         lines += [RichLine()] if count else []
         lines += _origin(origin, run, screen)
-        lines += flowed(_actions(origin, run, debugger), screen, 2) if debugger else []
+        lines += pack_lines(_actions(origin, run, debugger), screen, 2) if debugger else []
         if not count:
             lines += closing
     return lines if finding.origins else lines + closing
@@ -115,10 +116,10 @@ def _origin(origin: Origin, run: Run, screen: Screen) -> list[RichLine]:
     return [
         *_with_source([*_headline(origin), _whereabouts(execution, run) if execution else ""], execution, screen),
         *wrapped(origin.cause.text, screen, 2, Style.BOLD),
-        *flowed(_element(origin), screen, 2, gap=" "),
+        *pack_lines(_element(origin), screen, 2, gap=" "),
         *tensor_rows(operands, screen),
-        *flowed([] if tensor else _sizes_given([source for _, source in operands]), screen, 2),
-        *flowed(_path(origin.path), screen, 2, gap=" "),
+        *pack_lines([] if tensor else _sizes_given([source for _, source in operands]), screen, 2),
+        *pack_lines(_path(origin.path), screen, 2, gap=" "),
         *wrapped(f"Try: {origin.cause.advice}", screen, 2),
     ]
 
@@ -141,7 +142,7 @@ def _headline(origin: Origin) -> list[str | Span]:
 def _whereabouts(execution: Execution, run: Run) -> str:
     node = execution.node
     facts = [
-        "" if node.phase is Phase.FORWARD else f"the {node.phase} {'pass' if node.phase is Phase.BACKWARD else 'step'}",
+        "" if node.phase is Phase.FORWARD else f"the {node.phase} {'pass' if node.phase is Phase.BACKWARD else 'hop'}",
         iteration_label(execution.iteration),
         f"run #{execution.run_number}" if execution.run_number != 1 or run.number != 1 else "",
         "" if execution.rank is None else f"rank {execution.rank}",
@@ -150,9 +151,9 @@ def _whereabouts(execution: Execution, run: Run) -> str:
 
 
 def _with_source(headline: Sequence[str | Span], execution: Execution | None, screen: Screen) -> list[RichLine]:
-    *lines, last = flowed(headline, screen, gap=" ")
+    *lines, last = pack_lines(headline, screen, gap=" ")
     frame = execution.node.location() if execution else None
-    return lines + flowed([last, source_link(frame) if frame else ""], screen)
+    return lines + pack_lines([last, source_link(frame) if frame else ""], screen)
 
 
 def _element(origin: Origin) -> list[str | Span]:
@@ -165,12 +166,13 @@ def _element(origin: Origin) -> list[str | Span]:
         parts.append(f"{count:,} of {counted(stats.size, 'element')} {'is' if count == 1 else 'are'} {origin.kind};")
     equal = []
     operands = operands_at(tensor.producer, index) if tensor.producer else []
-    if tensor.producer and any(each is not None for each in operands):
+    if tensor.producer and any(operand is not None for operand in operands):
         shown = (
-            number(each, 4) if isinstance(each, float) else "?" if each is None else str(each) for each in operands
+            number(operand, 4) if isinstance(operand, float) else "?" if operand is None else str(operand)
+            for operand in operands
         )
-        node = tensor.producer.node  # a backward op is named for its derivative, which runs several kernels
-        op = node.attributes.get("kernel", node.op) if node.phase is Phase.BACKWARD else node.op
+        node = tensor.producer.node
+        op = kernel_of(node) if node.phase is Phase.BACKWARD else node.op
         equal.append(f"{op}({', '.join(shown)})")
     if value is not None:
         equal.append(str(widened(np.asarray(value[index]))))
@@ -178,36 +180,36 @@ def _element(origin: Origin) -> list[str | Span]:
         return [" = ".join(equal)] if len(equal) > 1 else []
     where = format_index(index)
     first = link(where, f"pt {tensor_reference(tensor)} --at {where}")
-    return [*parts, "the first is", first, *(f"= {each}" for each in equal)]
+    return [*parts, "the first is", first, *(f"= {text}" for text in equal)]
 
 
 def _sizes_given(inputs: Sequence[Tensor]) -> list[str]:
-    """A short list of integers is a shape, axes or indices, and often the very thing that is wrong."""
-    short = [each for each in inputs if "int" in each.dtype and len(each.shape) == 1 and each.shape[0] <= 8]
-    values = ((each.name, each.value_or_none()) for each in short)
+    """Print each short integer input in full. It is a shape, axes or indices, and is often why the op raised."""
+    short = [source for source in inputs if "int" in source.dtype and len(source.shape) == 1 and source.shape[0] <= 8]
+    values = ((source.name, source.value_or_none()) for source in short)
     return [f"{name} = {format_index(value.tolist())}" for name, value in values if value is not None]
 
 
 def _path(path: Sequence[Hop]) -> list[str | Span | RichLine]:
     if len(path) < 2:
         return []
-    made = [(step.tensor.producer.node.name, step) for step in path[1:] if step.tensor.producer]
-    # A loop carries a value through the same nodes many times.
-    steps = list({(name, step.kind): step for name, step in made}.values())
-    turn = next((step for step in steps if step.kind is not path[0].kind), None)
+    made = [(hop.tensor.producer.node.name, hop) for hop in path[1:] if hop.tensor.producer]
+    # A loop carries a value through the same nodes many times, so show each node once.
+    hops = list({(name, hop.kind): hop for name, hop in made}.values())
+    turn = next((hop for hop in hops if hop.kind is not path[0].kind), None)
     result = path[-1].tensor
-    if steps and steps[-1] is not turn and result.producer and result.producer.node.name == result.name:
-        steps.pop()  # the result goes by its node's name
+    if hops and hops[-1] is not turn and result.producer and result.producer.node.name == result.name:
+        hops.pop()  # the result has its node's name, which would be shown twice
     parts: list[str | Span | RichLine] = [dim("then")]
     skipped = 0
-    for count, step in enumerate(steps):
-        assert step.tensor.producer
-        if _PATH_ENDS <= count < len(steps) - _PATH_ENDS + 1 and step is not turn and len(steps) > 2 * _PATH_ENDS:
+    for count, hop in enumerate(hops):
+        assert hop.tensor.producer
+        if _PATH_ENDS <= count < len(hops) - _PATH_ENDS + 1 and hop is not turn and len(hops) > 2 * _PATH_ENDS:
             skipped += 1
             continue
         parts += [dim(f"{skipped} more →")] if skipped else []
-        remark = " (Inf becomes NaN)" if step is turn else ""
-        parts.append(RichLine(node_link(step.tensor.producer.node, _NAME_WIDTH), remark, dim(" →")))
+        remark = " (Inf becomes NaN)" if hop is turn else ""
+        parts.append(RichLine(node_link(hop.tensor.producer.node, _NAME_WIDTH), remark, dim(" →")))
         skipped = 0
     return [*parts, tensor_link(result, _NAME_WIDTH, Style.BOLD)]
 
@@ -215,11 +217,11 @@ def _path(path: Sequence[Hop]) -> list[str | Span | RichLine]:
 def _harmless(found: Sequence[Harmless], run: Run, screen: Screen) -> list[RichLine]:
     lines = []
     for in_replay, heading in enumerate([Span("Harmless:", Style.GOOD), Span("Only in the replay:", Style.WARNING)]):
-        # What a disagreeing replay met by accident, the real run may never have had.
-        group = [each for each in found if bool(run.disagreement and not each.deliberate) == in_replay]
-        parts = [_harmless_part(each, bool(in_replay)) for each in group[:_MOST_HARMLESS]]
+        # If the replay disagrees with the real run, its accidental NaN or Inf may not have been in the real run.
+        group = [harmless for harmless in found if bool(run.disagreement and not harmless.deliberate) == in_replay]
+        parts = [_harmless_part(harmless, bool(in_replay)) for harmless in group[:_MOST_HARMLESS]]
         more = link(f"and {len(group) - len(parts)} more", "lt -f has_inf_or_nan") if len(group) > len(parts) else ""
-        lines += flowed([heading, *parts, more], screen) if group else []
+        lines += pack_lines([heading, *parts, more], screen) if group else []
     return lines
 
 
@@ -247,7 +249,7 @@ def _actions(origin: Origin, run: Run, debugger: Debugger) -> list[Span]:
         actions.append(link("[step here]", f"invoke_stepper {name} -p {execution.position + 1}"))
     if origin.cause.code is CauseCode.OVERFLOW and origin.tensor and origin.tensor.dtype == "float16":
         actions.append(link("[precision]", "precision float16"))
-    grown = [each for each in execution.inputs if each.producer and is_inexact(each.dtype)]
+    grown = [source for source in execution.inputs if source.producer and is_inexact(source.dtype)]
     if here and grown and len(debugger.runs) > 1:
         actions.append(link("[history]", f"history {quote(grown[0].name)}"))
     if here and execution.node.frames():

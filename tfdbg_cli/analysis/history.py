@@ -1,4 +1,4 @@
-"""A tensor's statistic over runs, and where it left the band that its recent past had set."""
+"""Follows one statistic of a tensor over runs, and finds where it left the band expected from the runs before."""
 
 import math
 from collections import deque
@@ -15,7 +15,7 @@ Statistic = Literal["absmax", "norm", "mean", "std", "min", "max", "nan", "inf"]
 
 _FEWEST_RUNS_FOR_A_BAND = 3
 _DEVIATIONS = 4
-# A steady series has almost no spread, and the least drift would leave so narrow a band.
+# A steady series has almost no spread, so without a minimum width the slightest drift would leave the band.
 _NARROWEST_BAND = 0.5  # of the average, each way
 
 
@@ -78,6 +78,6 @@ def _band(recent: Sequence[float], window: int) -> tuple[float, float] | None:
         return None
     mean = _mean(recent)
     deviation = math.hypot(*(value - mean for value in recent)) / math.sqrt(max(len(recent) - 1, 1))
-    # Few runs understate the spread, much as Student's t allows for.
+    # A few runs understate the spread, so the band is widened for them, as Student's t distribution does.
     reach = max(_DEVIATIONS * deviation * (1 + 3 / len(recent)), _NARROWEST_BAND * abs(mean))
     return mean - reach, mean + reach

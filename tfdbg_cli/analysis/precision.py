@@ -8,8 +8,8 @@ from enum import StrEnum
 
 import numpy as np
 
-from tfdbg_cli.analysis.diff.flow import is_given
-from tfdbg_cli.analysis.diff.gap import Gap
+from tfdbg_cli.analysis.diff.flow import is_weight_or_literal
+from tfdbg_cli.analysis.diff.metrics import ErrorMetrics
 from tfdbg_cli.analysis.diff.search import fetch_values
 from tfdbg_cli.analysis.diff.tolerance import BFLOAT16, EIGHT_BITS, FLOAT16
 from tfdbg_cli.core.progress import report_progress
@@ -26,7 +26,7 @@ _MASK_LEVEL = -1e8
 _LEVELS = 255
 _PASSES_ERROR_ON = {OpKind.MULTIPLY, OpKind.DIVIDE, OpKind.ADD, OpKind.SUBTRACT, OpKind.CAST, *MOVING_KINDS}
 _LONGEST_FEEDER_CHAIN = 8
-# Their error is bounded by their operands', so running them again on rounded values would tell nothing.
+# The error of these ops is bounded by that of their operands, so rerunning them on rounded values would tell nothing.
 _WELL_BEHAVED = {
     OpKind.CONSTANT,
     OpKind.MATMUL,
@@ -38,7 +38,7 @@ _WELL_BEHAVED = {
 
 
 class Hazard(StrEnum):
-    """The gravest first."""
+    """What a narrower dtype can do to a tensor, the most serious first."""
 
     OVERFLOW = "overflow"
     TIGHT = "tight"
@@ -49,19 +49,21 @@ class Hazard(StrEnum):
 
 @dataclass(frozen=True)
 class Risk:
+    """How one tensor would fare. `hazard` is None if it is safe."""
+
     tensor: Tensor
     hazard: Hazard | None
     largest: float
     headroom: float  # how many times larger it could be; for int8, how many steps a typical element spans
     error: float | None = None  # relative, from rounding it, or from rounding its node's inputs if that is worse
-    flushed: float | None = None  # the share of its elements that become 0 and were not
+    flushed: float | None = None  # the fraction of its non-zero elements that become 0
     amplified: bool = False  # whether the error comes from rounding the inputs
 
 
 @dataclass(frozen=True)
 class Assessment:
     dtype: str
-    risks: Sequence[Risk]  # the gravest first
+    risks: Sequence[Risk]  # the most serious first
     safe: Sequence[Risk]  # the rest, the least headroom first
     keep: Sequence[Node]  # in running order
     overflowed: Sequence[Tensor]  # already in float16, and infinite from finite inputs
@@ -72,23 +74,23 @@ class Assessment:
 def assess(run: Run, dtype: str) -> Assessment:
     fetch_values(run)
     read = (tensor for execution in run.executions for tensor in execution.inputs)
-    tensors = [each for each in dict.fromkeys([*read, *run.tensors]) if each.dtype in _WIDE]
-    tensors = [each for each in tensors if Mark.UNINITIALISED not in each.marks]
+    tensors = [tensor for tensor in dict.fromkeys([*read, *run.tensors]) if tensor.dtype in _WIDE]
+    tensors = [tensor for tensor in tensors if Mark.UNINITIALISED not in tensor.marks]
     found = []
     for count, tensor in enumerate(tensors):
         report_progress("Rounding", count, len(tensors))
         if (stats := tensor.statistics()) and stats.min is not None:
             found.append(_risk(tensor, stats, dtype))
-    risks = sorted((each for each in found if each.hazard), key=_gravity)
-    safe = sorted((each for each in found if not each.hazard), key=lambda each: each.headroom)
-    unseen = sum(each.tensor.held is None and each.tensor.value_or_none() is None for each in found)
+    risks = sorted((risk for risk in found if risk.hazard), key=_severity)
+    safe = sorted((risk for risk in found if not risk.hazard), key=lambda risk: risk.headroom)
+    unseen = sum(risk.tensor.held is None and risk.tensor.value_or_none() is None for risk in found)
     overflowed = _overflowed(run)
-    already = [Risk(each, Hazard.OVERFLOW, math.inf, 0) for each in overflowed if dtype == "float16"]
-    survives = not (run.error or any(each.is_nonfinite() for each in run.results))
+    already = [Risk(tensor, Hazard.OVERFLOW, math.inf, 0) for tensor in overflowed if dtype == "float16"]
+    survives = not (run.error or any(result.is_nonfinite() for result in run.results))
     return Assessment(dtype, risks, safe, _nodes_to_keep(run, [*already, *risks], dtype), overflowed, survives, unseen)
 
 
-def _gravity(risk: Risk) -> tuple[int, float]:
+def _severity(risk: Risk) -> tuple[int, float]:
     assert risk.hazard
     by_range = risk.hazard in (Hazard.OVERFLOW, Hazard.TIGHT, Hazard.MASK)
     return list(Hazard).index(risk.hazard), risk.headroom if by_range else -(risk.error or 0)
@@ -110,16 +112,16 @@ def _risk(tensor: Tensor, stats: Statistics, dtype: str) -> Risk:
     if numbers is None:
         return Risk(tensor, None, largest, headroom)
     rounded = _rounded(numbers, dtype, low, high)
-    gap, limit = Gap(rounded, numbers), _ROUNDINGS[dtype].node
-    error = gap.channel.error if gap.channel and gap.is_local else gap.relative
+    metrics, limit = ErrorMetrics(rounded, numbers), _ROUNDINGS[dtype].node
+    error = metrics.channel.error if metrics.channel and metrics.is_local else metrics.relative
     flushed = 1 - np.count_nonzero(rounded) / (np.count_nonzero(numbers) or 1) if largest else 0.0
-    if gap.error > limit:
+    if metrics.error > limit:
         return Risk(
-            tensor, Hazard.FLUSH if flushed > gap.error / 10 else Hazard.LOSS, largest, headroom, error, flushed
+            tensor, Hazard.FLUSH if flushed > metrics.error / 10 else Hazard.LOSS, largest, headroom, error, flushed
         )
     if dtype != "int8" and (amplified := _error_from_rounded_inputs(tensor, dtype)) > limit:
         return Risk(tensor, Hazard.LOSS, largest, headroom, amplified, flushed, amplified=True)
-    # Positions and counts that merge into their neighbours are wrong, however small the relative error.
+    # Whole numbers such as positions are wrong once rounding merges them, however small the relative error.
     merges = dtype != "int8" and largest > 256 and _is_whole(numbers) and not np.array_equal(rounded, numbers)
     return Risk(tensor, Hazard.LOSS if merges and numbers.size > 1 else None, largest, headroom, error, flushed)
 
@@ -134,7 +136,7 @@ def _is_whole(numbers: Value) -> bool:
 
 
 def _rounded(value: Value, dtype: str, low: float = 0, high: float = 0) -> Value:
-    """As the narrow dtype would hold it. int8 has one scale for the tensor, from its range."""
+    """A value as the narrow dtype would hold it. For int8, one scale covers the range from `low` to `high`."""
     with np.errstate(all="ignore"):
         if dtype == "int8":
             step = (max(high, 0) - min(low, 0)) / _LEVELS or 1
@@ -145,13 +147,13 @@ def _rounded(value: Value, dtype: str, low: float = 0, high: float = 0) -> Value
 
 
 def _error_from_rounded_inputs(tensor: Tensor, dtype: str) -> float:
-    """Cancellation and steep functions make much of a small change."""
+    """Rerun a tensor's op on rounded inputs, since cancellation or a steep function can amplify their error."""
     maker = tensor.producer
     if maker is None or maker.rerun is None or maker.node.kind in _WELL_BEHAVED or tensor.aliases:
         return 0
     try:
-        inputs = [_rounded_within_range(each, dtype) for each in maker.inputs]
-        return Gap(
+        inputs = [_rounded_within_range(source, dtype) for source in maker.inputs]
+        return ErrorMetrics(
             widened(maker.rerun(inputs)[tensor.slot]), tensor.value(), _ROUNDINGS[dtype].node / 2, masks=True
         ).error
     except Exception:  # a value that was not kept, or an op that refuses it
@@ -159,7 +161,7 @@ def _error_from_rounded_inputs(tensor: Tensor, dtype: str) -> float:
 
 
 def _rounded_within_range(tensor: Tensor, dtype: str) -> Value:
-    """What overflows is reported already, and stays in float32."""
+    """Leaves a tensor that would overflow unrounded: it is reported by itself, and will stay in float32."""
     value, stats = tensor.value(), tensor.statistics()
     if tensor.dtype not in _WIDE or stats is None or (stats.absmax or 0) > largest_finite(dtype):
         return value
@@ -177,20 +179,22 @@ def _nodes_to_keep(run: Run, risks: Sequence[Risk], dtype: str) -> list[Node]:
         maker = risk.tensor.producer
         kept.update([maker.node] if maker else [])
         if maker and risk.amplified:
-            kept.update(each.node for each in _feeders(maker, dtype))
+            kept.update(feeder.node for feeder in _feeders(maker, dtype))
         else:
-            kept.update(each.node for each in readers[risk.tensor])
+            kept.update(reader.node for reader in readers[risk.tensor])
     return [node for node in run.nodes() if node in kept]
 
 
 def _feeders(execution: Execution, dtype: str) -> Iterator[Execution]:
-    """The nodes that make its inputs, as far back as rounding would reach them undiminished."""
+    """The nodes that compute a sensitive node's inputs, back through every op that passes rounding error on in full."""
     level = [execution]
     for _ in range(_LONGEST_FEEDER_CHAIN):
-        inputs = (tensor for each in level for tensor in each.inputs if tensor.dtype in _WIDE)
-        makers = list(dict.fromkeys(each.producer for each in inputs if each.producer and not _is_exact(each, dtype)))
+        inputs = (tensor for reader in level for tensor in reader.inputs if tensor.dtype in _WIDE)
+        makers = list(
+            dict.fromkeys(tensor.producer for tensor in inputs if tensor.producer and not _is_exact(tensor, dtype))
+        )
         yield from makers
-        level = [each for each in makers if each.node.kind in _PASSES_ERROR_ON]
+        level = [maker for maker in makers if maker.node.kind in _PASSES_ERROR_ON]
 
 
 def _is_exact(tensor: Tensor, dtype: str) -> bool:
@@ -199,13 +203,21 @@ def _is_exact(tensor: Tensor, dtype: str) -> bool:
 
 
 def _overflowed(run: Run) -> list[Tensor]:
-    narrow = (each for each in run.tensors if each.dtype == "float16" and each.is_nonfinite() and not is_given(each))
-    born = (each for each in narrow if each.producer and not any(map(Tensor.is_nonfinite, each.producer.inputs)))
+    narrow = (
+        tensor
+        for tensor in run.tensors
+        if tensor.dtype == "float16" and tensor.is_nonfinite() and not is_weight_or_literal(tensor)
+    )
+    born = (
+        tensor for tensor in narrow if tensor.producer and not any(map(Tensor.is_nonfinite, tensor.producer.inputs))
+    )
     return [
-        each for each in born if (stats := each.statistics()) and (stats.posinf or (stats.inf and _multiplies(each)))
+        tensor
+        for tensor in born
+        if (stats := tensor.statistics()) and (stats.posinf or (stats.inf and _multiplies(tensor)))
     ]
 
 
 def _multiplies(tensor: Tensor) -> bool:
-    """Elsewhere a -inf is most likely a mask."""
+    """A -inf counts as an overflow only after a matrix product or a convolution. Elsewhere it is probably a mask."""
     return tensor.producer is not None and tensor.producer.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)

@@ -1,4 +1,4 @@
-"""The quick test of whether a run needs explaining."""
+"""The cheap test for a NaN, an Inf or an exception. It is here so that layers below analysis can use it."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,13 @@ from tfdbg_cli.trace.run import Run
 
 
 def may_have_fault(run: Run) -> bool:
-    """A quick test, for every run of a long job; `find_fault` has the last word."""
+    """True does not prove a fault: the Inf may be a deliberate mask, which only the detectors can tell."""
     return run.error is not None or any(tensor.is_nonfinite() for tensor in tensors_to_judge(run))
 
 
 def tensors_to_judge(run: Run) -> Sequence[Tensor]:
+    """The tensors in which a NaN or an Inf counts: the results or, in a paused run, the latest outputs."""
     if not run.finished:
         return run.executions[-1].outputs if run.executions else list(run.feeds.values())
-    # A NaN that only a disagreeing replay had was never swallowed by the real run.
+    # If the replay disagrees with the real run, its tensors say nothing about what the real run hid.
     return [*run.results, *run.tensors] if run.strict and not run.disagreement else run.results

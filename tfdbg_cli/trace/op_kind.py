@@ -1,4 +1,4 @@
-"""What an op does, in words common to all runtimes. Analysis reads these, never an op's own name."""
+"""What an op does, in words common to all runtimes. Analysis goes by these and by `op_details`, not by names."""
 
 from enum import StrEnum
 
@@ -47,7 +47,7 @@ class OpKind(StrEnum):
     CONSTANT = "constant"  # the program wrote these values: literals, full, fill
     UNINITIALISED = "uninitialised"  # empty
     RANDOM = "random"  # a replay reuses its first result
-    STATEFUL = "stateful"  # likewise, and never runs twice: variable updates, queue reads
+    STATEFUL = "stateful"  # has side effects, so a replay reuses its result: variable updates, queue reads
     CONTROL = "control"  # a loop, branch or call, reported after its body
     COLLECTIVE = "collective"  # the k-th one of a run pairs with the k-th on every other rank
     OTHER = "other"

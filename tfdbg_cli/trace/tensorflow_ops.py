@@ -1,4 +1,4 @@
-"""What TensorFlow's ops mean. Dumps are read with this too, so it imports no TensorFlow."""
+"""The kind of each TensorFlow op. Dumps are read with this too, so it imports no TensorFlow."""
 
 from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
 

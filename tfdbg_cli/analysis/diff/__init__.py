@@ -1,1 +1,13 @@
-"""Finds where two runs part."""
+"""Decides whether two runs compute the same results and, if they do not, names the node where they diverge.
+
+The *subject* is the run that is searched for the fault, and the *reference* is the run that it is compared with. In
+variable names, `ours` and `mine` belong to the subject, and `theirs` and `others` to the reference.
+
+Start with `search.compare`, which returns a `comparison.Comparison`. It works in four stages:
+
+1. `pairing` finds each subject tensor's partner in the reference, with help from `similarity` and `weights`.
+2. `metrics` measures the error of each `pair`, and `tolerance` says how much of it rounding explains.
+3. `regions` cuts both runs at the pairs, and splits each pair's error into what was added there and what was inherited.
+   `blame` ranks the regions by their effect on the results.
+4. `causes` picks the `culprit` node in a region and says what differs, with help from `op_matching`.
+"""

@@ -1,28 +1,31 @@
-"""Ranks the steps by their effect on the results."""
+"""Ranks the regions by their effect on the results."""
 
 import heapq
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tfdbg_cli.analysis.diff.gap import TOTAL
+from tfdbg_cli.analysis.diff.metrics import MAX_ERROR
 from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing
-from tfdbg_cli.analysis.diff.steps import Step, Steps, added_error
+from tfdbg_cli.analysis.diff.regions import ErrorSplitter, Region, added_error
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value, all_finite, is_inexact, widened
 
-_SMALLEST_SHARE = 1e-5
+_SMALLEST_SHARE = 1e-5  # a smaller part of the results' error is not followed further
 _MOST_REPLAYS = 4
-_DOMINANT = 0.98
+_DOMINANT = 0.98  # a region with this much of the error needs no replay to confirm it
 
 
-def follow_error(pairing: Pairing, results: Sequence[Pair]) -> dict[Pair, Step]:
-    """Carry the results' error back. Each step keeps the part that it added, and passes the rest to its inputs."""
-    steps, found = Steps(pairing), {}
+def follow_error(pairing: Pairing, results: Sequence[Pair]) -> dict[Pair, Region]:
+    """Follow the results' error backwards, and set each region's `share` of it.
+
+    A region keeps the part that it added, and passes the rest to its inputs.
+    """
+    splitter, found = ErrorSplitter(pairing), {}
     order = {tensor: place for place, tensor in enumerate(pairing.subject.tensors)}
     shares = _normalised({pair: pair.error**2 for pair in results})
     pending = [(-order.get(pair.subject, len(order)), count, pair) for count, pair in enumerate(shares)]
@@ -32,10 +35,10 @@ def follow_error(pairing: Pairing, results: Sequence[Pair]) -> dict[Pair, Step]:
         if shares[pair] < _SMALLEST_SHARE:
             continue
         report_progress("Following the error", len(order) - order.get(pair.subject, 0), len(order))
-        step = found[pair] = steps.step_to(pair)
-        weights = _weights(step)
-        own = step.added**2 / (step.added**2 + step.inherited**2 or 1) if weights else 1
-        step.share = shares[pair] * own
+        region = found[pair] = splitter.region_of(pair)
+        weights = _weights(region)
+        own = region.added**2 / (region.added**2 + region.inherited**2 or 1) if weights else 1
+        region.share = shares[pair] * own
         for source, weight in weights.items():
             if source not in shares:
                 shares[source] = 0
@@ -44,15 +47,21 @@ def follow_error(pairing: Pairing, results: Sequence[Pair]) -> dict[Pair, Step]:
     return found
 
 
-def _weights(step: Step) -> dict[Pair, float]:
-    """A sum takes on its operands' absolute errors, and most other ops their relative ones."""
-    if step.pair.is_broken and (broken := [each for each in step.inputs if each.is_broken]):
-        return _normalised(dict.fromkeys(broken, 1.0))
-    maker = step.pair.subject.producer
-    sums = maker and maker.node.kind in (OpKind.ADD, OpKind.SUBTRACT) and len(step.ours.made) == 1
-    if sums and step.pair.gap and not (step.pair.gap.is_local or any(each.is_broken for each in step.inputs)):
-        return _normalised({each: each.gap.rms**2 for each in step.inputs if each.gap})
-    return _normalised({each: each.error**2 for each in step.inputs})
+def _weights(region: Region) -> dict[Pair, float]:
+    """Divide a region's inherited error among its inputs: by absolute error for a sum, and otherwise by relative."""
+    if region.pair.is_total_mismatch and (
+        mismatched := [source for source in region.inputs if source.is_total_mismatch]
+    ):
+        return _normalised(dict.fromkeys(mismatched, 1.0))
+    maker = region.pair.subject.producer
+    sums = maker and maker.node.kind in (OpKind.ADD, OpKind.SUBTRACT) and len(region.ours.made) == 1
+    if (
+        sums
+        and region.pair.metrics
+        and not (region.pair.metrics.is_local or any(source.is_total_mismatch for source in region.inputs))
+    ):
+        return _normalised({source: source.metrics.rms**2 for source in region.inputs if source.metrics})
+    return _normalised({source: source.error**2 for source in region.inputs})
 
 
 def _normalised(weights: Mapping[Pair, float]) -> dict[Pair, float]:
@@ -60,53 +69,56 @@ def _normalised(weights: Mapping[Pair, float]) -> dict[Pair, float]:
     return {pair: weight / total for pair, weight in weights.items() if weight} if 0 < total < np.inf else {}
 
 
-def rank(pairing: Pairing, steps: Sequence[Step], results: Sequence[Pair]) -> list[Step]:
-    """Where there is doubt and a side can replay, each likely step's error is tried alone."""
-    ranked = sorted((step for step in steps if step.share), key=lambda step: -step.share)
-    if not ranked or ranked[0].share > _DOMINANT or any(pair.is_broken for pair in results):
+def rank(pairing: Pairing, regions: Sequence[Region], results: Sequence[Pair]) -> list[Region]:
+    """Sort by share. If no region dominates, replay with the error of each likely one alone, and sort by effect."""
+    ranked = sorted((region for region in regions if region.share), key=lambda region: -region.share)
+    if not ranked or ranked[0].share > _DOMINANT or any(pair.is_total_mismatch for pair in results):
         return ranked
-    largest = sorted((step for step in ranked if step.is_beyond_rounding), key=lambda step: -step.added)
+    largest = sorted((region for region in ranked if region.is_beyond_rounding), key=lambda region: -region.added)
     tried = list(dict.fromkeys([*ranked[:3], *largest[:1], *ranked]))[:_MOST_REPLAYS]
-    for count, step in enumerate(tried):
+    for count, region in enumerate(tried):
         report_progress("Replaying", count, len(tried))
-        step.effect = _effect(pairing, step, results)
+        region.effect = _effect(pairing, region, results)
     error = max(pair.error for pair in results)
-    measured = [step for step in tried if step.effect is not None]
-    # The steps that were not replayed keep their order, and their estimate cannot outrank a measured effect.
-    rest = [step for step in ranked if step not in measured]
-    unmeasured = [step for step in tried if step.effect is None]
-    first = sorted([*measured, *unmeasured], key=lambda step: -effect_of(step, error))
-    return [*first, *(step for step in rest if step not in unmeasured)]
+    measured = [region for region in tried if region.effect is not None]
+    # The regions that were not tried keep their order, and come after those that were.
+    rest = [region for region in ranked if region not in measured]
+    unmeasured = [region for region in tried if region.effect is None]
+    first = sorted([*measured, *unmeasured], key=lambda region: -effect_of(region, error))
+    return [*first, *(region for region in rest if region not in unmeasured)]
 
 
-def effect_of(step: Step, error: float) -> float:
-    """Measured if it was replayed. Otherwise its share of the results' error, given that squared errors add up."""
-    return error * step.share**0.5 if step.effect is None else step.effect
+def effect_of(region: Region, error: float) -> float:
+    """The results' error that a region causes alone: measured, or else estimated by taking squared errors to add up."""
+    return error * region.share**0.5 if region.effect is None else region.effect
 
 
-def _effect(pairing: Pairing, step: Step, results: Sequence[Pair]) -> float | None:
-    """Adding the error to the reference is cleaner than taking it from a subject, whose later rounding would change."""
-    pair, added = step.pair, added_error(step)
+def _effect(pairing: Pairing, region: Region, results: Sequence[Pair]) -> float | None:
+    """Measure a region's effect by a replay. None if neither side can replay with this tensor changed.
+
+    It is best to add the error to the reference, since taking it out of the subject also changes its later rounding.
+    """
+    pair, added = region.pair, added_error(region)
     if added is None or not is_inexact(pair.reference.dtype):
         return None
     if _can_swap(pairing.reference, pair.reference):
         value = pair.reference.value()
         changed = (widened(value) + pair.layout.restored(added, value.shape)).astype(value.dtype)
         replayed = _replayed(pairing.reference, pair.reference, changed)
-        outcomes = [(each, _found(replayed, each.reference), each.reference) for each in results]
+        outcomes = [(result, _found(replayed, result.reference), result.reference) for result in results]
     elif _can_swap(pairing.subject, pair.subject):
         value = pair.subject.value()
         changed = pair.layout.encoded(widened(pair.layout.decoded(value)) - added, value.dtype)
         replayed = _replayed(pairing.subject, pair.subject, changed)
-        outcomes = [(each, _found(replayed, each.subject), each.subject) for each in results]
+        outcomes = [(result, _found(replayed, result.subject), result.subject) for result in results]
     else:
         return None
-    return max(TOTAL if new is None else each.between(new, old.value()).error for each, new, old in outcomes)
+    return max(MAX_ERROR if new is None else result.between(new, old.value()).error for result, new, old in outcomes)
 
 
-def error_after_swap(pairing: Pairing, step: Step, results: Sequence[Pair]) -> float | None:
-    """What is left of the results' error when the subject is given the reference's value at this step."""
-    pair = step.pair
+def error_after_swap(pairing: Pairing, region: Region, results: Sequence[Pair]) -> float | None:
+    """What is left of the results' error when the subject is given the reference's value for this pair."""
+    pair = region.pair
     values = pair.values() if _can_swap(pairing.subject, pair.subject) else None
     if values is None or pair.subject.dtype in ("sequence", "none"):
         return None
@@ -115,23 +127,23 @@ def error_after_swap(pairing: Pairing, step: Step, results: Sequence[Pair]) -> f
         return None
     replayed = _replayed(pairing.subject, pair.subject, swapped)
     errors = []
-    for each in results:
-        new, wanted = _found(replayed, each.subject), each.reference.value_or_none()
+    for result in results:
+        new, wanted = _found(replayed, result.subject), result.reference.value_or_none()
         if new is None or wanted is None:
             return None
         fits = new.size == wanted.size
-        errors.append(each.between(new, each.layout.arranged(wanted, new.shape)).error if fits else TOTAL)
+        errors.append(result.between(new, result.layout.arranged(wanted, new.shape)).error if fits else MAX_ERROR)
     return max(errors)
 
 
 def _can_swap(run: Run, tensor: Tensor) -> bool:
-    """A replay swaps by name, so a loop's tensor would be swapped in every iteration."""
+    """The name must be unique: a replay swaps by name, so it would swap a loop's tensor in every iteration."""
     return run.replay is not None and run.named(tensor.name) == [tensor]
 
 
 def _replayed(run: Run, tensor: Tensor, value: Value) -> Run:
     assert run.replay
-    budget, run.store.budget = run.store.budget, 0  # only the results are wanted
+    budget, run.store.budget = run.store.budget, 0  # keep no values but the results
     try:
         return run.replay({tensor.name: value})
     finally:

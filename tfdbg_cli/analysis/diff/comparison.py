@@ -4,15 +4,14 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from tfdbg_cli.analysis.diff.blame import effect_of
-from tfdbg_cli.analysis.diff.gap import Gap
+from tfdbg_cli.analysis.diff.metrics import ErrorMetrics
 from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing, is_comparable
-from tfdbg_cli.analysis.diff.steps import Step
+from tfdbg_cli.analysis.diff.regions import Region
 from tfdbg_cli.analysis.diff.tolerance import Rounding, Tolerance
-from tfdbg_cli.analysis.findings import Verdict, place_json
+from tfdbg_cli.analysis.findings import Cause, CauseCode, PlaceJson, Verdict, origin_json, place_json
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.run import Run
 
@@ -21,6 +20,8 @@ MOST_RANKED = 10
 
 @dataclass(frozen=True)
 class Side:
+    """One of the two runs, as the user named it."""
+
     label: str  # "A" or "B"
     description: str
     run: Run
@@ -28,6 +29,12 @@ class Side:
 
 @dataclass
 class Comparison:
+    """The answer of `search.compare`, which fills it in. Everyone else only reads it.
+
+    If the verdict is ERROR, `failure` is set and `results` is empty. If it is DIVERGE, `origin` is the region to blame,
+    unless too little was kept to find one. It reads values from both runs on demand, so they must stay open.
+    """
+
     subject: Side
     reference: Side
     pairing: Pairing
@@ -35,8 +42,10 @@ class Comparison:
     rounding: Rounding
     results: Sequence[Pair]  # the worst first
     verdict: Verdict = Verdict.SAME
-    steps: Mapping[Pair, Step] = field(default_factory=dict)  # those that the results' error passes through
-    ranked: Sequence[Step] = ()
+    regions: Mapping[Pair, Region] = field(
+        default_factory=dict
+    )  # those that the results' error passes through, latest first
+    ranked: Sequence[Region] = ()  # the largest effect on the results first
     after_swap: float | None = None  # the results' error once the origin has the reference's value
     failure: tuple[Side, Execution | None] | None = None  # the side that raised, and where
     notes: list[str] = field(default_factory=list)
@@ -50,128 +59,136 @@ class Comparison:
         return self.results[0].error if self.results else 0.0
 
     @property
-    def origin(self) -> Step | None:
+    def origin(self) -> Region | None:
         return self.ranked[0] if self.verdict is Verdict.DIVERGE and self.ranked else None
 
-    def side_of(self, step: Step) -> Side:
-        return self.reference if step.culprit.on_reference else self.subject
+    def side_of(self, region: Region) -> Side:
+        return self.reference if region.culprit.on_reference else self.subject
 
-    def node_of(self, step: Step) -> Execution | None:
-        """For a feed, its first reader."""
-        culprit = step.culprit
-        readers = (each for each in self.side_of(step).run.executions if culprit.tensor in each.inputs)
+    def node_of(self, region: Region) -> Execution | None:
+        """The blamed node or, if a feed or a weight is blamed, the first node that reads it."""
+        culprit = region.culprit
+        readers = (execution for execution in self.side_of(region).run.executions if culprit.tensor in execution.inputs)
         return culprit.execution or next(readers, None)
 
-    def reason(self, step: Step) -> str:
-        here = self.side_of(step)
+    def cause(self, region: Region) -> Cause:
+        culprit, here = region.culprit, self.side_of(region)
         there = self.subject if here is self.reference else self.reference
-        return step.culprit.reason.format(*step.culprit.details, here=here.label, there=there.label)
+        text = culprit.reason.format(*culprit.details, here=here.label, there=there.label)
+        return Cause(culprit.code, text, culprit.advice)
 
-    def effect(self, step: Step) -> float:
-        return effect_of(step, self.error)
+    def effect(self, region: Region) -> float:
+        return effect_of(region, self.error)
 
     def pairs(self) -> list[Pair]:
-        """In running order."""
+        """Every pair, in the order in which the subject made its tensors."""
         run, pairs = self.subject.run, self.pairing.pairs
         return [
-            pairs[each] for each in dict.fromkeys((*run.feeds.values(), *run.tensors, *run.results)) if each in pairs
+            pairs[tensor]
+            for tensor in dict.fromkeys((*run.feeds.values(), *run.tensors, *run.results))
+            if tensor in pairs
         ]
 
     def coverage(self, side: Side) -> tuple[int, int]:
         """How many of a side's computed tensors have a partner, and how many there are."""
-        roots = self.pairing.roots
+        originals = self.pairing.originals
         paired = {
-            roots[each.subject if side is self.subject else each.reference] for each in self.pairing.pairs.values()
+            originals[pair.subject if side is self.subject else pair.reference] for pair in self.pairing.pairs.values()
         }
-        tensors = [each for each in side.run.tensors if is_comparable(each)]
-        return sum(roots[each] in paired for each in tensors), len(tensors)
+        tensors = [tensor for tensor in side.run.tensors if is_comparable(tensor)]
+        return sum(originals[tensor] in paired for tensor in tensors), len(tensors)
 
-    def bases(self) -> dict[str, int]:
-        return dict(Counter(pair.basis.value for pair in self.pairs() if pair.subject.producer).most_common())
+    def pairing_counts(self) -> dict[str, int]:
+        """How many computed tensors were paired in each way, the commonest first."""
+        return dict(Counter(pair.paired_by.value for pair in self.pairs() if pair.subject.producer).most_common())
 
-    def chain(self) -> list[Step]:
+    def chain(self) -> list[Region]:
         """The path with the largest errors from the origin to a result."""
         if self.origin is None:
             return []
-        previous: dict[Pair, Step | None] = {self.origin.pair: None}
-        for step in reversed(list(self.steps.values())):
-            reached = [each for each in step.inputs if each in previous]
-            if reached and step.pair not in previous:
-                previous[step.pair] = self.steps[max(reached, key=lambda each: each.error)]
-        end = next((self.steps[each] for each in self.results if each in previous), None)
+        previous: dict[Pair, Region | None] = {self.origin.pair: None}
+        for region in reversed(list(self.regions.values())):
+            reached = [source for source in region.inputs if source in previous]
+            if reached and region.pair not in previous:
+                previous[region.pair] = self.regions[max(reached, key=lambda source: source.error)]
+        end = next((self.regions[result] for result in self.results if result in previous), None)
         path = []
         while end:
             path.append(end)
             end = previous[end.pair]
         return path[::-1] or [self.origin]
 
-    def amplifier(self) -> Step | None:
-        """The step after the origin that makes its error at least ten times larger, if there is one."""
+    def amplifier(self) -> Region | None:
+        """The region after the origin that multiplies the error most, if any multiplies it by ten or more."""
         chain = self.chain()
         gains = {later: later.pair.error / (earlier.pair.error or 1) for earlier, later in itertools.pairwise(chain)}
         largest = max(gains, key=gains.__getitem__, default=None)
         return largest if largest and gains[largest] >= 10 else None
 
-    def to_json(self) -> dict[str, Any]:
-        ranked = [self._step_json(step) for step in self.ranked[:MOST_RANKED]] if self.origin else []
+    def to_json(self) -> dict[str, object]:
+        ranked = [self._region_json(region) for region in self.ranked[:MOST_RANKED]] if self.origin else []
         origin = ranked[0] if ranked else None
         if self.failure:
             side, execution = self.failure
-            origin = place_json(execution, None) | {"side": side.label, "cause": side.run.error}
+            origin = {
+                **origin_json(place_json(execution, None), Cause(CauseCode.EXCEPTION, side.run.error or "")),
+                "side": side.label,
+            }
         return {
             "verdict": self.verdict.value,
             "origin": origin,
-            "chain": [_place(step.pair.subject) | {"error": step.pair.error} for step in self.chain()],
+            "chain": [{**_place(region.pair.subject), "error": region.pair.error} for region in self.chain()],
             "ranked": ranked,
             "error": self.error,
             "error_after_swap": self.after_swap,
             "results": [self.pair_json(pair) for pair in self.results],
             "sides": {side.label: self._side_json(side) for side in self.sides},
-            "paired_by": self.bases(),
+            "paired_by": self.pairing_counts(),
             "notes": list(self.notes),
         }
 
-    def _side_json(self, side: Side) -> dict[str, Any]:
+    def _side_json(self, side: Side) -> dict[str, object]:
         paired, total = self.coverage(side)
         return {"name": side.description, "runtime": side.run.runtime.name, "tensors": total, "paired": paired}
 
-    def _step_json(self, step: Step) -> dict[str, Any]:
-        culprit, pair = step.culprit, step.pair
+    def _region_json(self, region: Region) -> dict[str, object]:
+        culprit, pair = region.culprit, region.pair
         shown = culprit.operand or pair
-        gap = shown.gap if culprit.operand else step.added_gap or pair.gap
-        has_index = gap and shown.fits and not gap.sampled and gap.shape == culprit.tensor.shape
-        return place_json(self.node_of(step), culprit.tensor, gap.worst[0] if gap and has_index else None) | {
-            "side": self.side_of(step).label,
-            "cause": self.reason(step),
-            "added": step.added,
-            "inherited": step.inherited,
-            "effect": self.effect(step),
-            "replayed": step.effect is not None,
-            "suspects": [each.node.name for each in culprit.suspects],
+        metrics = shown.metrics if culprit.operand else region.added_metrics or pair.metrics
+        has_index = metrics and shown.fits and not metrics.sampled and metrics.shape == culprit.tensor.shape
+        place = place_json(self.node_of(region), culprit.tensor, metrics.worst[0] if metrics and has_index else None)
+        return {
+            **origin_json(place, self.cause(region)),
+            "side": self.side_of(region).label,
+            "added": region.added,
+            "inherited": region.inherited,
+            "effect": self.effect(region),
+            "replayed": region.effect is not None,
+            "suspects": [suspect.node.name for suspect in culprit.suspects],
             "other": _place(pair.subject if culprit.on_reference else pair.reference),
         }
 
-    def pair_json(self, pair: Pair) -> dict[str, Any]:
+    def pair_json(self, pair: Pair) -> dict[str, object]:
         names = {self.subject.label: pair.subject.name, self.reference.label: pair.reference.name}
         return {
             **dict(sorted(names.items())),
-            "paired_by": pair.basis.value,
-            **_gap_json(pair.gap if pair.fits else None),
+            "paired_by": pair.paired_by.value,
+            **_metrics_json(pair.metrics if pair.fits else None),
         }
 
 
-def _place(tensor: Tensor) -> dict[str, Any]:
+def _place(tensor: Tensor) -> PlaceJson:
     return place_json(tensor.producer, tensor)
 
 
-def _gap_json(gap: Gap | None) -> dict[str, Any]:
-    channel = gap.channel if gap else None
+def _metrics_json(metrics: ErrorMetrics | None) -> dict[str, object]:
+    channel = metrics.channel if metrics else None
     return {
-        "absolute": gap and gap.worst[1],
-        "relative": gap and gap.relative,
-        "cosine": gap and gap.cosine,
-        "snr": gap and gap.snr,
-        "index": list(gap.worst[0]) if gap and not gap.sampled else None,
+        "absolute": metrics and metrics.worst[1],
+        "relative": metrics and metrics.relative,
+        "cosine": metrics and metrics.cosine,
+        "snr": metrics and metrics.snr,
+        "index": list(metrics.worst[0]) if metrics and not metrics.sampled else None,
         "channel": channel and {"axis": channel.axis, "index": channel.index, "relative": channel.error},
-        "sampled": bool(gap and gap.sampled),
+        "sampled": bool(metrics and metrics.sampled),
     }

@@ -1,4 +1,4 @@
-"""Walks along a run's data flow."""
+"""Follows a run's data flow backwards: to the original of a copy, and to the subgraph that computes a tensor."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,49 +21,49 @@ def copied_from(tensor: Tensor) -> Tensor | None:
     return source if source and size_of(source) == size_of(tensor) else None
 
 
-class Roots(dict[Tensor, Tensor]):
-    """For each tensor, the first of the copies that it is one of."""
+class Originals(dict[Tensor, Tensor]):
+    """Maps a tensor to the one that it is a copy of, through any number of copies, or else to itself."""
 
     def __missing__(self, tensor: Tensor) -> Tensor:
         chain = [tensor]
         while chain[-1] not in self and (source := copied_from(chain[-1])):
             chain.append(source)
-        root = self.get(chain[-1], chain[-1])
-        self.update(dict.fromkeys(chain, root))
-        return root
+        original = self.get(chain[-1], chain[-1])
+        self.update(dict.fromkeys(chain, original))
+        return original
 
 
-def is_given(tensor: Tensor) -> bool:
-    """A weight or a literal. These belong to the node that reads them."""
+def is_weight_or_literal(tensor: Tensor) -> bool:
+    """Such a tensor is not paired. It counts as a part of the node that reads it."""
     if tensor.producer:
         return tensor.producer.node.kind in (OpKind.CONSTANT, OpKind.UNINITIALISED)
     return tensor.role in (Role.WEIGHT, Role.CONSTANT) and not tensor.aliases
 
 
 @dataclass(frozen=True)
-class Segment:
-    """What lies between a tensor and the nearest known ones that it was made from."""
+class Subgraph:
+    """The part of one run that computes `target` from the nearest tensors that the caller already knows."""
 
     target: Tensor
     made: Sequence[Tensor]  # sources first, ending in the target
-    edge: Sequence[Tensor]  # the known ones
-    givens: Sequence[Tensor]
+    boundary: Sequence[Tensor]  # the known tensors that it reads
+    stored: Sequence[Tensor]  # the weights, literals and unknown feeds that it reads
 
     @property
     def executions(self) -> list[Execution]:
         makers = (tensor.producer for tensor in self.made if tensor.producer and not tensor.aliases)
         return sorted(dict.fromkeys(makers), key=lambda execution: execution.position)
 
-    def evaluate(self, value_at_edge: Callable[[Tensor], Value]) -> Value | None:
-        """The target, computed from other values; None if the runtime cannot do that."""
+    def evaluate(self, value_at_boundary: Callable[[Tensor], Value]) -> Value | None:
+        """Recompute the target from other values at the boundary. None if the runtime cannot rerun these nodes."""
         if not all(_can_repeat(tensor) for tensor in self.made):
             return None
         try:
-            values = {tensor: value_at_edge(tensor) for tensor in self.edge}
+            values = {tensor: value_at_boundary(tensor) for tensor in self.boundary}
             for tensor in self.made:
                 if tensor in values:
                     continue
-                inputs = [values[each] if each in values else each.value() for each in tensor.sources()]
+                inputs = [values[source] if source in values else source.value() for source in tensor.sources()]
                 if tensor.aliases:
                     values[tensor] = inputs[0].reshape(tensor.shape)
                 elif tensor.producer and tensor.producer.rerun:
@@ -78,9 +78,9 @@ def _can_repeat(tensor: Tensor) -> bool:
     return bool(copied_from(tensor) if tensor.aliases else tensor.producer and tensor.producer.rerun)
 
 
-def segment_of(target: Tensor, is_known: Callable[[Tensor], bool]) -> Segment:
+def subgraph_of(target: Tensor, is_known: Callable[[Tensor], bool]) -> Subgraph:
     made: dict[Tensor, None] = {}
-    edge, givens, seen = [], [], set()
+    boundary, stored, seen = [], [], set()
     pending = [(target, False)]
     while pending:
         tensor, ready = pending.pop()
@@ -89,9 +89,9 @@ def segment_of(target: Tensor, is_known: Callable[[Tensor], bool]) -> Segment:
         elif tensor not in seen:
             seen.add(tensor)
             if is_known(tensor):
-                edge.append(tensor)
-            elif is_given(tensor) or not (tensor.producer or tensor.aliases):
-                givens.append(tensor)
+                boundary.append(tensor)
+            elif is_weight_or_literal(tensor) or not (tensor.producer or tensor.aliases):
+                stored.append(tensor)
             else:
                 pending += [(tensor, True), *((source, False) for source in reversed(tensor.sources()))]
-    return Segment(target, list(made), edge, givens)
+    return Subgraph(target, list(made), boundary, stored)

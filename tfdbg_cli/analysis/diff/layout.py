@@ -1,4 +1,4 @@
-"""How one side's elements are arranged and coded, compared with the other's."""
+"""Converts between the two sides of a pair, when their axes are in different orders or one side is quantised."""
 
 import math
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Layout:
 
     def arranged(self, reference: Value, shape: tuple[int, ...]) -> Value:
         """The reference's numbers in the subject's order and shape."""
-        return (reference if self.axes is None else self.turned(reference)).reshape(shape)
+        return (reference if self.axes is None else self.transposed(reference)).reshape(shape)
 
     def restored(self, subject: Value, shape: tuple[int, ...]) -> Value:
         """The inverse of `arranged`."""
@@ -33,7 +33,8 @@ class Layout:
         split = self._split(shape)
         return subject.reshape([split[axis] for axis in self.axes]).transpose(np.argsort(self.axes)).reshape(shape)
 
-    def turned(self, reference: Value) -> Value:
+    def transposed(self, reference: Value) -> Value:
+        """The reference with its axes in the subject's order, not yet reshaped."""
         return reference.reshape(self._split(reference.shape)).transpose(self.axes)
 
     def _split(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -44,6 +45,7 @@ class Layout:
         return subject if self.scale is None else (subject.astype(np.float32) - self.zero) * self.scale
 
     def encoded(self, numbers: Value, dtype: np.dtype[np.generic]) -> Value:
+        """The inverse of `decoded`."""
         if self.scale is not None:
             limits = np.iinfo(dtype.name)
             numbers = np.clip(np.rint(widened(numbers) / self.scale + self.zero), limits.min, limits.max)

@@ -6,15 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from tfdbg_cli.analysis.diff.gap import Gap, mismatch
 from tfdbg_cli.analysis.diff.layout import Layout, is_numeric, size_of
+from tfdbg_cli.analysis.diff.metrics import ErrorMetrics, mismatch
 from tfdbg_cli.analysis.diff.tolerance import rounding_of_tensors
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.statistics import sample_places
 from tfdbg_cli.trace.values import Value, is_sequence
 
 
-class Basis(StrEnum):
+class PairedBy(StrEnum):
     """Why two tensors were paired."""
 
     NAME = "name"
@@ -27,40 +27,41 @@ class Basis(StrEnum):
 
 @dataclass(eq=False)
 class Pair:
-    """The subject is the side that is searched for the fault, and the reference the side that it is held against."""
+    """A subject tensor and its partner in the reference. Their error is measured on first use, and then kept."""
 
     subject: Tensor
     reference: Tensor
-    basis: Basis
+    paired_by: PairedBy
     layout: Layout = field(default_factory=Layout)
     is_result: bool = False
 
     @property
     def fits(self) -> bool:
+        """Whether both have the same number of elements."""
         return size_of(self.subject) == size_of(self.reference)
 
     def values(self) -> tuple[Value, Value] | None:
-        """Both in the subject's shape; None if they do not fit or one was not kept."""
+        """Both values, in the subject's shape. None if their sizes differ or one was not kept."""
         ours, theirs = self.subject.value_or_none(), self.reference.value_or_none()
         if ours is None or theirs is None or not self.fits:
             return None
         return self.layout.decoded(ours), self.layout.arranged(theirs, ours.shape)
 
     @cached_property
-    def gap(self) -> Gap | None:
-        """None if too little was kept to tell."""
+    def metrics(self) -> ErrorMetrics | None:
+        """None if neither values, samples nor statistics were kept."""
         return self.measure()
 
     @property
     def error(self) -> float:
-        return self.gap.error if self.gap else 0.0
+        return self.metrics.error if self.metrics else 0.0
 
     @property
-    def is_broken(self) -> bool:
+    def is_total_mismatch(self) -> bool:
         """Whether no relative error describes it: the shapes differ, or one side is not finite."""
-        return not self.fits or bool(self.gap and self.gap.nonfinite)
+        return not self.fits or bool(self.metrics and self.metrics.nonfinite)
 
-    def measure(self, atol: float = 0.0) -> Gap | None:
+    def measure(self, atol: float = 0.0) -> ErrorMetrics | None:
         if not self.fits:
             return mismatch()
         if values := self.values():
@@ -70,18 +71,18 @@ class Pair:
             ours, theirs = _summary(self.subject), _summary(self.reference)
         if ours is None or theirs is None:
             return None
-        gap = self.between(self.layout.decoded(ours), theirs, atol)
-        gap.sampled = True
-        return gap
+        metrics = self.between(self.layout.decoded(ours), theirs, atol)
+        metrics.sampled = True
+        return metrics
 
-    def between(self, ours: Value, theirs: Value, atol: float = 0.0) -> Gap:
-        """Measures other values of this pair by the same rules."""
+    def between(self, ours: Value, theirs: Value, atol: float = 0.0) -> ErrorMetrics:
+        """Measure two other arrays, such as a rerun's outputs, by the rules that apply to this pair."""
         if not (is_numeric(self.subject) and is_numeric(self.reference)):
             ours, theirs = _as_numbers(ours, theirs)
         if ours.shape != theirs.shape:
             return mismatch()
         noise = rounding_of_tensors([self.subject, self.reference]).node / 2
-        return Gap(ours, theirs, noise, atol, masks=not self.is_result)
+        return ErrorMetrics(ours, theirs, noise, atol, masks=not self.is_result)
 
 
 def _sample(tensor: Tensor) -> Value | None:
@@ -99,10 +100,10 @@ def _summary(tensor: Tensor) -> Value | None:
 
 
 def _as_numbers(ours: Value, theirs: Value) -> tuple[Value, Value]:
-    """A sequence's items end to end. Anything else is equal or not."""
+    """Make non-numeric values measurable: join a sequence's items, and score anything else 1 where it is equal."""
     if is_sequence(ours) and is_sequence(theirs) and ours.size and theirs.size:
-        flat = [np.concatenate([_items(each) for each in value]) for value in (ours, theirs)]
-        if all(each.dtype.kind not in "OUST" for each in flat):
+        flat = [np.concatenate([_items(item) for item in value]) for value in (ours, theirs)]
+        if all(array.dtype.kind not in "OUST" for array in flat):
             return flat[0], flat[1]
         ours, theirs = flat
     if ours.shape != theirs.shape:

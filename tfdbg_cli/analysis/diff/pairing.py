@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tfdbg_cli.analysis.diff.anchors import Anchors, biased_layer
-from tfdbg_cli.analysis.diff.flow import Roots, copied_from, is_given
+from tfdbg_cli.analysis.diff.flow import Originals, copied_from, is_weight_or_literal
 from tfdbg_cli.analysis.diff.layout import Layout, is_numeric, size_of
-from tfdbg_cli.analysis.diff.pair import Basis, Pair
+from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.similarity import EXACT, NEAR, UNKNOWN, SimilarityIndex, best_layout
 from tfdbg_cli.analysis.diff.tolerance import is_quantised
+from tfdbg_cli.analysis.diff.weights import WeightIndex, biased_layer
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.trace.model import Execution, Mark, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
@@ -22,29 +22,34 @@ _SHARE_OF_SOUND_NAMES = 0.8
 
 
 def is_comparable(tensor: Tensor) -> bool:
-    return not is_given(tensor) and Mark.UNINITIALISED not in tensor.marks
+    return not is_weight_or_literal(tensor) and Mark.UNINITIALISED not in tensor.marks
 
 
 class Pairing:
-    """Several tensors of the subject may share a partner, as a tensor and its quantised copy do."""
+    """Pairs two runs when it is constructed: feeds first, then tensors in running order, then results.
+
+    `pairs` maps a subject tensor to its pair, and `results` has the pairs of the runs' results. A tensor may have no
+    partner, and several may share one, as a tensor and its quantised copy do. Most pairs are guesses, so later stages
+    delete those that turn out to be wrong.
+    """
 
     def __init__(self, subject: Run, reference: Run) -> None:
         self.subject, self.reference = subject, reference
         self.pairs: dict[Tensor, Pair] = {}
-        self.roots = Roots()
-        self.taken: set[Tensor] = set()
-        ours = [each for each in (*subject.feeds.values(), *subject.tensors) if is_comparable(each)]
-        theirs = [each for each in (*reference.feeds.values(), *reference.tensors) if is_comparable(each)]
+        self.originals = Originals()
+        self.taken: set[Tensor] = set()  # reference tensors that have a partner; the others are called free
+        ours = [tensor for tensor in (*subject.feeds.values(), *subject.tensors) if is_comparable(tensor)]
+        theirs = [tensor for tensor in (*reference.feeds.values(), *reference.tensors) if is_comparable(tensor)]
         sides = ours, [*theirs, *reference.graph.weights.values()]
-        self._likeness = SimilarityIndex(*(list(filter(self._is_worth_seeking, side)) for side in sides))
+        self._similarity = SimilarityIndex(*(list(filter(self._is_worth_seeking, side)) for side in sides))
         self._named = {tensor.key: tensor for tensor in theirs}
-        self._names_hold = self._judge_names(ours)
-        self._alike = subject.runtime.name == reference.runtime.name
+        self._names_match = self._judge_names(ours)
+        self._same_runtime = subject.runtime.name == reference.runtime.name
         self._readers: dict[Tensor, dict[Execution, None]] = defaultdict(dict)
         for execution in reference.executions:
             for tensor in execution.inputs:
-                self._readers[self.roots[tensor]][execution] = None
-        self._anchors = Anchors(reference)
+                self._readers[self.originals[tensor]][execution] = None
+        self._weight_index = WeightIndex(reference)
         self._lines: dict[tuple[str, int, str], list[Execution]] | None = None
         self._pair_feeds()
         for count, tensor in enumerate(ours):
@@ -55,29 +60,29 @@ class Pairing:
         self._pair_backwards(ours)
 
     def drop_wrong_guesses(self) -> None:
-        """For runs known to agree, in which tensors that are far apart cannot have been the same step."""
+        """Delete guessed pairs whose values are far apart. Call it only when the runs are known to agree."""
         for pair in list(self.pairs.values()):
-            guessed = pair.basis is not Basis.NAME and pair.subject.producer and not pair.is_result
+            guessed = pair.paired_by is not PairedBy.NAME and pair.subject.producer and not pair.is_result
             if guessed and not pair.layout.axes and not pair.layout.scale:
-                distance = self._likeness.distance(pair.subject, pair.reference)
+                distance = self._similarity.distance(pair.subject, pair.reference)
                 if distance != UNKNOWN and distance > NEAR:
                     del self.pairs[pair.subject]
 
     def _is_worth_seeking(self, tensor: Tensor) -> bool:
-        """By its values. A fused normalisation also gives its mean and deviation, but its result does not read them."""
-        return self.roots[tensor] is tensor and not (tensor.slot and _meaning(tensor) is OpKind.NORMALIZE)
+        """Whether to look a tensor up by value. Copies are left out, and so are a normalisation's extra outputs."""
+        return self.originals[tensor] is tensor and not (tensor.slot and _op_kind(tensor) is OpKind.NORMALIZE)
 
     def _add(self, pair: Pair) -> None:
         self.pairs[pair.subject] = pair
         self.taken.add(pair.reference)
 
     def _judge_names(self, ours: Sequence[Tensor]) -> bool:
-        """Eager runtimes number their ops, and renaming tools reuse names, so equal names may be chance."""
-        twins = [(each, self._named[each.key]) for each in ours if each.key in self._named and each.producer]
+        """Whether equal names mean the same tensor. Eager ops are just numbered, and tools reuse names."""
+        twins = [(tensor, self._named[tensor.key]) for tensor in ours if tensor.key in self._named and tensor.producer]
         sound = sum(_op(a) == _op(b) and len(a.shape) == len(b.shape) for a, b in twins)
         has_graphs = bool(self.subject.graph.nodes and self.reference.graph.nodes)
-        if has_graphs and sound < _SHARE_OF_SOUND_NAMES * len(twins):  # another runtime's words for the same ops
-            sound = sum(size_of(a) == size_of(b) and self._likeness.distance(a, b) < 1 for a, b in twins)
+        if has_graphs and sound < _SHARE_OF_SOUND_NAMES * len(twins):  # two runtimes may name the same ops differently
+            sound = sum(size_of(a) == size_of(b) and self._similarity.distance(a, b) < 1 for a, b in twins)
         return has_graphs and sound >= _SHARE_OF_SOUND_NAMES * len(twins)
 
     def _pair_feeds(self) -> None:
@@ -89,167 +94,192 @@ class Pairing:
         results = self._pair_lists(ours, theirs)
         for pair in results:
             pair.is_result = True
-            if earlier := self.pairs.get(pair.subject):  # the other side goes on from there
+            if earlier := self.pairs.get(pair.subject):  # its earlier partner was not the final result
                 self.taken.discard(earlier.reference)
             self._add(pair)
         return results
 
     def _pair_lists(self, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> list[Pair]:
-        """Feeds or results: by name, as the flow has paired them, by values, and at last in order."""
+        """Pair feeds or results: by name, then as the data flow has paired them, then by values, and last by order."""
         found: dict[Tensor, Pair] = {}
         free = dict.fromkeys(theirs)
 
-        def settle(tensor: Tensor, other: Tensor | None, basis: Basis) -> None:
+        def settle(tensor: Tensor, other: Tensor | None, paired_by: PairedBy) -> None:
             if other in free and other and tensor not in found:
                 del free[other]
-                # A result of the right shape with its axes swapped is wrong, and not in another layout.
+                # If the shapes are equal, no other layout is tried: a result with swapped axes is simply wrong.
                 fits = size_of(tensor) == size_of(other) and tensor.shape != other.shape
-                found[tensor] = Pair(tensor, other, basis, best_layout(tensor, other)[1] if fits else Layout())
+                found[tensor] = Pair(tensor, other, paired_by, best_layout(tensor, other)[1] if fits else Layout())
 
-        by_name = {each.name: each for each in theirs}
-        by_root = {self.roots[each]: each for each in theirs}
+        by_name = {other.name: other for other in theirs}
+        by_original = {self.originals[other]: other for other in theirs}
         for tensor in ours:
-            if self._names_hold or not tensor.producer or tensor.version:
-                settle(tensor, by_name.get(tensor.name), Basis.NAME)
-        if len(ours) == len(theirs) and self._alike and not self.subject.graph.nodes:
+            if self._names_match or not tensor.producer or tensor.version:
+                settle(tensor, by_name.get(tensor.name), PairedBy.NAME)
+        if len(ours) == len(theirs) and self._same_runtime and not self.subject.graph.nodes:
             for tensor, other in zip(ours, theirs, strict=True):
-                settle(tensor, other if tensor.shape == other.shape else None, Basis.ORDER)
+                settle(tensor, other if tensor.shape == other.shape else None, PairedBy.ORDER)
         for tensor in ours:
             if pair := self.pairs.get(tensor):
-                settle(tensor, by_root.get(self.roots[pair.reference]), pair.basis)
-        for tensor in (each for each in ours if each not in found):
-            equal = (each for each in free if self._likeness.distance(tensor, each) < EXACT)
-            settle(tensor, next(equal, None), Basis.VALUES)
-        for tensor in (each for each in ours if each not in found):
-            settle(tensor, next((each for each in free if size_of(each) == size_of(tensor)), None), Basis.ORDER)
-        left = [each for each in ours if each not in found]
-        for tensor, other in zip(left, list(free) if len(left) == len(free) else (), strict=False):
-            settle(tensor, other, Basis.ORDER)
+                settle(tensor, by_original.get(self.originals[pair.reference]), pair.paired_by)
+        for tensor in (tensor for tensor in ours if tensor not in found):
+            equal = (other for other in free if self._similarity.distance(tensor, other) < EXACT)
+            settle(tensor, next(equal, None), PairedBy.VALUES)
+        for tensor in (tensor for tensor in ours if tensor not in found):
+            settle(tensor, next((other for other in free if size_of(other) == size_of(tensor)), None), PairedBy.ORDER)
+        left = [tensor for tensor in ours if tensor not in found]
+        if len(left) == len(free):
+            for tensor, other in zip(left, list(free), strict=True):
+                settle(tensor, other, PairedBy.ORDER)
         return [found[tensor] for tensor in dict.fromkeys(ours) if tensor in found]
 
     def _partner_of(self, tensor: Tensor) -> Pair | None:
+        """Try each kind of evidence in turn, the most reliable first."""
         neighbours = list(self._neighbours(tensor))
-        if twin := self._best(tensor, [each for each in neighbours if _op(each) == _op(tensor)]):
-            return self._pair(tensor, twin, Basis.STRUCTURE)
-        named = self._named.get(tensor.key) if self._names_hold else None
-        if named and size_of(named) == size_of(tensor) and _same_kind(tensor, named):
-            return self._unless_outdone(self._pair(tensor, named, Basis.NAME))
-        others = [each for each in neighbours if size_of(each) == size_of(tensor) and self._may_stand_in(tensor, each)]
+        if twin := self._best(tensor, [other for other in neighbours if _op(other) == _op(tensor)]):
+            return self._pair(tensor, twin, PairedBy.STRUCTURE)
+        named = self._named.get(tensor.key) if self._names_match else None
+        if named and size_of(named) == size_of(tensor) and _same_dtype_class(tensor, named):
+            return self._unless_outdone(self._pair(tensor, named, PairedBy.NAME))
+        others = [
+            other for other in neighbours if size_of(other) == size_of(tensor) and self._may_stand_in(tensor, other)
+        ]
         replaced = self._best(tensor, others) if len(others) == 1 else None
-        if replaced and self._alike and len(self.subject.executions) == len(self.reference.executions):
-            return self._pair(tensor, replaced, Basis.STRUCTURE)
+        if replaced and self._same_runtime and len(self.subject.executions) == len(self.reference.executions):
+            return self._pair(tensor, replaced, PairedBy.STRUCTURE)
         if source := self.pairs.get(_passed_on_from(tensor) or tensor):
             layout = replace(source.layout, scale=None) if is_inexact(tensor.dtype) else source.layout
-            pair = Pair(tensor, source.reference, Basis.STRUCTURE, layout)
+            pair = Pair(tensor, source.reference, PairedBy.STRUCTURE, layout)
             return pair if copied_from(tensor) else self._through_activation(pair)
-        if copied_from(tensor) and not is_given(self.roots[tensor]):
+        if copied_from(tensor) and not is_weight_or_literal(self.originals[tensor]):
             return None
         if found := self._by_weights(tensor) or self._by_values(tensor) or self._by_line(tensor):
             return found
-        if _is_code(tensor):
-            coded = self._likeness.dequantised(tensor, self.taken)
-            return Pair(tensor, coded[0], Basis.VALUES, coded[1]) if coded else None
-        is_like = replaced and _meaning(replaced) is _meaning(tensor) is not OpKind.TRANSPOSE
-        if not is_like and (turned := self._likeness.transposed(tensor, self.taken)):
-            return Pair(tensor, turned[0], Basis.VALUES, turned[1])
-        return self._pair(tensor, replaced, Basis.STRUCTURE) if replaced else None
+        if _is_quantised_output(tensor):
+            coded = self._similarity.dequantised(tensor, self.taken)
+            return Pair(tensor, coded[0], PairedBy.VALUES, coded[1]) if coded else None
+        is_like = replaced and _op_kind(replaced) is _op_kind(tensor) is not OpKind.TRANSPOSE
+        if not is_like and (transposed := self._similarity.transposed(tensor, self.taken)):
+            return Pair(tensor, transposed[0], PairedBy.VALUES, transposed[1])
+        return self._pair(tensor, replaced, PairedBy.STRUCTURE) if replaced else None
 
-    def _pair(self, tensor: Tensor, other: Tensor, basis: Basis) -> Pair:
-        inputs = [self.pairs[each] for each in tensor.sources() if each in self.pairs]
-        turned = tensor.shape != other.shape or any(pair.layout.axes for pair in inputs)
-        layout = best_layout(tensor, other, turned)[1] if size_of(tensor) == size_of(other) else Layout()
-        return Pair(tensor, other, Basis.NAME if self._names_hold and tensor.key == other.key else basis, layout)
+    def _pair(self, tensor: Tensor, other: Tensor, paired_by: PairedBy) -> Pair:
+        inputs = [self.pairs[source] for source in tensor.sources() if source in self.pairs]
+        transposed = tensor.shape != other.shape or any(pair.layout.axes for pair in inputs)
+        layout = best_layout(tensor, other, transposed)[1] if size_of(tensor) == size_of(other) else Layout()
+        return Pair(
+            tensor, other, PairedBy.NAME if self._names_match and tensor.key == other.key else paired_by, layout
+        )
 
     def _neighbours(self, tensor: Tensor) -> Iterator[Tensor]:
-        """Free tensors made from the partners of this one's inputs."""
+        """The free reference tensors that are computed from the partners of this tensor's inputs."""
         if tensor.producer is None:
             return
-        inputs = [self.roots[self.pairs[each].reference] for each in tensor.producer.inputs if each in self.pairs]
-        readers = [self._readers[root] for root in inputs if root in self._readers]
+        inputs = [
+            self.originals[self.pairs[source].reference] for source in tensor.producer.inputs if source in self.pairs
+        ]
+        readers = [self._readers[original] for original in inputs if original in self._readers]
         if len(readers) < len(inputs) or not inputs:
             return
         count = 0
         for execution in min(readers, key=len):
-            if tensor.slot < len(execution.outputs) and all(execution in each for each in readers):
+            if tensor.slot < len(execution.outputs) and all(execution in group for group in readers):
                 other = execution.outputs[tensor.slot]
-                if other not in self.taken and not is_given(other):
+                if other not in self.taken and not is_weight_or_literal(other):
                     yield other
                     if (count := count + 1) == _MOST_CANDIDATES:
                         return
 
     def _best(self, tensor: Tensor, candidates: Sequence[Tensor]) -> Tensor | None:
+        """The likeliest candidate that no other subject tensor resembles much more closely."""
+
         def rank(other: Tensor) -> tuple[bool, bool, bool, float, bool]:
-            distance = max(self._likeness.distance(tensor, other), EXACT) if candidates[1:] else 0
+            distance = max(self._similarity.distance(tensor, other), EXACT) if candidates[1:] else 0
             named = tensor.key == other.key
-            differs = _meaning(tensor) is OpKind.RESHAPE and tensor.shape != other.shape
+            differs = _op_kind(tensor) is OpKind.RESHAPE and tensor.shape != other.shape
             same_line = len(candidates) < 2 or _line(tensor.producer) == _line(other.producer)
-            return not (named and self._names_hold), differs, not (same_line or distance <= EXACT), distance, not named
+            return not (named and self._names_match), differs, not (same_line or distance <= EXACT), distance, not named
 
         for other in sorted(candidates, key=rank):
-            if self._names_hold and other.key == tensor.key:
+            if self._names_match and other.key == tensor.key:
                 return other
-            if not self._likeness.is_claimed(other, self._likeness.distance(tensor, other), _FAR_BETTER):
+            if not self._similarity.is_claimed(other, self._similarity.distance(tensor, other), _FAR_BETTER):
                 return other
-            # A tensor that has become a copy of its input does not take its partner away from the next one.
-            if len(candidates) == 1 and self._alike and _op(other) == _op(tensor) and not self._is_nearer(tensor):
+            # The only candidate is the same op, and no free tensor resembles this one, so the data flow decides.
+            if (
+                len(candidates) == 1
+                and self._same_runtime
+                and _op(other) == _op(tensor)
+                and not self._is_nearer(tensor)
+            ):
                 return other
         return None
 
     def _is_nearer(self, tensor: Tensor) -> bool:
-        return any(other not in self.taken for _, other in self._likeness.nearest(tensor))
+        return any(other not in self.taken for _, other in self._similarity.nearest(tensor))
 
     def _may_stand_in(self, tensor: Tensor, other: Tensor) -> bool:
-        """Whether an op of another name could be the same step of the computation."""
+        """Whether a different op could play the same part in the computation."""
         ours, theirs = tensor.producer, other.producer
-        if not (ours and theirs and _same_kind(tensor, other)) or _lacks_bias(ours, theirs):
+        if not (ours and theirs and _same_dtype_class(tensor, other)) or _lacks_bias(ours, theirs):
             return False
-        if self._alike and len(self.subject.executions) == len(self.reference.executions):
+        if self._same_runtime and len(self.subject.executions) == len(self.reference.executions):
             return True
-        moves = [_meaning(each) in (OpKind.RESHAPE, OpKind.TRANSPOSE, OpKind.MOVE) for each in (tensor, other)]
-        fused = _meaning(other) in (OpKind.NORMALIZE, OpKind.ATTENTION) and _meaning(other) is not _meaning(tensor)
-        return moves[0] == moves[1] and not (fused or copied_from(other) or _meaning(tensor) is OpKind.QUANTIZE)
+        moves = [
+            _op_kind(candidate) in (OpKind.RESHAPE, OpKind.TRANSPOSE, OpKind.MOVE) for candidate in (tensor, other)
+        ]
+        fused = _op_kind(other) in (OpKind.NORMALIZE, OpKind.ATTENTION) and _op_kind(other) is not _op_kind(tensor)
+        return moves[0] == moves[1] and not (fused or copied_from(other) or _op_kind(tensor) is OpKind.QUANTIZE)
 
     def _by_weights(self, tensor: Tensor) -> Pair | None:
-        """Also pairs what the two layers read, which closes the stretch before them."""
+        """Pair the outputs of two layers with equal weights. Their inputs are paired too, to end the earlier region."""
         biased = biased_layer(tensor)
         layer = biased or tensor.producer
-        if layer is None or self._alike or any(distance < EXACT for distance, _ in self._likeness.nearest(tensor)):
+        if (
+            layer is None
+            or self._same_runtime
+            or any(distance < EXACT for distance, _ in self._similarity.nearest(tensor))
+        ):
             return None
-        for twin in self._anchors.twins(layer):
+        for twin in self._weight_index.twins(layer):
             other = twin.outputs[0]
             if other in self.taken or size_of(other) != size_of(tensor) or (_lacks_bias(layer, twin) and not biased):
                 continue
             if biased and len(twin.inputs) < 3:
                 continue
-            mine, theirs = self.roots[layer.inputs[0]], twin.inputs[0]
+            mine, theirs = self.originals[layer.inputs[0]], twin.inputs[0]
             if mine.producer and mine not in self.pairs and size_of(mine) == size_of(theirs):
-                self._claim(mine, self.roots[theirs])
-            return Pair(tensor, other, Basis.WEIGHTS)
+                self._claim(mine, self.originals[theirs])
+            return Pair(tensor, other, PairedBy.WEIGHTS)
         return None
 
-    def _claim(self, tensor: Tensor, root: Tensor) -> None:
-        """Pair for certain, in place of any tensor that only looked like the partner."""
-        for rival in [pair for pair in self.pairs.values() if self.roots[pair.reference] is root]:
-            if self._likeness.distance(rival.subject, root) < EXACT:
+    def _claim(self, tensor: Tensor, original: Tensor) -> None:
+        """Pair a tensor with `original`, and unpair any that merely resembled it. An exact match is left alone."""
+        for rival in [pair for pair in self.pairs.values() if self.originals[pair.reference] is original]:
+            if self._similarity.distance(rival.subject, original) < EXACT:
                 return
             del self.pairs[rival.subject]
-        self._add(Pair(tensor, root, Basis.STRUCTURE))
+        self._add(Pair(tensor, original, PairedBy.STRUCTURE))
 
     def _by_values(self, tensor: Tensor) -> Pair | None:
-        root = self.roots[tensor]
-        for distance, other in self._likeness.nearest(root):
-            if other in self.taken or not _same_kind(tensor, other) or self._likeness.is_claimed(other, distance, 1.01):
+        original = self.originals[tensor]
+        for distance, other in self._similarity.nearest(original):
+            if (
+                other in self.taken
+                or not _same_dtype_class(tensor, other)
+                or self._similarity.is_claimed(other, distance, 1.01)
+            ):
                 continue
             if distance < EXACT or not _lacks_bias(tensor.producer, other.producer):
-                return Pair(tensor, other, Basis.VALUES)
+                return Pair(tensor, other, PairedBy.VALUES)
         return None
 
     def _unless_outdone(self, pair: Pair) -> Pair:
-        """Tools that fuse ops hand a name on to another tensor."""
+        """Prefer a much closer match by value to one by name: tools that fuse ops move names to other tensors."""
         better = self._by_values(pair.subject) if _op(pair.subject) != _op(pair.reference) else None
         if better is None or pair.layout.axes:
             return pair
-        distance = self._likeness.distance
+        distance = self._similarity.distance
         return (
             better
             if distance(pair.subject, better.reference) * _FAR_BETTER < distance(pair.subject, pair.reference)
@@ -257,62 +287,70 @@ class Pairing:
         )
 
     def _through_activation(self, pair: Pair) -> Pair:
-        """A quantiser drops a Relu or a Clip whose work its own range does."""
-        tensor, distance = pair.subject, self._likeness.distance
-        for reader in self._readers.get(self.roots[pair.reference], ()):
+        """Pair with the activation that follows, if that is closer. Quantisers drop a ReLU that their range implies."""
+        tensor, distance = pair.subject, self._similarity.distance
+        for reader in self._readers.get(self.originals[pair.reference], ()):
             other = reader.outputs[0] if reader.outputs and reader.node.kind is OpKind.ELEMENTWISE else None
             if other and other not in self.taken and distance(tensor, other) < 0.9 * distance(tensor, pair.reference):
-                return pair if pair.layout.axes else Pair(tensor, other, Basis.STRUCTURE)
+                return pair if pair.layout.axes else Pair(tensor, other, PairedBy.STRUCTURE)
         return pair
 
     def _by_line(self, tensor: Tensor) -> Pair | None:
-        if not self._alike or (line := _line(tensor.producer)) is None:
+        if not self._same_runtime or (line := _line(tensor.producer)) is None:
             return None
         if self._lines is None:
             self._lines = defaultdict(list)
             for execution in self.reference.executions:
                 if key := _line(execution):
                     self._lines[key].append(execution)
-        made = (each.outputs[tensor.slot] for each in self._lines.get(line, ()) if tensor.slot < len(each.outputs))
-        other = next((each for each in made if each not in self.taken and each.shape == tensor.shape), None)
-        return Pair(tensor, other, Basis.SOURCE) if other and self._best(tensor, [other]) else None
+        made = (
+            execution.outputs[tensor.slot]
+            for execution in self._lines.get(line, ())
+            if tensor.slot < len(execution.outputs)
+        )
+        other = next(
+            (candidate for candidate in made if candidate not in self.taken and candidate.shape == tensor.shape), None
+        )
+        return Pair(tensor, other, PairedBy.SOURCE) if other and self._best(tensor, [other]) else None
 
     def _pair_backwards(self, ours: Sequence[Tensor]) -> None:
-        """What two like ops read in the same place belongs together, whatever it was made from."""
+        """Where two paired tensors come from the same op, pair that op's unpaired inputs by position."""
         for tensor in reversed(ours):
             pair = self.pairs.get(tensor)
             if not (pair and tensor.producer and pair.reference.producer and _op(tensor) == _op(pair.reference)):
                 continue
             sources = tensor.sources(), pair.reference.sources()
-            for mine, other in zip(*sources, strict=False) if len(sources[0]) == len(sources[1]) else ():
+            if len(sources[0]) != len(sources[1]):
+                continue
+            for mine, other in zip(*sources, strict=True):
                 free = mine not in self.pairs and other not in self.taken and is_comparable(mine)
-                if free and mine.producer and mine.shape == other.shape and _same_kind(mine, other):
-                    self._add(self._pair(mine, other, Basis.STRUCTURE))
+                if free and mine.producer and mine.shape == other.shape and _same_dtype_class(mine, other):
+                    self._add(self._pair(mine, other, PairedBy.STRUCTURE))
 
 
 def _outcomes(run: Run) -> list[Tensor]:
-    """Its results, or if the program used none, whatever nothing read."""
+    """A run's results or, if it has none, the tensors that no node reads."""
     if run.results:
         return run.results
     read = {tensor for execution in run.executions for tensor in execution.inputs}
-    return [each for each in run.tensors if each not in read and not each.slot and is_comparable(each)]
+    return [tensor for tensor in run.tensors if tensor not in read and not tensor.slot and is_comparable(tensor)]
 
 
 def _passed_on_from(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a copy of, through a quantise pair too."""
-    if _meaning(tensor) is not OpKind.DEQUANTIZE or not (tensor.producer and tensor.producer.inputs):
+    """The tensor that this one is a copy of, also if it was quantised and dequantised on the way."""
+    if _op_kind(tensor) is not OpKind.DEQUANTIZE or not (tensor.producer and tensor.producer.inputs):
         return copied_from(tensor)
     codes = tensor.producer.inputs[0]
-    return codes.producer.inputs[0] if codes.producer and _meaning(codes) is OpKind.QUANTIZE else codes
+    return codes.producer.inputs[0] if codes.producer and _op_kind(codes) is OpKind.QUANTIZE else codes
 
 
-def _is_code(tensor: Tensor) -> bool:
-    """Quantised integers that an op computed. Those that only stand for a paired tensor add nothing."""
-    return is_quantised(tensor) and not is_inexact(tensor.dtype) and _meaning(tensor) is OpKind.OTHER
+def _is_quantised_output(tensor: Tensor) -> bool:
+    """Whether a quantised op computed these integers. The output of a plain quantise node is not worth pairing."""
+    return is_quantised(tensor) and not is_inexact(tensor.dtype) and _op_kind(tensor) is OpKind.OTHER
 
 
 def _lacks_bias(ours: Execution | None, theirs: Execution | None) -> bool:
-    """A product whose bias comes in the next node looks much like one that has it."""
+    """Whether only `theirs` includes a bias. The two outputs look alike, but the true partner is a later node."""
     if not (ours and theirs) or ours.node.op == theirs.node.op:
         return False
     if not (ours.node.kind is OpKind.MATMUL and len(ours.inputs) == 2 < len(theirs.inputs)):
@@ -321,7 +359,7 @@ def _lacks_bias(ours: Execution | None, theirs: Execution | None) -> bool:
     return not (bias and bias.min == bias.max == 0)
 
 
-def _same_kind(tensor: Tensor, other: Tensor) -> bool:
+def _same_dtype_class(tensor: Tensor, other: Tensor) -> bool:
     return is_inexact(tensor.dtype) == is_inexact(other.dtype) and is_numeric(tensor) == is_numeric(other)
 
 
@@ -329,7 +367,7 @@ def _op(tensor: Tensor) -> str | None:
     return tensor.producer.node.op if tensor.producer else None
 
 
-def _meaning(tensor: Tensor) -> OpKind | None:
+def _op_kind(tensor: Tensor) -> OpKind | None:
     return tensor.producer.node.kind if tensor.producer else None
 
 

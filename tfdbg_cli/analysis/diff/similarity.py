@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tfdbg_cli.analysis.diff.gap import MASK_LEVEL
 from tfdbg_cli.analysis.diff.layout import Layout, is_numeric, size_of
+from tfdbg_cli.analysis.diff.metrics import MASK_LEVEL
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.statistics import sample_places
 from tfdbg_cli.trace.values import Value, widened
 
-EXACT = 1e-4
-NEAR = 0.5
-UNKNOWN = 1.0
-_FEWEST_ELEMENTS = 4  # fewer agree by chance
+EXACT = 1e-4  # below this distance, two tensors count as equal
+NEAR = 0.5  # above this one, they count as unrelated
+UNKNOWN = 1.0  # the distance when there is no sample
+_FEWEST_ELEMENTS = 4  # smaller tensors are too often equal by chance
 _WINDOW = 512  # a tensor is looked for among this many of its size, on either side of its own place in the run
 _MOST_LAYOUTS = 24
 _MOST_AXES = 6
@@ -26,7 +26,10 @@ _LEAST_CORRELATION = 0.9
 
 
 class SimilarityIndex:
-    """A distance is a relative error between samples."""
+    """For each subject tensor, the reference tensors of its size with the nearest values.
+
+    A distance is the relative error between two tensors' samples, which are taken at the same flat positions.
+    """
 
     def __init__(self, subjects: Sequence[Tensor], references: Sequence[Tensor]) -> None:
         self._samples: dict[Tensor, Value | None] = {}
@@ -52,7 +55,7 @@ class SimilarityIndex:
             low, high = max(centre - _WINDOW, 0), centre + 2 * _WINDOW
             distances = _distances(ours[start : start + _WINDOW], theirs[low:high])
             least[low:high] = np.minimum(least[low:high], distances.min(axis=0))
-            # Below what a sample can tell apart, the earlier tensor comes first.
+            # Distances too small to tell apart are a tie, which the earlier tensor wins.
             orders = np.argsort(np.maximum(distances, 1e-7), axis=1, kind="stable")[:, :8]
             for tensor, row, order in zip(group[start:], distances, orders.tolist(), strict=False):
                 self._nearest[tensor] = [(row[place], others[low + place]) for place in order if row[place] < NEAR]
@@ -78,7 +81,7 @@ class SimilarityIndex:
         return self._nearest.get(subject, ())
 
     def is_claimed(self, reference: Tensor, distance: float, margin: float) -> bool:
-        """Whether some tensor of the subject is `margin` times nearer to it than this."""
+        """Whether some subject tensor is over `margin` times nearer to `reference` than `distance`."""
         least = self._least.get(reference, math.inf)
         return least < NEAR and distance > max(least * margin, EXACT)
 
@@ -88,23 +91,23 @@ class SimilarityIndex:
         if ours is None or ours.size < _FEWEST_ELEMENTS or not np.ptp(ours):
             return None
         sizes = sorted(size for size in subject.shape if size > 1)
-        free = [each for each in self._references.get(size_of(subject), ()) if each not in taken][:_WINDOW]
-        free = [each for each in free if len(sizes) > 1 and sorted(size for size in each.shape if size > 1) == sizes]
+        free = [other for other in self._references.get(size_of(subject), ()) if other not in taken][:_WINDOW]
+        free = [other for other in free if len(sizes) > 1 and sorted(size for size in other.shape if size > 1) == sizes]
         if not free:
             return None
-        # Transposing leaves the distribution alone, so that says which few are worth trying.
+        # Transposing does not change the sorted values, so those show which few tensors are worth trying.
         spread = _distances(np.sort(ours)[None], np.sort(self._stacked(free), axis=1))[0]
         found = [
-            (each, best_layout(subject, each)) for each in (free[at] for at in spread.argsort()[:_MOST_SHORTLISTED])
+            (other, best_layout(subject, other)) for other in (free[at] for at in spread.argsort()[:_MOST_SHORTLISTED])
         ]
         reference, (distance, layout) = min(found, key=lambda entry: entry[1][0])
         fits = layout.axes and distance < NEAR and not self.is_claimed(reference, distance, 1)
         return (reference, layout) if fits else None
 
     def dequantised(self, subject: Tensor, taken: set[Tensor]) -> tuple[Tensor, Layout] | None:
-        """A free tensor that the subject's integers follow in a straight line, which gives their scale and zero."""
+        """A free tensor that is a linear function of the subject's integers. The fit gives the scale and zero point."""
         ours = self.sample(subject)
-        free = [each for each in self._references.get(size_of(subject), ()) if each not in taken][:_WINDOW]
+        free = [other for other in self._references.get(size_of(subject), ()) if other not in taken][:_WINDOW]
         if ours is None or not (free and np.ptp(ours)):
             return None
         theirs = self._stacked(free)
@@ -119,7 +122,7 @@ class SimilarityIndex:
 
 
 def best_layout(subject: Tensor, reference: Tensor, transposed: bool = True) -> tuple[float, Layout]:
-    """The layout that brings two tensors of one size nearest, and that distance. Flat order has the edge."""
+    """The least distance between two tensors of one size, and its layout. Flat order wins unless it is far worse."""
     layouts = [*_blockings(subject, reference), *(_transpositions(subject, reference) if transposed else ())]
     if not (layouts and is_numeric(subject) and is_numeric(reference)):
         return UNKNOWN, Layout()
@@ -128,8 +131,10 @@ def best_layout(subject: Tensor, reference: Tensor, transposed: bool = True) -> 
         return UNKNOWN, Layout()
     sample = _sample(ours)
     best = _distance(sample, _sample(theirs)), Layout()
-    for layout in layouts if best[0] > EXACT else ():
-        distance = _distance(sample, _sample(layout.turned(theirs)))
+    if best[0] <= EXACT:
+        return best
+    for layout in layouts:
+        distance = _distance(sample, _sample(layout.transposed(theirs)))
         if distance < min(best[0] / 2, NEAR):
             best = distance, layout
     return best
@@ -169,7 +174,7 @@ def _distance(ours: Value, theirs: Value) -> float:
 
 
 def _distances(ours: Value, theirs: Value) -> Value:
-    """Between each row of one and each row of the other."""
+    """The distance between each row of `ours` and each row of `theirs`."""
     left, right = (ours**2).sum(axis=1)[:, None], (theirs**2).sum(axis=1)[None]
     squares = np.maximum(left + right - 2 * ours @ theirs.T, 0)
     return np.asarray(np.sqrt(squares / np.maximum(np.maximum(left, right), 1e-300)))

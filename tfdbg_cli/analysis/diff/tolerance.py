@@ -15,7 +15,7 @@ class Rounding(NamedTuple):
 
     typical: float  # of storing a tensor once
     node: float  # the most that one node may add
-    run: float  # the most that a whole run may gather
+    run: float  # the most that may accumulate over a whole run
     name: str
 
 
@@ -25,7 +25,7 @@ FLOAT16 = Rounding(3e-4, 5e-3, 2e-2, "float16")
 BFLOAT16 = Rounding(2e-3, 3e-2, 6e-2, "bfloat16")
 EIGHT_BITS = Rounding(1e-2, 8e-2, 8e-2, "8-bit")
 
-_BY_DTYPE = {each.name: each for each in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
+_BY_DTYPE = {rounding.name: rounding for rounding in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
 _BY_DTYPE |= {"complex64": FLOAT32, "complex128": FLOAT64}
 _QUANTISED = ("int8", "uint8", "int4", "uint4", "qint", "quint", "float8", "float4")
 
@@ -35,16 +35,16 @@ def is_quantised(tensor: Tensor) -> bool:
 
 
 def quantises(execution: Execution) -> bool:
-    """An 8-bit image or mask is not quantisation, but arithmetic on 8-bit weights is."""
+    """Whether a node quantises, dequantises or computes with quantised weights. An 8-bit image or mask is neither."""
     kind = execution.node.kind
     if kind in (OpKind.QUANTIZE, OpKind.DEQUANTIZE):
         return True
     computes = kind in (OpKind.MATMUL, OpKind.CONVOLUTION, OpKind.OTHER)
-    return computes and any(is_quantised(each) and len(each.shape) > 1 for each in execution.inputs[1:])
+    return computes and any(is_quantised(source) and len(source.shape) > 1 for source in execution.inputs[1:])
 
 
 def rounding_of_tensors(tensors: Iterable[Tensor]) -> Rounding:
-    """That of the coarsest floating-point dtype among them."""
+    """The rounding of the coarsest floating-point dtype among them."""
     dtypes = {tensor.dtype for tensor in tensors}
     if any(dtype.startswith(("float8", "float4")) for dtype in dtypes):
         return EIGHT_BITS
@@ -55,12 +55,14 @@ def rounding_of(executions: Iterable[Execution], tensors: Iterable[Tensor] = ())
     executions = list(executions)
     if any(map(quantises, executions)):
         return EIGHT_BITS
-    return rounding_of_tensors([*tensors, *(tensor for each in executions for tensor in (*each.inputs, *each.outputs))])
+    return rounding_of_tensors(
+        [*tensors, *(tensor for execution in executions for tensor in (*execution.inputs, *execution.outputs))]
+    )
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """What the user set. Each element may be off by `atol`, and what is left may be `rtol` of the tensor's size."""
+    """The user's limits. `atol` is taken off each difference, and `rtol` bounds the relative error of the rest."""
 
     rtol: float | None = None
     atol: float | None = None

@@ -1,4 +1,4 @@
-"""Puts into words why an op made a NaN or an Inf out of what it was given."""
+"""Explains why an op made a NaN or an Inf from its inputs: a code, a sentence and advice."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ Index = tuple[int, ...] | None
 
 
 def cause_of(tensor: Tensor, kind: NonFinite, index: Index) -> Cause:
+    """Why the element at `index` is non-finite, for a tensor that the walk has found to be an origin."""
     execution = tensor.producer
     if Mark.INJECTED in tensor.marks:
         return Cause(CauseCode.INJECTED, f"you injected the {kind}", "inject --undo takes it back")
@@ -81,7 +82,7 @@ _EPSILON_LOST = Cause(
 
 
 def _is_half_precision_update(tensor: Tensor, execution: Execution, operands: Sequence[object]) -> bool:
-    """A fused update, such as addcdiv, or its division, with a zero where the divisor would be."""
+    """Whether a float16 optimizer divided by 0. A fused update, such as addcdiv, has its divisor as the third input."""
     node = execution.node
     if node.phase is not Phase.OPTIMIZER or tensor.dtype != "float16":
         return False
@@ -110,7 +111,7 @@ def _stored_cause(tensor: Tensor, kind: NonFinite) -> Cause:
 
 
 def _from_numbers(kind: OpKind, numbers: Sequence[float]) -> Cause | None:
-    """Ops that are undefined or infinite at these very operands."""
+    """The cause, if the op is undefined or infinite at exactly these operands."""
     x, y = numbers[0], numbers[min(1, len(numbers) - 1)]
     match kind:
         case OpKind.LOG if x == 0:
@@ -247,6 +248,7 @@ def _overflow(tensor: Tensor, execution: Execution, index: Index, numbers: Seque
 
 
 def _exact_result(execution: Execution, index: Index, numbers: Sequence[float]) -> float | None:
+    """The overflowing element, recomputed in float64, where the op is simple enough."""
     kind = execution.node.kind
     with np.errstate(all="ignore"):
         if kind is OpKind.CAST and numbers:

@@ -1,4 +1,4 @@
-"""Which bad elements of a tensor's sources account for which of its own."""
+"""Works out which non-finite elements of a tensor's sources account for which of its own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ from tfdbg_cli.trace.values import Mask, Value
 
 @dataclass(frozen=True)
 class Contribution:
-    """A mask of None stands for all the elements in question."""
+    """What one source contributes to the wanted elements. A mask is None if it is unknown, and then all count."""
 
     source: Tensor
-    used: Mask | None = None  # the source's bad elements that matter
+    used: Mask | None = None  # the source's non-finite elements that reach the wanted ones
     explained: Mask | None = None  # the wanted elements that they reach
 
 
@@ -30,18 +30,18 @@ def contributions(tensor: Tensor, wanted: Mask | None, kind: NonFinite) -> list[
         found = _through_op(execution, slots, tensor, wanted, kind) if slots else []
     else:
         found = []
-    return [each for each in found if each.explained is None or each.explained.any()]
+    return [contribution for contribution in found if contribution.explained is None or contribution.explained.any()]
 
 
 def _through_alias(alias: Alias, wanted: Mask | None, kind: NonFinite) -> Contribution:
-    bad = mask_of(alias.tensor, kind) if alias.exact and wanted is not None else None
-    if bad is None or wanted is None:
+    nonfinite = mask_of(alias.tensor, kind) if alias.exact and wanted is not None else None
+    if nonfinite is None or wanted is None:
         return Contribution(alias.tensor)
     take, put = (tuple(slice(None) if at is None else at for at in index) for index in (alias.take, alias.put))
-    if bad[take].shape != wanted[put].shape:
+    if nonfinite[take].shape != wanted[put].shape:
         return Contribution(alias.tensor)
-    used, explained = np.zeros_like(bad), np.zeros_like(wanted)
-    used[take] = explained[put] = bad[take] & wanted[put]
+    used, explained = np.zeros_like(nonfinite), np.zeros_like(wanted)
+    used[take] = explained[put] = nonfinite[take] & wanted[put]
     return Contribution(alias.tensor, used, explained)
 
 
@@ -52,7 +52,7 @@ def _through_op(
     masks = {slot: mask_of(source, kind) for slot, source in sources.items()} if wanted is not None else {}
     known = {slot: mask for slot, mask in masks.items() if mask is not None}
     if execution.node.kind is OpKind.TRANSPOSE and slots == [0] and wanted is not None and wanted.all():
-        return [Contribution(sources[0])]  # spares fetching a value that may have to be recomputed
+        return [Contribution(sources[0])]  # this avoids fetching a value that may have to be recomputed
     if wanted is not None and execution.node.kind in (OpKind.MOVE, OpKind.TRANSPOSE):
         followed = _follow_markers(execution, known, output.slot, wanted) if len(known) == len(slots) else None
         if followed is not None:
@@ -64,8 +64,8 @@ def _through_op(
     return found
 
 
-def _flow(execution: Execution, slot: int, bad: Mask, wanted: Mask) -> tuple[Mask, Mask] | None:
-    """The used and the explained elements; None where the shapes do not fit the op's meaning."""
+def _flow(execution: Execution, slot: int, nonfinite: Mask, wanted: Mask) -> tuple[Mask, Mask] | None:
+    """The `used` and `explained` masks for one input. None if the op's kind or the shapes do not tell."""
     node = execution.node
     try:
         if node.kind is OpKind.SELECT and slot in (1, 2):
@@ -75,29 +75,29 @@ def _flow(execution: Execution, slot: int, bad: Mask, wanted: Mask) -> tuple[Mas
         if slot and node.kind in (OpKind.QUANTIZE, OpKind.DEQUANTIZE):  # a scale may lie along any axis
             return None
         if node.kind in ELEMENTWISE_KINDS or (node.kind is OpKind.MATMUL and slot == 2):
-            explained = np.broadcast_to(bad, wanted.shape) & wanted
-            return _unbroadcast(explained, bad.shape), explained
+            explained = np.broadcast_to(nonfinite, wanted.shape) & wanted
+            return _unbroadcast(explained, nonfinite.shape), explained
         if node.kind is OpKind.MATMUL:
-            return _along_matmul(execution, slot, bad, wanted)
+            return _along_matmul(execution, slot, nonfinite, wanted)
         if slot == 0 and node.kind is OpKind.RESHAPE:
-            explained = bad.reshape(wanted.shape) & wanted
-            return explained.reshape(bad.shape), explained
+            explained = nonfinite.reshape(wanted.shape) & wanted
+            return explained.reshape(nonfinite.shape), explained
         if slot == 0 and node.kind in (OpKind.REDUCE, OpKind.SOFTMAX, OpKind.NORMALIZE):
-            return _along_axes(node.axes, bad, wanted)
+            return _along_axes(node.axes, nonfinite, wanted)
     except ValueError:
         pass
     return None
 
 
-def _along_axes(axes: tuple[int, ...] | None, bad: Mask, wanted: Mask) -> tuple[Mask, Mask]:
-    bad_lanes = np.asarray(bad.any(axis=axes, keepdims=True))
-    if wanted.shape == bad.shape:
-        return bad & wanted.any(axis=axes, keepdims=True), wanted & bad_lanes
-    return bad & wanted.reshape(bad_lanes.shape), wanted & bad_lanes.reshape(wanted.shape)
+def _along_axes(axes: tuple[int, ...] | None, nonfinite: Mask, wanted: Mask) -> tuple[Mask, Mask]:
+    nonfinite_lanes = np.asarray(nonfinite.any(axis=axes, keepdims=True))
+    if wanted.shape == nonfinite.shape:
+        return nonfinite & wanted.any(axis=axes, keepdims=True), wanted & nonfinite_lanes
+    return nonfinite & wanted.reshape(nonfinite_lanes.shape), wanted & nonfinite_lanes.reshape(wanted.shape)
 
 
-def _along_matmul(execution: Execution, slot: int, bad: Mask, wanted: Mask) -> tuple[Mask, Mask] | None:
-    """A bad element spoils its row if it is on the left, and its column if it is on the right."""
+def _along_matmul(execution: Execution, slot: int, nonfinite: Mask, wanted: Mask) -> tuple[Mask, Mask] | None:
+    """An element of the left operand reaches a whole row of the product, and one of the right a whole column."""
     swapped = execution.node.transposed
     left, right = (
         (*source.shape[:-2], *source.shape[-2:][:: -1 if swap else 1])
@@ -106,10 +106,10 @@ def _along_matmul(execution: Execution, slot: int, bad: Mask, wanted: Mask) -> t
     if min(len(left), len(right)) < 2 or left[-1] != right[-2] or wanted.shape[-2:] != (left[-2], right[-1]):
         return None
     summed = -1 if slot == 0 else -2
-    bad_lanes = np.asarray((bad.mT if swapped[slot] else bad).any(axis=summed, keepdims=True))
-    explained = np.broadcast_to(bad_lanes, wanted.shape) & wanted
-    used_lanes = _unbroadcast(explained, bad_lanes.shape)
-    return bad & (used_lanes.mT if swapped[slot] else used_lanes), explained
+    nonfinite_lanes = np.asarray((nonfinite.mT if swapped[slot] else nonfinite).any(axis=summed, keepdims=True))
+    explained = np.broadcast_to(nonfinite_lanes, wanted.shape) & wanted
+    used_lanes = _unbroadcast(explained, nonfinite_lanes.shape)
+    return nonfinite & (used_lanes.mT if swapped[slot] else used_lanes), explained
 
 
 def _unbroadcast(mask: Mask, shape: tuple[int, ...]) -> Mask:
@@ -123,7 +123,10 @@ def _unbroadcast(mask: Mask, shape: tuple[int, ...]) -> Mask:
 def _follow_markers(
     execution: Execution, masks: dict[int, Mask], output_slot: int, wanted: Mask
 ) -> list[Contribution] | None:
-    """Number the bad elements, and let the op itself carry the numbers, a digit at a time, to where they land."""
+    """For an op that only moves elements: number the non-finite ones, and rerun the op to see where the numbers go.
+
+    A narrow dtype cannot hold large numbers exactly, so each rerun carries one digit of them.
+    """
     values = [source.value_or_none() for source in execution.inputs]
     arguments: list[Value] = [value for value in values if value is not None]
     if execution.rerun is None or len(arguments) < len(values):
@@ -131,7 +134,7 @@ def _follow_markers(
     counts = {slot: int(np.count_nonzero(mask)) for slot, mask in masks.items()}
     total = sum(counts.values())
     numbers = dict(zip(masks, np.split(np.arange(1, total + 1), np.cumsum(list(counts.values()))), strict=False))
-    # The largest count that every float of this size holds exactly.
+    # Every float of this size holds the integers below `base` exactly.
     base = {1: 4, 2: 256}.get(min(arguments[slot].itemsize for slot in masks), 1 << 24)
     landed = np.zeros(np.count_nonzero(wanted), np.int64)
     place = 1
@@ -141,7 +144,7 @@ def _follow_markers(
             arguments[slot][mask] = numbers[slot] // place % base
         try:
             digits = execution.rerun(arguments)[output_slot][wanted].real.astype(np.float64)
-        except Exception:  # whatever a runtime raises, the coarser answer still stands
+        except Exception:  # the caller falls back on blaming whole inputs
             return None
         landed += np.where(np.isfinite(digits), digits, 0).astype(np.int64) * place
         place *= base

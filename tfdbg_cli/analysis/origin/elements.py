@@ -1,4 +1,4 @@
-"""Which elements of a tensor are bad, as far as its value or its statistics tell."""
+"""Which elements of a tensor are NaN or Inf, as far as its value or its statistics tell."""
 
 import numpy as np
 
@@ -6,11 +6,9 @@ from tfdbg_cli.analysis.findings import NonFinite
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.values import Mask, is_inexact, position_of, widened
 
-Kind = NonFinite
-
 
 def holds(tensor: Tensor, kind: NonFinite) -> bool:
-    """True also for a tensor that is known only to be non-finite."""
+    """Whether a tensor may hold this kind. A non-finite tensor that has no counts is taken to hold both kinds."""
     return tensor.is_nonfinite() and count_of(tensor, kind) != 0
 
 
@@ -22,7 +20,7 @@ def count_of(tensor: Tensor, kind: NonFinite) -> int | None:
 
 
 def mask_of(tensor: Tensor, kind: NonFinite) -> Mask | None:
-    """None if the places are unknown."""
+    """True at each element of this kind. None if their positions are unknown."""
     if not is_inexact(tensor.dtype):
         return None
     stats = tensor.statistics()

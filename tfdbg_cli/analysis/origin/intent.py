@@ -16,7 +16,7 @@ _MASK_ARITHMETIC = {
 
 
 def is_deliberate(tensor: Tensor) -> bool:
-    """For a tensor in which an Inf first appears."""
+    """Whether the program meant the Inf that first appears in this tensor. docs/why.md lists the rules."""
     if Mark.INJECTED in tensor.marks:
         return False
     stats, execution = tensor.statistics(), tensor.producer
@@ -34,7 +34,7 @@ def is_deliberate(tensor: Tensor) -> bool:
 
 
 def _is_mask(tensor: Tensor, stats: Statistics) -> bool:
-    """Whether stored values look like a mask or a bound, and not like a weight or an input gone bad."""
+    """Whether stored values look like a mask or a bound, and not like a weight or an input that has overflowed."""
     if stats.size == 1:
         return tensor.role is not Role.FEED or bool(stats.neginf)
     otherwise_zero = not stats.min and not stats.max
@@ -50,7 +50,7 @@ def _holds_lowest_float(tensor: Tensor) -> bool:
 
 
 def _is_zero_one_mask(tensor: Tensor) -> bool:
-    """Its values alone cannot tell: a saturated softmax holds only 0 and 1 too."""
+    """Checks how the tensor was made as well as its values, since a saturated softmax also holds only 0 and 1."""
     stats = tensor.statistics()
     if stats is None or not _is_zero_or_one(stats):
         return False

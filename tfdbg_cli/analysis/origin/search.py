@@ -1,4 +1,4 @@
-"""Judges a run, or one of its tensors, and names what is to blame."""
+"""Finds the origins of the NaN, Inf or exception in a run, or of the non-finite elements of one tensor."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from tfdbg_cli.analysis.findings import Cause, CauseCode, Finding, Harmless, Hop
 from tfdbg_cli.analysis.origin.causes import cause_of
 from tfdbg_cli.analysis.origin.elements import first_index, holds
 from tfdbg_cli.analysis.origin.intent import is_deliberate
-from tfdbg_cli.analysis.origin.walk import Taint, Walk, leads_in, moment_of
+from tfdbg_cli.analysis.origin.walk import Taint, Walk, moment_of, taints_in
 from tfdbg_cli.core.names import matches
 from tfdbg_cli.trace.faults import may_have_fault, tensors_to_judge
 from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
@@ -32,34 +32,37 @@ class OriginDetector:
 
 
 def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
-    """`ignore` holds patterns of known findings, matched against the node, op, tensor and `file:line`."""
+    """Explain the exception that ended a run, or else its non-finite results.
+
+    `ignore` holds patterns for known origins, which are matched against the node, op, tensor and `file:line`.
+    """
     failed = next((execution for execution in reversed(run.executions) if execution.error), None)
     if run.error or (failed and not run.finished and failed is run.executions[-1]):
         return _error_finding(run, failed, ignore)
     results = set(run.results)
-    leads = [
-        lead
+    taints = [
+        taint
         for tensor in tensors_to_judge(run)
-        for lead in leads_in(tensor)
-        if tensor in results or lead.kind is NonFinite.NAN or not run.finished
+        for taint in taints_in(tensor)
+        if tensor in results or taint.kind is NonFinite.NAN or not run.finished
     ]
-    walk = Walk(leads)
+    walk = Walk(taints)
     return _finding(run, walk, _harmless(run, walk), ignore)
 
 
 def explain_tensor(run: Run, tensor: Tensor, index: object = None) -> Finding:
-    """Where the bad elements of one tensor, or of a numpy index into it, came from."""
-    leads = []
-    for lead in leads_in(tensor):
-        if index is None or lead.mask is None:
-            leads.append(lead)
+    """Where the non-finite elements of one tensor, or of a numpy index into it, came from."""
+    taints = []
+    for taint in taints_in(tensor):
+        if index is None or taint.mask is None:
+            taints.append(taint)
             continue
-        chosen = np.zeros_like(lead.mask)
+        chosen = np.zeros_like(taint.mask)
         chosen[index] = True  # type: ignore[call-overload]
-        if (mask := lead.mask & chosen).any():
-            leads.append(Taint(tensor, lead.kind, mask))
-    walk = Walk(leads)
-    return _finding(run, walk, [Harmless(each.tensor, deliberate=True) for each in walk.deliberate], ())
+        if (mask := taint.mask & chosen).any():
+            taints.append(Taint(tensor, taint.kind, mask))
+    walk = Walk(taints)
+    return _finding(run, walk, [Harmless(taint.tensor, deliberate=True) for taint in walk.deliberate], ())
 
 
 def _error_finding(run: Run, failed: Execution | None, ignore: Sequence[str]) -> Finding:
@@ -71,11 +74,11 @@ def _error_finding(run: Run, failed: Execution | None, ignore: Sequence[str]) ->
     )
     if _is_known(origin, ignore):
         return Finding(Verdict.HEALTHY, ignored=[origin], notes=run.caveats)
-    return Finding(Verdict.ERROR, [origin], notes=[*_bad_inputs(run, failed), *run.caveats])
+    return Finding(Verdict.ERROR, [origin], notes=[*_notes_on_nonfinite_inputs(run, failed), *run.caveats])
 
 
-def _bad_inputs(run: Run, failed: Execution) -> Iterator[str]:
-    """Samplers, solvers and assertions raise on a NaN that was made long before."""
+def _notes_on_nonfinite_inputs(run: Run, failed: Execution) -> Iterator[str]:
+    """Samplers, solvers and assertions often raise because of a NaN that was made long before, so trace that too."""
     for source in filter(Tensor.is_nonfinite, failed.inputs):
         for origin in explain_tensor(run, source).origins[:1]:
             place = place_json(origin.execution, origin.tensor)
@@ -87,12 +90,12 @@ def _bad_inputs(run: Run, failed: Execution) -> Iterator[str]:
 def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequence[str]) -> Finding:
     # A node that goes wrong again in later iterations or runs, or in its derivative, is one origin.
     earliest: dict[tuple[str, int | None], Taint] = {}
-    for lead in sorted(walk.origins, key=moment_of):
-        maker = lead.tensor.producer
+    for taint in sorted(walk.origins, key=moment_of):
+        maker = taint.tensor.producer
         earliest.setdefault(
-            ((maker.node.forward or maker.node).name, maker.rank) if maker else (lead.tensor.name, None), lead
+            ((maker.node.forward or maker.node).name, maker.rank) if maker else (taint.tensor.name, None), taint
         )
-    found = [_origin(run, lead) for lead in earliest.values()]
+    found = [_origin(run, taint) for taint in earliest.values()]
     found = found or list(filter(None, map(_mask_in_a_loss, walk.deliberate)))[:1]
     origins = [origin for origin in found if not _is_known(origin, ignore)]
     ignored = [origin for origin in found if _is_known(origin, ignore)]
@@ -101,9 +104,9 @@ def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequenc
 
 
 def _mask_in_a_loss(mask: Taint) -> Origin | None:
-    """A -inf mask that comes out as one number, +inf, was not meant to: a loss has read a masked position."""
+    """A deliberate -inf mask is a fault after all if it ends as a scalar +inf: a loss has read a masked position."""
     path = mask.path()
-    positive = [bool((stats := step.tensor.statistics()) and stats.posinf) for step in path]
+    positive = [bool((stats := hop.tensor.statistics()) and stats.posinf) for hop in path]
     if positive[0] or not positive[-1] or math.prod(path[-1].tensor.shape) != 1:
         return None
     path = path[positive.index(True) :]
@@ -120,16 +123,16 @@ def _mask_in_a_loss(mask: Taint) -> Origin | None:
     )
 
 
-def _origin(run: Run, lead: Taint) -> Origin:
-    tensor = lead.tensor
-    path = lead.path()
-    index = first_index(tensor, lead.mask)
+def _origin(run: Run, taint: Taint) -> Origin:
+    tensor = taint.tensor
+    path = taint.path()
+    index = first_index(tensor, taint.mask)
     execution = tensor.producer or _first_reader(run, tensor, path)
-    return Origin(execution, tensor, cause_of(tensor, lead.kind, index), lead.kind, index, path)
+    return Origin(execution, tensor, cause_of(tensor, taint.kind, index), taint.kind, index, path)
 
 
 def _first_reader(run: Run, tensor: Tensor, path: Sequence[Hop]) -> Execution | None:
-    on_path = next((step.tensor.producer for step in path if step.tensor.producer), None)
+    on_path = next((hop.tensor.producer for hop in path if hop.tensor.producer), None)
     if on_path and (on_path.run_number, on_path.rank) != (run.number, run.rank):
         return on_path
     return next((execution for execution in run.executions if tensor in execution.inputs), on_path)
@@ -145,14 +148,16 @@ def _is_known(origin: Origin, patterns: Sequence[str]) -> bool:
 
 def _harmless(run: Run, walk: Walk) -> list[Harmless]:
     """Where each NaN or Inf that is not to blame first appeared."""
-    births = dict.fromkeys(lead.tensor for lead in walk.deliberate)
+    births = dict.fromkeys(taint.tensor for taint in walk.deliberate)
     for tensor in run.tensors:
-        # Statistics that were never taken are not worth a replay here.
+        # Skip a tensor about which nothing is known, since finding out would take a replay.
         if (tensor.stats is None and tensor.finite is None and tensor.held is None) or not tensor.is_nonfinite():
             continue
-        bad_sources = [source for source in tensor.sources() if source.is_nonfinite()]
-        stored = [source for source in bad_sources if source.producer is None and not source.aliases]
-        births |= dict.fromkeys(each for each in (stored if bad_sources else [tensor]) if not walk.reached(each))
+        nonfinite_sources = [source for source in tensor.sources() if source.is_nonfinite()]
+        stored = [source for source in nonfinite_sources if source.producer is None and not source.aliases]
+        births |= dict.fromkeys(
+            source for source in (stored if nonfinite_sources else [tensor]) if not walk.reached(source)
+        )
     by_name = {tensor.name: tensor for tensor in reversed(births) if Mark.STALE not in tensor.marks}
     return [
         Harmless(tensor, not holds(tensor, NonFinite.NAN) and (tensor.role is Role.CONSTANT or is_deliberate(tensor)))

@@ -26,7 +26,7 @@ _NOT_PARAMETERS = ("int64", "bool", "string")  # shapes, axes, masks and vocabul
 
 
 class Metric(IntEnum):
-    """The columns of a table of figures. Each run's time follows them, for the spread."""
+    """The columns of a table of figures. One more column for each run holds its time, to give the spread."""
 
     MICROS = 0
     COUNT = 1
@@ -42,7 +42,7 @@ class Costs:
     runs: Sequence[Run]
     nodes: Sequence[Node]  # in running order
     figures: Figures  # a row for each node
-    kernels: dict[str, str]  # by name, of nodes that share a fused kernel
+    kernels: dict[str, str]  # node name to kernel name, for the nodes that were fused
     starts_us: Figures
 
     @cached_property
@@ -55,18 +55,18 @@ class Costs:
 
 
 def profiled_runs(shown: Run, kept: Sequence[Run]) -> list[Run]:
-    """The runs to average: those like the one shown, or else like the last profiled, less the warm-up."""
+    """The runs to average: those that resemble the one shown (or else the last one profiled), without warm-up runs."""
     runs = [run for run in kept[-_MOST_AVERAGED_RUNS:] if run.profile]
     if shown.profile and shown not in runs:
         runs.append(shown)
     if not runs:
         raise Unsupported("No run has been profiled. (run -p profiles one, and run -p -t 10 ten)")
     model = shown if shown.profile else runs[-1]
-    alike = [run for run in runs if _kind(run) == _kind(model)]
+    alike = [run for run in runs if _signature(run) == _signature(model)]
     return [run for run in alike if run.profile and not run.profile.warm_up] or alike[-1:]
 
 
-def _kind(run: Run) -> tuple[object, ...]:
+def _signature(run: Run) -> tuple[object, ...]:
     return run.runtime.name, run.rank, run.fetches, list(run.feeds)
 
 
@@ -79,29 +79,29 @@ class _RunCosts:
     starts_us: Figures
 
 
-# Each click on a profile runs the command anew.
+# A cache, since each click on a profile runs the command again.
 _known: WeakKeyDictionary[Run, _RunCosts] = WeakKeyDictionary()
 
 
 def costs_of(runs: Sequence[Run]) -> Costs:
-    """A node that did not run in any of them is left out."""
+    """Average the costs over these runs. A node that ran in none of them is left out."""
     for run in runs:
         if run not in _known or _known[run].profile is not run.profile:
             _known[run] = _costs_of_one(run)
-    each = [_known[run] for run in runs]
-    if len(each) == 1:
-        nodes, places = each[0].nodes, [np.arange(len(each[0].nodes))]
+    per_run = [_known[run] for run in runs]
+    if len(per_run) == 1:
+        nodes, places = per_run[0].nodes, [np.arange(len(per_run[0].nodes))]
     else:
-        nodes = list({node.name: node for one in each for node in one.nodes}.values())
+        nodes = list({node.name: node for one in per_run for node in one.nodes}.values())
         rows = {node.name: row for row, node in enumerate(nodes)}
-        places = [np.array([rows[node.name] for node in one.nodes], np.intp) for one in each]
+        places = [np.array([rows[node.name] for node in one.nodes], np.intp) for one in per_run]
     figures, starts_us = np.zeros((len(nodes), len(Metric) + len(runs))), np.full(len(nodes), np.inf)
-    for number, (one, place) in enumerate(zip(each, places, strict=True)):
+    for number, (one, place) in enumerate(zip(per_run, places, strict=True)):
         figures[place, : len(Metric)] += one.figures / len(runs)
         figures[place, len(Metric) + number] = one.figures[:, Metric.MICROS]
         starts_us[place] = one.starts_us
     return Costs(
-        runs, nodes, figures, {name: kernel for one in each for name, kernel in one.kernels.items()}, starts_us
+        runs, nodes, figures, {name: kernel for one in per_run for name, kernel in one.kernels.items()}, starts_us
     )
 
 
@@ -146,11 +146,11 @@ def _costs_of_one(run: Run) -> _RunCosts:
 def _shares(micros: float, flops: Sequence[float]) -> list[float]:
     """No profiler sees inside a fused kernel, so its time is shared by arithmetic done, or else evenly."""
     total = sum(flops)
-    return [micros * each / total if total else micros / len(flops) for each in flops]
+    return [micros * count / total if total else micros / len(flops) for count in flops]
 
 
 def _work(executions: Sequence[Execution]) -> dict[Metric, Figures]:
-    """For each execution. A weight belongs to its first reader."""
+    """Every metric but time, for each execution. A weight's parameters count towards the first node that reads it."""
     made, read, params = [0] * len(executions), [0] * len(executions), [0] * len(executions)
     counts: list[int | None] = []
     seen: set[str] = set()

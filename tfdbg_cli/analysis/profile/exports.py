@@ -3,7 +3,6 @@
 import gzip
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -27,11 +26,11 @@ def _nested_rows(report: Report, row: int, depth: int) -> Iterator[tuple[int, bo
             pending += report.children(child)[::-1]
 
 
-def as_json(report: Report, row: int = ROOT, depth: int = 0, nests: bool = True) -> dict[str, Any]:
+def as_json(report: Report, row: int = ROOT, depth: int = 0, nests: bool = True) -> dict[str, object]:
     tree, own = report.tree, report.own[row]
     total = report.total[row] if nests else own
     node, frame = tree.node(row), tree.frames.get(row)
-    found = {
+    found: dict[str, object] = {
         "name": tree.names[row],
         "count": _whole((own if node else total)[Metric.COUNT]),
         "self_us": float(own[Metric.MICROS]),
@@ -65,20 +64,24 @@ def json_file(report: Report) -> bytes:
 def proto_file(report: Report) -> bytes:
     tree = report.tree
 
-    def fill(message: Any, row: int, depth: int, nests: bool) -> None:
+    def fill(
+        message: profile_pb2.GraphNodeProto | profile_pb2.MultiGraphNodeProto, row: int, depth: int, nests: bool
+    ) -> None:
         message.name = tree.names[row]
         message.own.CopyFrom(_cost(report.own[row]))
         message.total.CopyFrom(_cost((report.total if nests else report.own)[row]))
-        if node := tree.node(row):
+        if isinstance(message, profile_pb2.MultiGraphNodeProto):
+            for member in report.members(row):
+                counted, cost = tree.costs.nodes[member], _cost(tree.costs.figures[member])
+                message.graph_nodes.add(name=counted.name, op=counted.op, own=cost, total=cost)
+            if frame := tree.frames.get(row):
+                message.file, message.line, message.function = frame.file, frame.line, frame.function
+                message.function_first_line = frame.first_line or 0
+        elif node := tree.node(row):
             message.op = node.op
-        for member in () if tree.has_node_rows else report.members(row):
-            node, cost = tree.costs.nodes[member], _cost(tree.costs.figures[member])
-            message.graph_nodes.add(name=node.name, op=node.op, own=cost, total=cost)
-        if frame := tree.frames.get(row):
-            message.file, message.line, message.function = frame.file, frame.line, frame.function
-            message.function_first_line = frame.first_line or 0
-        for child, keeps in _nested_rows(report, row, depth) if nests else ():
-            fill(message.children.add(), child, depth + 1, keeps)
+        if nests:
+            for child, keeps in _nested_rows(report, row, depth):
+                fill(message.children.add(), child, depth + 1, keeps)
 
     root = profile_pb2.GraphNodeProto() if tree.has_node_rows else profile_pb2.MultiGraphNodeProto()
     fill(root, ROOT, 0, nests=True)
@@ -98,7 +101,7 @@ def _cost(figures: Figures) -> profile_pb2.ProfileCost:
 
 def chrome_trace(report: Report) -> bytes:
     """Every kernel call as it was timed, with a process for each run."""
-    events: list[dict[str, Any]] = []
+    events: list[dict[str, object]] = []
     for run, profile in zip(report.tree.costs.runs, report.tree.costs.profiles, strict=True):
         events.append({"ph": "M", "name": "process_name", "pid": run.number, "args": {"name": f"run #{run.number}"}})
         events += (

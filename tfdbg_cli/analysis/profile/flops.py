@@ -20,8 +20,8 @@ def flops_of(execution: Execution) -> int | None:
     if execution.flops is not None or not execution.outputs:
         return execution.flops
     node, inputs, output = execution.node, execution.inputs, execution.outputs[0]
-    if (each := _PER_OUTPUT.get(node.kind)) is not None:
-        return each * prod(output.shape) if is_inexact(output.dtype) else 0
+    if (per_element := _PER_OUTPUT.get(node.kind)) is not None:
+        return per_element * prod(output.shape) if is_inexact(output.dtype) else 0
     if node.kind is OpKind.MATMUL and inputs and (left := inputs[0].shape):
         return 2 * prod(output.shape) * left[-2 if node.transposed[0] and len(left) > 1 else -1]
     if node.kind is OpKind.CONVOLUTION and len(inputs) > 1 and inputs[1].shape[:1] == output.shape[1:2]:
@@ -29,5 +29,5 @@ def flops_of(execution: Execution) -> int | None:
     if node.kind is OpKind.REDUCE and inputs:
         return prod(inputs[0].shape) if is_inexact(inputs[0].dtype) else 0
     # An op that gives only a few indices or flags is bookkeeping.
-    is_bookkeeping = all(each.dtype in _INDICES_AND_FLAGS for each in execution.outputs) and output.shape[1:] == ()
+    is_bookkeeping = all(tensor.dtype in _INDICES_AND_FLAGS for tensor in execution.outputs) and output.shape[1:] == ()
     return 0 if is_bookkeeping else None

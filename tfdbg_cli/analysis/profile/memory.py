@@ -1,4 +1,4 @@
-"""The peak of live tensor memory, had each tensor been freed just after its last reader."""
+"""Estimates the peak of live tensor memory, taking each tensor to be freed just after its last use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.op_details import is_view
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import dense_bytes
@@ -13,7 +14,7 @@ from tfdbg_cli.trace.values import dense_bytes
 
 @dataclass(frozen=True)
 class Peak:
-    """Feeds and weights, which live throughout, are not in it."""
+    """The moment at which most memory is live. Feeds and weights, which live for the whole run, are not counted."""
 
     size: int
     execution: Execution
@@ -49,7 +50,7 @@ def peak_memory(run: Run) -> Peak | None:
     live = np.cumsum(np.bincount(first, sizes, end + 1) - np.bincount(last + 1, sizes, end + 1))
     moment = int(live.argmax())
     alive = sorted(np.flatnonzero((first <= moment) & (moment <= last)), key=lambda buffer: -sizes[buffer])
-    return Peak(int(live[moment]), run.executions[moment], [(owners[each], int(sizes[each])) for each in alive])
+    return Peak(int(live[moment]), run.executions[moment], [(owners[buffer], int(sizes[buffer])) for buffer in alive])
 
 
 def _shares_memory_with(tensor: Tensor, execution: Execution) -> Tensor | None:
@@ -59,5 +60,5 @@ def _shares_memory_with(tensor: Tensor, execution: Execution) -> Tensor | None:
     if tensor.version:
         return next((source for source in execution.inputs if source.name == tensor.name), None)
     node = execution.node
-    is_view = node.kind is OpKind.RESHAPE or (node.kind in MOVING_KINDS and node.attributes.get("is_view"))
-    return execution.inputs[0] if is_view and execution.inputs else None
+    shares = node.kind is OpKind.RESHAPE or (node.kind in MOVING_KINDS and is_view(node))
+    return execution.inputs[0] if shares and execution.inputs else None

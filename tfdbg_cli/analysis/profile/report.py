@@ -1,4 +1,4 @@
-"""A view with its options applied. Counting is apart from showing: hiding a row leaves its parent's total alone."""
+"""Applies the user's filters and sort order to a view."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,10 @@ def _any_match(patterns: Patterns, text: str) -> bool:
 
 
 class Report:
-    """A hidden row's children take its place."""
+    """The rows of a tree to show, with their figures.
+
+    A hidden row's children take its place. It still counts in its parent's total, unless `account_shown_only` is set.
+    """
 
     def __init__(self, tree: Tree, options: Options) -> None:
         self.tree, self.options = tree, options
@@ -71,7 +74,7 @@ class Report:
             # A row that fails a threshold has no child that passes it.
             return [_HIDDEN, *np.where(passes, tree.parents, _HIDDEN)[1:].tolist()]
         count = len(tree.names)
-        shown_parents, anchors, depths = [_HIDDEN] * count, [ROOT] * count, [0] * count
+        shown_parents, nearest_shown, depths = [_HIDDEN] * count, [ROOT] * count, [0] * count
         started, trimmed = [not options.start] * count, [False] * count
         for row, (name, parent, passed) in enumerate(zip(tree.names, tree.parents, list(passes), strict=True)):
             if row == ROOT:
@@ -81,8 +84,10 @@ class Report:
             wanted = (not options.show or _any_match(options.show, name)) and not _any_match(options.hide, name)
             in_reach = options.max_depth is None or depths[parent] < options.max_depth
             shown = passed and started[row] and wanted and in_reach and not trimmed[parent]
-            anchors[row], depths[row] = (row, depths[parent] + 1) if shown else (anchors[parent], depths[parent])
-            shown_parents[row] = anchors[parent] if shown else _HIDDEN
+            nearest_shown[row], depths[row] = (
+                (row, depths[parent] + 1) if shown else (nearest_shown[parent], depths[parent])
+            )
+            shown_parents[row] = nearest_shown[parent] if shown else _HIDDEN
         return shown_parents
 
 

@@ -20,7 +20,10 @@ ROOT = 0
 
 @dataclass
 class Tree:
-    """Rows are numbers, and a parent's is below its children's. Plain lists keep 100,000 rows quick to build."""
+    """A row is an index into these lists, and a parent's index is less than its children's.
+
+    Plain lists, in place of an object for each row, keep a tree of 100,000 rows quick to build.
+    """
 
     view: View
     costs: Costs
@@ -43,7 +46,7 @@ class Tree:
         return grouped(self.homes, len(self.names))
 
     def members(self, row: int) -> list[int]:
-        """The costs' rows of the nodes that are a row's own."""
+        """The nodes that count directly in a row, as indexes into `costs.nodes`."""
         return self._members(row)
 
     def node(self, row: int) -> Node | None:
@@ -51,7 +54,7 @@ class Tree:
         return self.costs.nodes[members[0]] if members else None
 
     def users_row(self, row: int) -> int:
-        """The nearest row, from this one up, that is a line of the user's; else this one."""
+        """The nearest row, from this one upwards, that is a line of the user's code. If there is none, this row."""
         above = row
         while above != ROOT and not (above in self.frames and is_user_file(self.frames[above].file)):
             above = self.parents[above]
@@ -63,7 +66,7 @@ class Tree:
         return np.stack([np.bincount(homes, column, len(self.names)) for column in counted.T], axis=1).astype(float)
 
     def totals(self, own: Figures) -> Figures:
-        """Each round doubles the number of levels that a row has summed, since data flow can be 100,000 deep."""
+        """Sum each row's subtree. Data flow can be 100,000 levels deep, so each pass doubles the levels summed."""
         above_root = len(self.parents)
         ancestors = np.array([above_root, *self.parents[1:], above_root])
         total = own.T.copy()
@@ -76,7 +79,7 @@ class Tree:
 
 
 def grouped(keys: Sequence[int], count: int) -> Callable[[int], list[int]]:
-    """Finds the positions that hold a key. Negative keys are left out."""
+    """A function that gives the positions in `keys` that hold a key. Negative keys are left out."""
     array = np.array(keys, np.intp)
     order = np.argsort(array, kind="stable")
     bounds = np.searchsorted(array[order], np.arange(count + 1))
@@ -90,7 +93,7 @@ def build_tree(view: View, costs: Costs) -> Tree:
 
 
 def _by_scope(tree: Tree) -> None:
-    """A loop is a node and the scope of its body at once."""
+    """Nests nodes by the slashes in their names. A loop's row is both a node and the scope of its body."""
     paths = [node.name for node in tree.costs.nodes]
     levels = []  # the nodes' scopes, those scopes' scopes, and so on
     scopes = paths

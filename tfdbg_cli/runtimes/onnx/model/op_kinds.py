@@ -1,7 +1,7 @@
-"""What each ONNX op does, in the words that analysis reads."""
+"""The kind, axes and arithmetic cost of each ONNX op."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
@@ -11,7 +11,7 @@ Axes = tuple[int, ...] | None
 Attributes = Mapping[str, Any]
 AxesRule = Callable[[Sequence[Value]], Axes]
 
-# An op is listed only if its inputs come in the order, and with the layout, that the meaning promises.
+# An op is listed only if its inputs come in the order, and with the layout, that its kind promises.
 _STANDARD = kinds_by_op(
     {
         OpKind.ADD: "Add Sum",
@@ -100,7 +100,7 @@ def axes_rule(op: str, kind: OpKind, attributes: Attributes, opset: int) -> Axes
     return rule
 
 
-def _axes(op: str, kind: OpKind, attributes: Attributes, opset: int, inputs: Sequence[Value]) -> Any:
+def _axes(op: str, kind: OpKind, attributes: Attributes, opset: int, inputs: Sequence[Value]) -> Iterable[int] | None:
     rank = inputs[0].ndim
 
     def from_axis(axis: int) -> range:
@@ -117,7 +117,7 @@ def _axes(op: str, kind: OpKind, attributes: Attributes, opset: int, inputs: Seq
         case "LpNormalization":
             return [attributes.get("axis", -1)]
         case "MeanVarianceNormalization":
-            return attributes.get("axes", [0, 2, 3])
+            return list(attributes.get("axes", [0, 2, 3]))
         case "BatchNormalization":
             return [0, *from_axis(2)] if attributes.get("training_mode") else ()
         case "GroupNormalization":
@@ -128,7 +128,7 @@ def _axes(op: str, kind: OpKind, attributes: Attributes, opset: int, inputs: Seq
 
 
 def count_flops(op: str, attributes: Attributes, inputs: Sequence[Value], output: Value) -> int:
-    """For the ops in COUNTED_OPS, whose cost cannot be told from their meaning and shapes."""
+    """For the ops in COUNTED_OPS, whose cost cannot be told from their kind and shapes."""
     data = inputs[0]
     match op:
         case "ConvTranspose":

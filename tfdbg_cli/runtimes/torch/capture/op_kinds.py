@@ -1,4 +1,4 @@
-"""What aten's ops do. An in-place or foreach op goes by the name of its plain twin."""
+"""The kind of each aten op, and other facts about them. An in-place or foreach op is listed under its plain name."""
 
 from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
 
@@ -47,7 +47,7 @@ KINDS = kinds_by_op(
     }
 )
 
-# The arguments that an execution lists, where the meaning wants another order than the schema's.
+# The arguments that an execution lists, where the op's kind needs another order than its schema has.
 INPUT_ORDERS = {
     "rsub": "other self",
     "masked_fill": "mask value self",
@@ -71,5 +71,5 @@ BOUNDED = frozenset(
     rand_like randn_like bernoulli""".split()  # noqa: SIM905
 )
 
-# They ask whether a tensor is sound, which is not to use it. isfinite and isclose are made of eq and ne.
+# These only test a tensor, so reading it does not make it a result. isfinite and isclose are made of eq and ne.
 TESTS = frozenset({"isnan", "isinf", "isposinf", "isneginf", "isfinite", "isclose", "allclose", "equal", "eq", "ne"})

@@ -8,12 +8,12 @@ import numpy as np
 
 from tfdbg_cli.trace.values import Value, position_of, widened
 
-TOTAL = 2.0  # the largest relative error there is: that of a tensor against its negative
+MAX_ERROR = 2.0  # the largest relative error there is: that of a tensor against its negative
 # One channel of many is often several times worse than the whole by chance, so its error counts for less.
 CHANNEL_SLACK = 4
 _SMALLEST_CHANNEL = 8
 MASK_LEVEL = -9000  # masks are written as anything from -1e4 to -inf
-_SMALLEST_SQUARE = 1e-24  # that float32 sums well
+_SMALLEST_SQUARE = 1e-24  # smaller squares lose accuracy when they are summed in float32
 
 
 @dataclass(frozen=True)
@@ -23,48 +23,52 @@ class Channel:
     error: float
 
 
-class Gap:
-    """Relative errors are root-mean-square differences over the larger side's root mean square, so they are symmetric.
+class ErrorMetrics:
+    """How far apart two arrays of one shape are. It keeps both arrays, which must not change afterwards.
 
-    `noise` is the share of the whole tensor's magnitude that rounding may leave in any channel, however small.
-    With `masks`, hugely negative elements are equal whatever their values.
+    The relative error is the RMS of the difference over the RMS of the larger array, so it is symmetric.
+
+    `noise` is the error that any channel may have from rounding alone, as a fraction of the whole array's magnitude.
+    `atol` is subtracted from each element's difference. With `masks`, all hugely negative elements count as equal.
     """
 
-    sampled = False
+    sampled = False  # set by a caller that measured samples or statistics in place of whole values
 
     def __init__(
         self, subject: Value, reference: Value, noise: float = 0.0, atol: float = 0.0, masks: bool = False
     ) -> None:
         self.shape = subject.shape
         self._noise, self._atol, self._masks = noise, atol, masks
-        self._given = subject, reference
+        self._values = subject, reference
         self.nonfinite = 0  # elements that are NaN or Inf on one side only
         self._clashes: Value | None = None
         ours, theirs = self._flat()
         with np.errstate(all="ignore"):
             squares = _squares(ours), _squares(theirs)
-            self._is_wild = not (_SMALLEST_SQUARE < sum(squares) < MASK_LEVEL**2) and not _is_ordinary(ours, theirs)
+            self._has_extremes = not (_SMALLEST_SQUARE < sum(squares) < MASK_LEVEL**2) and not _is_ordinary(
+                ours, theirs
+            )
             ours, theirs, difference = self._arrays()
-            squares = (_squares(ours), _squares(theirs)) if self._is_wild else squares
+            squares = (_squares(ours), _squares(theirs)) if self._has_extremes else squares
             self._squares = *squares, _squares(difference)
 
     def _flat(self) -> tuple[Value, Value]:
-        return _numbers(self._given[0]).reshape(-1), _numbers(self._given[1]).reshape(-1)
+        return _numbers(self._values[0]).reshape(-1), _numbers(self._values[1]).reshape(-1)
 
     def _arrays(self) -> tuple[Value, Value, Value]:
-        """Made again for each later question, since keeping them for every pair would double the memory."""
-        ours, theirs = self._tamed(*self._flat()) if self._is_wild else self._flat()
+        """Both flat arrays and their difference. Caching them would double the memory of each pair."""
+        ours, theirs = self._without_extremes(*self._flat()) if self._has_extremes else self._flat()
         with np.errstate(all="ignore"):
             difference = ours - theirs
             if self._atol:
                 difference = np.maximum(np.abs(difference) - self._atol, 0)
         return ours, theirs, difference
 
-    def _tamed(self, ours: Value, theirs: Value) -> tuple[Value, Value]:
-        """In doubles, without the elements whose squares would drown or spoil the rest."""
-        ours, theirs = (each.astype(np.promote_types(each.dtype, np.float64)) for each in (ours, theirs))
+    def _without_extremes(self, ours: Value, theirs: Value) -> tuple[Value, Value]:
+        """Copies in float64, with masks and non-finite elements set to 0, since those would swamp a sum of squares."""
+        ours, theirs = (array.astype(np.promote_types(array.dtype, np.float64)) for array in (ours, theirs))
         level = -1e30
-        if self._masks and all(_is_one_sided(each) for each in (ours, theirs)):
+        if self._masks and all(_is_one_sided(array) for array in (ours, theirs)):
             level = MASK_LEVEL
         agree = ((ours.real <= level) & (theirs.real <= level)) | (np.isnan(ours) & np.isnan(theirs))
         agree |= np.isinf(ours) & (ours == theirs)
@@ -77,10 +81,10 @@ class Gap:
     @property
     def relative(self) -> float:
         if self.nonfinite:
-            return TOTAL
+            return MAX_ERROR
         ours, theirs, difference = self._squares
         ratio = math.sqrt(difference / max(ours, theirs)) if difference else 0.0
-        return ratio if math.isfinite(ratio) else TOTAL
+        return ratio if math.isfinite(ratio) else MAX_ERROR
 
     @property
     def rms(self) -> float:
@@ -94,11 +98,11 @@ class Gap:
 
     @property
     def snr(self) -> float:
-        """In decibels."""
+        """The signal-to-noise ratio, in decibels."""
         return -20 * math.log10(self.relative) if self.relative else math.inf
 
     def differences(self) -> Value:
-        """How far apart each element is, in flat order; infinitely where only one side is finite."""
+        """The absolute difference of each element, in flat order. It is Inf where only one side is finite."""
         difference = np.abs(self._arrays()[2])
         return difference if self._clashes is None else np.where(self._clashes, np.inf, difference)
 
@@ -117,14 +121,14 @@ class Gap:
         axes = [axis for axis, count in enumerate(self.shape) if count > 1 and size >= count * _SMALLEST_CHANNEL]
         if not (axes and self._squares[2]) or self.nonfinite:
             return None
-        arrays = [np.abs(each) if each.dtype.kind == "c" else each for each in self._arrays()[1:]]
+        arrays = [np.abs(array) if array.dtype.kind == "c" else array for array in self._arrays()[1:]]
         found = []
         for axis in axes:
             count = self.shape[axis]
             floor = self._noise * math.sqrt(max(self._squares[:2]) / count)
             if self._squares[2] <= floor**2:
                 continue
-            theirs, difference = (_norms_along(each, self.shape, axis) for each in arrays)
+            theirs, difference = (_norms_along(array, self.shape, axis) for array in arrays)
             with np.errstate(all="ignore"):
                 errors = np.where(difference > floor, (difference - floor) / np.maximum(theirs, difference), 0)
             found.append(Channel(axis, int(errors.argmax()), min(1.0, float(errors.max()))))
@@ -143,9 +147,9 @@ class Gap:
         return max(self.relative, self.channel.error / CHANNEL_SLACK if self.channel else 0)
 
 
-def mismatch() -> Gap:
-    """Of values that cannot be laid side by side."""
-    return Gap(np.array(1.0), np.array(-1.0))
+def mismatch() -> ErrorMetrics:
+    """The largest possible error, for values whose sizes differ."""
+    return ErrorMetrics(np.array(1.0), np.array(-1.0))
 
 
 def _numbers(value: Value) -> Value:
@@ -154,7 +158,7 @@ def _numbers(value: Value) -> Value:
 
 
 def _squares(flat: Value) -> float:
-    # Not through BLAS, whose threads cost more than they save here.
+    # einsum avoids BLAS, whose threads cost more than they save here.
     real = np.abs(flat) if flat.dtype.kind == "c" else flat
     return float(np.einsum("i,i", real, real))
 
@@ -168,11 +172,11 @@ def _norms_along(flat: Value, shape: tuple[int, ...], axis: int) -> Value:
 
 def _is_ordinary(ours: Value, theirs: Value) -> bool:
     """Whether all are finite, none is as large as a mask, and their squares do not vanish."""
-    largest = np.abs([(each.min(initial=0), each.max(initial=0)) for each in (ours, theirs)]).max()
+    largest = np.abs([(array.min(initial=0), array.max(initial=0)) for array in (ours, theirs)]).max()
     return bool(largest == 0 or math.sqrt(_SMALLEST_SQUARE) < largest < -MASK_LEVEL)
 
 
 def _is_one_sided(flat: Value) -> bool:
-    """A mask, or scores with a mask added, as against data that is merely large."""
+    """Whether the large elements are all negative, as in a mask or masked scores, unlike data that is just large."""
     real = flat.real[~np.isnan(flat)]
     return real.size > 1 and bool(real.max() < 0.1 * -real.min())

@@ -1,10 +1,10 @@
-"""Finds the same layer on both sides by its weights, which holds however wrong its inputs have become."""
+"""Finds the same layer on both sides by its weights. This works however different the layer's inputs have become."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 
-from tfdbg_cli.analysis.diff.flow import is_given
+from tfdbg_cli.analysis.diff.flow import is_weight_or_literal
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
@@ -14,7 +14,9 @@ _LAYERS = (OpKind.MATMUL, OpKind.CONVOLUTION)
 _REARRANGING = (OpKind.RESHAPE, OpKind.TRANSPOSE)
 
 
-class Anchors:
+class WeightIndex:
+    """The reference's matrix products and convolutions, indexed by their weights."""
+
     def __init__(self, reference: Run) -> None:
         self._reference = reference
 
@@ -32,21 +34,21 @@ class Anchors:
 
 
 def biased_layer(tensor: Tensor) -> Execution | None:
-    """The product without a bias that this tensor's node combines with a stored operand."""
+    """If this tensor comes from adding a bias to a layer's output in a separate node, that layer."""
     maker = tensor.producer
     if maker is None or maker.node.kind not in ELEMENTWISE_KINDS or len(maker.inputs) != 2:
         return None
-    made = [each.producer for each in maker.inputs if not is_given(each)]
+    made = [source.producer for source in maker.inputs if not is_weight_or_literal(source)]
     layer = made[0] if len(made) == 1 else None
     return layer if layer and layer.node.kind in _LAYERS and len(layer.inputs) == 2 else None
 
 
 def _weight_key(execution: Execution) -> Hashable:
-    """The same in any layout."""
+    """A fingerprint of a layer's weight that transposing or reshaping does not change. None if there is no weight."""
     if execution.node.kind not in _LAYERS or len(execution.inputs) < 2:
         return None
     weight = execution.inputs[1]
     while weight.producer and weight.producer.node.kind in _REARRANGING:
         weight = weight.producer.inputs[0]
-    stats = weight.statistics() if is_given(weight) else None
+    stats = weight.statistics() if is_weight_or_literal(weight) else None
     return (size_of(weight), stats.min, stats.max) if stats and stats.min != stats.max else None
