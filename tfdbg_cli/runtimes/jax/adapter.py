@@ -11,6 +11,6 @@ SUPPORTED_VERSION = "0.10"
 def create_decorator(options: object) -> RuntimeAdapter:
     require_series("JAX", "jax", SUPPORTED_VERSION, jax.__version__)
     # Only now, since another version may lack the private names that this imports.
-    from tfdbg_cli.runtimes.jax.decorator import JaxAdapter
+    from tfdbg_cli.runtimes.jax.wrappers import JaxAdapter
 
     return JaxAdapter()

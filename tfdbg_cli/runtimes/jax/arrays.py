@@ -1,12 +1,15 @@
 """JAX arrays as values, and back."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
 
 from tfdbg_cli.trace.values import Value
+
+# What a computation takes or returns: a JAX or numpy array, a Python number, a mutable reference or a tracer.
+Native: TypeAlias = Any
 
 
 def is_key(dtype: Any) -> bool:
@@ -52,6 +55,13 @@ def size_of(aval: Any) -> int:
 
 def is_sharded(array: Any) -> bool:
     return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
+
+
+def is_readable(leaf: object) -> TypeGuard[jax.Array | Value]:
+    """Whether it is an array of numbers that `to_value` can read now."""
+    if isinstance(leaf, jax.Array):
+        return not (isinstance(leaf, jax.core.Tracer) or leaf.is_deleted() or is_sharded(leaf))
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OUSMm"
 
 
 def is_array_type(aval: Any) -> bool:

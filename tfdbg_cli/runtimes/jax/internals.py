@@ -31,12 +31,13 @@ class Dispatch:
     argument_names: Sequence[str] = ()
     argument_tree: Any = None
     result_tree: Any = None
+    call_arguments: Sequence[object] = ()  # as the program passed them, not flattened
 
 
 @dataclass(frozen=True)
 class Hooks:
     dispatch: Callable[[Dispatch], Sequence[Any]]
-    read_out: Callable[[Any], None]  # an array's numbers are about to reach Python
+    value_read: Callable[[Any], None]  # an array's numbers are about to reach Python
     tracing_failed: Callable[[Exception], None]  # called before JAX strips its frames from the traceback
 
 
@@ -78,7 +79,7 @@ def apply_hooks(hooks: Hooks, undo: ExitStack) -> None:
             return run_bound(*flat, **params)
 
         with intercepting(False):
-            results = hooks.dispatch(_dispatch(params, flat, run, function, traced))
+            results = hooks.dispatch(_dispatch(params, flat, run, function, traced, (*args, *kwargs.values())))
         # With no executable in the reply, the C++ cache stays empty.
         return traced.out_tree.unflatten(results), results, traced.out_tree, flat, params["jaxpr"], None, None, []
 
@@ -100,7 +101,7 @@ def apply_hooks(hooks: Hooks, undo: ExitStack) -> None:
         def read(self: Any, *args: Any) -> Any:
             if is_intercepting():
                 with intercepting(False):
-                    hooks.read_out(self)
+                    hooks.value_read(self)
             return method(self, *args)
 
         return read
@@ -119,8 +120,8 @@ def _is_tracer(argument: Any) -> bool:
     return isinstance(argument, jax.core.Tracer)
 
 
-def _dispatch(params: Any, flat: Any, run: Any, function: Any = None, traced: Any = None) -> Dispatch:
-    trees = (traced.arg_names, traced.in_tree, traced.out_tree) if traced else ()
+def _dispatch(params: Any, flat: Any, run: Any, function: Any = None, traced: Any = None, given: Any = ()) -> Dispatch:
+    trees = (traced.arg_names, traced.in_tree, traced.out_tree, given) if traced else ()
     jaxpr, donated = params["jaxpr"], params["donated_invars"]
     return Dispatch(params["name"], jaxpr, flat, donated, run, function, params["inline"], *trees)
 
@@ -132,6 +133,12 @@ def current_source() -> Any:
 def scopes_and_transforms(name_stack: Any) -> tuple[list[str], list[str]]:
     scopes = [entry.name for entry in name_stack.stack if isinstance(entry, source_info_util.Scope)]
     return scopes, [entry.name for entry in name_stack.stack if isinstance(entry, source_info_util.Transform)]
+
+
+def current_transforms() -> list[str]:
+    """The transformations, such as `jvp` and `transpose`, that an eager op is being dispatched under."""
+    name_stack = source_info_util.current_name_stack()
+    return scopes_and_transforms(name_stack)[1] if name_stack.stack else []
 
 
 def raw_frames(traceback: Any) -> list[tuple[CodeType, int]]:

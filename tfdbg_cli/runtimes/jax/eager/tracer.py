@@ -1,7 +1,9 @@
 """Divides what one thread does with JAX into runs."""
 
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,14 +16,17 @@ from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.eager.builder import RunBuilder, eager_runtime
 from tfdbg_cli.runtimes.eager.identities import Identities
 from tfdbg_cli.runtimes.graph.driver import drive
-from tfdbg_cli.runtimes.jax import stacks, trees
-from tfdbg_cli.runtimes.jax.arrays import is_array_type, is_sharded, to_result
+from tfdbg_cli.runtimes.jax import internals, stacks, trees
+from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_readable, is_sharded, to_result
 from tfdbg_cli.runtimes.jax.eager.ops import READER, EagerOps, summarise
 from tfdbg_cli.runtimes.jax.failures import failed_execution
 from tfdbg_cli.runtimes.jax.graph.call import RUNTIME, SHARDED, JitCall
 from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
 from tfdbg_cli.runtimes.jax.phases import settle_phases
+from tfdbg_cli.runtimes.jax.training.data_flow import data_flow_of
+from tfdbg_cli.runtimes.jax.training.tracker import StepTracker
 from tfdbg_cli.runtimes.links import Link, links_to_results
+from tfdbg_cli.runtimes.steps.manual import on_step
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.profile import Profile
@@ -38,18 +43,25 @@ _MOST_UNREAD = 16
 
 
 class ThreadTracer:
-    """A jitted function, a loop, or a function given to `call` is one run; ops between them make implicit runs."""
+    """Turns the computations of the thread that made it into runs.
+
+    A call of a jitted function, a loop, or a function given to `call` is one run. The eager ops between two such calls
+    make an implicit run. The hooks call `dispatch`, `value_read` and `tracing_failed` with interception off.
+    """
 
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
-        self._builder = RunBuilder(EAGER_RUNTIME, attachment.observer, READER)
+        self._steps = StepTracker()
+        self._builder = RunBuilder(EAGER_RUNTIME, attachment.observer, READER, self._steps.segmenter)
         self._identities = Identities()
         self._ops = EagerOps(self._builder, self._identities)
         # Non-finite arrays from eager code that nothing has used yet. Those left at exit are what it ended with.
         self._unread: dict[int, tuple[Any, Tensor]] = {}
         self._failure: tuple[BaseException, Execution] | None = None
-        self._reported = False
+        self._has_started_a_run = False
+        self._step_ends_with_call = False
         self.in_call = False
+        _listen_for_steps(self)
 
     def dispatch(self, dispatch: Dispatch) -> Sequence[Any]:
         summary = summarise(dispatch)
@@ -60,19 +72,35 @@ class ThreadTracer:
         is_loop = summary.has_control and dispatch.name in ("scan", "while", "cond")
         if not self.in_call and dispatch.function and (is_loop or not is_op):
             return self.run_jitted(dispatch)
-        return dispatch.run() if _is_transfer(dispatch) else self._run_op(dispatch, opened=not is_op)
+        if _is_transfer(dispatch):
+            return dispatch.run()
+        transforms = internals.current_transforms()
+        if not self.in_call and (self._builder.full or self._steps.begins_next_step(transforms)):
+            self._finish()
+        self._capture(self._steps.before, dispatch, transforms)
+        results = self._run_op(dispatch, expand=not is_op)
+        self._capture(self._steps.after, dispatch, results)
+        return results
 
     def run_jitted(self, dispatch: Dispatch) -> Sequence[Any]:
         self._finish()
-        self._reported = True
-        call = None
+        self._has_started_a_run = True
+        steps, call = self._steps, None
         try:
             call = JitCall(dispatch, self._link_of, self._attachment.optimize)
+            steps.call_starting(dispatch.arguments, data_flow_of(dispatch.jaxpr).differentiates)
+            steps.before(dispatch)
+            call.position = steps.segmenter.position
         except Exception as error:
+            call = None
             self._builder.run.notice(f"{dispatch.name} ran unwatched: {describe_exception(error)}")
         if call is None:
-            return dispatch.run()  # which raises if the fault is the program's, as with a deleted array
-        results = drive(call, self._attachment.observer)
+            return dispatch.run()  # This raises if the program is at fault, as when it passes a deleted array.
+        try:
+            results = drive(call, self._attachment.observer)
+            self._capture(steps.after, dispatch, results)
+        finally:
+            steps.end_run()
         run = call.traced
         if run and len(run.results) == len(results):
             links = links_to_results(run, call.inherited)
@@ -82,29 +110,56 @@ class ThreadTracer:
         return results
 
     def call(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], label: str, own: bool
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        label: str,
+        *,
+        is_wrapped: bool = False,
+        differentiates: bool = False,
     ) -> Any:
-        """Run a function eagerly as one run. If it is the user's `own` choice, an op's error is reported at once."""
-        builder = self._builder
+        """Run a function eagerly as one run.
+
+        An op's error fails the run only if the user wrapped the function. Otherwise the program may yet catch it.
+        """
+        builder, steps, leaves = self._builder, self._steps, jax.tree.leaves((args, kwargs))
         with intercepting(False):
             self._finish()
+            self._capture(steps.call_starting, leaves, differentiates)
+            if differentiates:
+                self._capture(steps.backward_starting, args)
             args, kwargs = self._start_call(function, args, kwargs, label)
         self.in_call = True
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            if own:
+            if is_wrapped:
                 self._fail(error)
             raise
         else:
             with intercepting(False):
                 self._capture(self._add_results, result)
+                if steps.has_new_gradients:
+                    self._capture(steps.gradients_returned, leaves, jax.tree.leaves(result))
             return result
         finally:
             self.in_call = False
             with intercepting(False):
-                if builder.started:
+                if self._step_ends_with_call:
+                    self.end_step()
+                elif builder.started:
                     self._finish()
+
+    def end_step(self) -> None:
+        """Carry out `tfdbg_cli.step()`. A call is always one run, so inside one the step ends when it returns."""
+        if not internals.is_top_level():  # JAX is tracing the function, which it does once and not once a step
+            return
+        self._step_ends_with_call = self.in_call
+        if not self.in_call:
+            with intercepting(False):
+                self._builder.end_step(self._finish)
+            self._steps.run_ended(ends_step=True)
 
     def call_unseen(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """For a function compiled ahead of time, of which only the arguments and results can be seen."""
@@ -114,9 +169,10 @@ class ThreadTracer:
             with intercepting(False):
                 return function(*args, **kwargs)
 
-        return call(*args, **kwargs) if self.in_call else self.call(call, args, kwargs, "compiled function", own=False)
+        return call(*args, **kwargs) if self.in_call else self.call(call, args, kwargs, "compiled function")
 
-    def read_out(self, array: Any) -> None:
+    def value_read(self, array: jax.Array) -> None:
+        """The program is reading an array's numbers. A non-finite one is then a result, and ends an implicit run."""
         known, builder = self._identities.get(array), self._builder
         made_eagerly = self._unread.pop(id(array), None) is not None
         if builder.watching and (made_eagerly or (isinstance(known, Tensor) and known.producer and not known.finite)):
@@ -135,10 +191,10 @@ class ThreadTracer:
             self._fail(error)
         elif builder.watching:
             for array, _ in self._unread.values():
-                if _is_readable(array):
+                if is_readable(array):
                     builder.result(self._ops.tensor_of(array), array)
         self._unread.clear()
-        if builder.run.executions and not (self._reported or builder.started):
+        if builder.run.executions and not (self._has_started_a_run or builder.started):
             builder.start(_EAGER_LABEL)
         self._finish()
 
@@ -150,10 +206,8 @@ class ThreadTracer:
             self._builder.run.add(execution)
             self._builder.run.fail(error)
 
-    def _run_op(self, dispatch: Dispatch, opened: bool) -> Sequence[Any]:
+    def _run_op(self, dispatch: Dispatch, expand: bool) -> Sequence[Any]:
         builder = self._builder
-        if builder.full and not self.in_call:
-            self._finish()
         if not builder.started and not _is_set_up(dispatch):
             builder.start(_EAGER_LABEL)
         if not builder.watching:
@@ -165,7 +219,7 @@ class ThreadTracer:
         recorded = self._with_copies_of_donated(dispatch) if any(dispatch.donated) else dispatch
         started = time.perf_counter()
         results = list(dispatch.run())
-        self._capture(self._ops.record, recorded, results, started, opened)
+        self._capture(self._ops.record, recorded, results, started, expand)
         if not self.in_call and len(results) == 1:
             tensor = self._identities.get(results[0])
             if isinstance(tensor, Tensor) and tensor.finite is False:
@@ -198,11 +252,11 @@ class ThreadTracer:
         given, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
         leaves, feeds = list(given), {}
         for position, name in enumerate(trees.argument_names(function, args, kwargs)):
-            if _is_readable(leaves[position]):
+            if is_readable(leaves[position]):
                 tensor = self._ops.tensor_of(leaves[position], name)
                 tensor.write = partial(self._edit_feed, tensor, leaves, position)
                 feeds[tensor] = leaves[position]
-        self._reported = True
+        self._has_started_a_run = True
         try:
             self._builder.start(label, feeds)
         finally:
@@ -220,7 +274,7 @@ class ThreadTracer:
     def _add_results(self, result: Any) -> None:
         builder = self._builder
         if builder.watching:
-            arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array) and _is_readable(leaf)]
+            arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array) and is_readable(leaf)]
             for array in arrays:
                 builder.result(self._ops.tensor_of(array), array)
             builder.run.fetches = [tensor.name for tensor in builder.run.results]
@@ -229,26 +283,34 @@ class ThreadTracer:
         """End the run under way. Set-up code that no run has claimed is announced only if something in it is wrong."""
         builder, run, ops = self._builder, self._builder.run, self._ops
         if not (builder.started or run.executions or run.feeds or run.notices):
+            self._steps.end_run()
             return
         is_wrong = run.error or run.results or run.notices or any(tensor.finite is False for tensor in run.tensors)
         if is_wrong and not builder.started:
             builder.start(_EAGER_LABEL)
-        self._reported |= builder.started
+        self._has_started_a_run |= builder.started
         settle_phases(ops.flows, run.results)
         if ops.timings:
             run.profile = Profile(sum(timing.duration_us for timing in ops.timings), ops.timings, _EAGER_TIMING)
         ops.flows, ops.timings = [], []
         self._identities.finish(builder)
+        self._steps.run_ended()
 
     def _link_of(self, array: Any) -> Link | None:
         known = self._identities.get(array)
         return known if isinstance(known, Link) else None
 
 
-def _is_readable(leaf: Any) -> bool:
-    if isinstance(leaf, jax.Array):
-        return not (leaf.is_deleted() or is_sharded(leaf))
-    return isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OUSMm"
+def _listen_for_steps(tracer: ThreadTracer) -> None:
+    """For as long as the tracer lives, since a program may call `step()` between the calls of a wrapped function."""
+    method, listening = weakref.WeakMethod(tracer.end_step), ExitStack()
+
+    def end_step() -> None:
+        if alive := method():
+            alive()
+
+    listening.enter_context(on_step(end_step))
+    weakref.finalize(tracer, listening.close)
 
 
 def _is_library_op(dispatch: Dispatch) -> bool:

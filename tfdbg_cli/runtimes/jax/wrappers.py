@@ -16,7 +16,8 @@ from tfdbg_cli.runtimes.jax.graph.call import RUNTIME
 from tfdbg_cli.runtimes.jax.internals import Dispatch, Hooks, intercepting
 from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch_function
 
-_TRANSFORMATIONS = ("grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "jacobian", "hessian")
+_GRADIENTS = ("grad", "value_and_grad")
+_TRANSFORMATIONS = (*_GRADIENTS, "vmap", "jacfwd", "jacrev", "jacobian", "hessian")
 
 
 class _Watchers:
@@ -55,9 +56,9 @@ def _dispatch(dispatch: Dispatch) -> Sequence[Any]:
     return tracer.dispatch(dispatch)
 
 
-def _read_out(array: Any) -> None:
+def _value_read(array: Any) -> None:
     if tracer := _tracer():
-        tracer.read_out(array)
+        tracer.value_read(array)
 
 
 def _tracing_failed(error: Exception) -> None:
@@ -65,7 +66,7 @@ def _tracing_failed(error: Exception) -> None:
         tracer.tracing_failed(error)
 
 
-_patches = SharedPatches(functools.partial(internals.apply_hooks, Hooks(_dispatch, _read_out, _tracing_failed)))
+_patches = SharedPatches(functools.partial(internals.apply_hooks, Hooks(_dispatch, _value_read, _tracing_failed)))
 
 
 class WatchedFunction(FunctionWrapper):
@@ -87,13 +88,13 @@ class WatchedFunction(FunctionWrapper):
             with _patches.applied(), intercepting(True):
                 if self._is_jitted:
                     return self._call_jitted(tracer, args, kwargs)
-                return tracer.call(self._target, args, kwargs, _name_of(self._target), own=True)
+                return tracer.call(self._target, args, kwargs, _name_of(self._target), is_wrapped=True)
         finally:
             _wrapped.tracer = None
 
     def _call_jitted(self, tracer: ThreadTracer, args: Any, kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:
-            return tracer.call(self._target, args, kwargs, _name_of(self._target), own=True)
+            return tracer.call(self._target, args, kwargs, _name_of(self._target), is_wrapped=True)
         _wrapped.function = getattr(self._target, "__wrapped__", None)
         try:
             return self._target(*args, **kwargs)
@@ -154,7 +155,8 @@ def _watching(name: str, transformation: Function) -> Function:
             tracer = _tracer() if internals.is_intercepting() else None
             if tracer is None or tracer.in_call:
                 return transformed(*args, **kwargs)
-            return tracer.call(transformed, args, kwargs, f"{name}({_name_of(transformed)})", own=False)
+            label = f"{name}({_name_of(transformed)})"
+            return tracer.call(transformed, args, kwargs, label, differentiates=name in _GRADIENTS)
 
         return call
 
