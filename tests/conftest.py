@@ -8,9 +8,42 @@ for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gives_up: the test makes capture give up on purpose")
+
+
 @pytest.fixture(autouse=True)
 def private_settings(tmp_path_factory, monkeypatch):
     """Keep the person's own config and history out of the tests, and the tests out of theirs."""
     home = tmp_path_factory.mktemp("settings")
     for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME"):
         monkeypatch.setenv(name, str(home))
+
+
+@pytest.fixture(autouse=True)
+def capture_never_gives_up(request):
+    """Capture hides its own bugs from the program, and so would hide them from the tests. This raises them.
+
+    A TfdbgError in a graph run is no bug: it is how an adapter declines what it does not support.
+    """
+    # Imported here so that numpy loads after the settings above.
+    from tfdbg_cli.core.errors import TfdbgError
+    from tfdbg_cli.runtimes.eager.builder import RunBuilder
+    from tfdbg_cli.runtimes.graph.driver import GraphDriver
+
+    errors = []
+
+    def noting(give_up, expected=()):
+        def note(self, error, *args, **kwargs):
+            if not isinstance(error, expected):
+                errors.append(error)
+            give_up(self, error, *args, **kwargs)
+
+        return note
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(RunBuilder, "give_up", noting(RunBuilder.give_up))
+        patches.setattr(GraphDriver, "give_up", noting(GraphDriver.give_up, expected=TfdbgError))
+        yield
+    if errors and not (request.node.get_closest_marker("gives_up") or request.node.name.startswith("test_a_bug_")):
+        raise errors[0]

@@ -17,7 +17,7 @@ from tfdbg_cli.runtimes.eager.builder import RunBuilder, eager_runtime
 from tfdbg_cli.runtimes.eager.identities import Identities
 from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.runtimes.jax import internals, stacks, trees
-from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_readable, is_sharded, to_result
+from tfdbg_cli.runtimes.jax.arrays import is_array_type, is_readable, is_sharded, to_result
 from tfdbg_cli.runtimes.jax.eager.ops import READER, EagerOps, summarise
 from tfdbg_cli.runtimes.jax.failures import failed_execution
 from tfdbg_cli.runtimes.jax.graph.call import RUNTIME, SHARDED, JitCall
@@ -92,10 +92,12 @@ class ThreadTracer:
             steps.before(dispatch)
             call.position = steps.segmenter.position
         except Exception as error:
-            call = None
+            call, problem = None, error
             self._builder.run.notice(f"{dispatch.name} ran unwatched: {describe_exception(error)}")
         if call is None:
-            return dispatch.run()  # This raises if the program is at fault, as when it passes a deleted array.
+            results = dispatch.run()  # This raises if the program is at fault, as when it passes a deleted array.
+            self._builder.give_up(problem)
+            return results
         try:
             results = drive(call, self._attachment.observer)
             self._capture(steps.after, dispatch, results)
