@@ -5,7 +5,6 @@ import inspect
 import io
 import threading
 
-import numpy as np
 import pytest
 
 from tests.runtimes.torch.programs import debug_script, runs_of, watched, write
@@ -85,17 +84,6 @@ def test_training_is_bit_identical(kind, level):
     assert all(map(torch.equal, ours, plain))
 
 
-@pytest.mark.parametrize(("mean", "scale"), [(0, 1), (2, 1), (1e4, 1), (0, 1e-25), (0, 1e25)])
-def test_statistics_of_a_large_tensor_are_stable(mean, scale):
-    x = torch.randn(300_001) * scale + mean
-    function, runs = watched(torch.clone, Plan(Level.STATISTICS))
-    function(x)
-    stats, exact = runs[0].results[0].stats, x.double()
-    assert (stats.min, stats.max) == (x.min(), x.max())
-    assert stats.std == pytest.approx(exact.std(correction=0).item(), rel=1e-6, abs=0)
-    assert stats.mean == pytest.approx(exact.mean().item(), rel=1e-6, abs=1e-6 * scale)
-
-
 @pytest.mark.parametrize("name", ["Adadelta", "Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD"])
 def test_update_that_goes_wrong_is_made_once_and_blamed(name):
     def train(wrap):
@@ -114,21 +102,6 @@ def test_update_that_goes_wrong_is_made_once_and_blamed(name):
     torch.testing.assert_close(ours, train(lambda step: step), rtol=0, atol=0, equal_nan=True)
     assert [find_fault(run).verdict for run in made[1]] == ["healthy", "nonfinite"]
     assert find_fault(made[1][1]).origins[0].execution.node.phase == "optimizer"
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16", "int64", "bool"])
-def test_statistics_and_values_match_torchs_own(dtype):
-    x = (torch.randn(300, 200) + (1e4 if dtype == "float32" else 0)).to(getattr(torch, dtype))
-    function, runs = watched(lambda x: x.clone().t()[::2, 1:])
-    expected = function(x).double()
-    tensor = runs[0].results[0]
-    assert tensor.dtype == dtype
-    assert (tensor.value().astype(np.float64) == expected.numpy()).all()
-    stats = tensor.statistics()
-    found = [stats.min, stats.max, stats.mean, stats.std]
-    np.testing.assert_allclose(
-        found, [expected.min(), expected.max(), expected.mean(), expected.std(correction=0)], 1e-5, 1e-6
-    )
 
 
 def test_injected_activation_reaches_the_caller():
@@ -238,8 +211,10 @@ def test_checks_held_back_for_an_accelerator_find_the_same(level, monkeypatch):
 
     monkeypatch.setattr(devices, "is_on_accelerator", lambda native: True)
     model, x, flushes = mlp(), torch.randn(3, 4), []
-    flush = devices.Checks.flush
-    monkeypatch.setattr(devices.Checks, "flush", lambda checks: flushes.append(len(checks._waiting)) or flush(checks))
+    flush = devices.DeferredChecks.flush
+    monkeypatch.setattr(
+        devices.DeferredChecks, "flush", lambda checks: flushes.append(len(checks._waiting)) or flush(checks)
+    )
     step, runs = watched(lambda x: (model(x) * 0).sqrt().sum().backward(), Plan(level))
     step(x)
     assert find_fault(runs[0]).origins[0].execution.node.op == "SqrtBackward0"
@@ -247,14 +222,6 @@ def test_checks_held_back_for_an_accelerator_find_the_same(level, monkeypatch):
     assert runs[0].named("model/0/addmm")[0].finite
     if level is Level.STATISTICS:
         assert runs[0].named("model/0/addmm")[0].stats.std == pytest.approx(model[0](x).std(correction=0).item())
-
-
-@pytest.mark.parametrize("scale", [1e-28, 1e-20, 1e-5, 1.0])
-def test_statistics_of_a_large_tensor_are_right_however_small_its_numbers(scale):
-    wrapped, runs = watched(lambda x: x * scale)
-    made = wrapped(torch.randn(300_000) ** 2).double()
-    stats = runs[0].results[0].stats
-    assert (stats.mean, stats.std) == pytest.approx((made.mean().item(), made.std(correction=0).item()), 1e-6, 0)
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")

@@ -1,6 +1,6 @@
 """The bookkeeping of a runtime that calls us back op by op, and cannot run anything again.
 
-For each op an adapter finds the Tensors of its operands (`Recorder.stored` for one that this run has not seen),
+For each op an adapter finds the Tensors of its operands (`RunBuilder.stored` for one that this run has not seen),
 makes a `node` and its outputs, and calls `add`. A "native" is the framework's own tensor.
 """
 
@@ -29,13 +29,13 @@ from tfdbg_cli.trace.values import Value, all_finite, is_inexact
 
 VALUE_BUDGET = 1 << 30
 LONGEST_IMPLICIT_RUN = 10_000  # executions
-# Ops that come before their run's start have no plan yet, and the user may then ask for their values.
+# The first run's prelude has no plan to follow. Its values are kept, since the user may ask for them at run-start.
 _FIRST_PLAN = Plan(Level.VALUES, budget=64 << 20)
 _SMALL_BYTES = 4096
 
 
 def eager_runtime(runtime: Runtime) -> Runtime:
-    """The declaration for a graph runtime's eager ops."""
+    """The same runtime when it runs op by op, and so can neither replay nor step backwards."""
     return replace(runtime, capabilities=runtime.capabilities & ~(Capability.REVERSE | Capability.REPLAY))
 
 
@@ -43,7 +43,7 @@ class Reader(Protocol):
     """How to look at natives, without being seen by the adapter's own callback."""
 
     def finite(self, native: Any) -> bool:
-        """Exact. Called only for dtypes that can hold a NaN."""
+        """Whether every element is finite; never a guess. Called only for dtypes that can hold a NaN."""
 
     def measure(self, native: Any) -> Statistics: ...
 
@@ -74,9 +74,10 @@ class ViewReader:
 
 
 class RunBuilder:
-    """One thread's runs, one after another.
+    """Builds one thread's runs, one after another, and tells the observer of them. It is not thread-safe.
 
     `run` always exists. Ops added before `start` are its prelude: the observer hears of them just after run-start.
+    A run that is finished without having been started is dropped, and the observer never hears of it.
     """
 
     def __init__(
@@ -100,7 +101,7 @@ class RunBuilder:
     def _adopt(self, plan: Plan) -> None:
         self.plan = plan
         self.watching = plan.level >= Level.CHECK  # if false, add nothing, but still start and finish runs
-        self.reporting = plan.level >= Level.STATISTICS
+        self.reporting = plan.level >= Level.STATISTICS  # whether the observer hears of each op
         self.run.store.budget = VALUE_BUDGET if plan.budget is None else plan.budget
 
     @property
@@ -118,8 +119,9 @@ class RunBuilder:
             tensor.held = self.reader.copy(feeds[tensor])
         self._adopt(self.observer.run_starting(run))
         run.strict, run.watched = self.plan.strict, self.watching
-        for tensor, native in feeds.items() if self.watching else ():
-            self.look(tensor, native)
+        if self.watching:
+            for tensor, native in feeds.items():
+                self.look(tensor, native)
         for execution in list(run.executions):
             execution.run_number, execution.rank = run.number, run.rank
             if self.reporting:
@@ -128,18 +130,19 @@ class RunBuilder:
     def finish(self, alive: Iterable[Tensor] = ()) -> dict[Tensor, Link]:
         """End the run, given its tensors that the program still holds.
 
-        Returns a link for each non-finite one, to pass to `stored` when a later run reads it. Keep nothing else.
+        Returns a link for each non-finite one, to pass to `stored` when a later run reads it. The adapter should
+        keep nothing else of the run.
         """
         run, evidence = self.run, self.evidence
         try:
+            run.finished = True
             run.place_in_job(*self.segmenter.end_run())
             links = links_for([tensor for tensor in alive if tensor.finite is False], self.inherited)
             evidence.restore()
             if not (self.reporting or run.error or run.strict):
                 evidence.drop_all_but([*run.results, *(link.tensor for link in links.values())])
             if not (self.reporting or links or self._met_nonfinite):
-                finalize(run, _untie, run.executions).atexit = False
-            run.finished = True
+                finalize(run, _break_cycles, run.executions).atexit = False
             if self.started:
                 self.observer.run_finished(run)
         finally:
@@ -163,7 +166,7 @@ class RunBuilder:
         return node
 
     def stored(self, tensor: Tensor, native: Any, link: Link | None = None) -> Tensor:
-        """Enter a feed, weight or constant that no op of this run made. Its name must be `unique`."""
+        """Add a feed, weight or constant that no op of this run made. Its name must come from `unique`."""
         if tensor.role is Role.FEED:
             self.run.feeds[tensor.name] = tensor
         elif tensor.role is not Role.CONSTANT:
@@ -175,10 +178,10 @@ class RunBuilder:
         return tensor
 
     def add(self, execution: Execution, operands: Sequence[Any], outputs: Sequence[Any]) -> bool:
-        """Record an op that has run or raised, given the natives of its inputs and outputs.
+        """Add an op that has run or raised, given the natives of its inputs and outputs.
 
-        A native is None where it is not to be read: overwritten, say. An output's `finite` or `stats` may be set
-        beforehand, to spare the check. The observer may pause here, and inject through `Tensor.write`.
+        Pass None for a native that must not be read, such as an overwritten one. An output's `finite` or `stats`
+        may be set beforehand, to spare the check. The observer may pause here, and inject through `Tensor.write`.
         Returns whether the op raised, or read or made a non-finite value.
         """
         self.run.add(execution)
@@ -224,7 +227,7 @@ class RunBuilder:
         self.keep_result(tensor, native)
 
     def keep_result(self, tensor: Tensor, native: Any) -> None:
-        """Keep a result's value if it is bad, for an adapter that fills in `run.results` itself."""
+        """Keep a result's value if it is non-finite, for an adapter that fills in `run.results` itself."""
         if tensor.finite is False:
             self.evidence.keep_result(tensor, native)
 
@@ -238,8 +241,8 @@ class RunBuilder:
         return not (selects and tensor.producer) or selects(tensor.producer.node, tensor)
 
     def _keep(self, tensor: Tensor, native: Any) -> None:
-        # Copying every value only to drop most would double a step's time, so a full store makes room only for
-        # a user who is stepping, and so wants the newest.
+        # Copying every value only to drop most of them would double a step's time. So a full store drops old values
+        # only when the user is stepping, and wants the newest.
         store, size = self.run.store, self.reader.nbytes(native)
         if size <= store.budget - (0 if self.plan.stepping else store.used):
             store.keep(tensor, self.reader.copy(native))
@@ -262,8 +265,8 @@ class RunBuilder:
         return self.reader.copy(native)
 
 
-def _untie(executions: Sequence[Execution]) -> None:
-    """Break the cycles of a run that nobody wants, whose garbage would otherwise set off full collections."""
+def _break_cycles(executions: Sequence[Execution]) -> None:
+    """Break a discarded run's reference cycles, which would otherwise set off full garbage collections."""
     for execution in executions:
         execution.inputs = execution.outputs = ()
 

@@ -1,4 +1,4 @@
-"""Which Tensor each of an eager framework's immutable tensors is."""
+"""Maps natives to Tensors, for a framework whose natives are never written to."""
 
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ class Identities:
         self._known[key] = ref(native, partial(self._known.pop, key)), tensor
 
     def finish(self, builder: RunBuilder) -> None:
-        """Finish the recorder's run, and forget all of it but the links."""
+        """Finish the builder's run. Only the links of the natives that are still alive are remembered."""
         entries = dict(self._known)
         self._known.clear()
         links = builder.finish(known for _, known in entries.values() if isinstance(known, Tensor))

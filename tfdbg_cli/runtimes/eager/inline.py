@@ -11,21 +11,21 @@ class InlineTracer(Tracer):
     """The run cannot go back, so a tensor can be edited only until it is released."""
 
     def __init__(self, builder: RunBuilder, variables: Mapping[str, Tensor] | None = None) -> None:
-        """`variables` are as the graph finds them: its writes count on from their versions."""
-        is_heard = builder.reporting and builder.started
-        super().__init__(builder.run, builder.plan, builder.observer if is_heard else None)
+        """`variables` are their Tensors before the call. The graph's writes go on from those version numbers."""
+        is_reported = builder.reporting and builder.started
+        super().__init__(builder.run, builder.plan, builder.observer if is_reported else None)
         self._writes.update({name: tensor.version for name, tensor in (variables or {}).items()})
 
     def _made(self, tensor: Tensor) -> None:
         super()._made(tensor)
         tensor.finite = not tensor.is_nonfinite()
-        tensor.write = _leave_to_its_readers
+        tensor.write = _write_nothing
 
     def release(self, tensor: Tensor) -> None:
-        if tensor.write is _leave_to_its_readers:
+        if tensor.write is _write_nothing:
             tensor.write = None
         super().release(tensor)
 
 
-def _leave_to_its_readers(value: object) -> None:
-    """They take the tensor's `held`."""
+def _write_nothing(value: object) -> None:
+    """An injection needs no write here, because later ops read the tensor's `held` value."""

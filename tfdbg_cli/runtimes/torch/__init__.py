@@ -1,1 +1,10 @@
-"""PyTorch, forward and backward."""
+"""The PyTorch adapter: it traces the forward pass, the backward pass and the update.
+
+Start at `adapter`, which wraps a module or a function, or installs the hooks for a whole script. From there:
+
+- `hooks` intercepts ops, module calls, backward passes and optimizer steps, and passes them on;
+- `tracer` holds one thread's state, and starts and finishes its runs;
+- `capture` turns each op into an Execution with its Tensors;
+- `training` follows steps, gradients and updates, and decides what a run's results are;
+- `internals` holds the private names of torch that the rest relies on.
+"""

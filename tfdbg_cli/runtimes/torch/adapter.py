@@ -13,14 +13,14 @@ import torch
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, FunctionWrapper, RuntimeAdapter
-from tfdbg_cli.runtimes.torch.capture.names import is_tracing, named_arguments, named_tensors
-from tfdbg_cli.runtimes.torch.capture.values import unobserved
+from tfdbg_cli.runtimes.steps.manual import count_steps_in, on_step
+from tfdbg_cli.runtimes.torch import internals
+from tfdbg_cli.runtimes.torch.capture.names import named_arguments, named_tensors
 from tfdbg_cli.runtimes.torch.hooks import patches
-from tfdbg_cli.runtimes.torch.hooks.later import BackwardHook
-from tfdbg_cli.runtimes.torch.hooks.mode import Mode
+from tfdbg_cli.runtimes.torch.hooks.later_backward import BackwardHook
+from tfdbg_cli.runtimes.torch.hooks.mode import TracingMode
 from tfdbg_cli.runtimes.torch.repro import export
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
-from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.run import Capability, Runtime
 
 RUNTIME = Runtime(
@@ -46,6 +46,8 @@ def create_decorator(options: object) -> RuntimeAdapter:
 
 
 class TorchAdapter(RuntimeAdapter):
+    """Under `decorate` each call is a run. Under `install` the segmenter divides the script into runs."""
+
     runtime = RUNTIME
 
     def decorate(self, target: Any, attachment: Attachment) -> Any:
@@ -61,14 +63,19 @@ class TorchAdapter(RuntimeAdapter):
             yield
             return
         tracer = ThreadTracer(RUNTIME, attachment.observer, in_script=True)
-        # A debug() block may come after the model and its optimizer were made.
-        kinds = {type(each) for variables in user_variables() for each in variables.values()}
-        tracer.has_models = any(issubclass(kind, torch.nn.Module) for kind in kinds)
-        tracer.steps.trains = any(issubclass(kind, torch.optim.Optimizer) for kind in kinds)
+        tracer.safely(tracer.find_models_and_optimizers)
         others = _Calls(attachment, [_THREAD_NOTICE], follows=False)
-        with patches.hooked(tracer, lambda module, args, kwargs: others.run(module, module._call_impl, args, kwargs)):
+
+        def run_on_other_thread(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+            return others.run(module, internals.module_call(module), args, kwargs)
+
+        def end_step() -> None:
+            if not tracer.busy:
+                tracer.safely(tracer.builder.end_step, tracer.finish)
+
+        with patches.hooked(tracer, run_on_other_thread):
             try:
-                with Mode(tracer):
+                with TracingMode(tracer), on_step(end_step):
                     yield
             finally:
                 if not patches.is_forked():
@@ -79,64 +86,78 @@ _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # new in
 
 
 class _Calls(threading.local):
-    """Makes each call a run. Every thread has its own Watch, which carries a NaN's history from call to call."""
+    """Makes each call a run. Every thread has its own tracer, which follows a NaN from one call to the next."""
 
     def __init__(self, attachment: Attachment, notices: Sequence[str] = (), follows: bool = True) -> None:
         self._follows = follows  # whether to watch the backward pass of a call's outputs
-        self._tracer = ThreadTracer(RUNTIME, attachment.observer, in_script=False)
-        self._tracer.notices += notices
-        self._mode = Mode(self._tracer)
-        self._spoiled: set[str] | None = None  # the non-finite weights at the last call
+        self._tracer = ThreadTracer(RUNTIME, attachment.observer, in_script=False, notices=notices)
+        count_steps_in(self._tracer.segmenter)
+        self._mode = TracingMode(self._tracer)
+        self._nonfinite_weights: set[str] | None = None  # at the last call
 
     def run(self, target: Any, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._watched(lambda: self._start(target, args, kwargs), functools.partial(call, *args, **kwargs))
 
     def _watched(self, start: Callable[[], None], call: Callable[[], Any]) -> Any:
-        if patches.thread.tracer or patches.is_forked():  # part of a run that is watched already, or of none
+        if patches.thread.tracer or patches.is_forked():  # an outer run covers the call, or this is a worker
             return call()
         tracer, error = self._tracer, None
-        with patches.hooked(tracer):
+        with patches.hooked(tracer), on_step(self._end_run_by_hand):
             try:
                 tracer.backward.skip()
                 tracer.safely(start)
                 with self._mode if tracer.builder.watching else nullcontext():
                     result = call()
-                tracer.safely(self._returned, result)
+                if not tracer.busy:
+                    tracer.safely(self._returned, result)
                 return result
             except BaseException as raised:
                 error = raised
                 raise
             finally:
                 if not patches.is_forked():
+                    tracer.set_busy(False)
                     tracer.safely(tracer.finish, True, error)
                 del error
 
+    def _end_run_by_hand(self) -> None:
+        """The program has called `step()` inside the wrapped call."""
+        tracer = self._tracer
+        if not tracer.busy:
+            was_watched = tracer.builder.watching
+            tracer.safely(tracer.finish)
+            tracer.set_busy(not was_watched)  # the call began without the mode, so the rest of it cannot be traced
+
     def _returned(self, result: object) -> None:
         tracer, outputs = self._tracer, [native for _, native in named_tensors("output", result)]
-        tracer.use(outputs)
+        tracer.results.use_all(outputs)
         awaits_backward = any(output.grad_fn for output in outputs) and not tracer.backward.leaves
         if not (awaits_backward and self._follows and tracer.builder.watching):
             return
-        # The loss of a NaN would be blamed for it a second time.
-        with unobserved():
-            if tracer.results.any_bad() and any(output.isnan().any() for output in outputs):
+        # If an output holds a NaN, this run reports it. Watching its backward pass would report the same NaN again.
+        with internals.unobserved():
+            if tracer.results.any_nonfinite() and any(output.isnan().any() for output in outputs):
                 return
-        tracer.operands.name_survivors()
+        tracer.operands.name_saved_tensors()
         label = f"backward pass of run #{tracer.builder.run.number}"
-        start = functools.partial(tracer.follow, label, tracer.builder.plan.stepping)
+        start = functools.partial(tracer.begin_later_backward, label, tracer.builder.plan.stepping)
         BackwardHook(functools.partial(self._watched, start), outputs)
 
     def _start(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         tracer = self._tracer
-        if hasattr(target, "_torchdynamo_orig_callable") or getattr(target, "_compiled_call_impl", None):
+        tracer.reporter.catch_up()
+        if internals.is_compiled(target):
             tracer.builder.run.notice(patches.COMPILE_NOTICE)
         if isinstance(target, torch.nn.Module):
-            weights = tracer.names.survey(tracer.names.root(target, ""))
+            tracer.reporter.module_called_in_wrapper(target)
+            weights = tracer.names.scan_weights(tracer.names.root(target, ""))
             tracer.start(f"{type(target).__name__}()", named_arguments(target.forward, args, kwargs), weights)
-            spoiled = {name for name, weight in tracer.builder.run.graph.weights.items() if weight.finite is False}
-            if self._spoiled is not None and spoiled - self._spoiled:
+            nonfinite_weights = {
+                name for name, weight in tracer.builder.run.graph.weights.items() if weight.finite is False
+            }
+            if self._nonfinite_weights is not None and nonfinite_weights - self._nonfinite_weights:
                 tracer.builder.run.notice(_BETWEEN_CALLS_NOTICE)
-            self._spoiled = spoiled
+            self._nonfinite_weights = nonfinite_weights
         else:
             name = getattr(target, "__name__", type(target).__name__)
             tracer.start(f"{name}()", named_arguments(target, args, kwargs))
@@ -154,8 +175,8 @@ class _Function(FunctionWrapper):
 
 
 def _is_being_exported() -> bool:
-    """Such a call is no run, and the graph that it gives must hold nothing of ours."""
-    return _is_exporting() if torch.compiler.is_dynamo_compiling() else is_tracing()
+    """A call that is being exported is not a run, and the exported graph must hold nothing of ours."""
+    return _is_exporting() if torch.compiler.is_dynamo_compiling() else internals.is_tracing()
 
 
 def _wrap_module(target: torch.nn.Module, attachment: Attachment) -> Any:

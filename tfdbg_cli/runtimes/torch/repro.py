@@ -9,7 +9,7 @@ import torch
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.repro_script import write_and_run
-from tfdbg_cli.runtimes.torch.capture.ops import Blank, Call, NumberSlot, Slot
+from tfdbg_cli.runtimes.torch.capture.ops import Call, NumberSlot, Slot, UnreadTensor
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.run import Reproduction, Run
 from tfdbg_cli.trace.values import Value
@@ -24,8 +24,8 @@ import torch
 saved = np.load(Path(__file__).with_name("inputs.npz"))
 """
 _VERDICT = f"""\
-tensors = [each for each in (result if isinstance(result, (tuple, list)) else [result]) if torch.is_tensor(each)]
-nan, inf = (sum(int(test(each).sum()) for each in tensors) for test in (torch.isnan, torch.isinf))
+tensors = [item for item in (result if isinstance(result, (tuple, list)) else [result]) if torch.is_tensor(item)]
+nan, inf = (sum(int(test(tensor).sum()) for tensor in tensors) for test in (torch.isnan, torch.isinf))
 if nan or inf:
     raise SystemExit(f"{_FAULT} result: {{nan}} NaN, {{inf}} Inf")
 print("finite result")
@@ -43,12 +43,15 @@ def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
 
 
 def _through_autograd(run: Run, execution: Execution) -> "_Script | None":
-    """A backward fault says most as its forward op and a gradient, if their values were kept."""
+    """A script that runs the forward op and differentiates it, which shows a backward fault best.
+
+    None if the values that it needs were not kept.
+    """
     forward = run.executions_of(execution.node.forward) if execution.node.forward else []
     if not forward or not isinstance(call := forward[0].node.attributes, Call) or call.op.writes:
         return None
-    gradient = next((each for each in run.tensors if each.gradient_of is forward[0].outputs[0]), None)
-    if gradient is None or any(each.value_or_none() is None for each in (gradient, *forward[0].inputs)):
+    gradient = next((tensor for tensor in run.tensors if tensor.gradient_of is forward[0].outputs[0]), None)
+    if gradient is None or any(tensor.value_or_none() is None for tensor in (gradient, *forward[0].inputs)):
         return None
     script = _Script()
     script.call(forward[0], differentiate=True)
@@ -69,9 +72,11 @@ class _Script:
         if not isinstance(call, Call) or call.op.namespace != "aten":
             raise Unsupported(f"{execution.node.name} is not one of torch's own kernels, so it cannot run alone.")
         op = call.op
-        positional, named = call.split([_as_list(call, place) for place in range(len(call.args))])
-        shown = [self._source(each, execution.inputs, differentiate) for each in positional]
-        keywords = [f"{name}={self._source(each, execution.inputs, differentiate)}" for name, each in named.items()]
+        positional, named = call.split([_as_list(call, index) for index in range(len(call.args))])
+        shown = [self._source(argument, execution.inputs, differentiate) for argument in positional]
+        keywords = [
+            f"{name}={self._source(argument, execution.inputs, differentiate)}" for name, argument in named.items()
+        ]
         source = f"torch.ops.{op.func}({', '.join([*shown, *keywords])})"
         if op.returns and not (op.is_batch_norm and op.writes):
             self.lines.append(f"result = {source}")
@@ -96,10 +101,10 @@ class _Script:
                 self.lines.append(f"{variable}.requires_grad_()")
                 self.differentiated.append(variable)
             return variable
-        if isinstance(argument, Blank):
+        if isinstance(argument, UnreadTensor):
             return f"torch.zeros({list(argument.shape)}, dtype={argument.dtype})"
         if isinstance(argument, list):
-            return f"[{', '.join(self._source(each, inputs, differentiate) for each in argument)}]"
+            return f"[{', '.join(self._source(item, inputs, differentiate) for item in argument)}]"
         if isinstance(argument, float) and not math.isfinite(argument):
             return f'float("{argument}")'
         return "None" if isinstance(argument, torch.Generator) else repr(argument)
@@ -113,7 +118,7 @@ class _Script:
         return write_and_run(folder, source, self._values, fault)
 
 
-def _as_list(call: Call, place: int) -> Any:
-    """One tensor's share of a foreach op goes back into lists."""
-    argument, kind = call.args[place], str(call.op.func._schema.arguments[place].type)
+def _as_list(call: Call, index: int) -> Any:
+    """An execution of a foreach op holds one tensor's arguments. Put this one back into the list that the op takes."""
+    argument, kind = call.args[index], str(call.op.schema.arguments[index].type)
     return [argument] if call.op.is_foreach and "List[" in kind and not isinstance(argument, list) else argument

@@ -6,23 +6,25 @@ from typing import Any
 import torch
 
 from tfdbg_cli.core.errors import describe_exception
-from tfdbg_cli.runtimes.torch.capture.devices import is_on_accelerator
 from tfdbg_cli.runtimes.torch.capture.operands import Operands, constant
-from tfdbg_cli.runtimes.torch.capture.ops import Blank, Call, NumberSlot, Op, Slot, tensors_in
+from tfdbg_cli.runtimes.torch.capture.ops import Call, NumberSlot, Op, Slot, UnreadTensor, tensors_in
 from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
-from tfdbg_cli.runtimes.torch.capture.values import CAN_BE_NAN, is_hollow, to_native, unobserved
+from tfdbg_cli.runtimes.torch.capture.values import CAN_BE_NAN, lacks_memory, to_native
+from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import Value
 
-_COMPUTED = Role.COMPUTED  # looking an enum's member up is slow enough to show
+_COMPUTED = Role.COMPUTED  # looked up once, since an enum's attributes are slow to read
 _NUMBERS = frozenset({int, float, bool, complex})
-_SLOTS = [Slot(place) for place in range(64)]
+_SLOTS = [Slot(index) for index in range(64)]
 _LARGEST_SNAPSHOT = 4 << 20  # bytes
 _SMALLEST_SHARED_VIEW = 1 << 16
-_WIDE_RANGE = ("bfloat16", "float32", "float64")
-_ROOM_ABOVE_A_ROOT = 1e18
-_KEEP_LITTER = {*MOVING_KINDS, OpKind.CAST}
+_WIDE_RANGE_DTYPES = ("bfloat16", "float32", "float64")
+_SQUARE_ROOT_HEADROOM = 1e18  # a finite square root in those dtypes can be multiplied by this without overflow
+_PROPAGATES_UNINITIALISED = {*MOVING_KINDS, OpKind.CAST}
+
+Natives = Sequence[torch.Tensor | None]
 
 
 class OpInputs:
@@ -33,11 +35,13 @@ class OpInputs:
     args: Sequence[Any]
     call: Call
     inputs: list[Tensor]
-    natives: list[Any]  # of the inputs; None for a number
+    natives: list[torch.Tensor | None]  # of the inputs; None for a number, or for one that the op overwrites
     written: Sequence[torch.Tensor]
 
 
 class Capture:
+    """Call `read` before an op runs, and then `add_finished` or `add_failed`. It never runs the op itself."""
+
     def __init__(self, operands: Operands, on_nonfinite: Callable[[Execution], None]) -> None:
         self._operands = operands
         self._builder = operands.builder
@@ -48,37 +52,39 @@ class Capture:
     def read(self, op: Op, args: Sequence[Any]) -> OpInputs:
         """Call before the op runs, with all its arguments in the schema's order."""
         inputs: list[Tensor] = []
-        natives: list[Any] = []
+        natives: list[torch.Tensor | None] = []
         template, count = list(args), len(args)
-        for place in op.reads:
-            if place >= count:
+        for index in op.reads:
+            if index >= count:
                 continue
-            argument = args[place]
+            argument = args[index]
             if isinstance(argument, torch.Tensor):
-                memory, layout = self._locate(argument)
-                tensor = memory.current.get(layout) or self._operands.unseen(argument, memory, layout)
+                storage, layout = self._locate(argument)
+                tensor = storage.current.get(layout) or self._operands.add_unseen(argument, storage, layout)
                 if tensor.may_be_weight and argument.requires_grad:
                     tensor = self._operands.as_weight(tensor, argument)
-                template[place] = _SLOTS[len(inputs)] if len(inputs) < len(_SLOTS) else Slot(len(inputs))
+                template[index] = _SLOTS[len(inputs)] if len(inputs) < len(_SLOTS) else Slot(len(inputs))
                 inputs.append(tensor)
                 natives.append(argument)
             elif type(argument) in _NUMBERS:
-                template[place] = NumberSlot(len(inputs))
+                template[index] = NumberSlot(len(inputs))
                 inputs.append(constant(argument))
                 natives.append(None)
             elif isinstance(argument, (list, tuple)):
-                template[place] = self._read_list(argument, inputs, natives)
-        for place in op.blanks:
-            if place < count:
-                template[place] = _blank(args[place])
-        reading = OpInputs()
-        reading.args, reading.call, reading.inputs, reading.natives = args, Call(op, template), inputs, natives
-        reading.written = ()
+                template[index] = self._read_list(argument, inputs, natives)
+        for index in op.unread:
+            if index < count:
+                template[index] = _as_unread(args[index])
+        op_inputs = OpInputs()
+        op_inputs.args, op_inputs.call, op_inputs.inputs, op_inputs.natives = args, Call(op, template), inputs, natives
+        op_inputs.written = ()
         if op.writes:
-            self.will_write(reading, [each for place in op.writes if place < count for each in tensors_in(args[place])])
-        return reading
+            self._will_write(op_inputs, tensors_in([args[index] for index in op.writes if index < count]))
+        return op_inputs
 
-    def _read_list(self, arguments: Sequence[Any], inputs: list[Tensor], natives: list[Any]) -> list[Any]:
+    def _read_list(
+        self, arguments: Sequence[Any], inputs: list[Tensor], natives: list[torch.Tensor | None]
+    ) -> list[Any]:
         template: list[Any] = []
         for argument in arguments:
             if isinstance(argument, torch.Tensor):
@@ -90,101 +96,100 @@ class Capture:
                 template.append(self._read_list(argument, inputs, natives) if nested else argument)
         return template
 
-    def will_write(self, reading: OpInputs, written: Sequence[torch.Tensor]) -> None:
+    def _will_write(self, op_inputs: OpInputs, written: Sequence[torch.Tensor]) -> None:
         """Save the operands that the op will overwrite, if they are likely to be wanted."""
-        reading.written = written
-        builder, natives = self._builder, reading.natives
-        wanted = reading.call.op.is_risky or builder.plan.stepping
-        for tensor in reading.inputs:
+        op_inputs.written = written
+        builder, natives = self._builder, op_inputs.natives
+        wanted = op_inputs.call.op.is_risky or builder.plan.stepping
+        for tensor in op_inputs.inputs:
             if tensor.finite is False:
                 wanted = True
-        for place, native in enumerate(natives):
+        for index, native in enumerate(natives):
             for target in written:
                 if native is target:
-                    natives[place] = None
-                    if wanted and reading.inputs[place].held is None and self._is_cheap_to_copy(native):
+                    natives[index] = None
+                    if wanted and op_inputs.inputs[index].held is None and self._is_cheap_to_copy(native):
                         with unobserved():
-                            natives[place] = native.detach().clone()
+                            natives[index] = native.detach().clone()
 
     def _is_cheap_to_copy(self, native: torch.Tensor) -> bool:
         return self._builder.plan.stepping or self._builder.reader.nbytes(native) <= _LARGEST_SNAPSHOT
 
-    def failed(self, node: Node, reading: OpInputs, error: BaseException) -> Execution:
+    def add_failed(self, node: Node, op_inputs: OpInputs, error: BaseException) -> Execution:
         self._checks.flush()
-        execution = Execution(node, reading.inputs, error=describe_exception(error))
-        execution.rerun = reading.call if reading.call.op.repeatable else None
-        # An op checks its arguments before it writes.
+        execution = Execution(node, op_inputs.inputs, error=describe_exception(error))
+        execution.rerun = op_inputs.call if op_inputs.call.op.repeatable else None
+        # An op that raises has not written yet, so the operands that it would overwrite can still be read.
         natives = [
             tensor.native() if native is None and isinstance(tensor, TorchTensor) else native
-            for tensor, native in zip(reading.inputs, reading.natives, strict=True)
+            for tensor, native in zip(op_inputs.inputs, op_inputs.natives, strict=True)
         ]
         self._builder.add(execution, natives, [])
         return execution
 
-    def made(
+    def add_finished(
         self,
         node: Node,
-        reading: OpInputs,
+        op_inputs: OpInputs,
         made: list[torch.Tensor],
         name: str | None,
         gradient_of: torch.Tensor | None,
     ) -> Execution:
-        """Record an op that has run. An entry of `made` is replaced if the user injects into a view."""
-        op, inputs, written = reading.call.op, reading.inputs, reading.written
-        execution = Execution(node, inputs, (), (), 0, 0, None, None, reading.call if op.repeatable else None)
-        clean = True
+        """Add an op that has run. An entry of `made` is replaced if the user injects into a view."""
+        op, inputs, written = op_inputs.call.op, op_inputs.inputs, op_inputs.written
+        execution = Execution(node, inputs, (), (), 0, 0, None, None, op_inputs.call if op.repeatable else None)
+        inputs_finite = True
         for source in inputs:
             if not source.finite:
-                clean = False
+                inputs_finite = False
         if op.has_axes and inputs:
-            node.axes = op.axes(reading.args, len(inputs[0].shape))
+            node.axes = op.axes(op_inputs.args, len(inputs[0].shape))
         outputs = []
         for slot, native in enumerate(made):
-            memory, layout = self._locate(native)
-            tensor = TorchTensor(name or node.name, _COMPUTED, memory, layout)
+            storage, layout = self._locate(native)
+            tensor = TorchTensor(name or node.name, _COMPUTED, storage, layout)
             tensor.producer = execution
             if len(made) > 1:
                 tensor.name += f":{slot}"
             if written and (len(written) == len(made) or any(native is target for target in written)):
-                if old := memory.current.get(layout) or self._operands.overwritten(memory, layout):
+                if old := storage.current.get(layout) or self._operands.overwritten(storage, layout):
                     tensor.name, tensor.version, tensor.gradient_of = old.name, old.version + 1, old.gradient_of
                     if old.gradient_of:
                         tensor.role = Role.GRADIENT
-                memory.wrote(tensor)
-                if memory.is_weight:
-                    self._operands.written_weights[memory.key, layout[2]] = tensor
-            elif (twin := memory.current.get(layout)) is None:
-                memory.current[layout] = tensor
-            elif (
-                twin.producer is None or memory.is_weight
-            ) and not name:  # a feed or a weight keeps its place, whatever views it
-                tensor.successor = twin
+                storage.wrote(tensor)
+                if storage.is_weight:
+                    self._operands.note_weight_written(tensor)
+            elif (existing := storage.current.get(layout)) is None:
+                storage.current[layout] = tensor
+            elif (existing.producer is None or storage.is_weight) and not name:
+                # A view of a whole feed or weight does not replace it: later ops still read the feed or weight.
+                tensor.successor = existing
             else:
-                twin.successor = memory.current[layout] = tensor
+                existing.successor = storage.current[layout] = tensor
             if gradient_of is not None:
                 tensor.role, tensor.gradient_of = Role.GRADIENT, self._operands.tensor(gradient_of)
             if layout[3] not in CAN_BE_NAN or (
-                clean and (op.stays_finite or (op.is_scaling and _cannot_overflow(op, reading)))
+                inputs_finite and (op.stays_finite or (op.is_scaling and _cannot_overflow(op, op_inputs)))
             ):
                 tensor.finite = True
             if op.is_uninitialised:
-                tensor.marks, memory.uninitialised = Mark.UNINITIALISED, True
-            elif not clean and node.kind in _KEEP_LITTER and any(Mark.UNINITIALISED in x.marks for x in inputs):
-                memory.uninitialised = True
+                tensor.marks, storage.uninitialised = Mark.UNINITIALISED, True
+            elif not inputs_finite and node.kind in _PROPAGATES_UNINITIALISED and _any_uninitialised(inputs):
+                storage.uninitialised = True
                 self._operands.mark_if_uninitialised(tensor, native, inputs)
             if not native.is_cpu:
-                self._checks.engaged |= is_on_accelerator(native)
+                self._checks.note_device(native)
             outputs.append(tensor)
         execution.outputs = outputs
         if self._builder.reporting:
-            self._add_in_detail(execution, reading, outputs, made)
+            self._add_in_detail(execution, op_inputs, outputs, made)
         elif self._checks.engaged:
-            self._add(execution, reading.natives, made)
+            self._add(execution, op_inputs.natives, made)
         else:
-            self._add_now(execution, reading.natives, made)
+            self._add_now(execution, op_inputs.natives, made)
         return execution
 
-    def _add(self, execution: Execution, operands: list[Any], made: Sequence[Any]) -> None:
+    def _add(self, execution: Execution, operands: Natives, made: Natives) -> None:
         if self._checks.engaged:
             pairs = list(zip((*execution.inputs, *execution.outputs), (*operands, *made), strict=True))
             count = len(operands)
@@ -192,13 +197,13 @@ class Capture:
         else:
             self._add_now(execution, operands, made)
 
-    def _add_now(self, execution: Execution, operands: list[Any], made: Sequence[Any]) -> None:
+    def _add_now(self, execution: Execution, operands: Natives, made: Natives) -> None:
         if self._builder.add(execution, operands, made):
             self._recheck_inputs(execution, operands)
             self._on_nonfinite(execution)
 
-    def _recheck_inputs(self, execution: Execution, operands: Sequence[Any]) -> None:
-        """Before an op is blamed, see that its inputs were not spoiled behind our back."""
+    def _recheck_inputs(self, execution: Execution, operands: Natives) -> None:
+        """Before an op is blamed, check that its inputs did not become non-finite through a write that we missed."""
         if all(tensor.finite for tensor in execution.inputs):
             execution.inputs = [
                 self._operands.recheck(tensor, native)
@@ -209,52 +214,57 @@ class Capture:
             self._builder.evidence.keep_operands(execution, operands)
 
     def _add_in_detail(
-        self, execution: Execution, reading: OpInputs, outputs: list[TorchTensor], made: list[torch.Tensor]
+        self, execution: Execution, op_inputs: OpInputs, outputs: list[TorchTensor], made: list[torch.Tensor]
     ) -> None:
-        natives: list[Any] = list(made)
+        natives: list[torch.Tensor | None] = list(made)
         source = execution.inputs[0] if execution.inputs else None
-        is_view = reading.call.op.is_view and isinstance(source, TorchTensor)
+        is_view = op_inputs.call.op.is_view and isinstance(source, TorchTensor)
         if execution.node.kind in (OpKind.RESHAPE, OpKind.TRANSPOSE) and source and source.finite:
             outputs[0].stats = source.stats
         for tensor in outputs:
             tensor.write = tensor.overwrite
-        for slot, tensor in enumerate(outputs if is_view else ()):
+        views = outputs if is_view else []
+        for slot, tensor in enumerate(views):
             assert isinstance(source, TorchTensor)
             is_large = self._builder.reader.nbytes(made[slot]) > _SMALLEST_SHARED_VIEW
-            if is_large and tensor.finite and not is_hollow(made[slot]) and tensor.share_value_of(source):
+            if is_large and tensor.finite and not lacks_memory(made[slot]) and tensor.share_value_of(source):
                 tensor.stats, natives[slot] = tensor.stats or self._builder.reader.measure(made[slot]), None
-            if self._builder.plan.stepping and (tensor.repeats_elements() or tensor.memory.is_weight):
+            if self._builder.plan.stepping and (tensor.repeats_elements() or tensor.storage.is_weight):
                 tensor.write = lambda value, at=slot: self._replace(outputs[at], made, at, value)
         try:
-            self._add(execution, reading.natives, natives)
+            self._add(execution, op_inputs.natives, natives)
         finally:
-            for tensor in outputs if is_view else ():
+            for tensor in views:
                 tensor.write = tensor.overwrite
 
     def _replace(self, tensor: TorchTensor, made: list[torch.Tensor], slot: int, value: Value) -> None:
-        """Hand the program new memory, where a write through the view is impossible or would change a weight."""
+        """Inject by giving the program a new tensor, where writing to a view is impossible or would change a weight."""
         with unobserved():
             native = made[slot] = to_native(value).to(made[slot].device)
-        if tensor.memory.current.get(tensor.layout) is tensor:
-            del tensor.memory.current[tensor.layout]
+        if tensor.storage.current.get(tensor.layout) is tensor:
+            del tensor.storage.current[tensor.layout]
         tensor.successor = tensor.viewed = None
-        tensor.memory, tensor.layout = self._locate(native)
-        tensor.memory.current[tensor.layout] = tensor
+        tensor.storage, tensor.layout = self._locate(native)
+        tensor.storage.current[tensor.layout] = tensor
 
 
-def _cannot_overflow(op: Op, reading: OpInputs) -> bool:
+def _cannot_overflow(op: Op, op_inputs: OpInputs) -> bool:
     """Whether arithmetic with a Python number is sure to keep finite elements finite, which spares reading them."""
-    args = reading.args
+    args = op_inputs.args
     if len(args) != 2 or type(args[1]) not in (int, float):
         return False
-    source = reading.inputs[0]
-    # A root, such as Adam divides, uses only half of its dtype's range of exponents.
-    is_root = source.producer and source.producer.node.kind is OpKind.SQRT and source.dtype in _WIDE_RANGE
-    room = _ROOM_ABOVE_A_ROOT if is_root and not source.marks else 1
-    return bool(1 / room <= abs(args[1]) < 1e4 if op.kind is OpKind.DIVIDE else abs(args[1]) <= room)
+    source = op_inputs.inputs[0]
+    # A square root, such as the one that Adam divides by a number, uses only half of its dtype's range of exponents.
+    is_root = source.producer and source.producer.node.kind is OpKind.SQRT and source.dtype in _WIDE_RANGE_DTYPES
+    headroom = _SQUARE_ROOT_HEADROOM if is_root and not source.marks else 1
+    return bool(1 / headroom <= abs(args[1]) < 1e4 if op.kind is OpKind.DIVIDE else abs(args[1]) <= headroom)
 
 
-def _blank(argument: Any) -> Any:
+def _any_uninitialised(tensors: Sequence[Tensor]) -> bool:
+    return any(Mark.UNINITIALISED in tensor.marks for tensor in tensors)
+
+
+def _as_unread(argument: Any) -> Any:
     if isinstance(argument, torch.Tensor):
-        return Blank((*argument.shape,), argument.dtype)
-    return [_blank(each) for each in argument] if isinstance(argument, list | tuple) else argument
+        return UnreadTensor((*argument.shape,), argument.dtype)
+    return [_as_unread(item) for item in argument] if isinstance(argument, list | tuple) else argument

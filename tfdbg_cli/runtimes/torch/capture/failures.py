@@ -7,12 +7,13 @@ import os
 from dataclasses import dataclass
 from itertools import islice
 from types import TracebackType
-from typing import Any
 
 import torch
 
+from tfdbg_cli.runtimes.torch import internals
 from tfdbg_cli.runtimes.torch.capture.names import is_readable, named_tensors
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
+from tfdbg_cli.runtimes.torch.internals import AutogradNode
 from tfdbg_cli.runtimes.torch.training.backward import graph_behind
 from tfdbg_cli.runtimes.user_variables import locals_of
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
@@ -25,13 +26,15 @@ _OPERATORS = {ast.MatMult: "matmul", ast.Add: "add", ast.Sub: "sub", ast.Mult: "
 
 @dataclass(frozen=True)
 class Refusal:
+    """A call of torch that raised before it reached the dispatcher."""
+
     op: str
     stack: RawStack
     operands: list[torch.Tensor]
-    grad_node: Any = None  # the autograd node that refused, where that can be told
+    grad_node: AutogradNode | None = None  # the autograd node that raised, where that can be told
 
     def rejected_nans(self) -> list[torch.Tensor]:
-        """A distribution that checks its arguments only reports a NaN; the fault is where that was born."""
+        """The NaN arguments that a distribution rejected. The fault is then where the NaN was made, not here."""
         is_validation = self.stack[0].co_filename.startswith(f"{_TORCH}distributions{os.sep}")
         return [native for native in self.operands if is_validation and native.isnan().any()]
 
@@ -48,14 +51,13 @@ def refusal_behind(error: BaseException) -> Refusal | None:
     last = entries[-1]
     code, variables = last.tb_frame.f_code, locals_of(last.tb_frame)
     stack = capture_stack(last.tb_frame)
-    stack[:] = [part for each in reversed(entries) for part in (each.tb_frame.f_code, each.tb_lasti)]
+    stack[:] = [part for entry in reversed(entries) for part in (entry.tb_frame.f_code, entry.tb_lasti)]
     stack += capture_stack(outer) if (outer := entries[0].tb_frame.f_back) else ()
     raised_here = dis.opname[code.co_code[last.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
     if code.co_filename.startswith(_TORCH):
-        if code.co_name == "_engine_run_backward":
-            nodes = graph_behind(tensors_in(variables.get("t_outputs"))) if _OVERWRITTEN in str(error) else ()
-            return Refusal("backward", stack, [], next((each for each in nodes if _raises_again(each, error)), None))
-        operands = [native for name, each in variables.items() for _, native in named_tensors(name, each)]
+        if code is internals.ENGINE:
+            return Refusal("backward", stack, [], _node_that_raised(variables.get(internals.ENGINE_ROOTS), error))
+        operands = [native for name, variable in variables.items() for _, native in named_tensors(name, variable)]
         is_constructor = code.co_name == "__init__" and "self" in variables
         op = type(variables["self"]).__name__ if is_constructor else code.co_name.strip("_")
         return Refusal(op, stack, operands) if operands else None
@@ -70,18 +72,12 @@ def refusal_behind(error: BaseException) -> Refusal | None:
     return Refusal(_op_of(expression), stack, operands) if operands and is_torch_error else None
 
 
-def _raises_again(grad_node: Any, error: BaseException) -> bool:
-    """Whether this node saved the tensor that the program then wrote over."""
-    for name in (name for name in dir(grad_node) if name.startswith("_raw_saved_")):
-        try:
-            saved = getattr(grad_node, name)
-            # Unpacking a checkpoint's tensor would run the program's code, and older torch does not say which is one.
-            if not any(getattr(each, "unpack_hook", True) for each in (saved if isinstance(saved, tuple) else [saved])):
-                getattr(grad_node, name.replace("_raw_saved_tensors", "saved_tensors").removeprefix("_raw"))
-        except RuntimeError as raised:
-            if str(raised) == str(error):
-                return True
-    return False
+def _node_that_raised(roots: object, error: BaseException) -> AutogradNode | None:
+    """The autograd node that saved a tensor which the program then wrote over, if that is what the error says."""
+    if _OVERWRITTEN not in str(error):
+        return None
+    nodes = graph_behind(tensors_in(roots))
+    return next((node for node in nodes if str(error) in map(str, internals.unpacking_errors(node))), None)
 
 
 def _expression_at(entry: TracebackType) -> ast.expr | None:
@@ -117,5 +113,6 @@ def _resolve(expression: ast.AST, scope: dict[str, object]) -> object:
         return scope.get(expression.id)
     owner = _resolve(expression.value, scope) if isinstance(expression, ast.Attribute) else None
     if isinstance(expression, ast.Attribute) and isinstance(owner, torch.nn.Module):
-        return {**vars(owner), **owner._modules, **owner._buffers, **owner._parameters}.get(expression.attr)
+        parameters, buffers = internals.own_weights(owner)
+        return {**vars(owner), **internals.child_modules(owner), **buffers, **parameters}.get(expression.attr)
     return None

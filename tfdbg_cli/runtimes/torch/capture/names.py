@@ -4,17 +4,25 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, TypeGuard
 from weakref import ref
 
 import torch
 
 from tfdbg_cli.core.scopes import thread_scopes
+from tfdbg_cli.runtimes.torch.internals import (
+    LazyTensor,
+    child_modules,
+    is_functorch_wrapped,
+    is_legacy_batched,
+    own_weights,
+)
 from tfdbg_cli.runtimes.user_variables import name_in, user_variables
 
 _DEEPEST_NESTING = 6
-_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+NamedNatives = Sequence[tuple[str, torch.Tensor]]
 
 
 @dataclasses.dataclass
@@ -23,10 +31,12 @@ class Root:
 
     module: ref[torch.nn.Module]
     name: str  # empty for a wrapped module
-    qualifies_weights: bool
+    qualifies_weights: bool  # whether its weights' names begin with its own
 
 
-class Names:
+class ModuleNames:
+    """Names the modules that one thread calls, and opens a scope for each call."""
+
     def __init__(self) -> None:
         self.roots: dict[int, Root] = {}
         self._paths: dict[int, str] = {}  # of the modules under the roots, as in a state_dict
@@ -40,30 +50,33 @@ class Names:
             if name is None:
                 name = self._unused(variable_name(module) or type(module).__name__)
             keys = {key for other in self.roots.values() for key in _weight_keys(other.module())}
-            # `weight` alone says little, and two models may have the same keys.
-            qualifies = bool(name) and (not module._modules or not keys.isdisjoint(_weight_keys(module)))
+            # Prefix the weights of a lone layer, where `weight` says little, and of a model with another's keys.
+            qualifies = bool(name) and (not child_modules(module) or not keys.isdisjoint(_weight_keys(module)))
             root = self.roots[id(module)] = Root(ref(module), name, qualifies)
         return root
 
     def _unused(self, name: str) -> str:
         taken = {root.name for root in self.roots.values()}
-        return next(each for each in (name, *(f"{name}_{n}" for n in range(1, len(taken) + 1))) if each not in taken)
+        candidates = (name, *(f"{name}_{number}" for number in range(1, len(taken) + 1)))
+        return next(candidate for candidate in candidates if candidate not in taken)
 
-    def survey(self, root: Root) -> list[tuple[str, torch.Tensor]]:
-        """Learn a root's modules afresh, since the program may have changed them. Returns its weights by name."""
+    def scan_weights(self, root: Root) -> list[tuple[str, torch.Tensor]]:
+        """A root's weights by name. It also notes its modules' paths again, since the program may change them."""
         module = root.module()
+        if module is None:
+            return []
         weights: dict[int, tuple[str, torch.Tensor]] = {}
-        for path, child in module.named_modules() if module is not None else ():
+        for path, child in module.named_modules():
             self._paths[id(child)] = path
             prefix = f"{root.name}." * root.qualifies_weights + f"{path}." * bool(path)
-            for stored in (child._parameters, child._buffers):
+            for stored in own_weights(child):
                 for key, native in stored.items():
                     if id(native) not in weights and is_readable(native):
                         weights[id(native)] = prefix + key, native
         return list(weights.values())
 
-    def enter(self, module: torch.nn.Module, root: Root | None, offset: int) -> bool:
-        """Open a module's scope, if it has one, crediting the frame `offset` calls beyond our caller's."""
+    def enter(self, module: torch.nn.Module, root: Root | None, caller: FrameType) -> bool:
+        """Open a module's scope, credited to the caller's line. Returns whether it has one, to pass to `leave`."""
         path = "" if root else self._paths.get(id(module), type(module).__name__)
         if root:
             name = root.name
@@ -73,7 +86,7 @@ class Names:
             name = self._prefixes.get(id(module), path).removeprefix(thread_scopes.prefix).rstrip("/")
         self._calling.append(path)
         if name:
-            thread_scopes.enter(name, offset + 1)
+            thread_scopes.enter_from(name, caller)
         if id(module) in self._paths:
             self._prefixes[id(module)] = thread_scopes.prefix
         return bool(name)
@@ -88,20 +101,14 @@ def _weight_keys(module: torch.nn.Module | None) -> list[str]:
     return [] if module is None else [key for key, _ in module.named_parameters()]
 
 
-def is_readable(native: object) -> bool:
+def is_readable(native: Any) -> TypeGuard[torch.Tensor]:
     """Whether it is a tensor that the dispatcher hands over as it is: not lazy, sharded or inside a transform."""
     kind = type(native)
     if kind is not torch.nn.Parameter and kind is not torch.Tensor:
-        is_lazy = issubclass(kind, torch.nn.parameter.UninitializedTensorMixin)
+        is_lazy = issubclass(kind, LazyTensor)
         if is_lazy or not issubclass(kind, torch.Tensor) or has_own_dispatch(kind):
             return False
-    tensor: Any = native
-    return not (_is_transformed(tensor) or _is_batched(tensor) or tensor.is_meta or tensor.is_nested)
-
-
-def is_tracing() -> bool:
-    """Whether the program is being exported or traced, so that its tensors or their shapes are only symbols."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None or torch._C._is_tracing()
+    return not (is_functorch_wrapped(native) or is_legacy_batched(native) or native.is_meta or native.is_nested)
 
 
 def has_own_dispatch(kind: type) -> bool:
@@ -117,11 +124,11 @@ def _find(wanted: object, variables: Mapping[str, Any]) -> str | None:
     direct = name_in(variables, wanted)
     if direct or not isinstance(wanted, torch.nn.Module):
         return direct
-    for name, each in list(variables.items()):
-        if issubclass(type(each), torch.nn.Module):
-            if vars(each) is vars(wanted):  # its wrapper
+    for name, variable in list(variables.items()):
+        if issubclass(type(variable), torch.nn.Module):
+            if vars(variable) is vars(wanted):  # a wrapper shares its module's attributes
                 return name
-            path = next((path for path, child in each.named_modules() if child is wanted), None)
+            path = next((path for path, child in variable.named_modules() if child is wanted), None)
             if path:
                 return path if name == "self" else f"{name}.{path}"
     return None
@@ -134,15 +141,15 @@ def named_arguments(
     code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
     names = _parameter_names(code)[inspect.ismethod(function) :]
     found: list[tuple[str, torch.Tensor]] = []
-    for place, argument in enumerate(args):
-        found += named_tensors(names[place] if place < len(names) else f"args.{place}", argument)
+    for index, argument in enumerate(args):
+        found += named_tensors(names[index] if index < len(names) else f"args.{index}", argument)
     for name, argument in kwargs.items():
         found += named_tensors(name, argument)
     return found
 
 
 @lru_cache(maxsize=256)
-def _parameter_names(code: Any) -> tuple[str, ...]:
+def _parameter_names(code: CodeType | None) -> tuple[str, ...]:
     return tuple(code.co_varnames[: code.co_argcount]) if code else ()
 
 
@@ -151,9 +158,9 @@ def named_tensors(name: str, nested: object, depth: int = 0) -> Iterator[tuple[s
         if is_readable(nested):
             yield name, nested
     elif depth < _DEEPEST_NESTING:
-        for key, each in _members(nested):
-            if not isinstance(each, int | float | str):
-                yield from named_tensors(f"{name}.{key}", each, depth + 1)
+        for key, member in _members(nested):
+            if not isinstance(member, int | float | str):
+                yield from named_tensors(f"{name}.{key}", member, depth + 1)
 
 
 def _members(nested: object) -> Sequence[tuple[object, object]]:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from tfdbg_cli.runtimes.torch.capture import op_kinds
-from tfdbg_cli.runtimes.torch.capture.values import to_native, to_value, unobserved
+from tfdbg_cli.runtimes.torch.capture.values import to_native, to_value
+from tfdbg_cli.runtimes.torch.internals import OpOverload, kernel_of, schema_of, unobserved
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import Value
 
@@ -15,100 +16,105 @@ DEFAULT: Any = type("Default", (), {})()  # stands for an argument that the call
 
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
 _NOT_COLLECTIVE = ("send", "recv", "monitored_barrier", "wait_tensor", "_wrap_tensor_autograd")
-# Worth a copy of the operand that they overwrite, since a NaN is often born there.
+# These often make a NaN or an Inf, so an operand that they overwrite is copied first.
 _PARTIAL = {OpKind.DIVIDE, OpKind.RECIPROCAL, OpKind.POWER, OpKind.SQRT, OpKind.RSQRT, OpKind.LOG, OpKind.LOG1P}
 _RISKY = {*_PARTIAL, OpKind.EXP, OpKind.UNIT_DOMAIN}
+# These say something about the program besides their outputs, and some of them are left out of the trace.
 _EVENTS = ("_local_scalar_dense", "detach", "alias", "lift_fresh", "_amp_update_scale_", "zero_", "_foreach_zero_")
 _NOT_REPEATABLE = {OpKind.RANDOM, OpKind.COLLECTIVE, OpKind.UNINITIALISED}
 
 
 class Op:
-    """One overload. `reads`, `writes` and `blanks` are places in its list of arguments."""
+    """One overload of an op.
 
-    def __init__(self, func: Any) -> None:
-        schema = func._schema
+    `reads`, `writes` and `unread` index its list of arguments. The last are tensors whose elements it does not read.
+    """
+
+    def __init__(self, func: OpOverload) -> None:
+        schema = self.schema = schema_of(func)
         self.func = func
-        self.run = func._op
+        self.run = kernel_of(func)
         self.namespace, self.kernel = schema.name.split("::")
         self.name = f"{self.namespace}.{self.kernel}"
         self.as_kernel = {"kernel": self.name}  # the attribute of a backward node
-        self.short = self.kernel.strip("_")
-        self.plain = self.kernel.removesuffix("_").removeprefix("_foreach_")
+        self.short_name = self.kernel.strip("_")
+        self.base_name = self.kernel.removesuffix("_").removeprefix("_foreach_")  # shared with its in-place form
         self.names = [argument.name for argument in schema.arguments]
         self.positional = sum(not argument.kwarg_only for argument in schema.arguments)
-        self.kind = self._meaning()
+        self.kind = self._find_kind()
         self.returns = bool(schema.returns)
         self.is_view = (
-            (func.is_view and self.plain != "lift_fresh")
-            or self.plain == "_unsafe_view"
+            (func.is_view and self.base_name != "lift_fresh")
+            or self.base_name == "_unsafe_view"
             or torch.Tag.inplace_view in func.tags
         )
         self.is_foreach = "foreach" in self.kernel or (self.kernel.startswith("_fused_") and not self.returns)
         self.is_batch_norm = self.kind is OpKind.NORMALIZE and "training" in self.names
         self.is_uninitialised = self.kind is OpKind.UNINITIALISED
         self.is_collective = self.kind is OpKind.COLLECTIVE
-        self.is_scaling = self.plain in ("add", "sub", "mul", "div")
+        self.is_scaling = self.base_name in ("add", "sub", "mul", "div")
         self.is_risky = self.kind in _RISKY
         self.has_axes = self.kind in (OpKind.REDUCE, OpKind.SOFTMAX, OpKind.NORMALIZE)
-        self.stays_finite = self.plain in op_kinds.BOUNDED or (
-            self.kind in MOVING_KINDS and self.plain not in ("as_strided", "index_put", "_index_put_impl", "scatter")
+        self.stays_finite = self.base_name in op_kinds.BOUNDED or (
+            self.kind in MOVING_KINDS
+            and self.base_name not in ("as_strided", "index_put", "_index_put_impl", "scatter")
         )
         self.repeatable = (
             self.namespace == "aten"
             and self.kind not in _NOT_REPEATABLE
-            and self.plain not in ("as_strided", "_reshape_alias", "set")
+            and self.base_name not in ("as_strided", "_reshape_alias", "set")
             and torch.Tag.nondeterministic_seeded not in func.tags
         )
-        self._place_arguments(schema.arguments)
+        self._sort_arguments(schema.arguments)
         self.is_ignored = self.namespace in ("profiler", "prim") or self.kernel.startswith(
             ("sym_", "is_same_size", "barrier")
         )
         self.is_event = self.kernel in _EVENTS
-        # Most ops need none of the cases that these call for.
+        # One flag for the ops that `special` handles, so that all the others pay for a single test.
         self.is_special = self.is_foreach or self.is_batch_norm or self.namespace in _COLLECTIVE_NAMESPACES
 
-    def _meaning(self) -> OpKind:
+    def _find_kind(self) -> OpKind:
         if self.namespace in _COLLECTIVE_NAMESPACES and not self.kernel.startswith(_NOT_COLLECTIVE):
             return OpKind.COLLECTIVE
         if self.namespace != "aten":
             return OpKind.OTHER
-        if self.plain == "fill" and self.func._overloadname == "Tensor":
+        if self.base_name == "fill" and self.schema.overload_name == "Tensor":
             return OpKind.MOVE
-        if self.plain in ("max", "min") and "other" in self.names:
+        if self.base_name in ("max", "min") and "other" in self.names:
             return OpKind.ELEMENTWISE
-        if self.plain == "view" and "dtype" in self.names:
+        if self.base_name == "view" and "dtype" in self.names:
             return OpKind.OTHER
-        if self.plain in op_kinds.KINDS:
-            return op_kinds.KINDS[self.plain]
+        if self.base_name in op_kinds.KINDS:
+            return op_kinds.KINDS[self.base_name]
         if torch.Tag.nondeterministic_seeded in self.func.tags and not {"dropout", "dropout_p"} & set(self.names):
             return OpKind.RANDOM
         return OpKind.ELEMENTWISE if torch.Tag.pointwise in self.func.tags else OpKind.OTHER
 
-    def _place_arguments(self, arguments: Sequence[Any]) -> None:
-        tensors = [place for place, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
+    def _sort_arguments(self, arguments: Sequence[torch.Argument]) -> None:
+        tensors = [index for index, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
         if self.namespace == "c10d":  # whose schemas do not say what they write
-            self.blanks = [place for place in tensors if self.names[place].startswith("output")]
-            self.writes = (self.blanks or tensors) if self.kind is OpKind.COLLECTIVE else []
+            self.unread = [index for index in tensors if self.names[index].startswith("output")]
+            self.writes = (self.unread or tensors) if self.kind is OpKind.COLLECTIVE else []
         else:
-            self.writes = [place for place in tensors if arguments[place].is_write and not self.is_view]
+            self.writes = [index for index in tensors if arguments[index].is_write and not self.is_view]
             ignores_self = (
-                self.plain in op_kinds.IGNORE_SELF
-                or self.plain.endswith("_like")
-                or self.plain.startswith("new_")
+                self.base_name in op_kinds.IGNORE_SELF
+                or self.base_name.endswith("_like")
+                or self.base_name.startswith("new_")
                 or self.kernel == "bernoulli_"
             )
-            ignores_self = (ignores_self and self.names[:1] == ["self"]) or self.plain == "lift_fresh"
-            self.blanks = [place for place in tensors if arguments[place].is_out or (ignores_self and place == 0)]
+            ignores_self = (ignores_self and self.names[:1] == ["self"]) or self.base_name == "lift_fresh"
+            self.unread = [index for index in tensors if arguments[index].is_out or (ignores_self and index == 0)]
         self.reads = [
-            place
-            for place, argument in enumerate(arguments)
-            if place not in self.blanks and (place in tensors or self._is_number_operand(argument))
+            index
+            for index, argument in enumerate(arguments)
+            if index not in self.unread and (index in tensors or self._is_number_operand(argument))
         ]
-        order = op_kinds.INPUT_ORDERS.get(self.plain)
+        order = op_kinds.INPUT_ORDERS.get(self.base_name)
         if order and set(order.split()) <= set(self.names):
             self.reads = [self.names.index(name) for name in order.split()]
 
-    def _is_number_operand(self, argument: Any) -> bool:
+    def _is_number_operand(self, argument: torch.Argument) -> bool:
         named = argument.name in op_kinds.NUMBER_OPERANDS or (self.is_foreach and argument.name.startswith("scalar"))
         return named and "number" in str(argument.type) and self.kind is not OpKind.CONSTANT
 
@@ -118,8 +124,8 @@ class Op:
 
     def argument(self, args: Sequence[Any], name: str) -> Any:
         """None if the op has no such argument or the call left it out."""
-        place = self.names.index(name) if name in self.names else len(args)
-        return args[place] if place < len(args) and args[place] is not DEFAULT else None
+        index = self.names.index(name) if name in self.names else len(args)
+        return args[index] if index < len(args) and args[index] is not DEFAULT else None
 
     def axes(self, args: Sequence[Any], rank: int) -> tuple[int, ...] | None:
         if self.kind is OpKind.NORMALIZE:
@@ -147,7 +153,7 @@ class NumberSlot(Slot):
 
 
 @dataclass(slots=True)
-class Blank:
+class UnreadTensor:
     """Stands for a tensor whose elements the op does not read."""
 
     shape: tuple[int, ...]
@@ -167,19 +173,21 @@ class Call(Mapping[str, Any]):
             args = [_filled(argument, values) for argument in self.args]
             positional, named = self.split(args)
             made = self.op.func(*positional, **named)
-            outputs = tensors_in(made) if self.op.returns else tensors_in([args[place] for place in self.op.writes])
+            outputs = tensors_in(made) if self.op.returns else tensors_in([args[index] for index in self.op.writes])
             return [to_value(output) for output in outputs]
 
     def split(self, args: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Positional and keyword arguments, for the CPU."""
         given = [pair for pair in zip(self.op.names, args, strict=False) if pair[1] is not DEFAULT]
         count = min(self.op.positional, len(given))
-        count = next((place for place in range(count) if args[place] is DEFAULT), count)
-        return list(args[:count]), {name: each for name, each in given[count:] if name not in ("device", "pin_memory")}
+        count = next((index for index in range(count) if args[index] is DEFAULT), count)
+        return list(args[:count]), {
+            name: value for name, value in given[count:] if name not in ("device", "pin_memory")
+        }
 
     def _settings(self) -> dict[str, Any]:
         pairs = zip(self.op.names, self.args, strict=False)
-        settings = {name: _shown(each) for name, each in pairs if _is_setting(each)}
+        settings = {name: _shown(argument) for name, argument in pairs if _is_setting(argument)}
         return {**(self.extra or {}), **({"is_view": True} if self.op.is_view else {}), **settings}
 
     def __getitem__(self, name: str) -> Any:
@@ -192,34 +200,37 @@ class Call(Mapping[str, Any]):
         return len(self._settings())
 
 
-def tensors_in(nested: Any) -> list[torch.Tensor]:
-    """Of an op's argument or result."""
+def tensors_in(nested: object) -> list[torch.Tensor]:
+    """The tensors in an op's argument or result, however deep its lists and tuples are nested."""
     if isinstance(nested, torch.Tensor):
         return [nested]
     found: list[torch.Tensor] = []
-    for each in nested if isinstance(nested, (list, tuple)) else ():
-        if isinstance(each, torch.Tensor):
-            found.append(each)
-        elif isinstance(each, (list, tuple)):
-            found += tensors_in(each)
+    if isinstance(nested, (list, tuple)):
+        for item in nested:
+            if isinstance(item, torch.Tensor):
+                found.append(item)
+            elif isinstance(item, (list, tuple)):
+                found += tensors_in(item)
     return found
 
 
 def _filled(argument: Any, values: Sequence[Value]) -> Any:
     if isinstance(argument, Slot):
         return values[argument].item() if isinstance(argument, NumberSlot) else to_native(values[argument])
-    if isinstance(argument, Blank):
+    if isinstance(argument, UnreadTensor):
         return torch.zeros(argument.shape, dtype=argument.dtype)
-    return [_filled(each, values) for each in argument] if isinstance(argument, list) else argument
+    return [_filled(item, values) for item in argument] if isinstance(argument, list) else argument
 
 
-def _is_setting(argument: Any) -> bool:
+def _is_setting(argument: object) -> bool:
     if isinstance(argument, list):
         return all(map(_is_setting, argument))
-    return not (argument is DEFAULT or argument is None or isinstance(argument, Slot | Blank | torch.ScriptObject))
+    return not (
+        argument is DEFAULT or argument is None or isinstance(argument, Slot | UnreadTensor | torch.ScriptObject)
+    )
 
 
-def _shown(setting: Any) -> Any:
+def _shown(setting: object) -> object:
     if isinstance(setting, list):
-        return [_shown(each) for each in setting]
+        return [_shown(item) for item in setting]
     return setting if isinstance(setting, bool | int | float | str) else str(setting).removeprefix("torch.")

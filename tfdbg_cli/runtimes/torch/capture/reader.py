@@ -1,4 +1,4 @@
-"""Checks and measures torch's tensors where they lie."""
+"""Checks and measures torch's tensors without copying them."""
 
 import math
 from dataclasses import replace
@@ -12,10 +12,10 @@ from tfdbg_cli.runtimes.torch.capture.values import (
     bytes_at,
     dense,
     in_place,
-    is_hollow,
+    lacks_memory,
     to_value,
-    unobserved,
 )
+from tfdbg_cli.runtimes.torch.internals import sparse_values, unobserved
 from tfdbg_cli.trace.statistics import Statistics, measure, sample_places
 from tfdbg_cli.trace.values import Value
 
@@ -28,13 +28,16 @@ _ONES = np.ones(_ROW, np.float32)
 
 
 def may_be_nonfinite(address: int, size: int, width: int) -> bool:
-    """The top byte of a NaN or an Inf is all ones but for the sign. For a few floats, looking beats any op."""
+    """Scan the floats' top bytes, which is faster than any op when there are few.
+
+    In a NaN or an Inf, that byte is all ones but for the sign. So it is in the largest finite numbers.
+    """
     tops = bytes_at(address)[width - 1 : size : width]
     return 0x7F in tops or 0xFF in tops
 
 
 def _measure_in_float32(flat: Value) -> Statistics | None:
-    """Twice as fast as `measure`, and good to six digits. None where it would not be, or an element is bad.
+    """Twice as fast as `measure`, and good to six digits. None if it would not be, or for a non-finite array.
 
     Only short rows are summed in float32, and their sums in float64. A long row would also wake BLAS's threads.
     """
@@ -65,7 +68,7 @@ def _measure_in_float32(flat: Value) -> Statistics | None:
 
 
 def _measure_expanded(view: Value) -> Statistics:
-    """Reads each element once: written out, a view that repeats them may not fit in memory."""
+    """Reads each distinct element once, since a copy of an expanded view may not fit in memory."""
     distinct = view[tuple(slice(None if stride else 1) for stride in view.strides)]
     stats, times = measure(distinct), view.size // distinct.size
     first = stats.first_nonfinite
@@ -76,6 +79,8 @@ def _measure_expanded(view: Value) -> Statistics:
 
 
 class TorchReader:
+    """The builder's Reader for torch."""
+
     def finite(self, native: torch.Tensor) -> bool:
         dtype = native.dtype
         if dtype in _SUMMABLE and native.is_cpu and native.layout is torch.strided:
@@ -83,13 +88,13 @@ class TorchReader:
             is_small = size <= _SCANNED_BYTES and native.is_contiguous() and (address := address_of(native))
             if is_small and not may_be_nonfinite(address, size, dtype.itemsize):
                 return True
-        if dtype not in CAN_BE_NAN or is_hollow(native):
+        if dtype not in CAN_BE_NAN or lacks_memory(native):
             return True
         with unobserved():
             numbers = native.detach()
             if numbers.is_nested:
                 return all(map(self.finite, numbers.unbind()))
-            numbers = numbers._values() if numbers.is_sparse else dense(numbers)
+            numbers = sparse_values(numbers) if numbers.is_sparse else dense(numbers)
             # A sum keeps NaN and Inf, but finite values can overflow it: confirm every hit.
             if dtype in _SUMMABLE and math.isfinite(numbers.sum().item()):
                 return True
@@ -104,7 +109,7 @@ class TorchReader:
             return measure(to_value(native))
         if 0 in view.strides and view.size > _BLOCK:
             return _measure_expanded(view)
-        # Only the place of a bad element depends on the order, and memory's own needs no copy.
+        # Read in memory order, which needs no copy. Only the index of a non-finite element depends on the order.
         flat = (view if view.flags.c_contiguous else view.transpose(np.argsort(view.strides)[::-1])).reshape(-1)
         if flat.size >= _BLOCK and flat.dtype == np.float32 and (stats := _measure_in_float32(flat)):
             return stats

@@ -1,4 +1,4 @@
-"""Ops that do not fit the rule of one call, one execution, outputs as returned."""
+"""Ops that need special handling: foreach ops and batch norm become several executions, and collectives are awaited."""
 
 import copy
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tfdbg_cli.runtimes.torch import internals
 from tfdbg_cli.runtimes.torch.capture.ops import Op, tensors_in
 from tfdbg_cli.trace.op_kind import OpKind
 
@@ -18,27 +19,30 @@ def pieces_of(op: Op, args: Sequence[Any]) -> list[Piece]:
     if op.is_foreach and isinstance(args[0], list | tuple):
         # One for each tensor of the lists, or a NaN in one parameter would seem to reach them all.
         count = len(args[0])
-        lists = [isinstance(each, list | tuple) and len(each) == count for each in args]
+        lists = [isinstance(argument, list | tuple) and len(argument) == count for argument in args]
         return [
-            (_for_one_tensor(op), [each[at] if is_list else each for each, is_list in zip(args, lists, strict=True)])
-            for at in range(count)
+            (_for_one_tensor(op), [arg[index] if is_list else arg for arg, is_list in zip(args, lists, strict=True)])
+            for index in range(count)
         ]
     if op.is_batch_norm and op.argument(args, "training") and op.argument(args, "running_mean") is not None:
         return [(piece, args) for piece in _training_batch_norm(op)]
     return [(op, args)]
 
 
-def outputs_of(op: Op, returned: Any, written: Sequence[torch.Tensor], place: int) -> list[torch.Tensor]:
+def outputs_of(op: Op, returned: Any, written: Sequence[torch.Tensor], index: int) -> list[torch.Tensor]:
     if written or not op.returns:
         return list(written)
-    return tensors_in(returned[place] if op.is_foreach else returned)
+    return tensors_in(returned[index] if op.is_foreach else returned)
 
 
 @cache
 def _for_one_tensor(op: Op) -> Op:
     piece = copy.copy(op)
-    piece.short, piece.repeatable = op.plain.strip("_"), False
-    piece.writes = op.writes[:1] if op.kernel.startswith("_amp") else [p for p in op.writes if op.names[p] != "grads"]
+    piece.short_name, piece.repeatable = op.base_name.strip("_"), False
+    if op.kernel.startswith("_amp"):
+        piece.writes = op.writes[:1]
+    else:
+        piece.writes = [index for index in op.writes if op.names[index] != "grads"]
     return piece
 
 
@@ -47,18 +51,18 @@ def _training_batch_norm(op: Op) -> tuple[Op, Op]:
     """In training, the running statistics are written and do not reach the output, whatever the schema says."""
     statistics = [op.names.index("running_mean"), op.names.index("running_var")]
     normalize, update = copy.copy(op), copy.copy(op)
-    normalize.reads, normalize.blanks = [place for place in op.reads if place not in statistics], statistics
+    normalize.reads, normalize.unread = [index for index in op.reads if index not in statistics], statistics
     update.reads, update.writes = [0, *statistics], statistics
-    update.blanks = [place for place in op.reads if place not in update.reads]
-    update.short, update.kind, update.has_axes, update.repeatable = "running_stats", OpKind.OTHER, False, False
+    update.unread = [index for index in op.reads if index not in update.reads]
+    update.short_name, update.kind, update.has_axes, update.repeatable = "running_stats", OpKind.OTHER, False, False
     return normalize, update
 
 
 def await_collective(op: Op, returned: Any) -> None:
-    """Its outputs are only there once it is done, and it may finish on a thread that we do not see."""
+    """Wait until a collective's outputs can be read. It may otherwise finish later, on a thread that we do not see."""
     if op.namespace != "c10d":
         for native in tensors_in(returned):
-            torch.ops._c10d_functional.wait_tensor(native)
+            internals.wait_for_functional_collective(native)
         return
     boxed = returned[-1] if isinstance(returned, tuple) else returned
     if work := torch.distributed.Work.unbox(boxed):
@@ -72,7 +76,7 @@ def group_of(op: Op, args: Sequence[Any]) -> dict[str, str]:
         group = torch.distributed.ProcessGroup.unbox(boxed)
     else:
         name = op.argument(args, "group_name")
-        group = torch.distributed.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+        group = internals.process_group_named(name) if isinstance(name, str) else name
     if not torch.distributed.is_initialized() or group.size() == torch.distributed.get_world_size():
         return {}
     return {"group": ",".join(map(str, torch.distributed.get_process_group_ranks(group)))}

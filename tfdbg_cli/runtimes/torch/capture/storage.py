@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from weakref import ref
 
 import numpy as np
@@ -12,7 +12,8 @@ import torch
 
 from tfdbg_cli.core.errors import Unsupported, ValueMissing
 from tfdbg_cli.runtimes.links import Link
-from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_native, to_value, unobserved
+from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_native, to_value
+from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.trace.model import Alias, Role, Tensor
 from tfdbg_cli.trace.values import Value
 
@@ -39,7 +40,7 @@ class StorageState(ref[Any]):
     key: int
     current: dict[Layout, TorchTensor]
     writes: list[TorchTensor] | None  # oldest first
-    outdated: dict[Layout, tuple[TorchTensor, int]] | None  # each with the first write that it has missed
+    outdated: dict[Layout, tuple[TorchTensor, int]] | None  # overwritten tensors, each with the index of that write
     # These outlive the run.
     links: dict[Layout, Link] | None
     names: dict[Layout, tuple[str, Role]] | None
@@ -64,11 +65,11 @@ class StorageState(ref[Any]):
         last, first_missed = (self.outdated or {}).get(layout, (None, 0))
         before = [last] if last else [*(old for old, _ in (self.outdated or {}).values()), *self.current.values()]
         # Of several tensors with one layout, only the newest is still there.
-        newest = {each.layout: each for each in (*before, *(self.writes or ())[first_missed:])}
-        return last, [Alias(each, exact=False) for each in newest.values() if overlap(each.layout, layout)]
+        newest = {tensor.layout: tensor for tensor in (*before, *(self.writes or ())[first_missed:])}
+        return last, [Alias(tensor, exact=False) for tensor in newest.values() if overlap(tensor.layout, layout)]
 
     def link(self, layout: Layout) -> Link | None:
-        """What an earlier run left, for a layout that this one has not seen."""
+        """The link to a non-finite tensor that an earlier run left in these elements."""
         links = self.links or {}
         near = (link for other, link in links.items() if overlap(other, layout))
         return links.get(layout) or next((Link(link.tensor, False, link.depth) for link in near), None)
@@ -79,17 +80,17 @@ class StorageState(ref[Any]):
 
 @dataclass(slots=True, eq=False, init=False)
 class TorchTensor(Tensor):
-    """Can be read and written for as long as the program's memory holds it, and never keeps that memory alive."""
+    """A Tensor that can be read and written while the program's memory holds it. It never keeps that memory alive."""
 
-    memory: StorageState = None  # type: ignore[assignment]
+    storage: StorageState = None  # type: ignore[assignment]
     layout: Layout = None  # type: ignore[assignment]
     viewed: TorchTensor | None = None  # a tensor whose kept value holds this one's elements
     successor: TorchTensor | None = None  # stands for the same elements, under another name
     may_be_weight: bool = False  # made outside any module, and not yet read as requiring a gradient
 
-    def __init__(self, name: str, role: Role, memory: StorageState, layout: Layout) -> None:
+    def __init__(self, name: str, role: Role, storage: StorageState, layout: Layout) -> None:
         Tensor.__init__(self, name, DTYPE_NAMES[layout[3]], layout[0], role)
-        self.memory, self.layout, self.viewed, self.successor, self.may_be_weight = memory, layout, None, None, False
+        self.storage, self.layout, self.viewed, self.successor, self.may_be_weight = storage, layout, None, None, False
         self.load = _load
 
     def is_current(self) -> bool:
@@ -97,12 +98,12 @@ class TorchTensor(Tensor):
         tensor = self
         while tensor.successor:
             tensor = tensor.successor
-        return self.memory.current.get(self.layout) is tensor
+        return self.storage.current.get(self.layout) is tensor
 
     def share_value_of(self, source: TorchTensor) -> bool:
-        """For a view: read the source's kept value, if that is laid out as the memory is."""
+        """Let a view use its source's kept value in place of a copy. Returns False if their layouts rule that out."""
         base = source.viewed or source
-        if base.held is None or base.dtype != self.dtype or base.memory is not self.memory or not self.layout[1]:
+        if base.held is None or base.dtype != self.dtype or base.storage is not self.storage or not self.layout[1]:
             return False
         (start, end), (base_start, base_end) = extent(self.layout), extent(base.layout)
         steps = zip(base.shape, base.layout[1] or (), base.held.strides, strict=False)
@@ -112,16 +113,16 @@ class TorchTensor(Tensor):
 
     def native(self) -> torch.Tensor | None:
         """None once its memory is freed or overwritten, or the run is over."""
-        storage = self.memory()
+        untyped = self.storage()
         shape, strides, offset, dtype = self.layout
-        if storage is None or not self.is_current():
+        if untyped is None or not self.is_current():
             return None
         if strides is None:
-            return storage
-        if storage.device.type == "meta" or storage.nbytes() < extent(self.layout)[1]:
+            return cast(torch.Tensor, untyped)  # a tensor with no storage stands for its own
+        if untyped.device.type == "meta" or untyped.nbytes() < extent(self.layout)[1]:
             return None
         with unobserved():
-            return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+            return torch.empty(0, dtype=dtype, device=untyped.device).set_(untyped, offset, shape, strides)
 
     def repeats_elements(self) -> bool:
         shape, strides = self.layout[:2]
@@ -136,16 +137,17 @@ class TorchTensor(Tensor):
         with unobserved():
             native.copy_(to_native(value))
         self.successor = None
-        self.memory.wrote(self)
+        self.storage.wrote(self)
 
 
-def _load(tensor: Any) -> Value:
+def _load(tensor: Tensor) -> Value:
+    assert isinstance(tensor, TorchTensor)
     base = tensor.viewed
     if base is not None and base.held is not None and not base.marks:
         shape, strides, offset, _ = tensor.layout
         width = base.held.itemsize
         start = (offset - base.layout[2]) * width
-        return np.ndarray(shape, base.held.dtype, base.held, start, [stride * width for stride in strides])
+        return np.ndarray(shape, base.held.dtype, base.held, start, [stride * width for stride in strides or ()])
     native = tensor.native()
     if native is None:
         raise ValueMissing(f"The value of {tensor.name} was not kept; break at its node to see it in the next run.")
@@ -166,61 +168,66 @@ def overlap(first: Layout, second: Layout) -> bool:
 
 
 class StorageTable:
+    """The state of each storage that a thread has used. An entry goes when the program frees its storage."""
+
     def __init__(self) -> None:
         self._by_storage: dict[int, StorageState] = {}
-        self._gone: list[StorageState] = []  # freed in this run, and in a cycle with their tensors until it ends
+        self._gone: list[StorageState] = []  # freed in this run; `end_run` breaks their cycles with their tensors
 
     def locate(self, native: torch.Tensor) -> tuple[StorageState, Layout]:
-        layout: Layout
+        layout: tuple[Any, ...]  # torch types an offset as symbolic, which it never is here
+        untyped: object
         try:
-            storage = native.untyped_storage()
+            untyped = native.untyped_storage()
             layout = (*native.shape,), native.stride(), native.storage_offset(), native.dtype
         except RuntimeError:
-            storage, layout = native, (() if native.is_nested else (*native.shape,), None, 0, native.dtype)
-        key = id(storage)
-        memory = self._by_storage.get(key)
-        if memory is None:
-            memory = self._by_storage[key] = StorageState(storage, self._freed)
-            memory.key, memory.current = key, {}
-            memory.writes = memory.outdated = memory.links = memory.names = None
-            memory.is_guessed = memory.is_weight = memory.uninitialised = memory.was_finite = False
-        return memory, layout
+            untyped, layout = native, (() if native.is_nested else (*native.shape,), None, 0, native.dtype)
+        key = id(untyped)
+        storage = self._by_storage.get(key)
+        if storage is None:
+            storage = self._by_storage[key] = StorageState(untyped, self._freed)
+            storage.key, storage.current = key, {}
+            storage.writes = storage.outdated = storage.links = storage.names = None
+            storage.is_guessed = storage.is_weight = storage.uninitialised = storage.was_finite = False
+        return storage, layout
 
     def known(self, native: torch.Tensor) -> TorchTensor | None:
-        memory, layout = self.locate(native)
-        return memory.current.get(layout)
+        storage, layout = self.locate(native)
+        return storage.current.get(layout)
 
-    def _freed(self, memory: StorageState) -> None:
-        del self._by_storage[memory.key]
-        if memory.current:
-            self._gone.append(memory)
+    def _freed(self, storage: StorageState) -> None:
+        del self._by_storage[storage.key]
+        if storage.current:
+            self._gone.append(storage)
 
     def __iter__(self) -> Iterator[StorageState]:
         return iter(self._by_storage.copy().values())
 
     def nonfinite(self) -> list[TorchTensor]:
-        """The bad tensors that live memory may still hold."""
+        """The non-finite tensors that live memory may still hold."""
         return [
             tensor
-            for memory in self
-            for tensor in (*(old for old, _ in (memory.outdated or {}).values()), *memory.current.values())
+            for storage in self
+            for tensor in (*(old for old, _ in (storage.outdated or {}).values()), *storage.current.values())
             if tensor.finite is False
         ]
 
     def drop_links(self) -> None:
-        for memory in self:
-            memory.links = None
+        for storage in self:
+            storage.links = None
 
     def end_run(self, links: dict[Tensor, Link]) -> None:
         gone, self._gone = self._gone, []
-        for memory in (*self, *gone):
-            if memory.links and memory.current:
-                memory.links = {layout: link for layout, link in memory.links.items() if layout not in memory.current}
-            memory.was_finite = bool(memory.writes) and all(each.finite for each in memory.current.values())
-            if memory.current:
-                for held in memory.current.values():
+        for storage in (*self, *gone):
+            if storage.links and storage.current:
+                storage.links = {
+                    layout: link for layout, link in storage.links.items() if layout not in storage.current
+                }
+            storage.was_finite = bool(storage.writes) and all(tensor.finite for tensor in storage.current.values())
+            if storage.current:
+                for held in storage.current.values():
                     held.write = None
-                memory.forget()
+                storage.forget()
         for tensor, link in links.items():
             assert isinstance(tensor, TorchTensor)
-            tensor.memory.links = {**(tensor.memory.links or {}), tensor.layout: link}
+            tensor.storage.links = {**(tensor.storage.links or {}), tensor.layout: link}

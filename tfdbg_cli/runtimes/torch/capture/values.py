@@ -1,8 +1,6 @@
 """Reading torch's tensors without changing them, and without being seen by our own dispatch mode."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import ml_dtypes
@@ -10,9 +8,12 @@ import numpy as np
 import torch
 
 from tfdbg_cli.core.errors import ValueMissing
+from tfdbg_cli.runtimes.torch.internals import is_zero_tensor, unobserved, unpatched_numpy
 from tfdbg_cli.trace.values import Value, dtype_name
 
-DTYPE_NAMES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
+}
 CAN_BE_NAN = frozenset(
     dtype
     for dtype, name in DTYPE_NAMES.items()
@@ -20,25 +21,14 @@ CAN_BE_NAN = frozenset(
 )
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
-# numpy has these only through ml_dtypes, so they cross as integers of their size.
-_BORROWED = {
+# numpy has these only through ml_dtypes, so they are converted by way of integers of the same size.
+_ML_DTYPES = {
     dtype: np.dtype(getattr(ml_dtypes, name))
     for dtype, name in DTYPE_NAMES.items()
     if dtype.is_floating_point and hasattr(ml_dtypes, name)
 }
-bytes_at: Any = (ctypes.c_char * (1 << 48)).from_address  # of no real length: its users stay within a tensor
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
-        torch.no_grad(),
-    ):
-        yield
+# A buffer at an address. Its declared length is not real, so a caller must stay within the tensor.
+bytes_at: Any = (ctypes.c_char * (1 << 48)).from_address
 
 
 def to_value(native: torch.Tensor) -> Value:
@@ -51,23 +41,23 @@ def to_value(native: torch.Tensor) -> Value:
             raise ValueMissing(f"The elements of a {DTYPE_NAMES[whole.dtype]} tensor are packed, and cannot be read.")
         dtype = torch.complex64 if whole.dtype is torch.complex32 else whole.dtype
         copy = torch.empty(whole.shape, dtype=dtype, device="cpu").copy_(whole)
-        if copy.dtype in _BORROWED:
-            bits = torch._C.TensorBase.numpy(copy.view(_INTEGERS[copy.itemsize]))
-            return np.asarray(bits.view(_BORROWED[copy.dtype]))
-        return np.asarray(torch._C.TensorBase.numpy(copy))
+        if copy.dtype in _ML_DTYPES:
+            bits = unpatched_numpy(copy.view(_INTEGERS[copy.itemsize]))
+            return np.asarray(bits.view(_ML_DTYPES[copy.dtype]))
+        return np.asarray(unpatched_numpy(copy))
 
 
 def to_native(value: Value) -> torch.Tensor:
     """A copy, on the CPU."""
     dtype, copy = getattr(torch, dtype_name(value)), np.array(value, order="C")
-    if dtype in _BORROWED:
+    if dtype in _ML_DTYPES:
         return torch.from_numpy(copy.view(f"i{value.itemsize}")).view(dtype)
     return torch.from_numpy(copy)
 
 
 _NUMPY_DTYPES = {
     **{dtype: np.dtype(name) for dtype, name in DTYPE_NAMES.items() if name in np.sctypeDict and not dtype.is_complex},
-    **_BORROWED,
+    **_ML_DTYPES,
 }
 
 
@@ -83,13 +73,13 @@ def in_place(native: torch.Tensor) -> Value | None:
 
 
 def address_of(native: torch.Tensor) -> int:
-    """Of a strided tensor's first element; 0 if no memory is behind it."""
+    """The address of a strided tensor's first element, or 0 if it has no memory."""
     address = native.data_ptr()
     return 0 if address == native.storage_offset() * native.itemsize else address
 
 
-def is_hollow(native: torch.Tensor) -> bool:
-    """Whether its elements are nowhere, so that reading them would crash the process.
+def lacks_memory(native: torch.Tensor) -> bool:
+    """Whether it has elements but no memory, so that reading them would crash the process.
 
     Forward-mode autograd's zeros are like that, and so is a weight whose storage a sharder has released.
     """
@@ -97,9 +87,9 @@ def is_hollow(native: torch.Tensor) -> bool:
 
 
 def dense(native: torch.Tensor) -> torch.Tensor:
-    if native._is_zerotensor():
+    if is_zero_tensor(native):
         return torch.zeros(native.shape, dtype=native.dtype)
-    if is_hollow(native):
+    if lacks_memory(native):
         raise ValueMissing("This tensor has no memory: it is on the meta device, or the program has released it.")
     if native.is_nested:
         raise ValueMissing("This is a nested tensor, whose rows differ in length.")

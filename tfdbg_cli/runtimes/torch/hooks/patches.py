@@ -1,4 +1,4 @@
-"""The hooks on torch that tell a thread's Watch what the dispatcher cannot. They last as long as any Watch does."""
+"""Patches on torch that tell a thread's tracer what the dispatcher cannot. They last while any thread is `hooked`."""
 
 import os
 import sys
@@ -12,17 +12,17 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tfdbg_cli.runtimes.patching import Decorator, Function, SharedPatches, decorated, patch, patch_function
-from tfdbg_cli.runtimes.torch.capture.names import is_tracing
-from tfdbg_cli.runtimes.torch.hooks.mode import HIGHER_ORDER_NOTICE, out_of_the_way
+from tfdbg_cli.runtimes.torch import internals
+from tfdbg_cli.runtimes.torch.hooks.mode import HIGHER_ORDER_NOTICE, mode_suspended
+from tfdbg_cli.runtimes.torch.internals import caller_of_module, is_tracing
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
-from tfdbg_cli.runtimes.torch.training.untraced_step import OPTIMIZERS, try_untraced_step
+from tfdbg_cli.runtimes.torch.training.untraced_step import try_untraced_step
 
 COMPILE_NOTICE = "Code under torch.compile runs eagerly while it is watched, and compiles again afterwards."
 
-_HIGHER_ORDER_MODULES = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
 
-Replacement = tuple[Any, str, Decorator]  # an owner, a name, and what becomes of that function
-ModuleCall = Callable[[torch.nn.Module, Any, Any], Any]
+Replacement = tuple[object, str, Decorator]  # an owner, the name of its function, and the decorator for that
+ModuleRunner = Callable[[torch.nn.Module, Any, Any], Any]
 
 
 class _Thread(threading.local):
@@ -30,7 +30,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_on_other_threads: list[ModuleCall] = []
+_on_other_threads: list[ModuleRunner] = []
 _forked = False
 
 
@@ -38,7 +38,7 @@ def _in_child() -> None:
     global _forked
     _forked |= _patches.users > 0
     if thread.tracer:
-        thread.tracer.busy = True
+        thread.tracer.set_busy(True)
 
 
 if hasattr(os, "register_at_fork"):
@@ -51,15 +51,17 @@ def is_forked() -> bool:
 
 
 @contextmanager
-def hooked(tracer: ThreadTracer, on_other_threads: ModuleCall | None = None) -> Iterator[None]:
+def hooked(tracer: ThreadTracer, on_other_threads: ModuleRunner | None = None) -> Iterator[None]:
+    """Send this thread's events to the tracer. `on_other_threads` runs the module calls of threads that have none."""
     with _patches.applied(), ExitStack() as undo:
         if on_other_threads:
             _on_other_threads.append(on_other_threads)
             undo.callback(_on_other_threads.remove, on_other_threads)
         thread.tracer = tracer
         undo.callback(setattr, thread, "tracer", None)
-        for replacement in _SCRIPT_REPLACEMENTS if tracer.in_script else ():
-            patch_function(undo, *replacement)
+        if tracer.in_script:
+            for replacement in _SCRIPT_REPLACEMENTS:
+                patch_function(undo, *replacement)
         yield
 
 
@@ -76,7 +78,7 @@ def _install(undo: ExitStack) -> None:
         patch(undo, owner, name, _hook_for(getattr(owner, name), decorator))
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
-    if "torch._dynamo" in sys.modules:
+    if internals.is_compiler_loaded():
         _stop_compiling()
 
 
@@ -84,17 +86,17 @@ _patches = SharedPatches(_install)
 
 
 def _stop_compiling() -> None:
-    # Left alone, compiled code would give up under a dispatch mode, and stay eager for good.
+    # Otherwise the compiler would meet our dispatch mode, give up, and leave that code eager even after we have gone.
     _patches.undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 def _with_compiler(original: Function) -> Function:
-    """For what needs the compiler in order to be right, such as an export."""
+    """Run unwatched and with the compiler on. An export, for one, gives a wrong result without the compiler."""
 
     def unwatched(*args: Any, **kwargs: Any) -> Any:
         if (tracer := _tracer()) is None:
             return original(*args, **kwargs)
-        with out_of_the_way(tracer), torch.compiler.set_stance("default"):
+        with mode_suspended(tracer), torch.compiler.set_stance("default"):
             return original(*args, **kwargs)
 
     return unwatched
@@ -103,11 +105,13 @@ def _with_compiler(original: Function) -> Function:
 def _compiling(original: Function) -> Function:
     def compile(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        if args and caller.startswith(_HIGHER_ORDER_MODULES):
+        if args and caller.startswith(internals.HIGHER_ORDER_MODULES):
             # These compile their functions to find the weights in them, which otherwise would get no gradients.
             return _with_compiler(original(*args, **kwargs))
         if tracer := _tracer():
-            _note_compile(tracer)
+            tracer.notice_from_now_on(COMPILE_NOTICE)
+            if not internals.is_compiler_forced_eager():
+                _stop_compiling()
         return original(*args, **kwargs)
 
     return compile
@@ -115,17 +119,17 @@ def _compiling(original: Function) -> Function:
 
 def _higher_order(original: Function) -> Function:
     def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (tracer := thread.tracer) is None or not type(op).__module__.startswith(_HIGHER_ORDER_MODULES):
+        if (tracer := thread.tracer) is None or not type(op).__module__.startswith(internals.HIGHER_ORDER_MODULES):
             return original(op, *args, **kwargs)
         if not is_tracing():
             tracer.builder.run.notice(HIGHER_ORDER_NOTICE.format(op.__name__))
-        with out_of_the_way(tracer):
+        with mode_suspended(tracer):
             return original(op, *args, **kwargs)
 
     return call
 
 
-def _call_impl(original: Function) -> Function:
+def _calling_module(original: Function) -> Function:
     def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # a strict export reads this function, and cannot follow the rest
             return original(module, *args, **kwargs)
@@ -134,9 +138,9 @@ def _call_impl(original: Function) -> Function:
             return _on_other_threads[-1](module, args, kwargs)
         if tracer is None or tracer.busy or is_tracing():
             return original(module, *args, **kwargs)
-        if type(module).__name__ == "OptimizedModule":
+        if internals.is_compiled_wrapper(module):
             tracer.builder.run.notice(COMPILE_NOTICE)
-        return tracer.call_module(original, module, args, kwargs)
+        return tracer.call_module(original, module, args, kwargs, caller_of_module(sys._getframe(1)))
 
     return call_module
 
@@ -174,11 +178,11 @@ def _reading_out(original: Function) -> Function:
     return read_out
 
 
-def _rehearsing(original: Callable[..., None]) -> Callable[..., None]:
+def _trying_untraced(original: Callable[..., None]) -> Callable[..., None]:
     def update(*args: Any, **kwargs: Any) -> None:
         tracer = _tracer()
         if tracer and tracer.needs_only_faults() and try_untraced_step(original, args, kwargs):
-            tracer.safely(tracer.operands.updated_unseen, args[0])
+            tracer.safely(tracer.operands.note_untraced_update, args[0])
         else:
             original(*args, **kwargs)
 
@@ -186,6 +190,8 @@ def _rehearsing(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _noting(note: Callable[[ThreadTracer, Any], None]) -> Decorator:
+    """A decorator that calls `note` with the tracer and the method's `self`, and then the method."""
+
     def replacement(original: Function) -> Function:
         def noted(*args: Any, **kwargs: Any) -> Any:
             if tracer := _tracer():
@@ -197,24 +203,27 @@ def _noting(note: Callable[[ThreadTracer, Any], None]) -> Decorator:
     return replacement
 
 
-def _note_weight(tracer: ThreadTracer, module: Any) -> None:
-    tracer.has_models = True
+def _note_weight(tracer: ThreadTracer, module: torch.nn.Module) -> None:
+    tracer.model_made()
 
 
-def _note_optimizer(tracer: ThreadTracer, optimizer: Any) -> None:
-    tracer.steps.trains = True
+def _note_optimizer(tracer: ThreadTracer, optimizer: torch.optim.Optimizer) -> None:
+    tracer.safely(tracer.reporter.optimizer_seen, optimizer)
 
 
-def _note_scaler(tracer: ThreadTracer, scaler: Any) -> None:
-    tracer.results.scales_loss |= scaler.is_enabled()
+def _note_scaler(tracer: ThreadTracer, scaler: torch.amp.GradScaler) -> None:
+    if scaler.is_enabled():
+        tracer.results.note_loss_scaler()
 
 
-def _note_compile(tracer: ThreadTracer) -> None:
-    if COMPILE_NOTICE not in tracer.notices:
-        tracer.notices.append(COMPILE_NOTICE)
-        tracer.builder.run.notice(COMPILE_NOTICE)
-    if "torch._dynamo" not in sys.modules or torch._dynamo.eval_frame._stance.stance != "force_eager":
-        _stop_compiling()
+def _loading_state(original: Function) -> Function:
+    def load_state_dict(optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(optimizer, *args, **kwargs)
+        if tracer := _tracer():
+            _note_optimizer(tracer, optimizer)
+        return result
+
+    return load_state_dict
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -223,21 +232,10 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tu
         return None
     tracer.safely(tracer.optimizer_starts, optimizer)
     if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _as_closure(tracer, kwargs["closure"])}
+        return args, {**kwargs, "closure": tracer.optimizer_step.as_closure(kwargs["closure"])}
     if len(args) > 1 and callable(args[1]):
-        return (args[0], _as_closure(tracer, args[1]), *args[2:]), kwargs
+        return (args[0], tracer.optimizer_step.as_closure(args[1]), *args[2:]), kwargs
     return None
-
-
-def _as_closure(tracer: ThreadTracer, closure: Function) -> Function:
-    def evaluate(*args: Any, **kwargs: Any) -> Any:
-        was_in_closure, tracer.in_closure = tracer.in_closure, True
-        try:
-            return closure(*args, **kwargs)
-        finally:
-            tracer.in_closure = was_in_closure
-
-    return evaluate
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -246,20 +244,21 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
 
 
 _REPLACEMENTS: list[Replacement] = [
-    (torch.nn.Module, "_call_impl", _call_impl),
-    (torch.autograd, "_engine_run_backward", _run_backward),
+    (*internals.MODULE_CALL, _calling_module),
+    (*internals.RUN_BACKWARD, _run_backward),
     (torch.Tensor, "tolist", _reading_out),
     (torch.Tensor, "numpy", _reading_out),
-    (torch._tensor_str, "_str", _reading_out),
+    (*internals.TENSOR_TO_TEXT, _reading_out),
     (torch.amp.GradScaler, "scale", _noting(_note_scaler)),
     (torch, "compile", _compiling),
-    (torch._ops.HigherOrderOperator, "__call__", _higher_order),
+    (*internals.HIGHER_ORDER_CALL, _higher_order),
     (torch.export, "export", _with_compiler),
-    *((sys.modules[f"torch.optim.{name}"], f"_single_tensor_{name}", _rehearsing) for name in OPTIMIZERS),
+    *((*update, _trying_untraced) for update in internals.SINGLE_TENSOR_UPDATES),
 ]
 # Only a script's runs depend on these.
 _SCRIPT_REPLACEMENTS: list[Replacement] = [
     (torch.nn.Module, "register_parameter", _noting(_note_weight)),
     (torch.nn.Module, "__init__", _module_init),
     (torch.optim.Optimizer, "add_param_group", _noting(_note_optimizer)),
+    (torch.optim.Optimizer, "load_state_dict", _loading_state),
 ]

@@ -8,21 +8,25 @@ from types import CodeType
 
 import torch
 
+from tfdbg_cli.runtimes.torch.internals import MODULE_CONVERSION
 from tfdbg_cli.trace.raw_stack import RawStack
 from tfdbg_cli.trace.source import is_user_file
 
 _TORCH = os.path.dirname(torch.__file__)
 _SETUP_FILES = (os.path.join(_TORCH, "nn", "init.py"), os.path.join(_TORCH, "serialization.py"), "<frozen importlib")
 _SETUP_FUNCTIONS = frozenset(
-    {"Module._apply", "Module.apply", "Module.load_state_dict", "Tensor.__deepcopy__", "Parameter.__deepcopy__"}
+    {MODULE_CONVERSION, "Module.apply", "Module.load_state_dict", "Tensor.__deepcopy__", "Parameter.__deepcopy__"}
 )
 _SETUP_METHODS = ("from_pretrained", "reset_parameters")
 
 
-class Sites:
+class CallSites:
+    """A site is a line of the program together with the calls that led to it: see `RawStack.site`."""
+
     def __init__(self) -> None:
         self._constructors: dict[int, CodeType] = {}  # of modules, by identity
-        self._is_setup: dict[Hashable, tuple[bool, RawStack]] = {}  # the stack keeps its site's identities valid
+        # A site holds the ids of code objects. Keeping its stack keeps them alive, so that no id is used again.
+        self._is_setup: dict[Hashable, tuple[bool, RawStack]] = {}
         self._names: dict[tuple[Hashable, int], str] = {}
         self._taken: Counter[str] = Counter()
         self._visits: dict[Hashable, int] = {}
@@ -49,13 +53,18 @@ class Sites:
                 return True
         return False
 
-    def name(self, site: Hashable, short: str) -> str:
-        """By site, not by count: the first step alone follows the ops that made the data, and would be shifted."""
+    def name(self, site: Hashable, short_name: str) -> str:
+        """A node name that is the same in every step.
+
+        Counting ops would not do: only the first run holds the ops that made the data, which would shift its numbers.
+        """
         visit = self._visits[site] = self._visits.get(site, 0) + 1
         name = self._names.get((site, visit))
         if name is None:
-            name = self._names[site, visit] = f"{short}_{self._taken[short]}" if self._taken[short] else short
-            self._taken[short] += 1
+            name = self._names[site, visit] = (
+                f"{short_name}_{self._taken[short_name]}" if self._taken[short_name] else short_name
+            )
+            self._taken[short_name] += 1
         return name
 
     def end_run(self) -> None:

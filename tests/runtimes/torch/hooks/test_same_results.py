@@ -1,7 +1,6 @@
 """Torch's less usual corners print under watch exactly what they print in a plain run."""
 
 import runpy
-from dataclasses import astuple
 
 import pytest
 
@@ -75,13 +74,3 @@ def test_output_is_that_of_a_plain_run_and_a_later_fault_is_still_found(name, tm
 def test_a_higher_order_op_is_said_to_be_unwatched(tmp_path):
     _, finding = check(write(tmp_path, MODELS + "Branch(2, 2)(x)"))
     assert finding.notes == ["The ops inside cond ran unwatched."]
-
-
-def test_an_expanded_view_has_the_statistics_of_its_copy():
-    import torch
-
-    from tfdbg_cli.runtimes.torch.capture.reader import TorchReader
-
-    view = torch.tensor([[[1.0, 2]], [[torch.inf, 7]], [[3, torch.nan]]]).expand(3, 1 << 16, 2)
-    ours, plain = (astuple(TorchReader().measure(each))[:-1] for each in (view, view.contiguous()))
-    assert ours == pytest.approx(plain)

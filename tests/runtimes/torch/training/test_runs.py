@@ -119,7 +119,7 @@ def test_gradients_are_linked_to_their_tensors():
 
 
 def test_a_long_loop_without_modules_is_cut_into_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr("tfdbg_cli.runtimes.torch.training.steps.LONGEST_IMPLICIT_RUN", 50)
+    monkeypatch.setattr("tfdbg_cli.runtimes.steps.segmenter.LONGEST_IMPLICIT_RUN", 50)
     source = "x = torch.ones(2)\nfor n in range(200):\n    x = x / (n != 20)\nprint(x)"
     path = write(tmp_path, source)
     assert max(len(run.executions) for run in runs_of(path)) == 50
