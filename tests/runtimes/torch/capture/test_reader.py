@@ -1,5 +1,7 @@
 """Statistics and values of torch's tensors."""
 
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 

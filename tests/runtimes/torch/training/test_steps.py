@@ -74,8 +74,8 @@ PROGRAMS = {
         [(EVALUATION, 40), *training(41, 42)],
     ),
     "step() makes two updates one step": (
-        "for _ in range(2):\n    train(); train(); tfdbg_cli.step()",
-        training(1, 1, 2, 2),
+        "train(); tfdbg_cli.step()\nfor _ in range(2):\n    train(); train(); tfdbg_cli.step()",
+        training(1, 2, 2, 3, 3),
     ),
 }
 

@@ -175,7 +175,7 @@ class StorageTable:
         self._gone: list[StorageState] = []  # freed in this run; `end_run` breaks their cycles with their tensors
 
     def locate(self, native: torch.Tensor) -> tuple[StorageState, Layout]:
-        layout: tuple[Any, ...]  # torch types an offset as symbolic, which it never is here
+        layout: Any  # torch types an offset as symbolic, which it never is here
         untyped: object
         try:
             untyped = native.untyped_storage()

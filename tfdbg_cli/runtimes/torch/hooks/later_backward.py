@@ -38,7 +38,7 @@ class BackwardHook:
 def _hook_dropped(hook: ref[BackwardHook]) -> None:
     with _lock:
         _hooks.discard(hook)
-        original = getattr(torch.autograd.backward, "before_tfdbg", None)
+        original: Any = getattr(torch.autograd.backward, "before_tfdbg", None)
         # Another tool may have wrapped it since, and copied its attributes.
         if not _hooks and original is not None and original is getattr(torch.autograd.backward, "__wrapped__", None):
             torch.autograd.backward = original
