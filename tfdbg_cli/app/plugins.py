@@ -1,45 +1,69 @@
-"""Registers our own adapters and debug URL schemes, and picks the adapter for an object."""
+"""The table of plug-ins: the one place in `app/` that names an adapter.
+
+The rest of `app/` asks here which adapter serves an object, which format a file has, and which variants `diff` has.
+Another package adds to all three by registering a Plugin as its factory.
+"""
+
+from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.nesting import leaves
 from tfdbg_cli.core.registries import DebuggerStateRegistry, DebugGraphDecoratorRegistry, Factory
+from tfdbg_cli.runtimes.declaration import Feeder, Plugin
+from tfdbg_cli.runtimes.models import ModelFormat, Variant
+from tfdbg_cli.runtimes.onnx import declaration as onnx
+from tfdbg_cli.runtimes.torch.feeder import TorchFeeder
+from tfdbg_cli.runtimes.tvm import declaration as tvm
+from tfdbg_cli.runtimes.tvm.feeder import TvmFeeder
+
+if TYPE_CHECKING:
+    from tfdbg_cli.runtimes.adapter import RuntimeAdapter
 
 __all__ = ["DebugGraphDecoratorRegistry", "DebuggerStateRegistry"]
 
-# By a framework's package: our adapter's folder, and the extra that installs the framework.
+
+def _onnx_adapter(factory: str, options: object) -> RuntimeAdapter:
+    adapter: RuntimeAdapter = getattr(import_module("tfdbg_cli.runtimes.onnx.adapter"), factory)(options)
+    return adapter
+
+
+def _optional_adapter(package: str, options: object) -> RuntimeAdapter:
+    """For a framework whose package, adapter folder and extra all have the same name."""
+    if package not in sys.modules and find_spec(package) is None:
+        raise Unsupported(f'{package} is not installed. In a checkout of tfdbg, run: pip install ".[{package}]"')
+    adapter: RuntimeAdapter = import_module(f"tfdbg_cli.runtimes.{package}.adapter").create_decorator(options)
+    return adapter
+
+
+# By the name of the framework's top-level package.
 BUILT_IN = {
-    "onnxruntime": ("onnx", "onnxruntime"),
-    "onnx": ("onnx", "onnxruntime"),
-    "torch": ("torch", "torch"),
-    "jax": ("jax", "jax"),
-    "tensorflow": ("tensorflow", "tensorflow"),
-    "tvm": ("tvm", "tvm"),
+    "onnxruntime": Plugin(partial(_onnx_adapter, "create_decorator"), [onnx.ONNX], onnx.VARIANTS),
+    "onnx": Plugin(partial(_onnx_adapter, "create_reference_decorator")),
+    "torch": Plugin(partial(_optional_adapter, "torch"), feeder=TorchFeeder()),
+    "jax": Plugin(partial(_optional_adapter, "jax")),
+    "tensorflow": Plugin(partial(_optional_adapter, "tensorflow")),
+    "tvm": Plugin(partial(_optional_adapter, "tvm"), variants=tvm.VARIANTS, feeder=TvmFeeder()),
 }
+DEFAULT_FORMAT = onnx.ONNX  # of a file whose suffix no plug-in declares
+open_demo = onnx.open_demo
+# The runtimes that a plain function may use.
 _EAGER = ("torch", "jax", "tensorflow")
+# Packages whose objects belong to another package's runtime.
 _PART_OF = {"jaxlib": "jax", "flax": "jax", "tvm_ffi": "tvm", "tf_keras": "tensorflow"}
 
 
-def _create_decorator(package: str, options: object) -> Any:
-    folder, extra = BUILT_IN[package]
-    if folder != "onnx" and package not in sys.modules and find_spec(package) is None:
-        raise Unsupported(f'{package} is not installed. In a checkout of tfdbg, run: pip install ".[{extra}]"')
-    adapter = import_module(f"tfdbg_cli.runtimes.{folder}.adapter")
-    return adapter.create_reference_decorator(options) if package == "onnx" else adapter.create_decorator(options)
-
-
-def _create_state(options: object) -> Any:
+def _create_state(options: object) -> object:
     return import_module("tfdbg_cli.recording.states").create_state(options)
-
-
-def _adapters() -> dict[str, Factory]:
-    return {package: partial(_create_decorator, package) for package in BUILT_IN}
 
 
 def _url_schemes() -> dict[str, Factory]:
@@ -48,25 +72,74 @@ def _url_schemes() -> dict[str, Factory]:
     return dict.fromkeys(fsspec.available_protocols(), _create_state)
 
 
-DebugGraphDecoratorRegistry._built_in = _adapters
+DebugGraphDecoratorRegistry._built_in = lambda: BUILT_IN
 DebuggerStateRegistry._built_in = _url_schemes
 
 
+def formats() -> Iterator[ModelFormat]:
+    """Ours come first, so a search that stops at one of them loads no other package's plug-in."""
+    return (model_format for plugin in _plugins() for model_format in plugin.formats)
+
+
+def variants() -> list[Variant]:
+    return [variant for plugin in _plugins() for variant in plugin.variants]
+
+
+def declared_format(path: str) -> ModelFormat | None:
+    suffix = PurePath(path).suffix.lower()
+    return next((model_format for model_format in formats() if suffix in model_format.suffixes), None)
+
+
+def format_of_file(path: str) -> ModelFormat:
+    return declared_format(path) or DEFAULT_FORMAT
+
+
+def format_of_object(target: object) -> ModelFormat | None:
+    """None if the object is not a model that tfdbg can load and feed by itself."""
+    plugin = _plugin_for(runtime_of(target))
+    candidates = [*(plugin.formats if plugin else ()), DEFAULT_FORMAT]
+    return next((model_format for model_format in candidates if model_format.accepts(target)), None)
+
+
+def feeder_for(runtime: str | None) -> Feeder:
+    plugin = _plugin_for(runtime)
+    return plugin.feeder if plugin else Feeder()
+
+
+def _plugin_for(runtime: str | None) -> Plugin | None:
+    """A plain factory declares nothing. If it replaces one of ours, our declarations still hold."""
+    if runtime is None:
+        return None
+    factory = DebugGraphDecoratorRegistry._find(runtime)
+    return factory if isinstance(factory, Plugin) else BUILT_IN.get(runtime)
+
+
+def _plugins() -> Iterator[Plugin]:
+    yield from filter(None, map(_plugin_for, BUILT_IN))
+    for runtime in DebugGraphDecoratorRegistry._keys():
+        with suppress(Unsupported):  # a plug-in that fails to load is reported when its runtime is used
+            if runtime not in BUILT_IN and (plugin := _plugin_for(runtime)):
+                yield plugin
+
+
 def watchable_modules() -> dict[str, str]:
-    """The adapter to install when each is imported. A script that only builds an ONNX model runs nothing."""
+    """Maps a module to the runtime whose adapter is installed when a script imports that module.
+
+    For onnx it is the evaluator's module, since a script that only builds a model runs nothing.
+    """
     return {"onnx.reference" if key == "onnx" else key: key for key in DebugGraphDecoratorRegistry._keys()}
 
 
 def runtime_of(target: object) -> str | None:
-    """By the package of its class, or of a class that it derives from."""
+    """The runtime of an object, judged by the package of its class or of a base class."""
     packages = _packages_of(target)
     if "keras" in packages:
         packages.insert(0, sys.modules["keras"].backend.backend())
     return next((package for package in packages if DebugGraphDecoratorRegistry._find(package)), None)
 
 
-def runtime_of_call(function: Any, arguments: object) -> str:
-    """For a plain function: by its arguments, then by what its code refers to, then by what is imported."""
+def runtime_of_call(function: Callable[..., Any], arguments: object) -> str:
+    """The runtime of a plain function, judged by its arguments, then by what it refers to, then by what is imported."""
     for value in (*leaves(arguments), *_referents(function)):
         packages = [value.__name__.partition(".")[0]] if inspect.ismodule(value) else _packages_of(value)
         for package in filter(_EAGER.__contains__, packages):
@@ -81,7 +154,7 @@ def _packages_of(value: object) -> list[str]:
     return [_PART_OF.get(package, package) for package in packages if package != "builtins"]
 
 
-def _referents(function: Any) -> list[object]:
+def _referents(function: Callable[..., Any]) -> list[object]:
     plain = inspect.unwrap(function.func if isinstance(function, partial) else function)
     if not (inspect.isfunction(plain) or inspect.ismethod(plain)):
         return []

@@ -3,19 +3,19 @@
 from argparse import Namespace
 from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tfdbg_cli.app.launcher.script import Ending, run_script
+from tfdbg_cli.app.plugins import DEFAULT_FORMAT, declared_format, format_of_file, formats, open_demo
 from tfdbg_cli.core.errors import BadInput, TfdbgError
 from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
+from tfdbg_cli.runtimes.models import OpenedModel
 from tfdbg_cli.trace.control import Observer
 
-if TYPE_CHECKING:
-    from tfdbg_cli.runtimes.onnx.files import OpenedModel
-
+# Files that people give by mistake, and what to do instead.
 _NOT_TARGETS = {
     (".pt", ".pth", ".ckpt", ".safetensors", ".gguf", ".h5", ".keras", ".pkl"): (
-        "is not an ONNX model. Give the script that loads it, or export it to .onnx."
+        f"is not {DEFAULT_FORMAT.description}. Give the script that loads it, "
+        f"or export it to {DEFAULT_FORMAT.suffixes[0]}."
     ),
     (".npy", ".npz"): "holds tensors, not a model. Give the model, and this file after --feed.",
     (".ipynb",): "is a notebook. In it, use tfdbg_cli.wrap(...) or: with tfdbg_cli.debug():",
@@ -38,32 +38,33 @@ def kind_of(target: str | None, is_module: bool = False) -> TargetKind:
     if "://" in target or path.is_dir():
         return TargetKind.RECORDING
     if not path.exists():
-        raise BadInput(f"{target} does not exist. Give a model (.onnx), a script (.py) or a recording's folder.")
-    for suffixes, way_on in _NOT_TARGETS.items():
-        if path.suffix.lower() in suffixes:
-            raise BadInput(f"{target} {way_on}")
+        known = ", ".join(suffix for model_format in formats() for suffix in model_format.suffixes)
+        raise BadInput(f"{target} does not exist. Give a model ({known}), a script (.py) or a recording's folder.")
+    for suffixes, advice in _NOT_TARGETS.items():
+        if path.suffix.lower() in suffixes and declared_format(target) is None:
+            raise BadInput(f"{target} {advice}")
     return TargetKind.SCRIPT if path.suffix.lower() in (".py", ".pyw") else TargetKind.MODEL
 
 
 def target_kind(arguments: Namespace) -> TargetKind:
-    """Refuses flags that would be ignored."""
+    """As `kind_of`, and raises BadInput for flags that this kind of target would ignore."""
     kind = kind_of(arguments.target, arguments.module)
     if (arguments.feed or arguments.shape) and (kind is not TargetKind.MODEL or arguments.target is None):
         raise BadInput("--feed and --shape are for a model file; a script, a recording and the demo have their inputs.")
     return kind
 
 
-def open_model_target(arguments: Namespace) -> "OpenedModel":
-    from tfdbg_cli.runtimes.onnx.demo import open_demo
-    from tfdbg_cli.runtimes.onnx.files import open_model
+def open_model_target(arguments: Namespace) -> OpenedModel:
 
     if arguments.target is None:
         return open_demo()
-    return open_model(Path(arguments.target), arguments.feed, arguments.shape, _optimizes(arguments))
+    return format_of_file(arguments.target).open(
+        Path(arguments.target), arguments.feed, arguments.shape, _optimizes(arguments)
+    )
 
 
 def run_target(arguments: Namespace, attachment: Attachment) -> Ending:
-    """Run a script, or a model once. A model's exception is in its run, and is not printed."""
+    """Run a script, or a model once. An exception that a model raises is kept in its run, and is not printed."""
     kind = target_kind(arguments)
     if kind is TargetKind.RECORDING:
         raise BadInput(f"{arguments.target} is a folder, and only a model or a script can be run.")
@@ -72,7 +73,7 @@ def run_target(arguments: Namespace, attachment: Attachment) -> Ending:
     return call_model(open_model_target(arguments), attachment.observer)
 
 
-def call_model(model: "OpenedModel", observer: Observer) -> Ending:
+def call_model(model: OpenedModel, observer: Observer) -> Ending:
     try:
         model.call(observer)
     except TfdbgError:
@@ -83,6 +84,7 @@ def call_model(model: "OpenedModel", observer: Observer) -> Ending:
 
 
 def unattended(arguments: Namespace, observer: Observer) -> Attachment:
+    """An attachment with no prompt, as for `check` and `record`."""
     return Attachment(observer, _optimizes(arguments))
 
 

@@ -9,17 +9,19 @@ from urllib.parse import urlsplit
 from tfdbg_cli.core.errors import BadArguments, Unsupported, describe_exception
 
 if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
     from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
 
 Factory = Callable[[Any], Any]
 
 
 class _Registry:
-    """One for the process, since a plug-in registers before any debugger exists."""
+    """The state is in the class, since a plug-in registers before any debugger exists."""
 
     entry_point_group: ClassVar[str]
     _factories: ClassVar[dict[str, Factory]]
-    # Ours are listed on demand, and apart, so that they never replace one that the user registered first.
+    # Our own factories are kept apart, so that loading them never replaces one that the user has registered.
     _built_in: ClassVar[Callable[[], Mapping[str, Factory]]] = dict
 
     def __init_subclass__(cls) -> None:
@@ -37,7 +39,7 @@ class _Registry:
         return list(dict.fromkeys([*cls._factories, *cls._built_in(), *cls._entry_points()]))
 
     @classmethod
-    def _entry_points(cls) -> dict[str, Any]:
+    def _entry_points(cls) -> dict[str, EntryPoint]:
         from importlib.metadata import entry_points
 
         return {point.name: point for point in entry_points(group=cls.entry_point_group)}
@@ -54,7 +56,7 @@ class _Registry:
 
 
 class DebugGraphDecoratorRegistry(_Registry):
-    """Factories of graph decorators, by the name of the runtime's top-level package."""
+    """Factories of adapters, by the name of the runtime's top-level package."""
 
     entry_point_group = "tfdbg.runtimes"
 

@@ -1,4 +1,7 @@
-"""What the layers above know of a runtime."""
+"""What the layers above know of a runtime: its adapter, and the wrappers that an adapter puts around objects.
+
+`declaration.py` has what an adapter declares besides, such as its model files.
+"""
 
 import copy
 import functools
@@ -32,9 +35,11 @@ class Controls(Protocol):
 
 @dataclass(frozen=True)
 class Attachment:
+    """What an adapter is given, so that it can report a program's runs to one debugger."""
+
     observer: Observer
     optimize: bool = True  # false turns the runtime's fused kernels off, for the program's own run too
-    controls: Controls | None = None  # None where there is no prompt, as under `check`: additions to it are dropped
+    controls: Controls | None = None  # None where there is no prompt, as under `check`; DebuggerMethods then do nothing
 
 
 def optimization_allowed() -> bool:
@@ -91,7 +96,7 @@ class Wrapper(DebuggerMethods):
         return type(self if target is None or isfunction(target) or ismethod(target) else target)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        """A copy, or what is saved, is the plain target."""
+        """Copying or pickling a wrapper gives the plain target."""
         return copy.copy, (self._target,)
 
 
@@ -110,7 +115,7 @@ class FunctionWrapper(Wrapper):
         return functools.partial(self, instance) if binds else self
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        """A function goes by its name, and a decorator has given that name to the wrapper."""
+        """Functions are pickled by name. Where `wrap` was used as a decorator, that name leads to this wrapper."""
         name = vars(self).get("__qualname__", "")
         is_named = getattr(sys.modules.get(self.__module__), name, None) is self
         return name if is_named else super().__reduce_ex__(protocol)

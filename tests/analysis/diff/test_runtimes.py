@@ -16,7 +16,7 @@ from tfdbg_cli import diff
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
 from tfdbg_cli.app.cli.entry import main
 from tfdbg_cli.app.diff.comparison import compare_sides
-from tfdbg_cli.app.diff.sides import Collector, Taken
+from tfdbg_cli.app.diff.sides import Collector, SideRuns
 from tfdbg_cli.app.launcher.hooks import watching_all_runtimes
 from tfdbg_cli.runtimes.adapter import Attachment
 
@@ -129,7 +129,7 @@ def test_training_in_bfloat16_parts_at_the_update_that_is_too_small_for_it():
                 optimizer.zero_grad()
                 layer(x).float().square().mean().backward()
                 optimizer.step()
-        return Taken(str(dtype), collector.runs)
+        return SideRuns(str(dtype), collector.runs)
 
     origin = compare_sides(train(torch.float32), train(torch.bfloat16), Tolerance()).to_json()["origin"]
     assert (origin["phase"], origin["tensor"].endswith("weight")) == ("optimizer", True)

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from tfdbg_cli.runtimes.graph.replay import Replays
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
-from tfdbg_cli.runtimes.onnx.ort.host import OrtHost
+from tfdbg_cli.runtimes.onnx.ort.backend import OrtBackend
 from tfdbg_cli.runtimes.onnx.ort.session import OwnSession, new_options
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Role, Tensor
@@ -32,25 +32,25 @@ def stepper_failure(case):
     feed = dict(zip((info.name for info in case.model.graph.input), inputs, strict=False))
     try:
         options = new_options(intra_op_num_threads=1)
-        host = OrtHost(OwnSession(case.model.SerializeToString(), options, enable_fallback=0))
-        _assert_close(as_value(host.run_values(feed)), expected, case)
+        backend = OrtBackend(OwnSession(case.model.SerializeToString(), options, enable_fallback=0))
+        _assert_close(as_value(backend.run_values(feed)), expected, case)
     except Exception:
         return None
     try:
-        _assert_close(_step_through(host, feed), expected, case)
+        _assert_close(_step_through(backend, feed), expected, case)
     except Exception as error:
         return " ".join(repr(error.__cause__ or error).split())
     return ""
 
 
-def _step_through(host, feed):
+def _step_through(backend, feed):
     """The stepper's own outputs: a wrapped session would return the runtime's."""
-    call = OnnxCall(host, host.output_names(), feed, invoke=list)
+    call = OnnxCall(backend, backend.output_names(), feed, invoke=list)
     weights = {name: Tensor.of(name, value, Role.WEIGHT) for name, value in call.weights().items()}
     feeds = {name: Tensor.of(name, value, Role.FEED) for name, value in feed.items()}
     run = Run(call.runtime, feeds=feeds, load_graph=lambda: Graph(call.nodes(), weights))
     outputs = Replays(call).trace(run, Plan(Level.VALUES, stepping=True), None)
-    return [outputs[name].value() for name in host.output_names()]
+    return [outputs[name].value() for name in backend.output_names()]
 
 
 def _plain(data):

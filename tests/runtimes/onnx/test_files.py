@@ -281,7 +281,7 @@ def test_damaged_model_opens_or_is_refused(tmp_path):
     for mutant in mutants(countdown().proto.SerializeToString(), 300):
         (tmp_path / "model.onnx").write_bytes(mutant)
         try:
-            assert open_model(tmp_path / "model.onnx", [], []).host.engine.program.nodes
+            assert open_model(tmp_path / "model.onnx", [], []).model.backend.replay.program.nodes
         except BadInput:
             refused += 1
     assert 100 < refused < 300

@@ -1,4 +1,4 @@
-"""`tfdbg diff A B`: one screen that names the node where two runs part."""
+"""`tfdbg diff A B`: one screen that names the node where two runs diverge."""
 
 import sys
 from argparse import Namespace
@@ -6,17 +6,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
-from tfdbg_cli.analysis.origin.finding import Verdict
+from tfdbg_cli.analysis.findings import Verdict
 from tfdbg_cli.app.cli.output import own_stdout
 from tfdbg_cli.app.diff import sides
 from tfdbg_cli.app.diff.comparison import compare_sides
-from tfdbg_cli.app.diff.sides import Taken
+from tfdbg_cli.app.diff.sides import SideRuns
+from tfdbg_cli.app.plugins import format_of_file, variants
 from tfdbg_cli.app.targets import TargetKind
-from tfdbg_cli.core.errors import BadArguments, BadInput, Unsupported
+from tfdbg_cli.core.errors import BadArguments, BadInput
 from tfdbg_cli.handlers.explain.diff_screen import comparison_lines
 from tfdbg_cli.runtimes.adapter import optimization_allowed
-from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, Host
-from tfdbg_cli.runtimes.onnx.model.source import ModelSource
+from tfdbg_cli.runtimes.models import OPTIMIZED, RunnableModel, Variant
 from tfdbg_cli.shell.text import RichLine
 from tfdbg_cli.trace.values import Value
 from tfdbg_cli.ui.json_output import dumps
@@ -26,7 +26,7 @@ from tfdbg_cli.ui.plain import is_terminal, print_lines, screen_of
 def run(arguments: Namespace) -> int:
     tolerance = Tolerance(arguments.rtol, arguments.atol)
     with own_stdout(arguments.json) as stream, ExitStack() as cleanup:
-        first, second = _take_sides(arguments, cleanup)
+        first, second = _run_sides(arguments, cleanup)
         comparison = compare_sides(first, second, tolerance)
         status = int(comparison.verdict is not Verdict.SAME)
         if arguments.commands or (arguments.ui != "auto" and not arguments.json):
@@ -44,61 +44,70 @@ def run(arguments: Namespace) -> int:
         return status
 
 
-def _take_sides(arguments: Namespace, cleanup: ExitStack) -> tuple[Taken, Taken]:
+def _run_sides(arguments: Namespace, cleanup: ExitStack) -> tuple[SideRuns, SideRuns]:
+    """Models run last, since their feed may come from the other side."""
     targets = [arguments.first, arguments.second or arguments.first]
     kinds = [sides.kind_of_side(target) for target in targets]
-    _check_options(arguments, kinds)
-    optimize = not arguments.no_optimize and optimization_allowed()
-    against_itself = not (arguments.second or arguments.reference or arguments.tvm)
-    taken: dict[int, Taken] = {}
-    hosts: dict[int, Host] = {}
-    for place, (target, kind) in enumerate(zip(targets, kinds, strict=True)):
-        if kind is TargetKind.MODEL:
-            fused = bool(place) if against_itself else optimize
-            hosts[place] = sides.host_of(ModelSource(Path(target)), fused, bool(place and arguments.reference))
-        elif kind is TargetKind.SCRIPT:
-            taken[place] = sides.take_script(target, cleanup, optimize)
-        else:
-            taken[place] = sides.take_recording(target)
-    notices: list[str] = []
-    feed = _feed(arguments, list(hosts.values()), list(taken.values()), notices) if hosts else {}
-    for place, host in hosts.items():
-        if place and arguments.tvm:
-            taken[place] = sides.take_compiled(targets[place], host, feed)
-        elif place and against_itself:
-            if host.runtime is not ONNX_RUNTIME:
-                raise Unsupported("Only ONNX Runtime optimises a model, and it is not installed. Give a second side.")
-            taken[place] = sides.take_optimised(targets[place], host, feed)
-        else:
-            taken[place] = sides.take_model(targets[place], host, feed, notices)
-    return taken[0], taken[1]
-
-
-def _check_options(arguments: Namespace, kinds: list[TargetKind]) -> None:
-    if arguments.reference and arguments.tvm:
-        raise BadArguments("--reference and --tvm each say how to run B. Give one of them.")
-    if kinds[1] is not TargetKind.MODEL and (arguments.reference or arguments.tvm):
-        raise BadArguments("--reference and --tvm need an ONNX model as B, or as the only side.")
-    if kinds[1] is not TargetKind.MODEL and not arguments.second:
-        raise BadArguments("Only an ONNX model can be compared with itself. Give a second script or recording.")
+    variant = _variant_of_b(arguments, targets[1], kinds[1])
     if TargetKind.MODEL not in kinds and (arguments.feed or arguments.shape):
         raise BadInput("--feed and --shape are for a model; scripts and recordings have their own inputs.")
+    against_optimized = variant is not None and variant.name == OPTIMIZED
+    optimize = not (against_optimized or arguments.no_optimize) and optimization_allowed()
+    finished: dict[int, SideRuns] = {}
+    models: dict[int, RunnableModel] = {}
+    for index, (target, kind) in enumerate(zip(targets, kinds, strict=True)):
+        if kind is TargetKind.MODEL:
+            load = variant.load if variant and index == 1 else format_of_file(target).load
+            models[index] = load(Path(target), optimize)
+        elif kind is TargetKind.SCRIPT:
+            finished[index] = sides.record_script(target, cleanup, optimize)
+        else:
+            finished[index] = sides.read_recording(target)
+    notices: list[str] = []
+    feed = _feed(arguments, list(models.values()), list(finished.values()), notices) if models else {}
+    for index, model in models.items():
+        finished[index] = sides.run_model(targets[index], model, feed, () if index and against_optimized else notices)
+    return finished[0], finished[1]
 
 
-def _feed(arguments: Namespace, hosts: list[Host], others: list[Taken], notices: list[str]) -> dict[str, Value]:
+def _variant_of_b(arguments: Namespace, target: str, kind: TargetKind) -> Variant | None:
+    """The one that a flag names, or the optimised graph for a model that is given alone."""
+    known = variants()
+    flags = [variant for variant in known if variant.flag_help]
+    chosen = [variant for variant in flags if getattr(arguments, variant.name)]
+    model_format = format_of_file(target) if kind is TargetKind.MODEL else None
+    if len(chosen) > 1:
+        raise BadArguments(f"{_flags(chosen)} each say how to run B. Give one of them.")
+    if chosen and (needed := chosen[0].format) is not model_format:
+        alike = [variant for variant in flags if variant.format is needed]
+        verb = "need" if len(alike) > 1 else "needs"
+        raise BadArguments(f"{_flags(alike)} {verb} {needed.description} as B, or as the only side.")
+    if chosen or arguments.second:
+        return next(iter(chosen), None)
+    optimizers = {variant.format: variant for variant in known if variant.name == OPTIMIZED}
+    if model_format is None or model_format not in optimizers:
+        able = " or ".join(optimizable.description for optimizable in optimizers)
+        raise BadArguments(f"Only {able} can be compared with itself. Give a second script or recording.")
+    return optimizers[model_format]
+
+
+def _flags(named: list[Variant]) -> str:
+    return " and ".join(f"--{variant.name}" for variant in named)
+
+
+def _feed(
+    arguments: Namespace, models: list[RunnableModel], others: list[SideRuns], notices: list[str]
+) -> dict[str, Value]:
     """From files, which may use either model's names; or else the other side's; or else made up."""
-    from tfdbg_cli.runtimes.onnx.feeds.reading import read_feeds
-    from tfdbg_cli.runtimes.onnx.feeds.seeded import complete_feed
-
     if others and not (arguments.feed or arguments.shape):
         return others[0].feed
-    host = hosts[0]
+    model = models[0]
     try:
-        given = read_feeds(arguments.feed, host.engine.inputs, notices)
+        given = model.read_feed(arguments.feed, notices)
     except BadInput as error:
-        host = hosts[-1]
+        model = models[-1]
         try:
-            given = read_feeds(arguments.feed, host.engine.inputs, notices)
+            given = model.read_feed(arguments.feed, notices)
         except BadInput:
             raise error from None
-    return complete_feed(host.engine.model, given, arguments.shape, notices, lambda: host)
+    return model.complete_feed(given, arguments.shape, notices)

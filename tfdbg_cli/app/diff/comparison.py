@@ -1,4 +1,4 @@
-"""Compares two things from Python, and two sides' runs for the command line."""
+"""`tfdbg_cli.diff`, and the comparison of two sides' runs that it shares with the command line."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,13 +8,12 @@ from typing import Any
 from tfdbg_cli.analysis.diff.comparison import Comparison, Side
 from tfdbg_cli.analysis.diff.search import compare
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
-from tfdbg_cli.analysis.origin.finding import Verdict
-from tfdbg_cli.app.diff.sides import Taken, take_optimised
+from tfdbg_cli.analysis.findings import Verdict
+from tfdbg_cli.app.diff.sides import SideRuns, live_model, run_model
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.explain.diff_screen import comparison_lines
 from tfdbg_cli.recording.runs import as_runs
-from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.trace.run import Run
 
@@ -38,7 +37,7 @@ class Difference:
 
 
 def diff(a: Any, b: Any, feed: Any = None, *, rtol: float | None = None, atol: float | None = None) -> Difference:
-    """Run two programs on one feed, and find the node where they part.
+    """Run two programs on one feed, and find the node where they diverge.
 
     Each of `a` and `b` is an ONNX model (a path, a ModelProto, a session or a reference evaluator), a PyTorch module,
     a Keras model, a function, a TVM virtual machine, a run, or the path of a recording or a script. `feed` is a dict
@@ -55,21 +54,21 @@ def explanation(comparison: Comparison) -> str:
 
 @contextmanager
 def compared(a: Any, b: Any, feed: Any, tolerance: Tolerance) -> Iterator[Comparison]:
-    """A script's values can be read only while the block lasts."""
-    from tfdbg_cli.app.diff.objects import is_model, take
+    """Run both sides and compare them. A script's values can be read only while the block lasts."""
+    from tfdbg_cli.app.diff.objects import is_model, run_side
 
     targets = [a, b]
-    taken: dict[int, Taken] = {}
+    finished: dict[int, SideRuns] = {}
     with ExitStack() as cleanup:
         # A model goes last, so that with no feed it can take the other side's.
-        for place in sorted((0, 1), key=lambda place: is_model(targets[place])):
-            other = taken.get(1 - place)
-            taken[place] = take(targets[place], feed, other, cleanup)
-        yield compare_sides(taken[0], taken[1], tolerance)
+        for index in sorted((0, 1), key=lambda index: is_model(targets[index])):
+            other = finished.get(1 - index)
+            finished[index] = run_side(targets[index], feed, other, cleanup)
+        yield compare_sides(finished[0], finished[1], tolerance)
 
 
-def compare_sides(first: Taken, second: Taken, tolerance: Tolerance) -> Comparison:
-    """The first two runs that are not the same, or else the last two."""
+def compare_sides(first: SideRuns, second: SideRuns, tolerance: Tolerance) -> Comparison:
+    """Compare the runs pair by pair. Returns the first comparison that is not "same", or else the last one."""
     found: Comparison | None = None
     refusal: Unsupported | None = None
     count = 0
@@ -91,23 +90,23 @@ def compare_sides(first: Taken, second: Taken, tolerance: Tolerance) -> Comparis
     return _inside_the_optimiser(found, first, second) or found
 
 
-def _named(side: Taken, run: Run) -> str:
+def _named(side: SideRuns, run: Run) -> str:
     rank = "" if run.rank is None else f", rank {run.rank}"
     return f"{side.description}, run #{run.number}{rank}" if len(side.runs) > 1 else side.description
 
 
-def _run_pairs(first: Taken, second: Taken) -> Iterator[tuple[Run, Run]]:
+def _run_pairs(first: SideRuns, second: SideRuns) -> Iterator[tuple[Run, Run]]:
     if min(len(first.runs), len(second.runs)) == 1:
         yield first.last_fed, second.last_fed
         return
     ours, theirs = as_runs(first.runs), as_runs(second.runs)
-    places = {theirs.identity(place): place for place in range(len(theirs))}
-    for place in range(len(ours)):
-        if ours.identity(place) in places:
-            yield ours[place], theirs[places[ours.identity(place)]]
+    indices = {theirs.identity(index): index for index in range(len(theirs))}
+    for index in range(len(ours)):
+        if ours.identity(index) in indices:
+            yield ours[index], theirs[indices[ours.identity(index)]]
 
 
-def _inside_the_optimiser(found: Comparison, first: Taken, second: Taken) -> Comparison | None:
+def _inside_the_optimiser(found: Comparison, first: SideRuns, second: SideRuns) -> Comparison | None:
     """If the nodes agree one by one and the real results do not, the graphs that really ran are compared."""
     origin = found.origin
     if (
@@ -117,14 +116,16 @@ def _inside_the_optimiser(found: Comparison, first: Taken, second: Taken) -> Com
         or origin.inherited > origin.added / 100
     ):
         return None
-    sides = [
-        take_optimised(each.description, each.host, each.feed)
-        if each.host and each.host.runtime is ONNX_RUNTIME
-        else each
-        for each in (first, second)
-    ]
+    sides = [_optimized(first), _optimized(second)]
     if sides == [first, second]:
         return None
     a, b = (Side(label, side.description, side.last_fed) for label, side in zip("AB", sides, strict=True))
     deeper = compare(a, b, found.tolerance)
     return deeper if deeper.error > found.error / 2 and not (deeper.origin and deeper.origin.pair.is_result) else None
+
+
+def _optimized(side: SideRuns) -> SideRuns:
+    """A run of the side's optimised graph, or the side itself if it has none."""
+    opened = live_model(side.runs[-1]) if side.is_model else None
+    model = opened.model.optimized() if opened else None
+    return run_model(side.description, model, side.feed) if model else side

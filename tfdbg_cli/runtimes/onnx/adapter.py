@@ -1,4 +1,4 @@
-"""ONNX models, on ONNX Runtime or on the evaluator that comes with the onnx package."""
+"""The adapters for ONNX Runtime and for the reference evaluator. Either one wraps both kinds of object."""
 
 import sys
 from contextlib import AbstractContextManager
@@ -6,33 +6,34 @@ from typing import Any
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.adapter import Attachment, RuntimeAdapter, Wrapper
-from tfdbg_cli.runtimes.onnx.host import ONNX_RUNTIME, REFERENCE, ReferenceHost
-from tfdbg_cli.runtimes.onnx.sessions import InferenceSessionWrapper, ReferenceEvaluatorWrapper
+from tfdbg_cli.runtimes.onnx.reference.backend import ReferenceBackend
+from tfdbg_cli.runtimes.onnx.runtime import ONNX_RUNTIME, REFERENCE
+from tfdbg_cli.runtimes.onnx.wrappers import InferenceSessionWrapper, ReferenceEvaluatorWrapper
 
 
 def create_decorator(options: object) -> RuntimeAdapter:
-    return _OnnxDecorator()
+    return _OrtAdapter()
 
 
 def create_reference_decorator(options: object) -> RuntimeAdapter:
-    return _ReferenceDecorator()
+    return _ReferenceAdapter()
 
 
-class _OnnxDecorator(RuntimeAdapter):
+class _OrtAdapter(RuntimeAdapter):
     runtime = ONNX_RUNTIME
 
     def decorate(self, target: Any, attachment: Attachment) -> Any:
         if isinstance(target, Wrapper):
             target = target._target
         if _is_instance(target, "onnxruntime", "InferenceSession"):
-            from tfdbg_cli.runtimes.onnx.ort.host import OrtHost
+            from tfdbg_cli.runtimes.onnx.ort.backend import OrtBackend
 
-            host = OrtHost(target)
+            backend = OrtBackend(target)
             if not attachment.optimize:
-                host.turn_optimization_off()
-            return InferenceSessionWrapper(host.session, host, attachment)
+                backend.turn_optimization_off()
+            return InferenceSessionWrapper(backend.session, backend, attachment)
         if _is_instance(target, "onnx.reference", "ReferenceEvaluator"):
-            return ReferenceEvaluatorWrapper(target, ReferenceHost(lambda: target), attachment)
+            return ReferenceEvaluatorWrapper(target, ReferenceBackend(lambda: target), attachment)
         raise Unsupported(
             f"A {type(target).__name__} cannot be wrapped. "
             "Wrap an onnxruntime.InferenceSession or an onnx.reference.ReferenceEvaluator."
@@ -44,11 +45,11 @@ class _OnnxDecorator(RuntimeAdapter):
         return watch_all_sessions(attachment)
 
 
-class _ReferenceDecorator(_OnnxDecorator):
+class _ReferenceAdapter(_OrtAdapter):
     runtime = REFERENCE
 
     def install(self, attachment: Attachment) -> AbstractContextManager[None]:
-        from tfdbg_cli.runtimes.onnx.reference_patch import watch_all_evaluators
+        from tfdbg_cli.runtimes.onnx.reference.patch import watch_all_evaluators
 
         return watch_all_evaluators(attachment.observer)
 

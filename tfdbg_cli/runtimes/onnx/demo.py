@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from tfdbg_cli.runtimes.onnx.files import OpenedModel, has_onnxruntime, load_evaluator, open_on_onnxruntime
-from tfdbg_cli.runtimes.onnx.host import ReferenceHost
+from tfdbg_cli.runtimes.models import OpenedModel
+from tfdbg_cli.runtimes.onnx.files import OnnxModel, has_onnxruntime, load_evaluator, open_on_onnxruntime
 from tfdbg_cli.runtimes.onnx.model.loading import Model
 from tfdbg_cli.runtimes.onnx.model.source import ModelSource
+from tfdbg_cli.runtimes.onnx.reference.backend import ReferenceBackend
+from tfdbg_cli.trace.values import Value
 
 _TOKENS, _WIDTH, _HIDDEN, _VOCABULARY = 6, 8, 32, 16
 
@@ -17,17 +19,17 @@ _TOKENS, _WIDTH, _HIDDEN, _VOCABULARY = 6, 8, 32, 16
 def open_demo() -> OpenedModel:
     source = ModelSource(build_demo().SerializeToString())
     if has_onnxruntime():
-        host = open_on_onnxruntime(source, optimize=True)
+        backend = open_on_onnxruntime(source, optimize=True)
     else:
-        host = ReferenceHost(cache(lambda: load_evaluator(Model(source))), source)
+        backend = ReferenceBackend(cache(lambda: load_evaluator(Model(source))), source)
     feed = {"tokens": np.array([[3, 1, 4, 15, 9, 2]], np.int64)}
-    return OpenedModel(host, feed, ["This is the demo: a small transformer that returns NaN."])
+    return OpenedModel(OnnxModel(backend), feed, ["This is the demo: a small transformer that returns NaN."])
 
 
 def build_demo() -> ModelProto:
     random = np.random.default_rng(4)
 
-    def weight(rows: int, columns: int, scale: float, dtype: type = np.float32) -> Any:
+    def weight(rows: int, columns: int, scale: float, dtype: type = np.float32) -> Value:
         return (random.normal(size=(rows, columns)) * scale).astype(dtype)
 
     weights = {

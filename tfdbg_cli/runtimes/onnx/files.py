@@ -1,40 +1,96 @@
-"""Opens a model file, with feeds from files or made up, as the command line names them."""
+"""Opens a model for tfdbg to run by itself: a file that the command line names, or an object given to `diff`."""
+
+from __future__ import annotations
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+from onnx import ModelProto
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.runtimes.graph.driver import drive
+from tfdbg_cli.runtimes.models import OpenedModel, RunnableModel
+from tfdbg_cli.runtimes.onnx.backend import Backend
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
+from tfdbg_cli.runtimes.onnx.feeds.fitting import fitted_feed
 from tfdbg_cli.runtimes.onnx.feeds.reading import read_feeds
-from tfdbg_cli.runtimes.onnx.feeds.seeded import complete_feed
-from tfdbg_cli.runtimes.onnx.host import Host, ReferenceHost
+from tfdbg_cli.runtimes.onnx.feeds.synthetic import complete_feed
 from tfdbg_cli.runtimes.onnx.model.loading import Model, graphs_in
 from tfdbg_cli.runtimes.onnx.model.op_kinds import is_random
 from tfdbg_cli.runtimes.onnx.model.signature import check_feed, inputs_of
 from tfdbg_cli.runtimes.onnx.model.source import ModelSource
-from tfdbg_cli.runtimes.onnx.reference import new_evaluator
+from tfdbg_cli.runtimes.onnx.reference.backend import ReferenceBackend
+from tfdbg_cli.runtimes.onnx.reference.evaluator import new_evaluator
+from tfdbg_cli.runtimes.onnx.runtime import ONNX_RUNTIME
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.values import Value
+
+if TYPE_CHECKING:
+    from onnx.reference import ReferenceEvaluator
 
 _MOST_REASON_CHARACTERS = 500
 
 
-@dataclass
-class OpenedModel:
-    host: Host
-    feed: Mapping[str, Value]
-    notices: Sequence[str] = ()
+class OnnxModel(RunnableModel):
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
 
-    def call(self, observer: Observer) -> Sequence[Any]:
-        """Run once with the feed. Returns every output, or raises what the runtime raised."""
-        call = OnnxCall(self.host, self.host.output_names(), self.feed, lambda: self.host.run_values(self.feed))
-        call.notices = self.notices
+    @property
+    def source(self) -> ModelSource:
+        return self.backend.replay.model.source
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def required_inputs(self) -> Sequence[str]:
+        return [name for name, declared in self.backend.replay.inputs.items() if declared.required]
+
+    def read_feed(self, files: Sequence[str], notices: list[str]) -> dict[str, Value]:
+        return read_feeds(files, self.backend.replay.inputs, notices)
+
+    def complete_feed(self, given: Mapping[str, Value], shapes: Sequence[str], notices: list[str]) -> dict[str, Value]:
+        return complete_feed(self.backend.replay.model, given, shapes, notices, lambda: self.backend)
+
+    def fit_feed(self, label: str, feed: Mapping[str, Value], notices: list[str]) -> dict[str, Value]:
+        return fitted_feed(label, self.backend.replay.inputs, feed, notices)
+
+    def run(self, feed: Mapping[str, Value], observer: Observer, notices: Sequence[str] = ()) -> object:
+        call = OnnxCall(self.backend, self.backend.output_names(), feed, lambda: self.backend.run_values(feed))
+        call.notices = notices
         return drive(call, observer)
+
+    def optimized(self) -> RunnableModel | None:
+        return _OptimizedModel(self.backend) if self.backend.runtime is ONNX_RUNTIME else None
+
+
+class _OptimizedModel(OnnxModel):
+    """Runs the graph that ONNX Runtime's optimiser made, since a replay of the model would not show its fusions."""
+
+    label_suffix = ", optimised"
+
+    def run(self, feed: Mapping[str, Value], observer: Observer, notices: Sequence[str] = ()) -> object:
+        from tfdbg_cli.runtimes.onnx.ort.backend import OrtBackend
+        from tfdbg_cli.runtimes.onnx.ort.optimized import optimized_session
+
+        assert isinstance(self.backend, OrtBackend)
+        with optimized_session(self.backend.cloner) as (session, source):
+            return OnnxModel(OrtBackend(session, source)).run(feed, observer, notices)
+
+
+def load_model(
+    target: str | PathLike[str] | bytes | ModelProto | OnnxModel, optimize: bool = True, reference: bool = False
+) -> OnnxModel:
+    """Load a path, bytes or a ModelProto, or load an OnnxModel again from its source."""
+    if isinstance(target, ModelProto):
+        target = target.SerializeToString()
+    model = Model(target.source if isinstance(target, OnnxModel) else ModelSource(target))
+    model.check_external_data()
+    return OnnxModel(open_backend(model, optimize, reference))
 
 
 def open_model(
@@ -46,29 +102,29 @@ def open_model(
     inputs = inputs_of(model.proto)
     notices: list[str] = []
     given = read_feeds(feeds, inputs, notices)
-    host = open_host(model, optimize, reference)
-    # Trial runs would move the generators of the session that is to be watched.
-    draws = any(is_random(node.op_type) for graph in graphs_in(model.proto.graph) for node in graph.node)
+    backend = open_backend(model, optimize, reference)
+    # Trial runs would advance the random generators of the session that is to be watched, so they get their own.
+    has_random_ops = any(is_random(node.op_type) for graph in graphs_in(model.proto.graph) for node in graph.node)
     feed = complete_feed(
-        model, given, shapes, notices, lambda: open_host(model, optimize, reference) if draws else host
+        model, given, shapes, notices, lambda: open_backend(model, optimize, reference) if has_random_ops else backend
     )
     check_feed(inputs, feed)
-    return OpenedModel(host, feed, notices)
+    return OpenedModel(OnnxModel(backend), feed, notices)
 
 
 def has_onnxruntime() -> bool:
     return find_spec("onnxruntime") is not None
 
 
-def open_host(model: Model, optimize: bool, reference: bool) -> Host:
+def open_backend(model: Model, optimize: bool, reference: bool) -> Backend:
     if has_onnxruntime() and not reference:
         return open_on_onnxruntime(model.source, optimize)
     evaluator = load_evaluator(model)
-    return ReferenceHost(lambda: evaluator, model.source)
+    return ReferenceBackend(lambda: evaluator, model.source)
 
 
-def open_on_onnxruntime(source: ModelSource, optimize: bool) -> Host:
-    from tfdbg_cli.runtimes.onnx.ort.host import OrtHost
+def open_on_onnxruntime(source: ModelSource, optimize: bool) -> Backend:
+    from tfdbg_cli.runtimes.onnx.ort.backend import OrtBackend
     from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED, OwnSession, new_options
 
     options = new_options() if optimize else new_options(graph_optimization_level=UNOPTIMIZED)
@@ -76,10 +132,10 @@ def open_on_onnxruntime(source: ModelSource, optimize: bool) -> Host:
         session = OwnSession(source.loadable(), options, ["CPUExecutionProvider"], enable_fallback=0)
     except Exception as error:
         raise BadInput(f"ONNX Runtime cannot load {source.name}: {_in_brief(error)}") from None
-    return OrtHost(session, source)
+    return OrtBackend(session, source)
 
 
-def load_evaluator(model: Model) -> Any:
+def load_evaluator(model: Model) -> ReferenceEvaluator:
     whole = model.whole()
     for graph in graphs_in(whole.graph):
         model.embed_external(graph.initializer)

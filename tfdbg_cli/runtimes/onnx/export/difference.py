@@ -1,4 +1,4 @@
-"""Cuts a model down to the nodes where it parts from another run, with a script that shows the difference."""
+"""Cuts a model down to the nodes where it diverges from another run, with a script that shows the difference."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import GraphProto, TensorProto, helper
 
-from tfdbg_cli.runtimes.onnx.export.node import add_input, printable, read_by, session_source, with_output_types
+from tfdbg_cli.runtimes.onnx.call import call_of
+from tfdbg_cli.runtimes.onnx.export.node import add_input, printable, read_by, with_output_types
 from tfdbg_cli.runtimes.repro_script import write_and_run
 from tfdbg_cli.trace.model import Execution, Role, Tensor
 from tfdbg_cli.trace.run import Reproduction, Run
@@ -44,29 +45,30 @@ print(f"{{name}} is as expected")
 def export_difference(
     run: Run, executions: Sequence[Execution], output: Tensor, expected: Value, folder: Path
 ) -> Reproduction:
-    engine = run.subject.host.engine
-    steps = [engine.program.steps[each.node.name] for each in executions]
-    model = engine.kernels.model_around(steps[-1], GraphProto(name="repro"))
+    backend = call_of(run).backend
+    replay = backend.replay
+    instructions = [replay.program.instructions[execution.node.name] for execution in executions]
+    model = replay.kernels.model_around(instructions[-1], GraphProto(name="repro"))
     feed: dict[str, Value] = {}
     known: set[str] = set()
-    for step, execution in zip(steps, executions, strict=True):
-        domains = {each.domain for each in model.opset_import}
-        needed = engine.kernels.model_around(step, GraphProto()).opset_import
-        model.opset_import.extend(each for each in needed if each.domain not in domains)
-        for name, tensor in read_by(step, execution, run).items():
+    for instruction, execution in zip(instructions, executions, strict=True):
+        domains = {opset.domain for opset in model.opset_import}
+        needed = replay.kernels.model_around(instruction, GraphProto()).opset_import
+        model.opset_import.extend(opset for opset in needed if opset.domain not in domains)
+        for name, tensor in read_by(instruction, execution, run).items():
             if name not in known:
                 add_input(model.graph, name, tensor.value(), tensor.role is Role.WEIGHT, feed)
             known.add(name)
-        model.graph.node.append(engine.model.self_contained(step.proto))
-        known.update(step.proto.output)
-    name = [*filter(None, steps[-1].proto.output)][output.slot]
+        model.graph.node.append(replay.model.self_contained(instruction.proto))
+        known.update(instruction.proto.output)
+    name = [*filter(None, instructions[-1].proto.output)][output.slot]
     is_narrow = is_inexact(output.dtype) and output.value().itemsize < 4
     if is_narrow:  # numpy alone cannot read most of these
         model.graph.node.append(helper.make_node("Cast", [name], [name := f"{name}.float"], to=TensorProto.FLOAT))
     model.graph.output.add(name=name)
     onnx.save(with_output_types(model), folder / "model.onnx")
     np.save(folder / "expected.npy", widened(expected), allow_pickle=False)
-    imports, session = session_source(run)
+    imports, session = backend.loading_code()
     rtol = 1e-3 if is_narrow else 1e-5
     source = _SCRIPT.format(imports=imports, session=session, name=printable(output.name), fault=_FAULT, rtol=rtol)
     return write_and_run(folder, source, feed, _FAULT)

@@ -7,9 +7,9 @@ import onnx
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.onnx.host import REFERENCE
+from tfdbg_cli.runtimes.onnx.call import call_of
 from tfdbg_cli.runtimes.onnx.replay.kernels import element_type
-from tfdbg_cli.runtimes.onnx.replay.program import Step
+from tfdbg_cli.runtimes.onnx.replay.program import Instruction
 from tfdbg_cli.runtimes.repro_script import write_and_run
 from tfdbg_cli.trace.model import Execution, Role, Tensor
 from tfdbg_cli.trace.run import Reproduction, Run
@@ -45,40 +45,35 @@ print(f"{{node}} ran, and its outputs are finite")
 
 
 def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
-    engine = run.subject.host.engine
-    step = engine.program.steps[execution.node.name]
-    tensors = read_by(step, execution, run)
-    model = engine.kernels.model_around(step, GraphProto(name="repro"))
+    backend = call_of(run).backend
+    replay = backend.replay
+    instruction = replay.program.instructions[execution.node.name]
+    tensors = read_by(instruction, execution, run)
+    model = replay.kernels.model_around(instruction, GraphProto(name="repro"))
     feed: dict[str, Value] = {}
     for name, tensor in tensors.items():
         add_input(model.graph, name, tensor.value(), tensor.role is Role.WEIGHT, feed)
-    model.graph.node.append(engine.model.self_contained(step.proto))
+    model.graph.node.append(replay.model.self_contained(instruction.proto))
     _add_outputs(model.graph, execution)
     onnx.save(with_output_types(model), folder / "model.onnx")
-    imports, session = session_source(run)
-    source = _SCRIPT.format(imports=imports, session=session, node=printable(step.node.name), fault=_FAULT)
+    imports, session = backend.loading_code()
+    source = _SCRIPT.format(imports=imports, session=session, node=printable(instruction.node.name), fault=_FAULT)
     return write_and_run(folder, source, feed, _FAULT)
 
 
 def printable(name: str) -> str:
-    """A name for a script to print, which a terminal will show and not obey."""
+    """A name that a script can print safely, with any control characters escaped."""
     return name if name.isprintable() else repr(name)
 
 
-def session_source(run: Run) -> tuple[str, str]:
-    """For a script: the import of the run's runtime, and an expression that loads `here / "model.onnx"` into it."""
-    if run.runtime.name == REFERENCE.name:
-        return "from onnx.reference import ReferenceEvaluator", 'ReferenceEvaluator(str(here / "model.onnx"))'
-    providers = run.subject.host.providers
-    return "import onnxruntime", f'onnxruntime.InferenceSession(str(here / "model.onnx"), providers={providers!r})'
-
-
-def read_by(step: Step, execution: Execution, run: Run) -> Mapping[str, Tensor]:
-    """By their names in the protobuf."""
-    tensors = dict(zip([*filter(None, step.proto.input), *step.captured], execution.inputs, strict=False))
-    for name, ours in step.captured.items():
-        around = [each for each in run.named(ours) if each.iteration == execution.iteration[: len(each.iteration)]]
-        tensors.setdefault(name, around[-1])
+def read_by(instruction: Instruction, execution: Execution, run: Run) -> Mapping[str, Tensor]:
+    """The tensors that an execution read, by their names in the protobuf."""
+    tensors = dict(zip([*filter(None, instruction.proto.input), *instruction.captured], execution.inputs, strict=False))
+    for name, ours in instruction.captured.items():
+        in_scope = [
+            tensor for tensor in run.named(ours) if tensor.iteration == execution.iteration[: len(tensor.iteration)]
+        ]
+        tensors.setdefault(name, in_scope[-1])
     return tensors
 
 

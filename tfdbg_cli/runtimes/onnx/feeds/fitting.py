@@ -6,17 +6,19 @@ import numpy as np
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.names import format_index
-from tfdbg_cli.runtimes.onnx.host import Host
 from tfdbg_cli.runtimes.onnx.model.signature import Input, check_feed
 from tfdbg_cli.trace.values import Value, dtype_name, is_inexact
 
 
-def fitted_feed(description: str, host: Host, feed: Mapping[str, Value], notices: list[str]) -> dict[str, Value]:
+def fitted_feed(
+    description: str, inputs: Mapping[str, Input], feed: Mapping[str, Value], notices: list[str]
+) -> dict[str, Value]:
     """The other side's feed under this model's names and dtypes."""
-    inputs = host.engine.inputs
     fitted = {name: value for name, value in feed.items() if name in inputs}
     spare = {name: value for name, value in feed.items() if name not in inputs}
-    for wanted in (each for each in inputs.values() if each.required and each.name not in fitted):
+    for wanted in inputs.values():
+        if not wanted.required or wanted.name in fitted:
+            continue
         floats = wanted.dtype is not None and is_inexact(wanted.dtype.name)
         fits = (
             name
@@ -44,8 +46,8 @@ def fitted_feed(description: str, host: Host, feed: Mapping[str, Value], notices
 
 
 def _arranged(value: Value, wanted: Input) -> Value | None:
-    """As it is, or with its channels moved to the other end, whichever the input takes."""
+    """The value as it is, or with its channels moved first or last, whichever the input takes. None if neither."""
     if wanted.kind != "tensor" or wanted.accepts_shape(value.shape):
         return value
     moved = [np.moveaxis(value, 1, -1), np.moveaxis(value, -1, 1)] if value.ndim > 2 else []
-    return next((each for each in moved if wanted.accepts_shape(each.shape)), None)
+    return next((candidate for candidate in moved if wanted.accepts_shape(candidate.shape)), None)

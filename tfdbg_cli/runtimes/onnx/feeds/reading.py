@@ -29,14 +29,14 @@ def read_feeds(arguments: Sequence[str], inputs: Mapping[str, Input], notices: l
                 )
             if key in feed:
                 raise BadInput(f'The input "{key}" is fed twice. Leave out one --feed.')
-            # JSON's numbers have no dtype, so there is no cast to speak of.
+            # JSON's numbers have no dtype, so converting them needs no notice.
             feed[key] = _fitted(value, inputs[key], path, [] if path.suffix.lower() == ".json" else notices)
     return feed
 
 
 def _split(argument: str, inputs: Mapping[str, Input]) -> tuple[str, Path]:
     """Names and paths may both hold an equals sign."""
-    name = max((each for each in inputs if argument.startswith(f"{each}=")), key=len, default="")
+    name = max((known for known in inputs if argument.startswith(f"{known}=")), key=len, default="")
     if not name and "=" in argument and not Path(argument).exists():
         name = argument.partition("=")[0]
     return name, Path(argument.removeprefix(f"{name}=")).expanduser()
@@ -53,7 +53,7 @@ def _by_input(
         content = content[name] if name in content else next(iter(content.values()))
     if name:
         return {name: content}
-    unfed = [each.name for each in inputs.values() if each.required and each.name not in fed]
+    unfed = [wanted.name for wanted in inputs.values() if wanted.required and wanted.name not in fed]
     if path.stem in inputs or len(unfed) == 1:
         return {path.stem if path.stem in inputs else unfed[0]: content}
     raise BadInput(f"{path} does not say which input it is for. Use --feed NAME={path} with one of: {_listed(inputs)}.")
@@ -109,4 +109,4 @@ def _cast(value: Value, wanted: Input, path: Path, notices: list[str]) -> Value:
 
 
 def _listed(inputs: Mapping[str, Input]) -> str:
-    return ", ".join(each.name for each in inputs.values() if each.required) or "none"
+    return ", ".join(wanted.name for wanted in inputs.values() if wanted.required) or "none"

@@ -2,11 +2,20 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+)
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.runtimes.onnx.model.source import ModelSource
@@ -20,7 +29,10 @@ _MOST_SPARSE_ELEMENTS = 1 << 31
 
 
 class Model:
-    """Raises BadInput if the source is not a whole ONNX model, or is past the limits."""
+    """`proto` lacks the data of large weights, which `read` fetches from the source.
+
+    Raises BadInput if the source is not a whole ONNX model, or is past the limits.
+    """
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
@@ -39,7 +51,9 @@ class Model:
         self.opsets = opsets_of(self.proto.opset_import)
         if not self.opsets:
             raise BadInput(f"{source.name} names no operator set, so it may be cut short. Export or fetch it again.")
-        self.functions = {(domain_of(each), each.name, each.overload): each for each in self.proto.functions}
+        self.functions = {
+            (domain_of(function), function.name, function.overload): function for function in self.proto.functions
+        }
         self._sizes: dict[tuple[str, str, str], int] = {}
         if self._size(self.proto.graph.node, 0) > MOST_NODES:
             raise BadInput(f"{source.name} has more than {MOST_NODES:,} nodes, which is the limit.")
@@ -61,7 +75,7 @@ class Model:
                     self._external_span(tensor)
 
     def whole(self) -> ModelProto:
-        """A copy with the weights back in. External data stays outside."""
+        """A copy of the protobuf with its weights put back. External data stays in its own files."""
         whole = ModelProto()
         whole.CopyFrom(self.proto)
         for tensor in whole.graph.initializer:
@@ -75,7 +89,7 @@ class Model:
         copy.CopyFrom(node)
         graphs = [graph for _, body in bodies_of(copy) for graph in graphs_in(body)]
         nodes = [copy, *(inner for graph in graphs for inner in graph.node)]
-        tensors = [attribute.t for each in nodes for attribute in each.attribute if attribute.HasField("t")]
+        tensors = [attribute.t for holder in nodes for attribute in holder.attribute if attribute.HasField("t")]
         self.embed_external([*tensors, *(tensor for graph in graphs for tensor in graph.initializer)])
         return copy
 
@@ -85,7 +99,7 @@ class Model:
                 tensor.CopyFrom(numpy_helper.from_array(self.read(tensor), tensor.name))
 
     def _size(self, nodes: Sequence[NodeProto], depth: int) -> int:
-        """How many steps these nodes make, found without expanding their calls."""
+        """How many instructions these nodes make, found without expanding their calls."""
         if depth > MOST_DEPTH:
             raise BadInput(f"{self.source.name} nests bodies or functions past the limit of {MOST_DEPTH} deep.")
         size = len(nodes)
@@ -101,7 +115,7 @@ class Model:
         if tensor.data_location == TensorProto.EXTERNAL:
             location, offset, length = self._external_span(tensor)
             raw = self.source.data_file(location).read(offset, length)
-        elif tensor.name in self._spans and is_hollow(tensor):
+        elif tensor.name in self._spans and has_no_data(tensor):
             raw = self.source.read(*self._spans[tensor.name])
         else:
             return numpy_helper.to_array(tensor)
@@ -140,11 +154,11 @@ def from_raw(raw: Value, element_type: int, shape: tuple[int, ...]) -> Value:
     return numpy_helper.to_array(TensorProto(data_type=element_type, dims=shape, raw_data=raw.tobytes()))
 
 
-def opsets_of(imports: Any) -> dict[str, int]:
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry): entry.version for entry in imports}
 
 
-def domain_of(message: Any) -> str:
+def domain_of(message: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
     return "" if message.domain == "ai.onnx" else str(message.domain)
 
 
@@ -164,8 +178,8 @@ def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
             yield from graphs_in(body)
 
 
-def is_hollow(tensor: TensorProto) -> bool:
-    """Whether its data was left in the file. One in a body may only share its name with such a tensor."""
+def has_no_data(tensor: TensorProto) -> bool:
+    """Whether its data was left in the file. Its name cannot tell, since a body's tensor may have the same one."""
     return all(not field.name.endswith("_data") for field, _ in tensor.ListFields()) and 0 not in tensor.dims
 
 

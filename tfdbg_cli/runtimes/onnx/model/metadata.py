@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnx import NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tfdbg_cli.trace.source import Frame
 
@@ -28,7 +28,11 @@ def stack_of(node: NodeProto) -> _PrintedStack | None:
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {text(each.name): _plain(helper.get_attribute_value(each)) for each in node.attribute if each.type}
+    return {
+        text(attribute.name): _plain(helper.get_attribute_value(attribute))
+        for attribute in node.attribute
+        if attribute.type
+    }
 
 
 def text(field: str | bytes) -> str:
@@ -36,7 +40,7 @@ def text(field: str | bytes) -> str:
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, int | float):
         return value
     if isinstance(value, bytes):
@@ -47,7 +51,7 @@ def _plain(value: Any) -> Any:
         return _describe(value)
     if isinstance(value, SparseTensorProto):
         return f"sparse {list(value.dims)}"
-    return f"graph of {len(value.node)} nodes" if hasattr(value, "node") else " ".join(str(value).split())
+    return f"graph of {len(value.node)} nodes" if isinstance(value, GraphProto) else " ".join(str(value).split())
 
 
 def _describe(tensor: TensorProto) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TypeProto, helper
@@ -19,7 +18,7 @@ Dimension = int | str  # a size, or the name of a free one, which may be empty
 class Input:
     name: str
     kind: str  # "tensor", "sequence" or "map"
-    dtype: np.dtype[Any] | None  # of a tensor, or of those in a sequence
+    dtype: np.dtype[np.generic] | None  # of a tensor, or of those in a sequence
     shape: tuple[Dimension, ...] | None
     required: bool
 
@@ -43,13 +42,13 @@ def inputs_of(model: ModelProto) -> dict[str, Input]:
 
 
 def check_names(inputs: Mapping[str, Input], feed: Mapping[str, object]) -> None:
-    required = ", ".join(f"{each.name} {each}" for each in inputs.values() if each.required) or "no inputs"
+    required = ", ".join(f"{wanted.name} {wanted}" for wanted in inputs.values() if wanted.required) or "no inputs"
     for name in feed:
         if name not in inputs:
             raise BadInput(f'The model has no input "{name}".{did_you_mean(name, inputs)} It takes {required}.')
-    for each in inputs.values():
-        if each.required and each.name not in feed:
-            raise BadInput(f'The feed has no "{each.name}". The model takes {required}.')
+    for wanted in inputs.values():
+        if wanted.required and wanted.name not in feed:
+            raise BadInput(f'The feed has no "{wanted.name}". The model takes {required}.')
 
 
 def check_feed(inputs: Mapping[str, Input], feed: Mapping[str, Value]) -> None:
@@ -60,7 +59,7 @@ def check_feed(inputs: Mapping[str, Input], feed: Mapping[str, Value]) -> None:
         if wanted.kind != "tensor" or wanted.dtype is None or dtype_name(value) == "none":
             continue
         same_dtype = value.dtype == wanted.dtype or (wanted.dtype.kind == "O" and value.dtype.kind in "UST")
-        # ONNX Runtime takes a declared scalar for an unknown shape.
+        # ONNX Runtime accepts any shape for an input that is declared as a scalar.
         if not same_dtype or not (wanted.accepts_shape(value.shape) or wanted.shape == ()):
             found = dtype_name(value) + format_index(value.shape)
             raise BadInput(f'The feed "{name}" is {found}, but the model takes {wanted}.')

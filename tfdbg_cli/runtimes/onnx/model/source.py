@@ -11,13 +11,15 @@ import numpy as np
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.trace.values import Value
 
-# Smaller data files are copied: a mapped file that is later cut short kills the process.
+# Only large data files stay mapped, since reading a mapped file that has been truncated kills the process.
 _MAPPED_FROM_BYTES = 256 << 20
-# What exporters call the data file. Its real name is in the model, which is not read until it is needed.
+# The usual names of a model's data file, so that it can be opened before the model, which has its real name, is read.
 _DATA_SUFFIXES = (".data", "_data")
 
 
-class HeldFile:
+class OpenFile:
+    """A file that is kept open. Reading it raises BadInput once it has been overwritten."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = path.open("rb", buffering=0)
@@ -68,11 +70,11 @@ class ModelSource:
         self.path = None if isinstance(model, bytes) else Path(model).absolute()
         self.folder = self.path.parent if self.path else folder or Path.cwd()
         self.name = "The model" if isinstance(model, bytes) else os.fspath(model)
-        self._files: dict[Path, HeldFile] = {}
+        self._files: dict[Path, OpenFile] = {}
         if self.path:
             for path in (Path(f"{self.path}{suffix}") for suffix in ("", *_DATA_SUFFIXES)):
                 with suppress(BadInput):
-                    self._files[path] = self._held(path, self.name)
+                    self._files[path] = self._open(path, self.name)
 
     def view(self) -> memoryview:
         return memoryview(self._bytes) if self._bytes is not None else self._model_file().view()
@@ -88,7 +90,7 @@ class ModelSource:
             return self._bytes
         return str(self.path) if self._model_file().is_in_place() else self.view().tobytes()
 
-    def data_file(self, location: str) -> HeldFile:
+    def data_file(self, location: str) -> OpenFile:
         """A file of external data, which must lie in the model's folder."""
         path = self.folder / location
         if not self._is_inside(location):
@@ -96,7 +98,7 @@ class ModelSource:
                 f'{self.name} keeps weights in "{location}", which is outside its folder. '
                 "Save the model again with its data beside it."
             )
-        file = self._held(path, f'"{location}", which holds weights of {self.name},')
+        file = self._open(path, f'"{location}", which holds weights of {self.name},')
         # Some models have a file for each weight, which is more than a process may keep open.
         if file.size >= _MAPPED_FROM_BYTES:
             self._files[path] = file
@@ -110,16 +112,16 @@ class ModelSource:
         spelt_inside = Path(os.path.normpath(location)).parts[:1] != ("..",)
         return spelt_inside and any(map(Path(os.path.realpath(self.folder / location)).is_relative_to, homes))
 
-    def _model_file(self) -> HeldFile:
+    def _model_file(self) -> OpenFile:
         assert self.path
-        return self._held(self.path, self.name)
+        return self._open(self.path, self.name)
 
-    def _held(self, path: Path, description: str) -> HeldFile:
+    def _open(self, path: Path, description: str) -> OpenFile:
         if path in self._files:
             return self._files[path]
         try:
             if not path.is_file():
                 raise BadInput(f"{description} {'is not a file' if path.exists() else 'does not exist'}.")
-            return HeldFile(path)
+            return OpenFile(path)
         except OSError as error:
             raise BadInput(f"{description} cannot be read: {error.strerror}.") from None

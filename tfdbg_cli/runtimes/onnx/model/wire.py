@@ -30,7 +30,7 @@ def parse_without_weights(data: memoryview) -> tuple[ModelProto, dict[str, Span]
 def _merge_except(
     message: ModelProto | GraphProto | TensorProto, data: memoryview, span: Span, field: int, from_length: int
 ) -> Iterator[Span]:
-    """Parse a span into a message, but for one field, whose contents are yielded if they are long enough."""
+    """Parse a span into a message. Where `field` has at least `from_length` bytes, skip it and yield its span."""
     position = unmerged = span[0]
     end = position + span[1]
     while position < end:

@@ -7,100 +7,118 @@ from onnx import GraphProto, NodeProto
 
 from tfdbg_cli.runtimes.onnx.model.loading import graphs_in
 from tfdbg_cli.runtimes.onnx.ort.optimized import WIDENED
-from tfdbg_cli.runtimes.onnx.replay.program import CALL, Program, Step
+from tfdbg_cli.runtimes.onnx.replay.program import CALL, Instruction, Program
 from tfdbg_cli.trace.op_kind import OpKind
 
-# A kernel for the blocked layout of channels is named after a tensor, and all the tensors around it are renamed.
+# A kernel that uses the blocked (NCHWc) layout is named after a tensor, and all the tensors around it are renamed.
 _BLOCKED_SUFFIX = re.compile(r"(_bn|_mul)?_nchwc(_token_\d+)?$")
 
 
 class KernelMap:
-    """A kernel computes the nodes that lie between its outputs and the nearest tensors that optimising left."""
+    """Says which of the model's nodes each kernel stands for.
+
+    Those are the nodes between the kernel's outputs and the nearest earlier tensors that survived optimisation.
+    """
 
     def __init__(self, program: Program, optimized: GraphProto) -> None:
-        self._steps = program.steps
-        called = [step.bodies[CALL] for step in program.steps.values() if CALL in step.bodies]
-        private = {step for body in called for step in body.steps}  # their tensors' names mean nothing outside
-        self._makers = {
-            name: step for step in self._steps.values() if step not in private for name in step.proto.output
+        self._instructions = program.instructions
+        called = [
+            instruction.bodies[CALL] for instruction in program.instructions.values() if CALL in instruction.bodies
+        ]
+        private = {instruction for body in called for instruction in body.instructions}  # their tensor names are local
+        self._producers = {
+            name: instruction
+            for instruction in self._instructions.values()
+            if instruction not in private
+            for name in instruction.proto.output
         }
         graphs = list(graphs_in(optimized))
         kernels = [kernel for graph in graphs for kernel in graph.node]
-        self._left = {name.removeprefix(WIDENED) for kernel in kernels for name in kernel.output}
-        self._left |= {tensor.name for graph in graphs for tensor in graph.initializer}
+        self._surviving = {name.removeprefix(WIDENED) for kernel in kernels for name in kernel.output}
+        self._surviving |= {tensor.name for graph in graphs for tensor in graph.initializer}
         self._named = [self._named_after(kernel) for kernel in kernels]
-        self._taken = set(filter(None, self._named))
-        covered = [self._cover(kernel, step) for kernel, step in zip(kernels, self._named, strict=True)]
-        self._add_followers([steps for kernel, steps in zip(kernels, covered, strict=True) if _is_blocked(kernel)])
-        _share_with_helpers(kernels, covered)
-        order = {step: position for position, step in enumerate(self._steps.values())}
+        self._assigned = set(filter(None, self._named))
+        covered = [
+            self._instructions_of(kernel, instruction) for kernel, instruction in zip(kernels, self._named, strict=True)
+        ]
+        self._add_absorbed(
+            [instructions for kernel, instructions in zip(kernels, covered, strict=True) if _is_blocked(kernel)]
+        )
+        _attribute_added_kernels(kernels, covered)
+        order = {instruction: position for position, instruction in enumerate(self._instructions.values())}
         self._by_name: dict[str, tuple[str, ...]] = {}
         self._unnamed: dict[str, deque[tuple[str, ...]]] = defaultdict(deque)
-        for kernel, steps in zip(kernels, covered, strict=True):
-            names = tuple(step.node.name for step in sorted(steps, key=order.__getitem__))
+        for kernel, instructions in zip(kernels, covered, strict=True):
+            names = tuple(instruction.node.name for instruction in sorted(instructions, key=order.__getitem__))
             if kernel.name:
                 self._by_name[kernel.name] = names
             else:
                 self._unnamed[kernel.op_type].append(names)
 
     def nodes_of(self, kernel: str, op: str) -> tuple[str, ...]:
-        """Ask in running order: that is all there is to tell apart the kernels for which the profiler made up names."""
+        """Call this in running order, which is all that tells apart the kernels that have no name."""
         if kernel not in self._by_name:
             self._by_name[kernel] = self._unnamed[op].popleft() if self._unnamed[op] else ()
         return self._by_name[kernel]
 
-    def _named_after(self, kernel: NodeProto) -> Step | None:
+    def _named_after(self, kernel: NodeProto) -> Instruction | None:
         if _is_blocked(kernel):
-            return self._makers.get(_BLOCKED_SUFFIX.sub("", kernel.name))
+            return self._producers.get(_BLOCKED_SUFFIX.sub("", kernel.name))
         name = kernel.name
-        while name and name not in self._steps:  # a fusion adds its own name after a slash
+        while name and name not in self._instructions:  # a fusion adds its own name after a slash
             name = name.rpartition("/")[0]
-        step = self._steps.get(name)
-        return None if step and step.bodies and name != kernel.name else step
+        instruction = self._instructions.get(name)
+        return None if instruction and instruction.bodies and name != kernel.name else instruction
 
-    def _cover(self, kernel: NodeProto, named: Step | None) -> list[Step]:
+    def _instructions_of(self, kernel: NodeProto, named: Instruction | None) -> list[Instruction]:
         if kernel.name.startswith(WIDENED):
             return []
         outputs = [name.removeprefix(WIDENED) for name in kernel.output if name]
-        steps = [named] if named else []
-        # Sibling bodies may use the same tensor names, so a node's own are not looked up.
-        pending = [self._makers.get(name) for name in outputs if not (named and name in named.proto.output)]
-        pending += self._vanished_before(named, kernel) if named else []
+        instructions = [named] if named else []
+        # Sibling bodies may use the same tensor names, so the named node's own outputs are not looked up.
+        pending = [self._producers.get(name) for name in outputs if not (named and name in named.proto.output)]
+        pending += self._fused_producers(named, kernel) if named else []
         while pending:
-            step = pending.pop()
-            if step and step not in self._taken and step.node.kind is not OpKind.CONSTANT:
-                self._taken.add(step)
-                steps.append(step)
-                pending += self._vanished_before(step, kernel)
-        return steps or [self._makers[name] for name in outputs[:1] if name in self._makers]
+            instruction = pending.pop()
+            if instruction and instruction not in self._assigned and instruction.node.kind is not OpKind.CONSTANT:
+                self._assigned.add(instruction)
+                instructions.append(instruction)
+                pending += self._fused_producers(instruction, kernel)
+        return instructions or [self._producers[name] for name in outputs[:1] if name in self._producers]
 
-    def _add_followers(self, blocked: list[list[Step]]) -> None:
-        """A blocked convolution takes in the sum and the activation after it, and keeps its own name."""
-        places = {step: place for place, steps in enumerate(blocked) for step in steps}
-        for step in self._steps.values():
-            makers = [self._makers.get(name) for name in step.proto.input]
-            if step not in self._taken and (known := [places[maker] for maker in makers if maker in places]):
-                places[step] = max(known)
-                blocked[max(known)].append(step)
+    def _add_absorbed(self, blocked: list[list[Instruction]]) -> None:
+        """A blocked convolution absorbs the sum and the activation after it, with no sign of that in its name."""
+        positions = {
+            instruction: position for position, instructions in enumerate(blocked) for instruction in instructions
+        }
+        for instruction in self._instructions.values():
+            producers = [self._producers.get(name) for name in instruction.proto.input]
+            if instruction not in self._assigned and (
+                known := [positions[producer] for producer in producers if producer in positions]
+            ):
+                positions[instruction] = max(known)
+                blocked[max(known)].append(instruction)
 
-    def _vanished_before(self, step: Step, kernel: NodeProto) -> list[Step | None]:
-        if _is_blocked(kernel) and step.node.op == kernel.op_type:
+    def _fused_producers(self, instruction: Instruction, kernel: NodeProto) -> list[Instruction | None]:
+        if _is_blocked(kernel) and instruction.node.op == kernel.op_type:
             return []
-        return [self._makers.get(name) for name in step.proto.input if name and name not in self._left]
+        return [self._producers.get(name) for name in instruction.proto.input if name and name not in self._surviving]
 
 
 def _is_blocked(kernel: NodeProto) -> bool:
     return kernel.domain == "com.microsoft.nchwc"
 
 
-def _share_with_helpers(kernels: list[NodeProto], covered: list[list[Step]]) -> None:
+def _attribute_added_kernels(kernels: list[NodeProto], covered: list[list[Instruction]]) -> None:
     """A kernel that the optimiser added, such as a change of layout, belongs to the kernel that it serves."""
-    readers: dict[str, list[Step]] = {}
-    for kernel, steps in zip(reversed(kernels), reversed(covered), strict=True):
-        if not steps:
-            steps += next((readers[name] for name in kernel.output if readers.get(name)), [])
-        readers |= dict.fromkeys(filter(None, kernel.input), steps)
-    makers = {name: steps for kernel, steps in zip(kernels, covered, strict=True) for name in kernel.output}
-    for kernel, steps in zip(kernels, covered, strict=True):
-        if not steps and kernel.input:
-            steps += makers.get(kernel.input[0], [])
+    readers: dict[str, list[Instruction]] = {}
+    for kernel, instructions in zip(reversed(kernels), reversed(covered), strict=True):
+        if not instructions:
+            instructions += next((readers[name] for name in kernel.output if readers.get(name)), [])
+        readers |= dict.fromkeys(filter(None, kernel.input), instructions)
+    producers = {
+        name: instructions for kernel, instructions in zip(kernels, covered, strict=True) for name in kernel.output
+    }
+    for kernel, instructions in zip(kernels, covered, strict=True):
+        if not instructions and kernel.input:
+            instructions += producers.get(kernel.input[0], [])

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 from onnx import ModelProto
+from onnxruntime import InferenceSession
 
+from tfdbg_cli.runtimes.onnx import internals
 from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED, OwnSession, new_options, providers_of, session_like
-from tfdbg_cli.runtimes.onnx.ort.values import is_exotic, run_values
+from tfdbg_cli.runtimes.onnx.ort.values import needs_ml_dtypes, run_values
 from tfdbg_cli.runtimes.onnx.replay.kernels import Loader
 from tfdbg_cli.trace.model import Compute
 from tfdbg_cli.trace.values import Value, aligned_empty
@@ -26,7 +27,7 @@ _BUILT_IN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 _SETTINGS = {"graph_optimization_level": UNOPTIMIZED, "enable_cpu_mem_arena": False, "enable_mem_pattern": False}
 
 
-def ort_loader(session: Any) -> Loader:
+def ort_loader(session: InferenceSession) -> Loader:
     def load(model: ModelProto) -> Compute:
         node = model.graph.node[-1]
         threaded = any(word in node.op_type for word in _THREADED)
@@ -41,40 +42,38 @@ def ort_loader(session: Any) -> Loader:
     return load
 
 
-def _compute(session: Any) -> Compute:
+def _compute(session: InferenceSession) -> Compute:
     infos = (*session.get_inputs(), *session.get_outputs())
-    if all(info.type.startswith("tensor(") and not is_exotic(info.type) for info in infos):
+    if all(info.type.startswith("tensor(") and not needs_ml_dtypes(info.type) for info in infos):
         return _PlainKernel(session)
     inputs = [info.name for info in session.get_inputs()]
     return lambda values: run_values(session, None, dict(zip(inputs, values, strict=True)))
 
 
 class _PlainKernel:
-    """For tensors of numpy's own dtypes.
+    """Runs a node whose inputs and outputs are all tensors of numpy's own dtypes.
 
     A large output is written to an array of ours, once its shape has been seen. glibc cannot reuse a freed block for
     one of ONNX Runtime's aligned allocations of the same size, so those would fill the heap with holes.
     """
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: InferenceSession) -> None:
         self._session = session
+        self._run = internals.unchecked_run(session)
         self._inputs = [info.name for info in session.get_inputs()]
         self._outputs = [info.name for info in session.get_outputs()]
-        self._large: dict[tuple[Shape, ...], list[tuple[Shape, np.dtype[Any]]]] = {}  # by the inputs' shapes
+        self._large: dict[tuple[Shape, ...], list[tuple[Shape, np.dtype[np.generic]]]] = {}  # by the inputs' shapes
 
     def __call__(self, values: Sequence[Value]) -> Sequence[Value]:
         shapes = tuple([value.shape for value in values])
         if expected := self._large.get(shapes):
-            with suppress(Exception):  # the shapes depend on the values, or the node fails and will again
-                return self._run_into([aligned_empty(*each) for each in expected], values)
-        # The checks of the Python class cost as much as a small op.
-        results: list[Value] = self._session._sess.run(
-            self._outputs, dict(zip(self._inputs, values, strict=True)), None
-        )
-        if results and results[0].nbytes >= _LARGE_BYTES and not any(each.dtype.hasobject for each in results):
+            with suppress(Exception):  # if the outputs have other shapes this time, or the node fails, run it plainly
+                return self._run_into([aligned_empty(*layout) for layout in expected], values)
+        results = self._run(self._outputs, dict(zip(self._inputs, values, strict=True)), None)
+        if results and results[0].nbytes >= _LARGE_BYTES and not any(result.dtype.hasobject for result in results):
             if len(self._large) > _MOST_SHAPES:
                 self._large.clear()
-            self._large[shapes] = [(each.shape, each.dtype) for each in results]
+            self._large[shapes] = [(result.shape, result.dtype) for result in results]
         return results
 
     def _run_into(self, results: Sequence[Value], values: Sequence[Value]) -> Sequence[Value]:

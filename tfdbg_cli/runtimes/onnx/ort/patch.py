@@ -8,19 +8,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import onnxruntime
+from onnxruntime import InferenceSession, RunOptions, SessionOptions
 
 from tfdbg_cli.runtimes.adapter import Attachment
-from tfdbg_cli.runtimes.onnx.claims import is_claimed
-from tfdbg_cli.runtimes.onnx.ort.host import OrtHost
+from tfdbg_cli.runtimes.onnx.backend import Feed
+from tfdbg_cli.runtimes.onnx.fetches import Fetches
+from tfdbg_cli.runtimes.onnx.ort.backend import OrtBackend
 from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED, changed
-from tfdbg_cli.runtimes.onnx.sessions import UNWATCHED_METHODS, warn_unwatched_method, watch
+from tfdbg_cli.runtimes.onnx.reentry import is_passing_through
+from tfdbg_cli.runtimes.onnx.wrappers import UNWATCHED_METHODS, warn_unwatched_method, watch
 from tfdbg_cli.runtimes.patching import Function, patch_function
 
 
 @contextmanager
 def watch_all_sessions(attachment: Attachment) -> Iterator[None]:
-    owner, patches = onnxruntime.InferenceSession, _Patches(attachment)
+    owner, patches = InferenceSession, _Patches(attachment)
     with ExitStack() as undo:
         patch_function(undo, owner, "__init__", patches.constructor)
         patch_function(undo, owner, "run", patches.run)
@@ -33,59 +35,78 @@ def watch_all_sessions(attachment: Attachment) -> Iterator[None]:
 class _Patches:
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
-        self._hosts: weakref.WeakKeyDictionary[Any, OrtHost] = weakref.WeakKeyDictionary()
+        self._backends: weakref.WeakKeyDictionary[InferenceSession, OrtBackend] = weakref.WeakKeyDictionary()
 
     def constructor(self, original: Function) -> Function:
-        def construct(session: Any, path_or_bytes: Any, sess_options: Any = None, *args: Any, **kwargs: Any) -> None:
+        def construct(
+            session: InferenceSession,
+            path_or_bytes: object,
+            sess_options: SessionOptions | None = None,
+            *args: Any,
+            **kwargs: Any,
+        ) -> None:
             if self._attachment.optimize:
                 original(session, path_or_bytes, sess_options, *args, **kwargs)
             else:
-                with changed(sess_options or onnxruntime.SessionOptions(), _UNOPTIMIZED) as options:
+                with changed(sess_options or SessionOptions(), {"graph_optimization_level": UNOPTIMIZED}) as options:
                     original(session, path_or_bytes, options, *args, **kwargs)
-            self._host(session)  # takes hold of the model's file while it is still there
+            self._backend(session)  # opens the model's file now, in case the program deletes it
 
         return construct
 
     def run(self, original: Function) -> Function:
-        def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        def run(
+            session: InferenceSession, output_names: Fetches, input_feed: Feed, run_options: RunOptions | None = None
+        ) -> Any:
             return self._watch(original, session, output_names, input_feed, run_options, returns_ort_values=False)
 
         return run
 
     def run_with_ort_values(self, original: Function) -> Function:
-        def run(session: Any, output_names: Any, input_dict_ort_values: Any, run_options: Any = None) -> Any:
+        def run(
+            session: InferenceSession,
+            output_names: Fetches,
+            input_dict_ort_values: Feed,
+            run_options: RunOptions | None = None,
+        ) -> Any:
             feed = input_dict_ort_values
             return self._watch(original, session, output_names, feed, run_options, returns_ort_values=True)
 
         return run
 
-    def _watch(self, original: Function, session: Any, fetches: Any, feed: Any, run_options: Any, **kind: bool) -> Any:
-        if is_claimed():
+    def _watch(
+        self,
+        original: Function,
+        session: InferenceSession,
+        fetches: Fetches,
+        feed: Feed,
+        run_options: RunOptions | None,
+        **kind: bool,
+    ) -> Any:
+        if is_passing_through():
             return original(session, fetches, feed, run_options)
-        host = self._host(session)
-        if host.session != session:  # made before the patch, and since replaced by one without fused kernels
-            session = host.session
+        backend = self._backend(session)
+        if backend.session != session:
+            # The session was made before the patch, and a clone without fused kernels now runs in its place.
+            session = backend.session
 
-        def invoke(asked: Any) -> Any:
+        def invoke(asked: Fetches) -> Any:
             return original(session, asked, feed, run_options)
 
-        return watch(host, self._attachment.observer, fetches, feed, invoke, run_options=run_options, **kind)
+        return watch(backend, self._attachment.observer, fetches, feed, invoke, run_options=run_options, **kind)
 
-    def _host(self, session: Any) -> OrtHost:
-        if session not in self._hosts:
+    def _backend(self, session: InferenceSession) -> OrtBackend:
+        if session not in self._backends:
             # A strong reference from the value to its key would keep every session alive.
-            host = self._hosts[session] = OrtHost(weakref.proxy(session))
+            backend = self._backends[session] = OrtBackend(weakref.proxy(session))
             if not self._attachment.optimize:
-                host.turn_optimization_off()
-        return self._hosts[session]
-
-
-_UNOPTIMIZED = {"graph_optimization_level": UNOPTIMIZED}
+                backend.turn_optimization_off()
+        return self._backends[session]
 
 
 def _with_notice(original: Function) -> Function:
     def method(*args: Any, **kwargs: Any) -> Any:
-        if not is_claimed():
+        if not is_passing_through():
             warn_unwatched_method(original.__name__)
         return original(*args, **kwargs)
 

@@ -1,32 +1,40 @@
-"""Times a call with ONNX Runtime's own profiler, in a twin of the program's session."""
+"""Times a call with ONNX Runtime's own profiler, in a clone of the program's session."""
 
 import json
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import onnx
 
 from tfdbg_cli.runtimes.onnx.ort.fusion import KernelMap
-from tfdbg_cli.runtimes.onnx.ort.host import OrtHost
 from tfdbg_cli.runtimes.onnx.ort.optimized import saving_session
-from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED
+from tfdbg_cli.runtimes.onnx.ort.session import SessionCloner
 from tfdbg_cli.runtimes.onnx.ort.values import run_values
+from tfdbg_cli.runtimes.onnx.replay.program import Program
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.values import Value
 
-Event = Mapping[str, Any]
-
-# The first call plans its memory and the second allocates it. A slow model is spared the wait.
+# The first call plans its memory and the second allocates it. A slow model gets fewer warm-up calls.
 _WARM_UP_CALLS = 2
 _MOST_WARM_UP_SECONDS = 5.0
 _KERNEL_SUFFIX = "_kernel_time"
+_WITH_BODIES = ("If", "Loop", "Scan", "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
 
 
-def profile(host: OrtHost, names: Sequence[str], feed: Mapping[str, Value]) -> Profile:
-    program = host.engine.program
-    with saving_session(host, program.model.whole(), enable_profiling=True) as (session, path):
+class Event(TypedDict):
+    """One entry of the profiler's log. Times are in microseconds."""
+
+    name: str
+    ts: int
+    dur: int
+    tid: int
+    args: Mapping[str, str]
+
+
+def profile(cloner: SessionCloner, program: Program, names: Sequence[str], feed: Mapping[str, Value]) -> Profile:
+    with saving_session(cloner, program.model.whole(), enable_profiling=True) as (session, path):
         try:
             deadline = time.monotonic() + _MOST_WARM_UP_SECONDS
             for _ in range(_WARM_UP_CALLS):
@@ -43,14 +51,14 @@ def profile(host: OrtHost, names: Sequence[str], feed: Mapping[str, Value]) -> P
     for event, own_time in _with_own_times(timed):
         name, op = event["name"].removesuffix(_KERNEL_SUFFIX), event["args"]["op_name"]
         timings.append(Timing(name, op, kernels.nodes_of(name, op), event["ts"] - call["ts"], own_time, event["tid"]))
-    fused = host.session.get_session_options().graph_optimization_level != UNOPTIMIZED
+    fused = cloner.optimizes()
     return Profile(call["dur"], timings, f"ONNX Runtime's profiler, on the {'' if fused else 'un'}optimised graph")
 
 
 def _with_own_times(events: Sequence[Event]) -> list[tuple[Event, float]]:
-    """In order of starting. A branch or a loop is timed with its body, whose kernels are also listed.
+    """The events in order of starting, each with its time less that of the kernels in its body.
 
-    Times are whole microseconds, so neighbours seem to overlap, and nesting cannot be told from the times alone.
+    Times are whole microseconds, so neighbours can seem to overlap. The op therefore decides which events have a body.
     """
     own_times = [float(event["dur"]) for event in events]
     finished: dict[int, list[Event]] = {}
@@ -60,7 +68,4 @@ def _with_own_times(events: Sequence[Event]) -> list[tuple[Event, float]]:
             while earlier and earlier[-1]["ts"] >= event["ts"]:
                 own_times[position] -= earlier.pop()["dur"]
         earlier.append(event)
-    return sorted(zip(events, (max(each, 0) for each in own_times), strict=True), key=lambda pair: pair[0]["ts"])
-
-
-_WITH_BODIES = ("If", "Loop", "Scan", "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
+    return sorted(zip(events, (max(own, 0) for own in own_times), strict=True), key=lambda pair: pair[0]["ts"])

@@ -1,60 +1,86 @@
-"""Sessions of ONNX Runtime that tfdbg makes for itself. Only imported where ONNX Runtime is installed."""
+"""Makes the sessions that tfdbg runs for its own purposes."""
 
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
 
 import onnxruntime
+from onnxruntime import InferenceSession, SessionOptions
+
+from tfdbg_cli.runtimes.onnx import internals
+from tfdbg_cli.runtimes.onnx.model.source import ModelSource
+
+internals.check_onnxruntime()
 
 UNOPTIMIZED = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 # Errors reach us as exceptions, so the runtime's log would only scribble on the screen.
-QUIET: Mapping[str, Any] = {"log_severity_level": 4, "enable_profiling": False, "optimized_model_filepath": ""}
+QUIET: Mapping[str, object] = {"log_severity_level": 4, "enable_profiling": False, "optimized_model_filepath": ""}
 DATA_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 
 _options_lock = threading.RLock()
 
 
-class OwnSession(onnxruntime.InferenceSession):
-    """Never watched: it keeps the methods that the class had before any patch."""
+class OwnSession(InferenceSession):
+    """A session that is never watched, since it keeps the methods that the class had before any patch."""
 
-    __init__ = onnxruntime.InferenceSession.__init__
-    run = onnxruntime.InferenceSession.run
-    run_with_iobinding = onnxruntime.InferenceSession.run_with_iobinding
-    run_with_ort_values = onnxruntime.InferenceSession.run_with_ort_values
+    __init__ = InferenceSession.__init__
+    run = InferenceSession.run
+    run_with_iobinding = InferenceSession.run_with_iobinding
+    run_with_ort_values = InferenceSession.run_with_ort_values
 
 
-def new_options(**settings: Any) -> Any:
-    options = onnxruntime.SessionOptions()
+@dataclass(frozen=True)
+class SessionCloner:
+    """Makes sessions that are set up as the program's is, for its model or for one derived from it."""
+
+    session: InferenceSession
+    source: ModelSource
+
+    def clone(
+        self, model: str | bytes, config: Mapping[str, str] | None = None, **settings: object
+    ) -> InferenceSession:
+        """A model that is given as bytes finds its external data where the program's model does."""
+        folder = {DATA_FOLDER_KEY: str(self.source.folder)} if isinstance(model, bytes) else {}
+        return session_like(self.session, model, {**folder, **(config or {})}, **settings)
+
+    def optimizes(self) -> bool:
+        return bool(self.session.get_session_options().graph_optimization_level != UNOPTIMIZED)
+
+
+def new_options(**settings: object) -> SessionOptions:
+    options = SessionOptions()
     for name, value in {**QUIET, **settings}.items():
         setattr(options, name, value)
     return options
 
 
-def providers_of(session: Any) -> list[tuple[str, dict[str, str]]]:
+def providers_of(session: InferenceSession) -> list[tuple[str, dict[str, str]]]:
     options = session.get_provider_options()
     return [(name, options.get(name, {})) for name in session.get_providers()]
 
 
-def session_like(session: Any, model: str | bytes, config: Mapping[str, str], **settings: Any) -> Any:
-    """A session with another one's providers, options and custom ops, but for these settings."""
+def session_like(
+    session: InferenceSession, model: str | bytes, config: Mapping[str, str], **settings: object
+) -> InferenceSession:
+    """A session with another one's providers, options and custom ops. `settings` override its options."""
     settings = {**QUIET, **settings}
-    copy = session._sess.session_options  # a new object each time, with all but the custom ops
+    copy = internals.copy_of_options(session)
     for key, value in config.items():
         copy.add_session_config_entry(key, value)
     try:
         with changed(copy, settings):
             return OwnSession(model, copy, providers_of(session), enable_fallback=0)
-    except Exception:
-        if session._sess_options_initial is None:
+    except Exception:  # the model may need custom ops, which only the program's own options hold
+        if internals.given_options(session) is None:
             raise
-    with changed(session._sess_options_initial, settings) as options:
+    with changed(internals.given_options(session), settings) as options:
         return OwnSession(model, options, providers_of(session), enable_fallback=0)
 
 
 @contextmanager
-def changed(options: Any, settings: Mapping[str, Any]) -> Iterator[Any]:
-    """Borrow a program's SessionOptions, which cannot be copied."""
+def changed(options: SessionOptions, settings: Mapping[str, object]) -> Iterator[SessionOptions]:
+    """Change a program's SessionOptions for the length of the block, since they cannot be copied."""
     with _options_lock:
         before = {name: getattr(options, name) for name in settings}
         try:

@@ -2,68 +2,68 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-import onnxruntime
+from onnxruntime import InferenceSession, OrtValue
 
+from tfdbg_cli.runtimes.onnx.backend import Native
 from tfdbg_cli.trace.values import Value, as_value
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
-_EXOTIC = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
+_ML_DTYPES = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
 
 
-def is_exotic(onnx_type: str) -> bool:
-    """Whether a type such as `tensor(bfloat16)` needs ml_dtypes."""
-    return onnx_type.startswith("tensor(") and any(word in onnx_type for word in _EXOTIC)
+def needs_ml_dtypes(onnx_type: str) -> bool:
+    """Whether a type such as `tensor(bfloat16)` is one that numpy lacks."""
+    return onnx_type.startswith("tensor(") and any(word in onnx_type for word in _ML_DTYPES)
 
 
-def from_python(data: Any, onnx_type: str) -> Value:
+def from_python(data: Native, onnx_type: str) -> Value:
     """What a program feeds or gets, as a value of the declared type."""
-    if isinstance(data, onnxruntime.OrtValue):
+    if isinstance(data, OrtValue):
         return from_ort_value(data)
     if isinstance(data, np.ndarray):
         # ONNX Runtime hands float8 over as bytes.
-        return data.view(_exotic_dtype(onnx_type)) if data.dtype == np.uint8 and "float8" in onnx_type else data
-    if isinstance(data, list) and onnx_type.startswith("tensor(") and not is_exotic(onnx_type):
+        return data.view(_ml_dtype(onnx_type)) if data.dtype == np.uint8 and "float8" in onnx_type else data
+    if isinstance(data, list) and onnx_type.startswith("tensor(") and not needs_ml_dtypes(onnx_type):
         element = onnx_type.removeprefix("tensor(").removesuffix(")")
         return np.array(data, _DTYPES.get(element, element))
     return as_value(data)
 
 
-def to_python(value: Value, onnx_type: str) -> Any:
+def to_python(value: Value, onnx_type: str) -> Native:
     """A value as ONNX Runtime's `run` takes it."""
     if value.dtype.kind == "O":
         if onnx_type.startswith("tensor("):
             return value
         return value.tolist() if "seq(" in onnx_type or value.shape == () else value
-    return to_ort_value(value) if is_exotic(onnx_type) else value
+    return to_ort_value(value) if needs_ml_dtypes(onnx_type) else value
 
 
-def run_values(session: Any, names: Sequence[str] | None, feed: Mapping[str, Value]) -> list[Value]:
+def run_values(session: InferenceSession, names: Sequence[str] | None, feed: Mapping[str, Value]) -> list[Value]:
     """`session.run` for values of every dtype."""
     types = {info.name: info.type for info in (*session.get_inputs(), *session.get_overridable_initializers())}
-    if any(is_exotic(info.type) for info in session.get_outputs()):
+    if any(needs_ml_dtypes(info.type) for info in session.get_outputs()):
         outputs = session.run_with_ort_values(names, {name: to_ort_value(value) for name, value in feed.items()})
         return [from_ort_value(output) for output in outputs]
     outputs = session.run(names, {name: to_python(value, types.get(name, "")) for name, value in feed.items()})
     return [as_value(output) for output in outputs]
 
 
-def to_ort_value(value: Value) -> Any:
-    if value.dtype.isbuiltin != 2:  # numpy's number for a dtype that a library added
-        return onnxruntime.OrtValue.ortvalue_from_numpy(np.array(value, order="C", copy=None))
+def to_ort_value(value: Value) -> OrtValue:
+    if value.dtype.isbuiltin != 2:  # 2 marks a dtype that a library such as ml_dtypes added to numpy
+        return OrtValue.ortvalue_from_numpy(np.array(value, order="C", copy=None))
     from onnx import numpy_helper
 
     packed = numpy_helper.from_array(value)
-    result = onnxruntime.OrtValue.ortvalue_from_shape_and_type(list(value.shape), packed.data_type)
+    result = OrtValue.ortvalue_from_shape_and_type(list(value.shape), packed.data_type)
     if value.size:
         ctypes.memmove(result.data_ptr(), packed.raw_data, result.tensor_size_in_bytes())
     return result
 
 
-def from_ort_value(value: Any) -> Value:
-    if not is_exotic(value.data_type()):
+def from_ort_value(value: OrtValue) -> Value:
+    if not needs_ml_dtypes(value.data_type()):
         return np.array(value.numpy())
     from tfdbg_cli.runtimes.onnx.model.loading import from_raw
 
@@ -73,7 +73,7 @@ def from_ort_value(value: Any) -> Value:
     return from_raw(raw, value.element_type(), tuple(value.shape()))
 
 
-def _exotic_dtype(onnx_type: str) -> np.dtype[Any]:
+def _ml_dtype(onnx_type: str) -> np.dtype[np.generic]:
     from onnx import TensorProto, helper
 
     element = onnx_type.removeprefix("tensor(").removesuffix(")")

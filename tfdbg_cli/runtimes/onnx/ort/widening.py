@@ -6,19 +6,18 @@ import onnx
 from onnx import TensorProto
 
 from tfdbg_cli.runtimes.onnx.model.loading import graphs_in
-from tfdbg_cli.runtimes.onnx.ort.host import OrtHost
 from tfdbg_cli.runtimes.onnx.ort.optimized import WIDENED, saving_session, without_weights
-from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED
-from tfdbg_cli.runtimes.onnx.replay.program import Program, Step
+from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED, SessionCloner
+from tfdbg_cli.runtimes.onnx.replay.program import Instruction, Program
 from tfdbg_cli.runtimes.onnx.replay.widening import Widening
 from tfdbg_cli.trace.op_kind import OpKind
 
 
-def find_widened(host: OrtHost, program: Program) -> Mapping[Step, Widening]:
-    """Empty where the runtime will not say; the replay then rounds at every node, and any disagreement is shown."""
+def find_widened(cloner: SessionCloner, program: Program) -> Mapping[Instruction, Widening]:
+    """Empty if the runtime cannot save its graph. The replay then rounds at every node, and shows any mismatch."""
     model = program.model.proto
     try:
-        with saving_session(host, without_weights(model), graph_optimization_level=UNOPTIMIZED) as (_, path):
+        with saving_session(cloner, without_weights(model), graph_optimization_level=UNOPTIMIZED) as (_, path):
             real = [node for graph in graphs_in(onnx.load(path, load_external_data=False).graph) for node in graph.node]
     except Exception:
         return {}
@@ -29,18 +28,18 @@ def find_widened(host: OrtHost, program: Program) -> Mapping[Step, Widening]:
         return {}
     found = {}
     for node in (node for graph in graphs_in(model.graph) for node in graph.node):
-        step = program.steps.get(node.name)
-        if step is None or step.node.kind in (OpKind.CONTROL, OpKind.CONSTANT, OpKind.RANDOM):
+        instruction = program.instructions.get(node.name)
+        if instruction is None or instruction.node.kind in (OpKind.CONTROL, OpKind.CONSTANT, OpKind.RANDOM):
             continue
         outputs = [WIDENED + name for name in node.output if name]
         if node.op_type == "Cast":
-            wide = [step.node.attributes.get("to") == TensorProto.FLOAT16 and outputs[0] not in cast_up]
+            wide = [instruction.node.attributes.get("to") == TensorProto.FLOAT16 and outputs[0] not in cast_up]
             reads_wide = inputs_of.get(node.name) != list(node.input)  # it may have been dropped as redundant
         else:
             wide = [name in widened and name not in cast_up for name in outputs]
             if node.name not in inputs_of and not all(wide):
-                continue  # it was expanded to others, some of which round
+                continue  # the runtime expanded it into several nodes, some of which round to float16
             reads_wide = any(wide) or any(name in widened for name in inputs_of.get(node.name, ()))
         if reads_wide or any(wide):
-            found[step] = Widening(reads_wide, wide)
+            found[instruction] = Widening(reads_wide, wide)
     return found

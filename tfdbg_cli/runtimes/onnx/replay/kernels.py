@@ -1,4 +1,4 @@
-"""Runs one node at a time, through small models that nodes of the same kind share."""
+"""Runs one node at a time, as a one-node model. Nodes with the same op, attributes and input types share a model."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -8,8 +8,8 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from tfdbg_cli.runtimes.onnx.model.loading import bodies_of, domain_of
-from tfdbg_cli.runtimes.onnx.replay.draws import Draws, move_to_place
-from tfdbg_cli.runtimes.onnx.replay.program import Program, Step
+from tfdbg_cli.runtimes.onnx.replay.program import Instruction, Program
+from tfdbg_cli.runtimes.onnx.replay.randomness import RandomStream, move_to_position
 from tfdbg_cli.trace.model import Compute
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.values import Value, as_value, dtype_name
@@ -25,58 +25,62 @@ _LITERAL_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
 class Kernels:
-    """Each node goes to the first of the loaders that accepts it."""
+    """Gives each instruction a function that computes it, from the first of the loaders that accepts its node."""
 
     def __init__(self, program: Program, loaders: Sequence[Loader]) -> None:
         self._program = program
         self._loaders = loaders
-        self._by_step: dict[Step, Compute] = {}
+        self._by_instruction: dict[Instruction, Compute] = {}
         self._shared: dict[Hashable, Compute] = {}
         self._new_shapes: dict[Hashable, dict[Hashable, tuple[int, ...]]] = {}
-        random = [step for step in program.main.steps if step.node.kind is OpKind.RANDOM]
-        self._draws = {step: Draws(self._loaded_on_demand(step)) for step in random}
+        random = [instruction for instruction in program.main.instructions if instruction.node.kind is OpKind.RANDOM]
+        self._streams = {instruction: RandomStream(self._loaded_on_demand(instruction)) for instruction in random}
 
-    def compute(self, step: Step, call_number: int) -> Compute:
-        """Takes the values of the node's inputs, and then those that its bodies capture."""
-        if step in self._draws:
-            return self._draws[step].in_call(call_number)
-        if step not in self._by_step:
-            self._by_step[step] = self._built_in(step) or self._loaded_on_demand(step)
-        return self._by_step[step]
+    def compute(self, instruction: Instruction, call_number: int) -> Compute:
+        """The function takes the values of the node's inputs, and then those that its bodies capture."""
+        if instruction in self._streams:
+            return self._streams[instruction].in_call(call_number)
+        if instruction not in self._by_instruction:
+            self._by_instruction[instruction] = self._built_in(instruction) or self._loaded_on_demand(instruction)
+        return self._by_instruction[instruction]
 
-    def _model_of(self, step: Step, inputs: Sequence[Value], *, with_shapes: bool = False) -> ModelProto:
+    def _model_of(self, instruction: Instruction, inputs: Sequence[Value], *, with_shapes: bool = False) -> ModelProto:
         """A model of one node, whose inputs have these values' types."""
-        node = self._anonymous(step)
-        names = [*filter(None, node.input), *step.captured]
+        node = self._anonymous(instruction)
+        names = [*filter(None, node.input), *instruction.captured]
         infos = [
-            helper.make_value_info(name, self._type_of(step, position, inputs, with_shapes))
+            helper.make_value_info(name, self._type_of(instruction, position, inputs, with_shapes))
             for position, name in enumerate(names)
         ]
         graph = helper.make_graph([node], "node", infos, [ValueInfoProto(name=name) for name in node.output if name])
-        model = self.model_around(step, graph)
-        if step.node.kind is OpKind.RANDOM:
-            move_to_place(model, step.place)
+        model = self.model_around(instruction, graph)
+        if instruction.node.kind is OpKind.RANDOM:
+            move_to_position(model, instruction.position)
         return model
 
-    def model_around(self, step: Step, graph: GraphProto) -> ModelProto:
-        """A model of this graph, with the operator sets and functions that a step needs."""
+    def model_around(self, instruction: Instruction, graph: GraphProto) -> ModelProto:
+        """A model of this graph, with the operator sets and functions that an instruction needs."""
         whole = self._program.model.proto
-        nested = bool(bodies_of(step.proto) or step.bodies)
-        domains = list(step.opsets) if nested else list(dict.fromkeys(["", domain_of(step.proto)]))
+        nested = bool(bodies_of(instruction.proto) or instruction.bodies)
+        domains = list(instruction.opsets) if nested else list(dict.fromkeys(["", domain_of(instruction.proto)]))
         return helper.make_model(
             graph,
             ir_version=max(whole.ir_version, _FIRST_IR_VERSION_WITH_FUNCTIONS),
-            opset_imports=[helper.make_opsetid(each, step.opsets[each]) for each in domains if each in step.opsets],
+            opset_imports=[
+                helper.make_opsetid(domain, instruction.opsets[domain])
+                for domain in domains
+                if domain in instruction.opsets
+            ],
             functions=whole.functions if nested else [],
         )
 
-    def _built_in(self, step: Step) -> Compute | None:
-        """Ops that only hand a value on. An optional is its content, or None."""
-        if domain_of(step.proto):
+    def _built_in(self, instruction: Instruction) -> Compute | None:
+        """For ops that only pass a value on, and so need no runtime. An optional is held as its content, or None."""
+        if domain_of(instruction.proto):
             return None
-        match step.node.op:
+        match instruction.node.op:
             case "Constant":
-                constant = [self._constant(step.proto)]
+                constant = [self._constant(instruction.proto)]
                 return lambda inputs: constant
             case "Identity" | "Optional":
                 return lambda inputs: inputs or [as_value(None)]
@@ -85,7 +89,9 @@ class Kernels:
             case "OptionalGetElement":
                 return _optional_content
             case "Flatten" | "Reshape" | "Squeeze" | "Unsqueeze":
-                return _as_view(self._loaded_on_demand(step), self._new_shapes.setdefault(_kind_of(step), {}))
+                return _as_view(
+                    self._loaded_on_demand(instruction), self._new_shapes.setdefault(_signature_of(instruction), {})
+                )
         return None
 
     def _constant(self, node: NodeProto) -> Value:
@@ -96,63 +102,66 @@ class Kernels:
         value = np.array(helper.get_attribute_value(attribute), _LITERAL_DTYPES[kind])
         return np.vectorize(bytes.decode, otypes=[object])(value) if kind == "string" else value
 
-    def _loaded_on_demand(self, step: Step) -> Compute:
+    def _loaded_on_demand(self, instruction: Instruction) -> Compute:
         by_types: dict[Hashable, Compute] = {}
 
         def compute(inputs: Sequence[Value]) -> Sequence[Value]:
             types = tuple([value.dtype if value.dtype.kind != "O" else _contents(value) for value in inputs])
             try:
                 if types not in by_types:
-                    by_types[types] = self._kernel(step, inputs, types)
+                    by_types[types] = self._kernel(instruction, inputs, types)
                 return by_types[types](inputs)
             except Exception as error:
                 # Some ops expand to others in a way that depends on their inputs' shapes.
-                for fallback in chain([self._per_shape(step)], () if types in by_types else self._others(step, inputs)):
+                for fallback in chain(
+                    [self._per_shape(instruction)],
+                    () if types in by_types else self._from_other_loaders(instruction, inputs),
+                ):
                     with suppress(Exception):
                         outputs = fallback(inputs)
                         by_types[types] = fallback
                         return outputs
-                error.args = tuple(_renamed(argument, step.node.name) for argument in error.args)
+                error.args = tuple(_renamed(argument, instruction.node.name) for argument in error.args)
                 raise
 
         return compute
 
-    def _kernel(self, step: Step, inputs: Sequence[Value], types: Hashable) -> Compute:
-        if step.node.kind is OpKind.RANDOM:  # a generator's state belongs to one node
-            return self._load(step, inputs)
-        key = _kind_of(step), types
+    def _kernel(self, instruction: Instruction, inputs: Sequence[Value], types: Hashable) -> Compute:
+        if instruction.node.kind is OpKind.RANDOM:  # a generator's state belongs to one node
+            return self._load(instruction, inputs)
+        key = _signature_of(instruction), types
         if key not in self._shared:
-            self._shared[key] = self._load(step, inputs)
+            self._shared[key] = self._load(instruction, inputs)
         return self._shared[key]
 
-    def _load(self, step: Step, inputs: Sequence[Value], *, with_shapes: bool = False) -> Compute:
-        return self._loaders[0](self._model_of(step, inputs, with_shapes=with_shapes))
+    def _load(self, instruction: Instruction, inputs: Sequence[Value], *, with_shapes: bool = False) -> Compute:
+        return self._loaders[0](self._model_of(instruction, inputs, with_shapes=with_shapes))
 
-    def _others(self, step: Step, inputs: Sequence[Value]) -> Iterator[Compute]:
+    def _from_other_loaders(self, instruction: Instruction, inputs: Sequence[Value]) -> Iterator[Compute]:
         for loader in self._loaders[1:]:
             with suppress(Exception):
-                yield loader(self._model_of(step, inputs))
+                yield loader(self._model_of(instruction, inputs))
 
-    def _per_shape(self, step: Step) -> Compute:
+    def _per_shape(self, instruction: Instruction) -> Compute:
         by_shapes: dict[Hashable, Compute] = {}
 
         def compute(inputs: Sequence[Value]) -> Sequence[Value]:
             shapes = tuple(value.shape for value in inputs)
             if shapes not in by_shapes:
-                by_shapes[shapes] = self._load(step, inputs, with_shapes=True)
+                by_shapes[shapes] = self._load(instruction, inputs, with_shapes=True)
             return by_shapes[shapes](inputs)
 
         return compute
 
-    def _anonymous(self, step: Step) -> NodeProto:
-        node = self._program.model.self_contained(step.proto)
+    def _anonymous(self, instruction: Instruction) -> NodeProto:
+        node = self._program.model.self_contained(instruction.proto)
         node.name, node.domain = _SHARED_NAME, domain_of(node)
         node.input[:] = [name and f"tfdbg_input_{position}" for position, name in enumerate(node.input)]
         node.output[:] = [name and f"tfdbg_output_{position}" for position, name in enumerate(node.output)]
         del node.metadata_props[:]
         return node
 
-    def _type_of(self, step: Step, position: int, inputs: Sequence[Value], with_shape: bool) -> TypeProto:
+    def _type_of(self, instruction: Instruction, position: int, inputs: Sequence[Value], with_shape: bool) -> TypeProto:
         value = inputs[position]
         if value.dtype != object:
             return helper.make_tensor_type_proto(element_type(value), value.shape if with_shape else None)
@@ -160,10 +169,10 @@ class Kernels:
         if isinstance(item, np.ndarray):
             return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element_type(item), None))
         if not isinstance(item, str | bytes):
-            return self._declared_types()[step.reads()[position]]
-        if value.shape == (0,) and position == 0 and (step.node.op.startswith("Sequence") or step.bodies):
+            return self._declared_types()[instruction.reads()[position]]
+        if value.shape == (0,) and position == 0 and (instruction.node.op.startswith("Sequence") or instruction.bodies):
             # An empty sequence has no type of its own: it takes that of what is put in it.
-            content = element_type(inputs[1]) if step.node.op == "SequenceInsert" else TensorProto.FLOAT
+            content = element_type(inputs[1]) if instruction.node.op == "SequenceInsert" else TensorProto.FLOAT
             return helper.make_sequence_type_proto(helper.make_tensor_type_proto(content, None))
         return helper.make_tensor_type_proto(TensorProto.STRING, value.shape if with_shape else None)
 
@@ -176,22 +185,22 @@ def element_type(value: Value) -> int:
     return TensorProto.STRING if value.dtype.kind in "OUST" else int(helper.np_dtype_to_tensor_dtype(value.dtype))
 
 
-def _kind_of(step: Step) -> Hashable:
+def _signature_of(instruction: Instruction) -> Hashable:
     """Equal for nodes that compute the same function of their inputs."""
-    proto = step.proto
+    proto = instruction.proto
     return (
-        (proto.op_type, proto.domain, step.opsets.get(domain_of(proto))),
+        (proto.op_type, proto.domain, instruction.opsets.get(domain_of(proto))),
         (tuple(map(bool, proto.input)), tuple(map(bool, proto.output))),
         tuple(attribute.SerializeToString() for attribute in proto.attribute),
     )
 
 
 def _as_view(kernel: Compute, new_shapes: dict[Hashable, tuple[int, ...]]) -> Compute:
-    """The runtime is asked once what shape these arguments give, or why it refuses them. Its answer is a copy."""
+    """Reshape without copying. The kernel, which does copy, runs only to learn the shape for new arguments."""
 
     def compute(inputs: Sequence[Value]) -> Sequence[Value]:
         data, *settings = inputs
-        key = data.shape, data.dtype, *((each.shape, each.dtype, each.tobytes()) for each in settings)
+        key = data.shape, data.dtype, *((setting.shape, setting.dtype, setting.tobytes()) for setting in settings)
         if (shape := new_shapes.get(key)) is None:
             if len(new_shapes) > _MOST_KNOWN_SHAPES:
                 new_shapes.clear()

@@ -1,4 +1,4 @@
-"""Turns a model into steps in running order, with one name for every node and tensor, bodies included."""
+"""Turns a model into instructions in running order, with a unique name for every node and tensor, bodies included."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ from tfdbg_cli.trace.model import Node
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.values import Value
 
-CALL = "call"  # the key of a local function's body among a step's bodies
+CALL = "call"  # the key of a local function's body among an instruction's bodies
 
-Scope = ChainMap[str, str]  # from a name in the protobuf to ours; to "" for an input that a call left out
+# Maps a name in the protobuf to our unique name, or to "" for an optional input that a function call left out.
+Scope = ChainMap[str, str]
 
 
 @dataclass(slots=True, eq=False)
-class Step:
-    """`node.inputs` and `node.outputs` leave out the optional ones that `proto` leaves empty."""
+class Instruction:
+    """One node to run. `node.inputs` and `node.outputs` leave out the optional ones that `proto` leaves empty."""
 
     node: Node
     proto: NodeProto
@@ -33,8 +34,8 @@ class Step:
     bodies: Mapping[str, Body]
     captured: Mapping[str, str]  # what the bodies read from outside, by its name in the protobuf
     axes_rule: AxesRule | None
-    place: int = 0  # in its graph's file order, as ONNX Runtime counts it: without the Constant nodes
-    last_reads: list[str] = field(default_factory=list)  # tensors that no later step of its body needs
+    position: int = 0  # in its graph's file order, as ONNX Runtime counts it: without the Constant nodes
+    last_reads: list[str] = field(default_factory=list)  # tensors that no later instruction of its body needs
 
     def reads(self) -> list[str]:
         return [*self.node.inputs, *self.captured.values()]
@@ -42,17 +43,19 @@ class Step:
 
 @dataclass(slots=True, eq=False)
 class Body:
+    """The main graph, a branch, the body of a loop, or one call of a local function."""
+
     inputs: Sequence[str]
-    steps: Sequence[Step]
+    instructions: Sequence[Instruction]
     outputs: Sequence[str]
 
 
 class Program:
-    """Raises BadInput for a graph that cannot be run in any order."""
+    """A model's instructions and weights. Raises BadInput for a graph that cannot be run in any order."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.steps: dict[str, Step] = {}  # by node name, a body before the step that holds it
+        self.instructions: dict[str, Instruction] = {}  # by node name; a body comes before its owner
         self.weights: dict[str, Value] = {}
         self._literals: dict[str, TensorProto] = {}
         self._node_names, self._tensor_names = _Names(), _Names()
@@ -60,16 +63,16 @@ class Program:
             self.main = self._graph(model.proto.graph, "", ChainMap(), model.opsets)
         except (ValueError, TypeError, KeyError) as error:
             raise BadInput(f"{model.source.name} has a damaged node: {error}. Export it again.") from None
-        self.nodes = [step.node for step in self.steps.values()]
+        self.nodes = [instruction.node for instruction in self.instructions.values()]
 
     def _graph(self, graph: GraphProto, prefix: str, outer: Scope, opsets: Mapping[str, int]) -> Body:
         scope = outer.new_child()
         stored = {tensor.name: self.model.read(tensor) for tensor in graph.initializer}
         stored |= {tensor.values.name: self.model.read(tensor) for tensor in graph.sparse_initializer}
-        self._declare({**dict.fromkeys(each.name for each in graph.input), **stored}, prefix, scope)
+        self._declare({**dict.fromkeys(info.name for info in graph.input), **stored}, prefix, scope)
         self.weights |= {scope[name]: value for name, value in stored.items()}
-        inputs = [scope[each.name] for each in graph.input if each.name not in stored]
-        return self._body(inputs, graph.node, [each.name for each in graph.output], prefix, scope, opsets)
+        inputs = [scope[info.name] for info in graph.input if info.name not in stored]
+        return self._body(inputs, graph.node, [info.name for info in graph.output], prefix, scope, opsets)
 
     def _call(self, call: NodeProto, function: FunctionProto, prefix: str, outer: Scope) -> Body:
         scope: Scope = ChainMap(dict.fromkeys(function.input, ""))
@@ -96,46 +99,52 @@ class Program:
         self._require(outputs, scope, "The graph returns")
         spelt = [_join(prefix, text(node.name)) for node in nodes if node.name]
         made_up = [_join(prefix, f"{text(node.op_type)}_{index}") for index, node in enumerate(nodes) if not node.name]
-        given, invented = iter(self._node_names.claim(spelt)), iter(self._node_names.claim(made_up))
+        given, invented = iter(self._node_names.reserve(spelt)), iter(self._node_names.reserve(made_up))
         names = [next(given if node.name else invented) for node in nodes]
-        places = list(accumulate((node.op_type != "Constant" for node in nodes), initial=0))
-        steps = []
+        positions = list(accumulate((node.op_type != "Constant" for node in nodes), initial=0))
+        instructions = []
         for index in self._running_order(nodes):
-            steps.append(self._step(nodes[index], names[index], scope, opsets))
-            steps[-1].place = places[index]
-        body = Body(inputs, steps, [scope[name] for name in outputs])
+            instructions.append(self._instruction(nodes[index], names[index], scope, opsets))
+            instructions[-1].position = positions[index]
+        body = Body(inputs, instructions, [scope[name] for name in outputs])
         returned = set(body.outputs)
-        last_reader = {name: step for step in steps for name in (*step.reads(), *step.node.outputs)}
-        for name in dict.fromkeys([*inputs, *(name for step in steps for name in step.node.outputs)]):
+        last_reader = {
+            name: instruction
+            for instruction in instructions
+            for name in (*instruction.reads(), *instruction.node.outputs)
+        }
+        for name in dict.fromkeys(
+            [*inputs, *(name for instruction in instructions for name in instruction.node.outputs)]
+        ):
             if name in last_reader and name not in returned:
                 last_reader[name].last_reads.append(name)
         return body
 
-    def _step(self, proto: NodeProto, name: str, scope: Scope, opsets: Mapping[str, int]) -> Step:
+    def _instruction(self, proto: NodeProto, name: str, scope: Scope, opsets: Mapping[str, int]) -> Instruction:
         self._require(_names_read(proto), scope, f'The node "{name}" reads')
         op, domain, attributes = text(proto.op_type), domain_of(proto), attributes_of(proto)
-        proto.name = name  # so that a profile of this model speaks of the same nodes
+        proto.name = name  # so that the profiler's log uses our names
         for position, given in enumerate(proto.input):
             if given and not scope[given]:
                 proto.input[position] = ""
-        inputs = [scope[each] for each in proto.input if each]
+        inputs = [scope[tensor] for tensor in proto.input if tensor]
         kind = op_kind_of(domain, op, attributes, op == "Dropout" and self._may_train(proto, scope))
         bodies = {}
         if function := self.model.functions.get(function_key(proto)):
             kind, bodies = OpKind.CONTROL, {CALL: self._call(proto, function, f"{name}/{op}", scope)}
         elif kind is OpKind.CONTROL and (op != "Scan" or opsets.get("", 0) > 8):
             bodies = {key: self._graph(body, f"{name}/{key}", scope, opsets) for key, body in bodies_of(proto)}
-        captured = {each: scope[each] for each in _captured(proto) if scope[each]}
+        captured = {tensor: scope[tensor] for tensor in _captured(proto) if scope[tensor]}
         if not bodies:
             inputs += captured.values()
-        outputs = [scope[each] for each in proto.output if each]
+        outputs = [scope[tensor] for tensor in proto.output if tensor]
         if op == "Constant" and "value" in attributes:
             self._literals |= dict.fromkeys(outputs, proto.attribute[0].t)
         node = Node(name, op, kind, inputs, outputs, attributes, stack=stack_of(proto))
         node.transposed = bool(attributes.get("transA")), bool(attributes.get("transB"))
         rule = axes_rule(op, kind, attributes, opsets.get("", 0))
-        self.steps[name] = Step(node, proto, opsets, bodies, captured, rule)
-        return self.steps[name]
+        self.instructions[name] = Instruction(node, proto, opsets, bodies, captured, rule)
+        return self.instructions[name]
 
     def _may_train(self, dropout: NodeProto, scope: Scope) -> bool:
         """A Dropout's third input turns it on, and exporters often store a False there."""
@@ -148,7 +157,7 @@ class Program:
 
     def _declare(self, names: Iterable[str], prefix: str, scope: Scope) -> None:
         names = list(names)
-        scope.update(zip(names, self._tensor_names.claim([_join(prefix, text(each)) for each in names]), strict=True))
+        scope.update(zip(names, self._tensor_names.reserve([_join(prefix, text(name)) for name in names]), strict=True))
 
     def _require(self, names: Iterable[str], scope: Scope, reader: str) -> None:
         for name in names:
@@ -156,13 +165,13 @@ class Program:
                 raise BadInput(f'{reader} "{name}", which nothing in {self.model.source.name} makes. Export it again.')
 
     def _running_order(self, nodes: Sequence[NodeProto]) -> list[int]:
-        """The file's order, but for nodes that come too early: ONNX Runtime accepts those."""
-        makers = {name: index for index, node in enumerate(nodes) for name in node.output}
-        waiting = [{makers[name] for name in _names_read(node) if name in makers} for node in nodes]
+        """The file's order, except that a node listed before its inputs waits for them, as it does in ONNX Runtime."""
+        producers = {name: index for index, node in enumerate(nodes) for name in node.output}
+        waiting = [{producers[name] for name in _names_read(node) if name in producers} for node in nodes]
         readers: list[list[int]] = [[] for _ in nodes]
         for index, needs in enumerate(waiting):
-            for maker in needs:
-                readers[maker].append(index)
+            for producer in needs:
+                readers[producer].append(index)
         ready = [index for index, needs in enumerate(waiting) if not needs]
         order = []
         while ready:
@@ -177,12 +186,12 @@ class Program:
 
 
 class _Names:
-    """Hands out unique names. A repeat gets a number, which never takes a name that the same graph spells out."""
+    """Hands out unique names. A repeat gets a numeric suffix, chosen not to clash with another name in its graph."""
 
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}
 
-    def claim(self, wanted: Sequence[str]) -> list[str]:
+    def reserve(self, wanted: Sequence[str]) -> list[str]:
         spelt = set(wanted)
         names = []
         for base in wanted:
@@ -206,10 +215,10 @@ def _names_read(node: NodeProto) -> list[str]:
 def _captured(node: NodeProto) -> list[str]:
     names: dict[str, None] = {}
     for _, body in bodies_of(node):
-        own = {each.name for each in body.input} | {each.name for each in body.initializer}
-        own |= {each.values.name for each in body.sparse_initializer}
+        own = {info.name for info in body.input} | {tensor.name for tensor in body.initializer}
+        own |= {tensor.values.name for tensor in body.sparse_initializer}
         own |= {name for inner in body.node for name in inner.output}
-        read = [*(name for inner in body.node for name in _names_read(inner)), *(each.name for each in body.output)]
+        read = [*(name for inner in body.node for name in _names_read(inner)), *(info.name for info in body.output)]
         names |= dict.fromkeys(name for name in read if name not in own)
     return list(names)
 

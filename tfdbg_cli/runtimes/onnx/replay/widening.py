@@ -10,16 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfdbg_cli.runtimes.graph.tracer import Tracer
-from tfdbg_cli.runtimes.onnx.replay.program import Step
+from tfdbg_cli.runtimes.onnx.replay.program import Instruction
 from tfdbg_cli.trace.model import Compute, Iteration, Tensor
 from tfdbg_cli.trace.values import Value, all_finite
 
 
 @dataclass(frozen=True, slots=True)
 class Widening:
-    """What the provider does with one node."""
+    """Which of one float16 node's values the provider keeps in float32."""
 
-    reads_wide: bool
+    reads_wide: bool  # whether its float16 inputs arrive as float32
     wide_outputs: Sequence[bool]  # for each output, whether it is float16 that is kept in float32
 
 
@@ -28,11 +28,16 @@ class WideValues:
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._behind: dict[Tensor, tuple[Value, Value]] = {}
+        self._wide_values: dict[Tensor, tuple[Value, Value]] = {}  # the value shown, and the float32 one
         self._noticed = False
 
     def execute(
-        self, step: Step, widening: Widening, inputs: Sequence[Tensor], kernel: Compute, iteration: Iteration
+        self,
+        instruction: Instruction,
+        widening: Widening,
+        inputs: Sequence[Tensor],
+        kernel: Compute,
+        iteration: Iteration,
     ) -> Sequence[Tensor]:
         made: list[tuple[Value, Value]] = []
 
@@ -40,8 +45,8 @@ class WideValues:
             if widening.reads_wide:
                 values = [self._widened(tensor, value) for tensor, value in zip(inputs, values, strict=True)]
             outputs = kernel(values)
-            # The Cast that starts a chain is left out, so its input is what the chain reads.
-            wide = values[:1] if step.node.op == "Cast" else outputs
+            # The provider drops the Cast to float16 that starts a chain, so the chain reads that Cast's input.
+            wide = values[:1] if instruction.node.op == "Cast" else outputs
             with np.errstate(all="ignore"):
                 pairs = zip(outputs, widening.wide_outputs, strict=True)
                 shown = [value.astype(np.float16, copy=False) if is_wide else value for value, is_wide in pairs]
@@ -50,22 +55,22 @@ class WideValues:
             return shown
 
         finished = False
-        tensors = self._tracer.execute(step.node, inputs, compute, iteration)
+        tensors = self._tracer.execute(instruction.node, inputs, compute, iteration)
         finished = True  # the trace keeps `compute`, which must not keep the values
         for tensor, pair, is_wide in zip(tensors, made, widening.wide_outputs, strict=False):
             if is_wide and pair[1].dtype == np.float32:
-                self._behind[tensor] = pair
+                self._wide_values[tensor] = pair
         made.clear()
         return tensors
 
     def forget(self, tensor: Tensor) -> None:
-        self._behind.pop(tensor, None)
+        self._wide_values.pop(tensor, None)
 
     def _widened(self, tensor: Tensor, value: Value) -> Value:
         if value.dtype != np.float16:
             return value
-        shown, wide = self._behind.get(tensor, (None, value))
-        if shown is not value:  # or the user has injected another
+        shown, wide = self._wide_values.get(tensor, (None, value))
+        if shown is not value:  # it has no float32 value, or the user has injected a new value
             return value.astype(np.float32)
         if not self._noticed and tensor.is_nonfinite() and all_finite(wide):
             self._noticed = True

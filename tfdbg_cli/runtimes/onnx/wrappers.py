@@ -1,76 +1,87 @@
-"""Stands between a program and its session."""
+"""Stand-ins for a session and an evaluator, and the function that reports each of their calls as a run."""
+
+from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.nesting import leaves
 from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
 from tfdbg_cli.runtimes.graph.driver import drive
+from tfdbg_cli.runtimes.onnx.backend import Backend, Feed, Invoke, Native
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
-from tfdbg_cli.runtimes.onnx.claims import CLAIMED, claim
-from tfdbg_cli.runtimes.onnx.fetches import is_flat, nest
-from tfdbg_cli.runtimes.onnx.host import Feed, Host, Invoke
+from tfdbg_cli.runtimes.onnx.fetches import Fetches, is_flat, nest
+from tfdbg_cli.runtimes.onnx.reentry import PASSING_THROUGH, passing_through
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.trace.control import Observer
+from tfdbg_cli.trace.values import Value
 
-# They leave their results in buffers, or give them to another thread, where there is nothing to check or to edit.
+if TYPE_CHECKING:
+    from onnxruntime import RunOptions
+
+    from tfdbg_cli.runtimes.onnx.ort.backend import OrtBackend
+
+InvokeWith = Callable[[Sequence[str] | None], Sequence[Native]]  # makes the program's own call, for these outputs
+
+# These leave their results in buffers or hand them to another thread, so tfdbg can neither check nor edit them.
 UNWATCHED_METHODS = ("run_with_iobinding", "run_async", "run_with_ortvaluevector")
 
 
 class _OrtValuesCall(OnnxCall):
-    def __init__(self, host: Any, names: Sequence[str], feed: Feed, invoke: Invoke) -> None:
-        if any(info.name in names and not info.type.startswith("tensor(") for info in host.session.get_outputs()):
+    def __init__(self, backend: Backend, names: Sequence[str], feed: Feed, invoke: Invoke) -> None:
+        outputs = cast("OrtBackend", backend).session.get_outputs()
+        if any(info.name in names and not info.type.startswith("tensor(") for info in outputs):
             raise ValueError("only an OrtValue that is a tensor can be read")
-        super().__init__(host, names, feed, invoke)
+        super().__init__(backend, names, feed, invoke)
 
-    def package(self, outputs: Any) -> Sequence[Any]:
+    def package(self, outputs: Mapping[str, Value]) -> Sequence[Native]:
         from tfdbg_cli.runtimes.onnx.ort.values import to_ort_value
 
         return [to_ort_value(outputs[name]) for name in self._names]
 
 
 def watch(
-    host: Host,
+    backend: Backend,
     observer: Observer,
-    fetches: Any,
+    fetches: Fetches,
     feed: Feed,
-    invoke: Callable[[Any], Sequence[Any]],
+    invoke: InvokeWith,
     *,
     is_callable_runner: bool = False,
     returns_ort_values: bool = False,
-    run_options: Any = None,
+    run_options: RunOptions | None = None,
 ) -> Any:
-    """Make one call, `invoke(output names)`, under an observer."""
+    """Make one call under an observer, and return its outputs nested as the fetches are."""
     flat = is_flat(fetches)
     asked = fetches if flat else list(leaves(fetches))
-    token = CLAIMED.set(True)
+    token = PASSING_THROUGH.set(True)
     try:
         try:
-            names = list(asked) if asked is not None and len(asked) else host.output_names()
-            call = (_OrtValuesCall if returns_ort_values else OnnxCall)(host, names, feed, lambda: invoke(asked))
+            names = list(asked) if asked is not None and len(asked) else backend.output_names()
+            call = (_OrtValuesCall if returns_ort_values else OnnxCall)(backend, names, feed, lambda: invoke(asked))
         except Exception as error:
-            result = invoke(asked)  # most likely refuses the arguments, in the runtime's own words
+            result = invoke(asked)  # the arguments are probably wrong, so let the runtime raise its own error
             warn_unwatched(f"this call's values cannot be read ({describe_exception(error)})")
         else:
             call.fetches, call.is_callable_runner = names if flat else fetches, is_callable_runner
             call.is_plain = run_options is None and not returns_ort_values
             result = drive(call, observer)
     finally:
-        CLAIMED.reset(token)
+        PASSING_THROUGH.reset(token)
     return result if flat else nest(fetches, iter(result))
 
 
 def watch_evaluator(
-    host: Host, observer: Observer, run: Function, fetches: Any, feed: Feed, /, *args: Any, **kwargs: Any
+    backend: Backend, observer: Observer, run: Function, fetches: Fetches, feed: Feed, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Make one call of a ReferenceEvaluator's `run` under an observer."""
     if args[1:2] == (True,) or kwargs.get("intermediate"):
         warn_unwatched("this call asks for every intermediate value")
-        with claim():
+        with passing_through():
             return run(fetches, feed, *args, **kwargs)
-    return watch(host, observer, fetches, feed, lambda asked: run(asked, feed, *args, **kwargs))
+    return watch(backend, observer, fetches, feed, lambda asked: run(asked, feed, *args, **kwargs))
 
 
 def warn_unwatched(reason: str) -> None:
@@ -82,23 +93,23 @@ def warn_unwatched_method(name: str) -> None:
 
 
 class _SessionWrapper(Wrapper):
-    def __init__(self, target: Any, host: Host, attachment: Attachment) -> None:
+    def __init__(self, target: Any, backend: Backend, attachment: Attachment) -> None:
         super().__init__(target, attachment)
-        self._host = host
+        self._backend = backend
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Makes `isinstance` true of the session's class."""
+        """Makes the wrapper pass `isinstance` as the session would."""
         return type(self._target)
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(type(self)), *dir(self._target)})
 
-    def make_callable(self, fetches: Any, feed_names: Sequence[str] = ()) -> Callable[..., Any]:
+    def make_callable(self, fetches: Fetches, feed_names: Sequence[str] = ()) -> Callable[..., Any]:
         """A function that runs the model for these fetches, given a value for each of `feed_names`."""
         names = list(feed_names)
 
-        def runner(*values: Any) -> Any:
+        def runner(*values: Native) -> Any:
             if len(values) != len(names):
                 raise TypeError(f"This runner takes a value for each of {names}, but was given {len(values)}.")
             feed = dict(zip(names, values, strict=True))
@@ -106,21 +117,23 @@ class _SessionWrapper(Wrapper):
 
         return runner
 
-    def _watch(self, fetches: Any, feed: Feed, invoke: Callable[[Any], Sequence[Any]], **kind: Any) -> Any:
-        return watch(self._host, self._attachment.observer, fetches, feed, invoke, **kind)
+    def _watch(self, fetches: Fetches, feed: Feed, invoke: InvokeWith, **kind: Any) -> Any:
+        return watch(self._backend, self._attachment.observer, fetches, feed, invoke, **kind)
 
 
 class InferenceSessionWrapper(_SessionWrapper):
-    def run(self, output_names: Any, input_feed: Feed, run_options: Any = None) -> Any:
+    def run(self, output_names: Fetches, input_feed: Feed, run_options: RunOptions | None = None) -> Any:
         """As the session's own, and the output names may also be nested in lists, tuples and dicts."""
 
-        def invoke(asked: Any) -> Any:
+        def invoke(asked: Sequence[str] | None) -> Any:
             return self._target.run(asked, input_feed, run_options)
 
         return self._watch(output_names, input_feed, invoke, run_options=run_options)
 
-    def run_with_ort_values(self, output_names: Any, input_dict_ort_values: Feed, run_options: Any = None) -> Any:
-        def invoke(asked: Any) -> Any:
+    def run_with_ort_values(
+        self, output_names: Fetches, input_dict_ort_values: Feed, run_options: RunOptions | None = None
+    ) -> Any:
+        def invoke(asked: Sequence[str] | None) -> Any:
             return self._target.run_with_ort_values(asked, input_dict_ort_values, run_options)
 
         return self._watch(output_names, input_dict_ort_values, invoke, returns_ort_values=True)
@@ -132,14 +145,14 @@ class InferenceSessionWrapper(_SessionWrapper):
 
         def unwatched(*args: Any, **kwargs: Any) -> Any:
             warn_unwatched_method(name)
-            with claim():
+            with passing_through():
                 return found(*args, **kwargs)
 
         return unwatched
 
 
 class ReferenceEvaluatorWrapper(_SessionWrapper):
-    def run(self, output_names: Any, feed_inputs: Feed, *args: Any, **kwargs: Any) -> Any:
+    def run(self, output_names: Fetches, feed_inputs: Feed, *args: Any, **kwargs: Any) -> Any:
         """As the evaluator's own, and the output names may also be nested in lists, tuples and dicts."""
         observer = self._attachment.observer
-        return watch_evaluator(self._host, observer, self._target.run, output_names, feed_inputs, *args, **kwargs)
+        return watch_evaluator(self._backend, observer, self._target.run, output_names, feed_inputs, *args, **kwargs)

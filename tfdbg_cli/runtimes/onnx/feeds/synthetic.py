@@ -1,7 +1,7 @@
-"""Makes up inputs that a model accepts, the same each time.
+"""Makes up inputs that a model accepts, the same ones each time.
 
-A model declares too little for that, so the names that exporters use are read as hints, and where sizes are free,
-a few are tried until one runs.
+A model's declared types and shapes are not enough for that. So the names of its inputs are read as hints, and where a
+dimension is free, a few sizes are tried until the model runs.
 """
 
 import math
@@ -9,13 +9,13 @@ import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.names import did_you_mean, first_few, format_index
-from tfdbg_cli.runtimes.onnx.host import Host
+from tfdbg_cli.runtimes.onnx.backend import Backend
 from tfdbg_cli.runtimes.onnx.model.loading import Model
 from tfdbg_cli.runtimes.onnx.model.signature import Input, inputs_of
 from tfdbg_cli.trace.values import Value, as_value, is_inexact
@@ -48,30 +48,36 @@ _GUESSES = (
 
 
 def complete_feed(
-    model: Model, given: Mapping[str, Value], shapes: Sequence[str], notices: list[str], host: Callable[[], Host]
+    model: Model, given: Mapping[str, Value], shapes: Sequence[str], notices: list[str], backend: Callable[[], Backend]
 ) -> dict[str, Value]:
-    """The given feed, with made-up values for the inputs that it lacks. `host` makes a session for trial runs."""
+    """The given feed, with made-up values for the inputs that it lacks. `backend` makes a session for trial runs."""
     inputs = inputs_of(model.proto)
     asked = dict(_parse_shape(text, inputs, given) for text in shapes)
-    missing = [each for each in inputs.values() if each.name not in given and (each.required or each.name in asked)]
+    missing = [
+        wanted for wanted in inputs.values() if wanted.name not in given and (wanted.required or wanted.name in asked)
+    ]
     if not missing:
         return dict(given)
     known = {name: value.shape for name, value in given.items()} | asked
     limit = _index_limits(model)
 
-    def made(plan: Mapping[str, tuple[int, ...]]) -> dict[str, Value]:
-        return {**given, **{each.name: _value(each, plan, limit) for each in missing}}
+    def feed_for(plan: Mapping[str, tuple[int, ...]]) -> dict[str, Value]:
+        return {**given, **{wanted.name: _value(wanted, plan, limit) for wanted in missing}}
 
     batch = next((shape[0] for shape in known.values() if len(shape) > 1), None)
     plans = [_plan(inputs, missing, known, replace(sizes, batch=batch or sizes.batch)) for sizes in _GUESSES]
-    feed = made(plans[0])
-    others = [plan for place, plan in enumerate(plans) if place and plan not in plans[:place] and _is_small(plan)]
-    if others and not _runs(trial := host(), feed):
-        accepted = next((each for each in map(made, others) if _runs(trial, each)), None)
+    feed = feed_for(plans[0])
+    others = [
+        plan for position, plan in enumerate(plans) if position and plan not in plans[:position] and _is_small(plan)
+    ]
+    if others and not _runs(trial := backend(), feed):
+        accepted = next((candidate for candidate in map(feed_for, others) if _runs(trial, candidate)), None)
         feed = accepted or feed
         if not accepted:
             notices.append("The model raised at every size of input that was tried, so the inputs may be to blame.")
-    shown = first_few([f"{each.name} {format_index(feed[each.name].shape)}" for each in missing], _MOST_NAMES_SHOWN)
+    shown = first_few(
+        [f"{wanted.name} {format_index(feed[wanted.name].shape)}" for wanted in missing], _MOST_NAMES_SHOWN
+    )
     notices.append(f"Made up seeded inputs: {shown}. Use --feed or --shape for others.")
     return {name: feed[name] for name in inputs if name in feed}
 
@@ -80,9 +86,9 @@ def _is_small(plan: Mapping[str, tuple[int, ...]]) -> bool:
     return sum(map(math.prod, plan.values())) <= _MOST_TRIAL_ELEMENTS
 
 
-def _runs(host: Host, feed: Mapping[str, Value]) -> bool:
+def _runs(backend: Backend, feed: Mapping[str, Value]) -> bool:
     try:
-        host.run_values(feed)
+        backend.run_values(feed)
     except Exception:
         return False
     return True
@@ -115,16 +121,16 @@ def _plan(
         if isinstance(label, str) and label
     }
     plan = dict(known)
-    for each in missing:
-        if each.name not in plan:
-            declared = ("", "") if each.shape is None else each.shape
-            plan[each.name] = tuple(
-                label if isinstance(label, int) else bound.get(label, _free_size(each, declared, axis, sizes))
+    for wanted in missing:
+        if wanted.name not in plan:
+            declared = ("", "") if wanted.shape is None else wanted.shape
+            plan[wanted.name] = tuple(
+                label if isinstance(label, int) else bound.get(label, _free_size(wanted, declared, axis, sizes))
                 for axis, label in enumerate(declared)
             )
             bound |= {
                 label: size
-                for label, size in zip(declared, plan[each.name], strict=True)
+                for label, size in zip(declared, plan[wanted.name], strict=True)
                 if isinstance(label, str) and label
             }
     # A decoder's mask covers the cache and the new tokens, whatever its declaration says.
@@ -184,6 +190,7 @@ def _value(wanted: Input, plan: Mapping[str, tuple[int, ...]], limits: Mapping[s
             "made-up input. Use --feed, or a smaller --shape."
         )
     random = np.random.default_rng(zlib.crc32(wanted.name.encode()))
+    content: ArrayLike
     if dtype.kind == "O":
         content = random.choice(["the", "quick", "brown", "fox"], shape)
     elif is_inexact(dtype.name):
@@ -196,7 +203,7 @@ def _value(wanted: Input, plan: Mapping[str, tuple[int, ...]], limits: Mapping[s
     return as_value([value, value.copy()]) if wanted.kind == "sequence" else value
 
 
-def _floats(name: str, shape: tuple[int, ...], random: np.random.Generator) -> Any:
+def _floats(name: str, shape: tuple[int, ...], random: np.random.Generator) -> ArrayLike:
     if re.search("mask|speed|temperature|scale", name):
         return 1
     # Positive and below 1, so that a log, a root or a division of an input raises no false alarm.
@@ -205,7 +212,7 @@ def _floats(name: str, shape: tuple[int, ...], random: np.random.Generator) -> A
 
 def _integers(
     wanted: Input, plan: Mapping[str, tuple[int, ...]], limits: Mapping[str, int], random: np.random.Generator
-) -> Any:
+) -> ArrayLike:
     name, shape = wanted.name.lower(), plan[wanted.name]
     if "mask" in name:
         return 1

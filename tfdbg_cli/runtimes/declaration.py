@@ -1,0 +1,67 @@
+"""What an adapter declares before its framework is imported: its model formats, its variants and how it is fed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tfdbg_cli.runtimes.adapter import RuntimeAdapter
+    from tfdbg_cli.runtimes.models import ModelFormat, Variant
+    from tfdbg_cli.trace.values import Value
+
+Arguments = Mapping[str, object] | Sequence[object]  # a feed, by input name or by position
+
+
+class Feeder:
+    """Calls a runtime's Python objects on a feed, for `diff` and the assertions.
+
+    These defaults suit a runtime whose programs are callables that take numpy arrays.
+    """
+
+    def to_value(self, native: Any) -> Value:
+        """One of this runtime's tensors as a numpy array, so that another runtime can be fed with it."""
+        from tfdbg_cli.trace.values import as_value
+
+        return as_value(native)
+
+    def can_call(self, target: object) -> bool:
+        return callable(target)
+
+    def to_argument(self, data: object, target: object) -> object:
+        """One item of a feed, as `target` takes it. Other runtimes' tensors have already become numpy arrays."""
+        return data
+
+    def call(self, target: Any, wrapped: Any, feed: Arguments) -> None:
+        """Call `wrapped`, which is what the adapter's `decorate` made of `target`, once."""
+        if isinstance(feed, Mapping) and _has_parameters(target, feed):
+            wrapped(**{name: self.to_argument(data, target) for name, data in feed.items()})
+        else:
+            wrapped(*(self.to_argument(data, target) for data in in_order(feed)))
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A factory of adapters, for DebugGraphDecoratorRegistry, that also declares what else its runtime offers."""
+
+    create_adapter: Callable[[object], RuntimeAdapter]
+    formats: Sequence[ModelFormat] = ()
+    variants: Sequence[Variant] = ()  # of any format, not only of its own
+    feeder: Feeder = field(default_factory=Feeder)
+
+    def __call__(self, options: object) -> RuntimeAdapter:
+        return self.create_adapter(options)
+
+
+def in_order(feed: Arguments) -> Sequence[object]:
+    return list(feed.values()) if isinstance(feed, Mapping) else feed
+
+
+def _has_parameters(target: Any, names: Mapping[str, object]) -> bool:
+    try:
+        signature = inspect.signature(getattr(target, "forward", target))
+    except (TypeError, ValueError):
+        return False
+    return all(name in signature.parameters for name in names)

@@ -1,0 +1,111 @@
+"""Models that tfdbg opens and runs by itself, with no script: their file formats, and their variants for `diff`.
+
+An adapter that has such models lists a ModelFormat in its Plugin (see `declaration.py`). The command line reads these
+declarations to build its parser, so a module that holds one imports its framework only inside functions.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from tfdbg_cli.trace.control import Observer
+    from tfdbg_cli.trace.run import Run
+    from tfdbg_cli.trace.values import Value
+
+# The name of the variant that `tfdbg diff MODEL` compares with the unoptimised model.
+OPTIMIZED = "optimized"
+
+
+class RunnableModel(ABC):
+    """A model that is loaded into a runtime, and can be run any number of times.
+
+    The methods that prepare a feed raise BadInput if they cannot. They append to `notices` whatever the user should
+    know about the feed, such as a cast.
+    """
+
+    label_suffix = ""  # follows the name where `diff` labels a side, as in "model.onnx, compiled"
+    needs_statistics = False  # whether `diff` must take each tensor's statistics during the run
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """For messages: the file's path, if there is a file."""
+
+    @abstractmethod
+    def required_inputs(self) -> Sequence[str]:
+        """The names of the inputs that have no default, in the model's order."""
+
+    @abstractmethod
+    def read_feed(self, files: Sequence[str], notices: list[str]) -> dict[str, Value]:
+        """Read the arguments of --feed, each FILE or NAME=FILE. The result may lack some inputs."""
+
+    @abstractmethod
+    def complete_feed(self, given: Mapping[str, Value], shapes: Sequence[str], notices: list[str]) -> dict[str, Value]:
+        """Add made-up values for the inputs that `given` lacks. `shapes` are the arguments of --shape."""
+
+    @abstractmethod
+    def fit_feed(self, label: str, feed: Mapping[str, Value], notices: list[str]) -> dict[str, Value]:
+        """Convert another program's feed to this model's names, dtypes and layout. Errors call the model `label`."""
+
+    @abstractmethod
+    def run(self, feed: Mapping[str, Value], observer: Observer, notices: Sequence[str] = ()) -> object:
+        """Make one run, which shows the notices. Return what the runtime returned, or raise what it raised."""
+
+    def optimized(self) -> RunnableModel | None:
+        """The graph that the runtime's optimiser makes of this model, or None if the runtime cannot give it."""
+        return None
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    """A model together with the feed to run it on."""
+
+    model: RunnableModel
+    feed: Mapping[str, Value]
+    notices: Sequence[str] = ()
+
+    def call(self, observer: Observer) -> object:
+        return self.model.run(self.feed, observer, self.notices)
+
+
+class ModelFormat(ABC):
+    """One kind of model, as a file and as a Python object. Opening a file must never run code from it."""
+
+    description: str  # with its article, for use in a sentence: "an ONNX model"
+    suffixes: Sequence[str]  # in lower case, with the dot
+
+    @abstractmethod
+    def open(self, path: Path, feeds: Sequence[str], shapes: Sequence[str], optimize: bool) -> OpenedModel:
+        """Load a file, with the feed that --feed and --shape describe. Raises BadInput for what cannot be used."""
+
+    @abstractmethod
+    def load(self, target: object, optimize: bool = True) -> RunnableModel:
+        """Load a path, or an object that `accepts` is true of. Raises BadInput for a damaged model."""
+
+    def accepts(self, target: object) -> bool:
+        """Whether a Python object is a model of this format."""
+        return False
+
+    def model_of(self, run: Run) -> OpenedModel | None:
+        """The model and the feed of a live run, or None if the run is not of a model of this format."""
+        return None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Another way to run the models of one format, for `diff` to compare with the usual way.
+
+    `load(model, optimize)` is given a file on the command line, and the model of a live run at the prompt. It raises
+    Unsupported if what the variant needs is not installed.
+    """
+
+    name: str  # `diff NAME` at the prompt
+    format: ModelFormat
+    load: Callable[[Path | RunnableModel, bool], RunnableModel]
+    flag_help: str | None = None  # if given, `tfdbg diff` has the flag --NAME, with this help

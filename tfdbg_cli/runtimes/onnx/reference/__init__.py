@@ -1,0 +1,1 @@
+"""The reference evaluator that comes with the onnx package. Start at `backend.py`."""
