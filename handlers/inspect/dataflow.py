@@ -97,7 +97,10 @@ class Dataflow:
             made = [(name, None) for name in edge.node.outputs if name]
         else:
             return self.readers(edge.name, edge.tensor)
-        return [reader for name, tensor in made for reader in self.readers(name, tensor) or [Edge(name, tensor)]]
+        edges = []
+        for name, tensor in made:
+            edges += self.readers(name, tensor) or [Edge(name, tensor)]
+        return edges
 
     def readers(self, name: str, tensor: Tensor | None) -> list[Edge]:
         ran = {execution.node: execution for execution in self._index.reading.get(tensor, ())} if tensor else {}

@@ -76,6 +76,7 @@ class _CellFormat:
     def __init__(self, value: Value, highlight: Highlight | None) -> None:
         self._highlight = highlight
         self._inexact = is_inexact(dtype_name(value))
+        # The sample is spaced by the golden ratio: a fixed stride could hit the same column of every row.
         spread = np.arange(_MOST_SAMPLED) * 0.6180339887498949 % 1 * value.size
         sample = value.flat[:] if value.size <= _MOST_SAMPLED else value.flat[spread.astype(np.intp)]
         self._format = _formatter(sample) if self._inexact else repr
@@ -194,7 +195,7 @@ class _Layout:
             parts = _ends(self._lines_per_row, 2 * _EDGE)
             starts = [None if part is None else (*zeros, part * self._per_line) for part in parts]
         else:
-            starts = [leading and (*leading, 0) for leading in _elided_rows(self._leading)]
+            starts = [None if leading is None else (*leading, 0) for leading in _elided_rows(self._leading)]
 
         def line(number: int) -> RichLine:
             start = starts[number]
@@ -218,6 +219,7 @@ class _Layout:
 
 
 def _ends(size: int, edge: int) -> list[int | None]:
+    """The indexes of the first and last `edge` entries of an axis, with None for the gap between them."""
     return [*range(size)] if size <= 2 * edge + 1 else [*range(edge), None, *range(size - edge, size)]
 
 

@@ -67,9 +67,8 @@ def _histogram(value: Value, low: float, high: float, room: int) -> tuple[list[f
 def _bars(edges: list[float], counts: list[int], room: int, height: int) -> list[RichLine]:
     bar_width = min(room // len(counts), 8)
     tallest = f"{max(counts):,}"
-    eighths = [
-        math.ceil(count / max(counts) * height * len(BARS)) for count in counts
-    ]  # rounded up, so one element shows
+    # Heights are rounded up, so that a bin with one element still shows.
+    eighths = [math.ceil(count / max(counts) * height * len(BARS)) for count in counts]
     lines = []
     for row in reversed(range(height)):
         cells = ((" " + BARS)[min(max(filled - row * len(BARS), 0), len(BARS))] * bar_width for filled in eighths)

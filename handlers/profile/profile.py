@@ -130,7 +130,9 @@ def profile(
     if compare:
         before = Report(build_tree(view, _other_costs(debugger, compare)), options)
         return comparison_screen(before, report, f"run #{compare}" if compare.isdecimal() else compare, screen)
-    columns = select or [name for name in ("micros", *FIGURE_COLUMNS) if name != "spread" or len(costs.runs) > 1]
+    columns = select or ["micros", *FIGURE_COLUMNS]
+    if not select and len(costs.runs) == 1:  # one run has no spread
+        columns = [name for name in columns if name != "spread"]
     lines, scroll_to = TreeScreen(report, screen, typed.line, columns, toggle or ()).output()
     if destination := _destination(write_path, output):
         kind, path = destination

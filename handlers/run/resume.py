@@ -52,9 +52,12 @@ def run(
     if profile:
         stop_condition.watched_runs = times - 1
     elif times > 1:
-        stop_condition.watched_runs, stop_condition.unwatched_runs = int(is_mid_run), times - 1 - is_mid_run
+        # A run that is under way is already being watched, and counts as the first.
+        stop_condition.watched_runs = int(is_mid_run)
+        stop_condition.unwatched_runs = times - 1 - is_mid_run
     if till_filter_pass:
-        stop_condition.search, stop_condition.at_end = FilterSearch(till_filter_pass, filter_exclude_node_names), False
+        stop_condition.search = FilterSearch(till_filter_pass, filter_exclude_node_names)
+        stop_condition.at_end = False
     debugger.resume(stop_condition)
     return Output()
 

@@ -42,7 +42,8 @@ def _status(debugger: Debugger) -> Span:
         # Go by the stop and not by the executions: eager code may run a few ops before a run is known to have begun.
         if debugger.stop is Stop.RUN_START:
             return dim("run-start")
-        return dim(f"node {debugger.execution.position + 1 if debugger.execution else len(run.executions):,}")
+        position = debugger.execution.position + 1 if debugger.execution else len(run.executions)
+        return dim(f"node {position:,}")
     if finding := debugger.fault():
         return Span(f"✗ {symptom(finding)}", Style.ERROR)
     return Span("✓ run-end", Style.GOOD)
