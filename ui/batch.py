@@ -2,14 +2,12 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import TextIO
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TextIO
 
-from tfdbg_cli.shell.dispatcher import Shell
-from tfdbg_cli.shell.output import GuardedLines, Output, Screen, failure
+from tfdbg_cli.service.protocol import Answer, Client, Screen, State
 from tfdbg_cli.shell.text import RichLine, Span, Style
-from tfdbg_cli.ui.frontend import PROMPT, Frontend, command_lines
-from tfdbg_cli.ui.json_output import dumps
+from tfdbg_cli.ui.frontend import PROMPT, Frontend, answer_lines, command_lines
 from tfdbg_cli.ui.plain import print_lines, screen_of
 
 
@@ -20,7 +18,7 @@ class Batch(Frontend):
         super().__init__(commands)
         self._reads_stdin = commands is None
         self._given_stream = stream
-        self._reader_left = False
+        self._pipe_closed = False
 
     @property
     def _stream(self) -> TextIO:
@@ -29,13 +27,13 @@ class Batch(Frontend):
     def _screen(self) -> Screen:
         return screen_of(self._stream)
 
-    def _begin(self, shell: Shell, opening: Callable[[Screen], Output]) -> None:
-        output = shell.open(opening, self._screen())
+    def _show_stop(self, client: Client) -> None:
+        stop = client.open_stop(self._screen())
         self._end_progress()
-        self._print([self._title()])
-        self._report(output)
+        self._print([stop.title])
+        self._report(client, stop.answer)
 
-    def _read(self, shell: Shell) -> str | None:
+    def _read(self, client: Client) -> str | None:
         try:
             while self._reads_stdin and sys.stdin and (text := sys.stdin.readline()):
                 if lines := command_lines(text):
@@ -48,21 +46,27 @@ class Batch(Frontend):
             pass  # a closed standard input holds no commands
         return None
 
-    def _execute(self, shell: Shell, line: str, typed: bool) -> None:
+    def _execute(self, client: Client, line: str, typed: bool) -> None:
         self._print([RichLine(Span(PROMPT, Style.DIM), Span(line, Style.BOLD))])
-        output = shell.execute(line, self._screen())
+        answer = client.execute(line, self._screen())
         self._end_progress()
-        self._report(output)
+        self._report(client, answer)
 
     def _interrupted(self) -> None:
-        raise KeyboardInterrupt  # nobody is at a prompt to go on
+        raise KeyboardInterrupt  # there is no prompt to return to, so Ctrl-C goes to the program
 
-    def _report(self, output: Output) -> None:
-        self._print(output.lines)
-        self.failed |= not _succeeded(output)
+    def _report(self, client: Client, answer: Answer) -> None:
+        self._print(answer_lines(client, answer))
+        self.failed |= not client.succeeded()
 
     def _print(self, lines: Iterable[RichLine]) -> None:
-        self._reader_left = self._reader_left or not print_lines(lines, self._stream)
+        self._pipe_closed = self._pipe_closed or not print_lines(lines, self._stream)
+
+
+class _Record(NamedTuple):
+    command: str
+    json: str
+    ok: bool
 
 
 class JsonBatch(Batch):
@@ -70,47 +74,37 @@ class JsonBatch(Batch):
 
     def __init__(self, commands: Sequence[str] | None, stream: TextIO | None) -> None:
         super().__init__(commands, stream)
-        self._unanswered: tuple[str, Output] | None = None
+        self._pending: _Record | None = None  # the resuming command's own answer, printed if no stop follows
 
     def close(self) -> None:
         super().close()
-        if self._unanswered and os.getpid() == self._process:
-            self._answer(*self._unanswered)
+        if self._pending and os.getpid() == self._process:
+            self._print_record(self._pending)
 
     def _screen(self) -> Screen:
         screen = super()._screen()
         return Screen(screen.width, screen.height, color=False)
 
-    def _begin(self, shell: Shell, opening: Callable[[Screen], Output]) -> None:
-        output = shell.open(opening, self._screen())
-        if self._unanswered:
-            self._answer(self._unanswered[0], output, [self._title()])
+    def _show_stop(self, client: Client) -> None:
+        client.open_stop(self._screen())
+        pending, self._pending = self._pending, None
+        if pending:
+            self._print_record(_last_answer(client, pending.command))
 
-    def _execute(self, shell: Shell, line: str, typed: bool) -> None:
-        try:
-            output = shell.execute(line, self._screen())
-        except SystemExit:
-            self._answer(line, Output())
-            raise
-        if shell.debugger.paused:
-            self._answer(line, output)
+    def _execute(self, client: Client, line: str, typed: bool) -> None:
+        client.execute(line, self._screen())
+        record = _last_answer(client, line)
+        if client.state() is State.RUNNING:
+            self._pending = record
         else:
-            self._unanswered = line, output
+            self._print_record(record)
 
-    def _answer(self, command: str, output: Output, heading: Sequence[RichLine] = ()) -> None:
-        self._unanswered = None
-        try:
-            text = "\n".join(line.text for part in (heading, output.lines) for line in part)
-            data = output.data() if callable(output.data) else output.data
-            answer = dumps({"command": command, "ok": _succeeded(output), "text": text, "data": data})
-        except Exception as error:
-            return self._answer(command, failure(error))
+    def _print_record(self, record: _Record) -> None:
+        self._pending = None
         self._end_progress()
-        self._print([RichLine(answer)])
-        self.failed |= not _succeeded(output)
-        return None
+        self._print([RichLine(record.json)])
+        self.failed |= not record.ok
 
 
-def _succeeded(output: Output) -> bool:
-    """Known only once the lines have been read, since a lazy one may fail."""
-    return output.ok and not (isinstance(output.lines, GuardedLines) and output.lines.failed)
+def _last_answer(client: Client, command: str) -> _Record:
+    return _Record(command, client.as_json(command), client.succeeded())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tfdbg_cli.shell.text import RichLine, Span, Style
 from tfdbg_cli.shell.widths import cell_width, take_cells
 
-_SHORTEST_SQUEEZED = 6
+_MIN_SQUEEZED_CELLS = 6
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def width_of(line: RichLine) -> int:
 
 
 def links_in(line: RichLine) -> list[Link]:
-    """Neighbouring spans with one command make one link."""
+    """The links of a line. Adjacent spans with the same command make one link."""
     links: list[Link] = []
     start = cell = 0
     for span in line.spans:
@@ -52,12 +52,12 @@ def window(line: RichLine, left: int, width: int) -> RichLine:
 
 
 def squeezed(line: RichLine, width: int) -> RichLine:
-    """A line made to fit by shortening its longest span, so that what stands at its end still shows."""
+    """Fit a line to a width by shortening its longest span, so that the end of the line still shows."""
     excess = width_of(line) - width
     if excess <= 0 or not line.spans:
         return line
     longest = max(line.spans, key=lambda span: len(span.text))
-    shorter = take_cells(longest.text, max(cell_width(longest.text) - excess - 1, _SHORTEST_SQUEEZED)) + "…"
+    shorter = take_cells(longest.text, max(cell_width(longest.text) - excess - 1, _MIN_SQUEEZED_CELLS)) + "…"
     return RichLine(*(replace(span, text=shorter) if span is longest else span for span in line.spans))
 
 
@@ -78,7 +78,7 @@ def _cut(line: RichLine, left: int, right: int) -> Iterator[Span]:
 
 
 def wrapped(line: RichLine, width: int) -> Iterator[RichLine]:
-    """A line broken at spaces where it has them."""
+    """Break a line into rows of at most `width` cells, at spaces where possible."""
     text, left = line.text, 0
     while text:
         row = take_cells(text, width) or text[0]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Hashable
 from contextlib import ExitStack
 from functools import lru_cache
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import urwid
 from urwid.display.common import InputClosedError
@@ -16,17 +16,17 @@ from urwid.display.raw import Screen
 from tfdbg_cli.shell.text import Rgb, RichLine
 from tfdbg_cli.ui.frontend import on_main_thread
 from tfdbg_cli.ui.guard import StrayOutput, TerminalGuard
-from tfdbg_cli.ui.theme import TRUE_COLOR, Look, bar_look_of, color_depth, look_of
+from tfdbg_cli.ui.theme import TRUE_COLOR, Appearance, appearance_of, bar_appearance_of, color_depth
 
 Event = str | tuple[str, int, int, int]
 
 # Mouse off, colours reset, cursor shown, and back to the normal screen.
-_UNDO = "\x1b[?1000l\x1b[?1002l\x1b[?1006l\x1b[0m\x1b[?25h\x1b[?1049l"
+_RESTORE_SEQUENCE = "\x1b[?1000l\x1b[?1002l\x1b[?1006l\x1b[0m\x1b[?25h\x1b[?1049l"
 _BASIC_COLORS = ("black", "dark red", "dark green", "brown", "dark blue", "dark magenta", "dark cyan", "light gray")
 
 
 class _QuietScreen(Screen):
-    """Asks the terminal nothing: over a slow link, the answer would come after we left, into the program's input()."""
+    """Sends the terminal no queries. Over a slow link, a late reply would be read by the program's own input()."""
 
     def _is_real_terminal(self) -> bool:
         return False
@@ -38,7 +38,7 @@ class Display:
     def __init__(self) -> None:
         self._depth = color_depth()
         with ExitStack() as stack:
-            # Streams of our own, since the program's may be redirected, and are about to be captured.
+            # Open our own streams, because the program's may be redirected and `StrayOutput` is about to capture them.
             terminal = _open_terminal()
             reader = stack.enter_context(open(terminal, "rb", buffering=0))
             writer = stack.enter_context(
@@ -47,10 +47,10 @@ class Display:
             self.typed_ahead = _typed_ahead(terminal)
             self.stray = StrayOutput()
             stack.callback(self.stray.release)
-            self._guard = TerminalGuard(terminal, _UNDO, self.stray.release)
+            self._guard = TerminalGuard(terminal, _RESTORE_SEQUENCE, self.stray.release)
             stack.callback(self._guard.dismiss)
             self._screen = _QuietScreen(reader, writer, install_signal_handlers=on_main_thread())
-            self._screen.set_terminal_properties(cast(Any, self._depth), bright_is_bold=False)
+            self._screen.set_terminal_properties(cast(Literal[1, 16, 256, 16777216], self._depth), bright_is_bold=False)
             self._screen.start()
             stack.callback(self._screen.stop)
             if not on_main_thread():
@@ -59,7 +59,7 @@ class Display:
             self._undo = stack.pop_all()
 
     def close(self) -> None:
-        if not self._guard.has_restored:  # as it has when the program exits under a daemon thread's prompt
+        if not self._guard.has_restored:  # it has if the program exited while a daemon thread had the prompt
             self._undo.close()
 
     def size(self) -> tuple[int, int]:
@@ -69,7 +69,7 @@ class Display:
     def take_mouse(self, wanted: bool) -> None:
         self._screen.set_mouse_tracking(wanted)
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         """Make the next `draw` paint every cell."""
         self._screen.clear()
 
@@ -79,17 +79,17 @@ class Display:
         texts: list[bytes] = []
         runs: list[list[tuple[Hashable, int]]] = []
         for number, row in enumerate(rows):
-            look = look_of if number else bar_look_of
+            style = appearance_of if number else bar_appearance_of
             pieces = [(span, span.text.encode(encoding, "replace")) for span in row.spans if span.text]
             texts.append(b"".join(piece for _, piece in pieces))
-            runs.append([(_attribute(look(span, self._depth)), len(piece)) for span, piece in pieces])
-        # The rows already fit, so urwid's widgets and text layout, which double the time, are left out.
+            runs.append([(_attribute(style(span, self._depth)), len(piece)) for span, piece in pieces])
+        # The rows already fit the screen. Going through urwid's widgets and text layout would double the time.
         place = None if cursor is None else (cursor, len(rows) - 1)
         canvas = urwid.TextCanvas(texts, runs, cursor=place, maxcol=columns, check_width=False)
         self._screen.draw_screen((columns, len(rows)), canvas)
 
     def read(self, wait: float) -> list[Event]:
-        """What comes within `wait` seconds. Raises EOFError once the terminal has hung up."""
+        """The keys and clicks that come within `wait` seconds. Raises EOFError once the terminal has hung up."""
         self._screen.set_input_timeouts(max_wait=wait, complete_wait=0.05)
         try:
             events = self._screen.get_input(raw_keys=False)
@@ -106,7 +106,7 @@ def _open_terminal() -> int:
 
 
 def _typed_ahead(terminal: int) -> list[Event]:
-    """The lines entered while a model loaded or ran, which starting the screen would discard."""
+    """Read the lines that were typed while a model loaded or ran. Starting the screen would discard them."""
     keys: list[Event] = []
     with selectors.DefaultSelector() as waiting:
         waiting.register(terminal, selectors.EVENT_READ)
@@ -117,11 +117,11 @@ def _typed_ahead(terminal: int) -> list[Event]:
 
 
 @lru_cache(maxsize=4096)
-def _attribute(look: Look) -> urwid.AttrSpec:
-    wanted = {"bold": look.bold, "underline": look.underline, "standout": look.reverse}
-    foreground = ",".join([_color(look.foreground), *(name for name in wanted if wanted[name])])
-    depth = cast(Literal[256, 16777216], TRUE_COLOR if isinstance(look.foreground, tuple) else 256)
-    return urwid.AttrSpec(foreground, _color(look.background), depth)
+def _attribute(appearance: Appearance) -> urwid.AttrSpec:
+    wanted = {"bold": appearance.bold, "underline": appearance.underline, "standout": appearance.reverse}
+    foreground = ",".join([_color(appearance.foreground), *(name for name in wanted if wanted[name])])
+    depth = cast(Literal[256, 16777216], TRUE_COLOR if isinstance(appearance.foreground, tuple) else 256)
+    return urwid.AttrSpec(foreground, _color(appearance.background), depth)
 
 
 def _color(color: int | Rgb | None) -> str:

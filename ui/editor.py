@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tfdbg_cli.shell.completion import Completions
-from tfdbg_cli.shell.history import History
+from tfdbg_cli.service.protocol import Completions
+from tfdbg_cli.ui.history import History
 
 _WORD_BEFORE = re.compile(r"\W*\w*")
 _BIG_WORD_BEFORE = re.compile(r"\s*\S*")
@@ -13,7 +13,7 @@ _BIG_WORD_BEFORE = re.compile(r"\s*\S*")
 
 @dataclass
 class Choices:
-    """Candidates on show. Each further Tab puts the next one in the line."""
+    """The completion candidates that are listed on the screen. Each further Tab puts the next one in the line."""
 
     names: list[str]
     replacements: list[str]
@@ -22,6 +22,8 @@ class Choices:
 
 
 class Editor:
+    """The text being typed and its cursor. `press` takes urwid's name of a key."""
+
     def __init__(self, history: History, complete: Callable[[str, int], Completions]) -> None:
         self.text = ""
         self.cursor = 0
@@ -40,7 +42,7 @@ class Editor:
         return next(iter(self.history.matching(self.text)), "")[len(self.text) :]
 
     def take(self) -> str:
-        """Empty the line and give what it held."""
+        """Clear the line, and return the text that it held."""
         text = self.text
         self.text, self.cursor, self.choices, self._recalled = "", 0, None, []
         return text

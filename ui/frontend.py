@@ -7,81 +7,76 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from traceback import format_exception
 
-from tfdbg_cli.core.progress import progress_to
-from tfdbg_cli.shell.dispatcher import Shell
-from tfdbg_cli.shell.output import Output, Screen, failure
+from tfdbg_cli.service.protocol import Answer, Client, Screen, State
 from tfdbg_cli.shell.text import RichLine, Span, Style
 from tfdbg_cli.ui.plain import is_terminal, print_lines, screen_of
 from tfdbg_cli.ui.progress_bar import ProgressClock, progress_line
 
 PROMPT = "tfdbg> "
+_LINES_PER_REQUEST = 200
 
 
 class Frontend(ABC):
-    """A way to talk to the user. It touches no terminal before the first `interact`; one thread uses it at a time."""
+    """A way to talk to the user, and the service's `Listener`.
+
+    It does not touch the terminal before the first `interact`. One thread uses it at a time.
+    """
 
     def __init__(self, commands: Sequence[str] | None) -> None:
-        self.failed = False  # a batch command failed
+        self.failed = False  # a batch command failed, or the screen did
         self._queued = deque(line for text in commands or () for line in command_lines(text))
         self._clock = ProgressClock()
-        self._make_title: Callable[[], RichLine] = RichLine
         self._bar_width = 0
         self._process = os.getpid()
 
-    def interact(self, shell: Shell, opening: Callable[[Screen], Output], title: Callable[[], RichLine]) -> None:
-        """Show a stop and run commands until one resumes the program. `exit` raises SystemExit through here."""
-        self._make_title = title
-        shell.terminal_released = self.suspended
+    def interact(self, client: Client) -> None:
+        """Show a stop, and run commands until one resumes the program or ends it."""
         try:
-            with _ctrl_c_raises(), progress_to(self.progress):
-                self._converse(shell, opening)
+            with _ctrl_c_raises():
+                self._command_loop(client)
         except Exception as error:
-            # With no screen there is no way to ask, and the program must not pay for that.
+            # Without a screen no command can be read, and our failure must not end the user's program.
             self.release()
             self.failed = True
             for line in ["The screen failed, so tfdbg is detaching.", *"".join(format_exception(error)).splitlines()]:
                 self.notify(line)
-            shell.execute("detach", Screen(80, 24, color=False))
+            client.execute("detach", Screen(80, 24, color=False))
         except BaseException:
             self.release()
             raise
 
-    def _converse(self, shell: Shell, opening: Callable[[Screen], Output]) -> None:
+    def _command_loop(self, client: Client) -> None:
         self._end_progress()
-        self._begin(shell, opening)
-        while shell.debugger.paused:
+        self._show_stop(client)
+        while (state := client.state()) is State.PAUSED:
             try:
                 line = self._queued.popleft() if self._queued else None
                 typed = line is None
                 if typed:
-                    line = self._read(shell)
+                    line = self._read(client)
                 if line is None:
-                    shell.execute("detach", self._screen())
+                    client.execute("detach", self._screen())
                     return
-                self._execute(shell, line, typed)
+                self._execute(client, line, typed)
             except KeyboardInterrupt:
                 self._interrupted()
+        if state is State.EXITING:
+            self.release()
 
     def progress(self, label: str, done: int, total: int | None) -> None:
-        """A sink for `core.progress`: cheap to call, and it draws only once the work has proved long."""
+        """Report on long work. It is cheap to call, and draws a bar only after the work has taken a while."""
         if total is not None and done >= total:
             self._erase_bar()
         elif self._clock.is_due() and os.getpid() == self._process:
             self._draw_progress(label, done, total)
 
     def release(self) -> None:
-        """Control goes back to the user's program, and so does the terminal."""
+        """Give the terminal back to the program. The next prompt takes it again."""
         self._end_progress()
-
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Lend the terminal to a command, such as `pdb`."""
-        self.release()
-        yield
 
     def notify(self, text: str) -> None:
         """Print a notice outside a stop."""
@@ -94,28 +89,24 @@ class Frontend(ABC):
         self.release()
 
     @abstractmethod
-    def _screen(self) -> Screen: ...
+    def _screen(self) -> Screen:
+        """The room that output has now."""
 
     @abstractmethod
-    def _begin(self, shell: Shell, opening: Callable[[Screen], Output]) -> None: ...
+    def _show_stop(self, client: Client) -> None:
+        """Open the stop, and show its title and first page."""
 
     @abstractmethod
-    def _read(self, shell: Shell) -> str | None:
+    def _read(self, client: Client) -> str | None:
         """The next line, or None at the end of input."""
 
     @abstractmethod
-    def _execute(self, shell: Shell, line: str, typed: bool) -> None:
-        """Run a line and show its output."""
+    def _execute(self, client: Client, line: str, typed: bool) -> None:
+        """Run a line and show its output. `typed` is false for a line that was given in advance."""
 
     @abstractmethod
     def _interrupted(self) -> None:
         """Ctrl-C came while no command was running."""
-
-    def _title(self) -> RichLine:
-        try:
-            return self._make_title()
-        except (Exception, KeyboardInterrupt) as error:
-            return RichLine("tfdbg │ ", failure(error).lines[0])
 
     def _draw_progress(self, label: str, done: int, total: int | None) -> None:
         if is_terminal(sys.stderr):
@@ -132,8 +123,15 @@ class Frontend(ABC):
         self._clock.reset()
 
 
+def answer_lines(client: Client, answer: Answer, start: int = 0, stop: int | None = None) -> Iterator[RichLine]:
+    """The lines of the client's last answer, fetched as they are read."""
+    stop = answer.line_count if stop is None else stop
+    for first in range(start, stop, _LINES_PER_REQUEST):
+        yield from client.lines(first, min(first + _LINES_PER_REQUEST, stop))
+
+
 def command_lines(text: str) -> list[str]:
-    """The commands in text as people save it: less a byte-order mark, line ends, blank lines and comments."""
+    """The commands in a script, without its byte-order mark, line ends, blank lines and comments."""
     lines = (line.strip() for line in re.split("[\r\n]", text.removeprefix("\ufeff")))
     return [line for line in lines if line and not line.startswith("#")]
 
@@ -149,13 +147,13 @@ def _overwrite(text: str) -> None:
 
 @contextmanager
 def _ctrl_c_raises() -> Iterator[None]:
-    """At a stop Ctrl-C is ours, though the program (or asyncio, for it) has its own handler."""
-    theirs = signal.getsignal(signal.SIGINT)
-    if not on_main_thread() or not callable(theirs) or theirs is signal.default_int_handler:
+    """Make Ctrl-C raise KeyboardInterrupt during a stop, even if the program or asyncio has set its own handler."""
+    previous = signal.getsignal(signal.SIGINT)
+    if not on_main_thread() or not callable(previous) or previous is signal.default_int_handler:
         yield
         return
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, theirs)
+        signal.signal(signal.SIGINT, previous)

@@ -6,13 +6,12 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tfdbg_cli.core.collector import collector_paused
-from tfdbg_cli.shell.dispatcher import Shell
-from tfdbg_cli.shell.output import Output, Screen
+from tfdbg_cli.service.protocol import Client, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style
 from tfdbg_cli.ui.frontend import Frontend, on_main_thread
 from tfdbg_cli.ui.plain import screen_of
@@ -23,7 +22,7 @@ from tfdbg_cli.ui.view import View
 if TYPE_CHECKING:
     from tfdbg_cli.ui.display import Display, Event
 
-# Only the main thread is told of a resize; any other has to look.
+# Only the main thread gets the signal for a resize, so a prompt on another thread polls the size.
 _POLL_SECONDS = 0.25
 _STRAY_LINES_SHOWN = 3
 
@@ -33,15 +32,15 @@ class FullScreen(Frontend):
 
     def __init__(self, commands: Sequence[str] | None) -> None:
         super().__init__(commands)
-        self._shell: Shell | None = None
+        self._client: Client | None = None
         self._display: Display | None = None
         self._events: deque[Event] = deque()
         self._at_stop = False
 
-    def interact(self, shell: Shell, opening: Callable[[Screen], Output], title: Callable[[], RichLine]) -> None:
+    def interact(self, client: Client) -> None:
         self._at_stop = True
         try:
-            super().interact(shell, opening, title)
+            super().interact(client)
         finally:
             self._at_stop = False
 
@@ -53,7 +52,7 @@ class FullScreen(Frontend):
                 display.close()
 
     def notify(self, text: str) -> None:
-        if self._shell:
+        if self._client:
             self._view.remarks.append(RichLine(Span(text, Style.WARNING)))
         super().notify(text)
 
@@ -65,19 +64,19 @@ class FullScreen(Frontend):
             self._view.columns, self._view.rows = terminal.width, terminal.height
         return self._view.screen
 
-    def _begin(self, shell: Shell, opening: Callable[[Screen], Output]) -> None:
-        if shell is not self._shell:
-            self._shell, self._view = shell, View(shell, color=color_depth() >= 256)
-            self._view.remarks += [RichLine(Span(problem, Style.WARNING)) for problem in shell.settings.problems]
-        self._view.show(shell.open(opening, self._screen()))
+    def _show_stop(self, client: Client) -> None:
+        if client is not self._client:
+            self._client, self._view = client, View(client, color=color_depth() >= 256)
+            self._view.remarks += [RichLine(Span(problem, Style.WARNING)) for problem in self._view.settings.problems]
+        self._view.show(client.open_stop(self._screen()).answer)
 
-    def _read(self, shell: Shell) -> str | None:
-        self._view.title = self._title()
+    def _read(self, client: Client) -> str | None:
+        self._view.title = client.title()
         try:
             display = self._open()
-            display.take_mouse(shell.settings.mouse_mode)
+            display.take_mouse(self._view.settings.mouse_mode)
             self._view.remarks += [
-                RichLine(Span(line, Style.DIM)) for line in display.stray.news()[-_STRAY_LINES_SHOWN:]
+                RichLine(Span(line, Style.DIM)) for line in display.stray.new_lines()[-_STRAY_LINES_SHOWN:]
             ]
             self._paint(display)
             while True:
@@ -94,7 +93,7 @@ class FullScreen(Frontend):
             return None
 
     def _open(self) -> Display:
-        """The screen opens only when there is something to ask, so commands given in advance do not flash it."""
+        """Open the display. This waits for the first prompt, so that commands given in advance do not make it flash."""
         if self._display is None:
             with collector_paused():
                 from tfdbg_cli.ui.display import Display
@@ -117,7 +116,7 @@ class FullScreen(Frontend):
         if event == "ctrl d" and not self._view.editor.text:
             raise EOFError
         if event in ("ctrl l", "window resize"):
-            display.forget()
+            display.invalidate()
             self._screen()
             return None
         return self._view.press(event)
@@ -128,10 +127,10 @@ class FullScreen(Frontend):
         rows, cursor = self._view.draw()
         display.draw(rows, self._view.columns, cursor)
 
-    def _execute(self, shell: Shell, line: str, typed: bool) -> None:
+    def _execute(self, client: Client, line: str, typed: bool) -> None:
         self._end_progress()
         self._paint_busy(RichLine(Span(f"{line} …", Style.DIM)))
-        self._view.show(shell.execute(line, self._screen()))
+        self._view.show(client.execute(line, self._screen()))
 
     def _interrupted(self) -> None:
         self._events.clear()
@@ -153,6 +152,7 @@ class FullScreen(Frontend):
                 self._display.draw(self._view.draw_busy(activity), self._view.columns, None)
 
     def _look_for_ctrl_c(self, display: Display) -> None:
+        """Off the main thread Ctrl-C arrives as a key, so long work has to poll for it."""
         with suppress(EOFError):
             self._events += display.read(0)
         if "ctrl c" in self._events:

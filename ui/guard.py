@@ -14,50 +14,50 @@ from types import FrameType
 from tfdbg_cli.ui.frontend import on_main_thread
 
 _FATAL_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-# Its input ends without a line only if we died.
-_WATCHER = """
+# `dismiss` sends the script a line. If its input ends without one, we were killed, and it restores the terminal.
+_WATCHDOG_SCRIPT = """
 trap '' HUP INT QUIT TERM TTOU
 read -r line || { printf %s "$1"; stty icanon echo isig iexten intr ^C susp ^Z <&1; }
 """
 
 
 class TerminalGuard:
-    """Until `dismiss`, an exit or a fatal signal first restores the terminal's modes and sends it `undo`."""
+    """Until `dismiss`, restores the terminal's modes and sends it `restore_sequence` on exit or on a fatal signal."""
 
-    def __init__(self, terminal: int, undo: str, afterwards: Callable[[], None] = lambda: None) -> None:
-        self._terminal, self._undo, self._afterwards = terminal, undo, afterwards
+    def __init__(self, terminal: int, restore_sequence: str, afterwards: Callable[[], None] = lambda: None) -> None:
+        self._terminal, self._restore_sequence, self._afterwards = terminal, restore_sequence, afterwards
         self._modes = termios.tcgetattr(terminal)
         self._process = os.getpid()
         self.has_restored = False
-        self._watcher: subprocess.Popen[bytes] | None = None
+        self._watchdog: subprocess.Popen[bytes] | None = None
         if on_main_thread():
-            # A handler of the program's own stays: if it raises, the terminal is restored on the way out.
+            # The program's own handler is left in place. If it raises, the terminal is restored as the stack unwinds.
             for number in _FATAL_SIGNALS:
                 if signal.getsignal(number) is signal.SIG_DFL:
                     signal.signal(number, self._die)
         else:
-            # Only the main thread may handle signals, so a small process stands by instead.
-            arguments = ["/bin/sh", "-c", _WATCHER, "tfdbg", undo]
-            self._watcher = subprocess.Popen(
+            # Only the main thread may handle signals, so a small watchdog process does the job.
+            arguments = ["/bin/sh", "-c", _WATCHDOG_SCRIPT, "tfdbg", restore_sequence]
+            self._watchdog = subprocess.Popen(
                 arguments, stdin=subprocess.PIPE, stdout=terminal, stderr=subprocess.DEVNULL
             )
         atexit.register(self._restore)
 
     def dismiss(self) -> None:
         atexit.unregister(self._restore)
-        watcher, self._watcher = self._watcher, None
-        if watcher:
-            watcher.communicate(b"\n")
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog:
+            watchdog.communicate(b"\n")
         for number in _FATAL_SIGNALS:
             if on_main_thread() and signal.getsignal(number) == self._die:
                 signal.signal(number, signal.SIG_DFL)
 
     def _restore(self) -> None:
-        # Straight to the descriptor: a signal may have cut into a write to any stream.
+        # Write to the descriptor, because the signal may have interrupted a write to any of Python's streams.
         if os.getpid() == self._process:
             self.has_restored = True
             with suppress(OSError, termios.error):
-                os.write(self._terminal, self._undo.encode())
+                os.write(self._terminal, self._restore_sequence.encode())
                 termios.tcsetattr(self._terminal, termios.TCSAFLUSH, self._modes)
             self._afterwards()
             self.dismiss()
@@ -79,7 +79,7 @@ class StrayOutput:
         for descriptor in self._originals:
             os.dup2(self._held.fileno(), descriptor)
 
-    def news(self) -> list[str]:
+    def new_lines(self) -> list[str]:
         """The last lines written since the previous call."""
         _flush_streams()
         size = os.fstat(self._held.fileno()).st_size

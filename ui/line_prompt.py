@@ -15,33 +15,34 @@ from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.input import create_input
 from prompt_toolkit.output import create_output
 
-from tfdbg_cli.shell.dispatcher import Shell
-from tfdbg_cli.shell.history import History
+from tfdbg_cli.service.protocol import Client
 from tfdbg_cli.shell.text import escape_controls
 from tfdbg_cli.ui.frontend import PROMPT
+from tfdbg_cli.ui.history import History
 
-_MOST_CANDIDATES = 2000
-_UNDO = "\x1b[?2004l\x1b[?7h\x1b[?25h\x1b[0m\r\n"  # pastes unmarked, lines wrapped, cursor shown, colours reset
+_MAX_CANDIDATES = 2000
+# Bracketed paste off, line wrapping on, cursor shown, colours reset.
+_RESTORE_SEQUENCE = "\x1b[?2004l\x1b[?7h\x1b[?25h\x1b[0m\r\n"
 
 
-class _ShellCompleter(Completer):
-    def __init__(self, shell: Shell) -> None:
-        self._shell = shell
+class _ClientCompleter(Completer):
+    def __init__(self, client: Client) -> None:
+        self._client = client
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
-        found = self._shell.complete(document.text, document.cursor_position)
-        for name, text in islice(found.candidates.items(), _MOST_CANDIDATES):
+        found = self._client.complete(document.text, document.cursor_position)
+        for name, text in islice(found.candidates.items(), _MAX_CANDIDATES):
             yield Completion(text, found.start - document.cursor_position, display=escape_controls(name))
 
 
 class LinePrompt:
-    def __init__(self, shell: Shell, stream: TextIO) -> None:
+    def __init__(self, client: Client, stream: TextIO) -> None:
         self._history = History()
         self._stream = stream
         self._session = PromptSession[str](
             [("bold", PROMPT)],
             history=InMemoryHistory(self._history.entries),
-            completer=_ShellCompleter(shell),
+            completer=_ClientCompleter(client),
             auto_suggest=AutoSuggestFromHistory(),
             complete_while_typing=False,
             enable_history_search=True,
@@ -54,10 +55,10 @@ class LinePrompt:
         with ExitStack() as stack:
             if os.name == "posix":
                 if not os.isatty(self._stream.fileno()):
-                    raise EOFError  # it hung up
+                    raise EOFError  # the terminal hung up
                 from tfdbg_cli.ui.guard import TerminalGuard
 
-                stack.callback(TerminalGuard(self._stream.fileno(), _UNDO).dismiss)
+                stack.callback(TerminalGuard(self._stream.fileno(), _RESTORE_SEQUENCE).dismiss)
             # In a thread of its own, the prompt leaves the program's event loop and signal handlers alone.
             line = self._session.prompt(in_thread=True, set_exception_handler=False)
         self._history.add(line)

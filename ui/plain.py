@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TextIO
 
-from tfdbg_cli.shell.output import Screen
+from tfdbg_cli.service.protocol import Screen
 from tfdbg_cli.shell.text import Rgb, RichLine, Span
-from tfdbg_cli.ui.theme import color_depth, look_of
+from tfdbg_cli.ui.theme import appearance_of, color_depth
 
-_SIZE_OF_A_FILE = (120, 40)
+_SIZE_WITHOUT_TERMINAL = (120, 40)
 
 
 def is_terminal(stream: TextIO | None) -> bool:
@@ -21,7 +21,7 @@ def is_terminal(stream: TextIO | None) -> bool:
 
 
 def screen_of(stream: TextIO) -> Screen:
-    width, height = _SIZE_OF_A_FILE
+    width, height = _SIZE_WITHOUT_TERMINAL
     if not is_terminal(stream):
         return Screen(width, height, color=False)
     with suppress(OSError):
@@ -30,7 +30,7 @@ def screen_of(stream: TextIO) -> Screen:
 
 
 def print_lines(lines: Iterable[RichLine], stream: TextIO) -> bool:
-    """False if the reader has left, as after `| head`."""
+    """Print the lines. Returns False if the pipe was closed, as it is after `| head`."""
     depth = color_depth() if is_terminal(stream) else 1
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
@@ -46,11 +46,11 @@ def print_lines(lines: Iterable[RichLine], stream: TextIO) -> bool:
 
 
 def _painted(span: Span, depth: int) -> str:
-    look = look_of(span, depth)
-    codes = [code for code, wanted in (("1", look.bold), ("4", look.underline), ("7", look.reverse)) if wanted]
-    codes += [
-        _color(layer, each) for layer, each in (("3", look.foreground), ("4", look.background)) if each is not None
-    ]
+    appearance = appearance_of(span, depth)
+    effects = (("1", appearance.bold), ("4", appearance.underline), ("7", appearance.reverse))
+    codes = [code for code, wanted in effects if wanted]
+    layers = (("3", appearance.foreground), ("4", appearance.background))
+    codes += [_color(layer, color) for layer, color in layers if color is not None]
     return f"\x1b[{';'.join(codes)}m{span.text}\x1b[0m" if codes else span.text
 
 

@@ -1,4 +1,4 @@
-"""When long work deserves a bar, and what the bar says."""
+"""When to draw a progress bar, and what it says."""
 
 import time
 
@@ -10,6 +10,8 @@ _REDRAW_SECONDS = 0.1
 
 
 class ProgressClock:
+    """Says when to draw: not at all for quick work, and then ten times a second."""
+
     def __init__(self) -> None:
         self._next_draw: float | None = None
 
@@ -27,7 +29,7 @@ class ProgressClock:
 
 
 def progress_line(label: str, done: int, total: int | None, width: int) -> RichLine:
-    """At most `width` cells."""
+    """A bar of at most `width` cells, or a bare count if the total is not known."""
     if not total:
         return RichLine(fit(f"{label} {done:,}", width).rstrip())
     fraction, cells = min(done / total, 1), min(width // 3, 30)

@@ -8,7 +8,7 @@ from tfdbg_cli.shell.text import Rgb, Span, Style
 TRUE_COLOR = 2**24
 
 
-class Look(NamedTuple):
+class Appearance(NamedTuple):
     """Colours are numbers of the terminal's palette, or exact on a true-colour terminal."""
 
     foreground: int | Rgb | None = None
@@ -19,7 +19,7 @@ class Look(NamedTuple):
 
 
 _RED, _GREEN, _YELLOW, _MAGENTA, _CYAN = 1, 2, 3, 5, 6
-# Each colour among 256, and among the basic 16.
+# Each style's colour in the palette of 256, and in the basic palette of 16.
 _COLORS: dict[Style, tuple[int, int | None]] = {
     Style.DIM: (244, None),
     Style.COMMENT: (244, None),
@@ -33,13 +33,13 @@ _COLORS: dict[Style, tuple[int, int | None]] = {
 _LINK_COLORS = (32, _CYAN)
 _BOLD = {Style.TITLE, Style.BOLD, Style.ERROR, Style.CURRENT}
 _REVERSED = {Style.HIGHLIGHT, Style.CURRENT}
-_BAR = Look(255, 24)
+_BAR = Appearance(255, 24)
 _BAR_COLORS = {Style.ERROR: (231, 160), Style.WARNING: (222, 24), Style.GOOD: (157, 24), Style.DIM: (110, 24)}
-_MARKED = Look(16, 221)
+_MARKED = Appearance(16, 221)
 
 
 def color_depth() -> int:
-    """The colours that the terminal is said to have; 1 under NO_COLOR."""
+    """How many colours the environment says that the terminal has. It is 1 under NO_COLOR."""
     term = os.environ.get("TERM", "")
     if os.environ.get("NO_COLOR") or term == "dumb" or term.startswith("vt"):
         return 1
@@ -48,17 +48,20 @@ def color_depth() -> int:
     return 16 if term in ("", "linux", "ansi", "screen", "xterm-color") else 256
 
 
-def look_of(span: Span, depth: int) -> Look:
+def appearance_of(span: Span, depth: int) -> Appearance:
     if span.colors and depth >= 256:
         foreground, background = span.colors
-        return Look(*span.colors) if depth == TRUE_COLOR else Look(_nearest(foreground), _nearest(background))
+        return (
+            Appearance(*span.colors) if depth == TRUE_COLOR else Appearance(_nearest(foreground), _nearest(background))
+        )
     if span.style is Style.HIGHLIGHT and depth >= 256:
         return _MARKED
-    # A link is told by its colour; where that is taken or absent, by a line under it. Whole columns of ops are spared.
+    # A link gets the link colour. If its style has a colour already, or there are no colours, it is underlined.
+    # Op names (KEYWORD) fill whole columns, so they are underlined only where there are no colours.
     is_link = span.command is not None
     has_link_color = is_link and span.style not in _COLORS and depth > 1
     colors = _LINK_COLORS if has_link_color else _COLORS.get(span.style)
-    return Look(
+    return Appearance(
         foreground=colors[0 if depth >= 256 else 1] if colors and depth > 1 else None,
         bold=span.style in _BOLD,
         underline=is_link and not has_link_color and (depth == 1 or span.style is not Style.KEYWORD),
@@ -66,10 +69,10 @@ def look_of(span: Span, depth: int) -> Look:
     )
 
 
-def bar_look_of(span: Span, depth: int) -> Look:
-    """A span's look in the title bar."""
-    look = Look(*_BAR_COLORS[span.style]) if span.style in _BAR_COLORS else _BAR
-    return (look if depth >= 256 else Look(reverse=True))._replace(bold=span.style in _BOLD)
+def bar_appearance_of(span: Span, depth: int) -> Appearance:
+    """A span's appearance in the title bar."""
+    appearance = Appearance(*_BAR_COLORS[span.style]) if span.style in _BAR_COLORS else _BAR
+    return (appearance if depth >= 256 else Appearance(reverse=True))._replace(bold=span.style in _BOLD)
 
 
 def _nearest(color: Rgb) -> int:

@@ -5,9 +5,9 @@ import pytest
 
 from tests.shell.toy import SCREEN, text_of, toy_shell
 from tfdbg_cli.core.progress import progress_to
-from tfdbg_cli.shell.history import History
 from tfdbg_cli.shell.text import Menu, MenuItem, RichLine
 from tfdbg_cli.shell.user_text import RichTextLines
+from tfdbg_cli.ui.history import History
 
 
 def test_bug_in_a_handler_shows_a_traceback_and_a_user_error_does_not(shell):

@@ -16,6 +16,7 @@ from typing import Annotated, Literal
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.handlers import shell_commands
+from tfdbg_cli.service.server import Service
 from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.lazy_lines import LazyLines
@@ -148,10 +149,12 @@ def opening(screen):
 
 def stop_twice(frontend):
     shell = toy_shell()
+    service = Service(shell)
     for number in (1, 2):
         if not shell.debugger.detached:
             shell.debugger.paused = True
-            frontend.interact(shell, opening, partial(RichLine, f"stop {number}"))
+            with service.paused(frontend, opening, partial(RichLine, f"stop {number}")) as client:
+                frontend.interact(client)
     frontend.close()
 
 

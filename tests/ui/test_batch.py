@@ -10,8 +10,8 @@ import pytest
 
 from tests.shell.toy import stop_twice
 from tests.terminal import ROOT
+from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.ui.choose import open_frontend
-from tfdbg_cli.ui.json_output import dumps
 
 pytestmark = pytest.mark.usefixtures("shell")
 

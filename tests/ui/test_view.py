@@ -1,19 +1,23 @@
 import random
+from functools import partial
 
 import pytest
 from wcwidth import wcswidth
 
+from tests.service.wire import JsonClient, answer_request
 from tests.shell.toy import NAMES, opening
-from tfdbg_cli.shell.text import Style
+from tfdbg_cli.service.server import Service
+from tfdbg_cli.shell.text import RichLine, Style
+from tfdbg_cli.ui.choose import open_frontend
 from tfdbg_cli.ui.view import View
 
 
 class Driver:
     """The full screen with no terminal under it."""
 
-    def __init__(self, shell):
-        self.shell, self.view = shell, View(shell, color=True)
-        shell.open(opening, self.view.screen)
+    def __init__(self, shell, client):
+        self.shell, self.client, self.view = shell, client, View(client, color=True)
+        self.view.show(client.open_stop(self.view.screen).answer)
         self.view.draw()
 
     @property
@@ -23,7 +27,7 @@ class Driver:
     def run(self, line):
         if line:
             self.view.editor.history.add(line)
-            self.view.show(self.shell.execute(line, self.view.screen))
+            self.view.show(self.client.execute(line, self.view.screen))
         self.view.draw()
 
     def press(self, *keys):
@@ -34,9 +38,10 @@ class Driver:
         self.press(*line, "enter")
 
 
-@pytest.fixture
-def driver(shell):
-    return Driver(shell)
+@pytest.fixture(params=["in process", "through JSON"])
+def driver(request, shell):
+    with Service(shell).paused(open_frontend("batch"), opening, RichLine) as client:
+        yield Driver(shell, client if request.param == "in process" else JsonClient(partial(answer_request, client)))
 
 
 def test_paging_a_hundred_million_lines(driver):

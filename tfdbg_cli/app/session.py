@@ -17,6 +17,7 @@ from tfdbg_cli.handlers.catalog import all_commands
 from tfdbg_cli.handlers.run import stops
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
+from tfdbg_cli.service.server import Service
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.trace.control import Level
@@ -60,6 +61,7 @@ class Session:
         self.first_page: Callable[[Debugger, Screen], Output] | None = None  # replaces the next stop's own
         self.frontend = open_frontend(options.ui, options.commands, options.json, options.stream)
         self.shell = Shell(self.debugger, all_commands())
+        self.service = Service(self.shell)
         self._controller: Controller | None = None
         self._same_feed = same_feed
         self._is_open = True
@@ -95,9 +97,10 @@ class Session:
     def interact(self) -> None:
         debugger, page, self.first_page = self.debugger, self.first_page, None
         try:
-            self.frontend.interact(
-                self.shell, lambda screen: stops.opening(debugger, screen, page), lambda: stops.title(debugger)
-            )
+            with self.service.paused(
+                self.frontend, lambda screen: stops.opening(debugger, screen, page), lambda: stops.title(debugger)
+            ) as client:
+                self.frontend.interact(client)
         except SystemExit:
             if debugger.exiting:
                 interrupts.exit_main_thread()

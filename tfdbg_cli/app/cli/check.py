@@ -13,11 +13,11 @@ from tfdbg_cli.app.targets import TargetKind, run_target, target_kind, unattende
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.explain.why import finding_lines
 from tfdbg_cli.handlers.render.layout import dim, wrapped
+from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.ui.json_output import dumps
 from tfdbg_cli.ui.plain import print_lines, screen_of
 
 _MOST_LINES = 20

@@ -1,0 +1,5 @@
+"""The boundary between front ends and the debugger: requests go in, and answers and events come out as plain data.
+
+Start with `protocol.py`, which is all that a front end may know. `server.py` answers its requests from a `Shell`.
+Nothing that crosses the boundary refers to a debugger, a page or a tensor, so a client can be in another process.
+"""
