@@ -7,12 +7,12 @@ import numpy as np
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.inspect import evaluate, hexdump, nodes, plot, tensor_list, tensor_print
 from tfdbg_cli.handlers.source import backtrace, source_list, source_print
+from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.trace.model import Execution, Node, Role, Tensor
 from tfdbg_cli.trace.run import Capability, Graph, Run, Runtime
 from tfdbg_cli.trace.values import as_value
-from tfdbg_cli.ui.json_output import dumps
 
 FULL_SCREEN = Screen(80, 20, color=True, scrolls=True)
 BATCH = Screen(80, 20, color=False)

@@ -16,7 +16,6 @@ from tests.terminal import ROOT
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.app.wrap import decorate
 
-onnxruntime = pytest.importorskip("onnxruntime")
 
 FEED = {"x": np.float32([[1, -2, 3]])}
 COMMANDS = ["break log", "continue", "pt x", "nonsense", "/zzz", "reverse_step", "delete 1", "run", "why", "lt", "help"]
@@ -24,7 +23,7 @@ COMMANDS = ["break log", "continue", "pt x", "nonsense", "/zzz", "reverse_step",
 
 def run_model(session):
     model = onnx_models.build([onnx_models.node("Log", "log", ["x"])], FEED)
-    return decorate(onnxruntime.InferenceSession(model.SerializeToString()), session.attach()).run(None, FEED)
+    return decorate(model.session, session.attach()).run(None, FEED)
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.service.protocol import Screen, State
 
-onnxruntime = pytest.importorskip("onnxruntime")
 
 SCREEN = Screen(100, 30, color=False)
 
@@ -27,7 +26,7 @@ def job():
     """A session that watches every run and never stops, and a function that makes a run whose result is `-value`."""
     session = Session(Options(commands=["watch neg_out", "run -t 1000000"], json=True, stream=io.StringIO()))
     model = onnx_models.build([onnx_models.node("Neg", "neg", ["x"])], {"x": np.float32([1])})
-    wrapped = decorate(onnxruntime.InferenceSession(model.SerializeToString()), session.attach())
+    wrapped = decorate(model.session, session.attach())
     yield session, lambda value: wrapped.run(None, {"x": np.float32([value])})[0][0]
     session.close()
 
