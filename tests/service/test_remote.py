@@ -16,7 +16,6 @@ from tests.terminal import ROOT
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.app.wrap import decorate
 
-
 FEED = {"x": np.float32([[1, -2, 3]])}
 COMMANDS = ["break log", "continue", "pt x", "nonsense", "/zzz", "reverse_step", "delete 1", "run", "why", "lt", "help"]
 

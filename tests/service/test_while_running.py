@@ -12,7 +12,6 @@ from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.service.protocol import Screen, State
 
-
 SCREEN = Screen(100, 30, color=False)
 
 

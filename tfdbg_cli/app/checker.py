@@ -12,44 +12,46 @@ from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 
-_WATCHED_BUDGET = 128 << 20  # enough that explaining a fault seldom runs the model again
-_MOST_LOOP_STEPS = 10_000
+_WATCHED_BUDGET = 128 << 20  # enough values that explaining a fault seldom needs to run the model again
+_MAX_LOOP_EXECUTIONS = 10_000
 
 
 class FaultFound(SystemExit):
-    """Ends the program, with its clean-up, at the first fault."""
+    """Ends the program at the first fault. As a SystemExit, it lets the program's own clean-up run."""
 
 
-class LongLoop(BaseException):
-    """Gives up watching a run whole: the runtime alone would be done in a small part of the time."""
+class LoopTooLong(BaseException):
+    """Abandons a run whose loops are too slow to watch node by node. The caller reruns it, checking only results."""
 
 
 class Checker:
+    """An `Observer` that raises FaultFound at the first fault. Call `conclusion` once the program is over."""
+
     def __init__(self, strict: bool = False, ignore: Sequence[str] = (), level: Level = Level.CHECK) -> None:
         self.runs = 0
         self.last_run: Run | None = None
         self._plan = Plan(level, strict=strict, budget=_WATCHED_BUDGET if level > Level.CHECK else None)
         self._detectors = Detectors(ignore)
-        self._loop_steps = 0
+        self._loop_executions = 0
         self._numbers = itertools.count(1)
         self._process = os.getpid()
         self._fault: tuple[Run, Finding] | None = None
         self._raised: tuple[Run, Finding] | None = None
-        self._healthy: tuple[Run, Finding] | None = None  # the latest that had something to explain
+        self._healthy: tuple[Run, Finding] | None = None  # the latest healthy run that was searched for a fault
         self._notices: dict[str, None] = {}
 
     def run_starting(self, run: Run) -> Plan:
         if os.getpid() != self._process:
             return plan_in_fork(run)
-        if self._fault:  # found on another thread
+        if self._fault:  # another thread found it, and this one must end too
             raise FaultFound(1)
         run.number = self.runs = next(self._numbers)
         return self._plan
 
     def node_finished(self, run: Run, execution: Execution) -> None:
-        self._loop_steps += bool(execution.iteration)
-        if self._loop_steps > _MOST_LOOP_STEPS and self._plan.level > Level.CHECK:
-            raise LongLoop
+        self._loop_executions += bool(execution.iteration)
+        if self._loop_executions > _MAX_LOOP_EXECUTIONS and self._plan.level > Level.CHECK:
+            raise LoopTooLong
 
     def run_finished(self, run: Run) -> None:
         if self._fault or os.getpid() != self._process:
@@ -68,7 +70,7 @@ class Checker:
             self._healthy = run, finding
 
     def conclusion(self, uncaught: BaseException | None) -> tuple[Run | None, Finding]:
-        """The run to show and what was found, once the program is over."""
+        """The run to show, and what was found. `uncaught` is the exception that ended the program, if one did."""
         if self._fault:
             return self._fault
         if uncaught is None:

@@ -1,10 +1,10 @@
-"""One debugger, with its commands and its screen."""
+"""Puts one debugging session together: the debugger, its shell, the service and a front end."""
 
 import atexit
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from tfdbg_cli.app.launcher import interrupts
 from tfdbg_cli.app.targets import call_model
@@ -12,6 +12,7 @@ from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.controller import Controller
+from tfdbg_cli.debugger.filters import TensorFilter
 from tfdbg_cli.debugger.stop_condition import StopCondition
 from tfdbg_cli.handlers.catalog import all_commands
 from tfdbg_cli.handlers.run import stops
@@ -20,6 +21,7 @@ from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
 from tfdbg_cli.service.server import Service
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Output, Screen
+from tfdbg_cli.shell.registry import Handler
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.ui.choose import open_frontend
@@ -27,11 +29,13 @@ from tfdbg_cli.ui.choose import open_frontend
 if TYPE_CHECKING:
     from tfdbg_cli.runtimes.onnx.files import OpenedModel
 
-_unclosed: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_open_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `wrap`, and the command line's flags. `stream` is where batch output goes."""
+
     stop: str = "start"
     ui: str = "auto"
     commands: Sequence[str] | None = None
@@ -45,7 +49,11 @@ class Options:
 
 
 class Session:
-    """The controller's host, and the controls that a wrapped object offers."""
+    """The controller's `UserInterface`, and the `Controls` that a wrapped object offers.
+
+    For a live program, give `attach()` to an adapter, and the controller calls `interact` at each stop. For runs that
+    are over, pass a debugger that holds them and call `interact` yourself. `close` may be called more than once.
+    """
 
     _is_open = False
 
@@ -58,14 +66,14 @@ class Session:
         self.debugger = debugger or Debugger(stop_condition, Watcher(options.debug_options), ignore)
         self.debugger.budget = options.budget
         self.debugger.open_counterpart = _open_counterpart
-        self.first_page: Callable[[Debugger, Screen], Output] | None = None  # replaces the next stop's own
+        self.first_page: Callable[[Debugger, Screen], Output] | None = None  # replaces the next stop's page
         self.frontend = open_frontend(options.ui, options.commands, options.json, options.stream)
         self.shell = Shell(self.debugger, all_commands())
         self.service = Service(self.shell)
         self._controller: Controller | None = None
         self._same_feed = same_feed
         self._is_open = True
-        _unclosed.add(self)
+        _open_sessions.add(self)
 
     def close(self) -> None:
         if self._is_open:
@@ -74,7 +82,7 @@ class Session:
             self.debugger.watcher.close()
             interrupts.stop_listening(self._controller)
 
-    # Not weakref.finalize: it would hold the screen, which leads through the runs back to this, for ever.
+    # weakref.finalize would hold the front end, which refers back to this session, so neither would ever be freed.
     __del__ = close
 
     def attach(self) -> Attachment:
@@ -84,7 +92,7 @@ class Session:
         return Attachment(self._controller, self.options.optimize and optimization_allowed(), self)
 
     def debug_model(self, model: "OpenedModel") -> None:
-        """The program is a loop that feeds the model the same input until the person leaves."""
+        """Run the model on the same feed again and again, until the person detaches or exits."""
         observer = self.attach().observer
         while self.debugger.stop_condition.level > Level.UNWATCHED:
             call_model(model, observer)
@@ -118,7 +126,7 @@ class Session:
     def current_run(self) -> Run | None:
         return self.debugger.current_run
 
-    def add_tensor_filter(self, filter_name: str, tensor_filter: Callable[..., Any]) -> None:
+    def add_tensor_filter(self, filter_name: str, tensor_filter: TensorFilter) -> None:
         if not isinstance(filter_name, str) or not callable(tensor_filter):
             raise TypeError("add_tensor_filter takes a name and a function of (datum, tensor).")
         if not filter_name:
@@ -126,7 +134,7 @@ class Session:
         self.debugger.filters[filter_name] = tensor_filter
 
     def register_command_handler(
-        self, prefix: str, handler: Callable[..., Any], help_info: str, prefix_aliases: Sequence[str] | None = None
+        self, prefix: str, handler: Handler, help_info: str, prefix_aliases: Sequence[str] | None = None
     ) -> None:
         self.shell.register_command_handler(prefix, handler, help_info, prefix_aliases)
 
@@ -142,5 +150,5 @@ def _open_counterpart(run: Run, what: str) -> Run:
 
 @atexit.register
 def _close_all() -> None:
-    for session in list(_unclosed):
+    for session in list(_open_sessions):
         session.close()

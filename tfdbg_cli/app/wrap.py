@@ -27,8 +27,9 @@ def wrap(
     """An object that behaves as `target` does, and opens the debugger when it is run.
 
     `target` is an ONNX Runtime or TensorFlow session, a PyTorch module, a Keras model, a TVM virtual machine or a
-    function. `stop="fault"` runs at full speed until a result goes bad, and `strict` counts a NaN that no result
-    holds too. `commands` run before any that are typed. `runtime` names the adapter, if the target's type does not.
+    function. `stop="fault"` runs at full speed until a result is faulty. With `strict`, a NaN that reaches no
+    result is a fault too. `commands` run before any that are typed. `runtime` names the adapter, if the target's type
+    does not tell which.
     """
     options = Options(stop, ui, commands, debug_options, strict, optimize, ignore)
     return decorate(target, active_attachment() or Session(options).attach(), runtime, debug_options)
@@ -37,7 +38,8 @@ def wrap(
 def decorate(
     target: Any, attachment: Attachment, runtime: str | None = None, debug_options: DebugOptions | None = None
 ) -> Any:
-    if isinstance(target, Wrapper):  # as when a notebook's cell is run again
+    """Wrap a target with its runtime's adapter, which reports its runs to the attachment."""
+    if isinstance(target, Wrapper):  # already wrapped, as when a notebook's cell is run again
         target = target._target
     runtime = runtime or runtime_of(target)
     if runtime:
@@ -77,7 +79,7 @@ def debug(
 
 
 class _Function(FunctionWrapper):
-    """A plain function says which runtime it uses only when it is called."""
+    """Wraps a plain function. Its runtime is not known until the first call shows its arguments."""
 
     def __init__(self, function: Callable[..., Any], attachment: Attachment) -> None:
         super().__init__(function, attachment)

@@ -6,9 +6,9 @@ from typing import TextIO
 
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.findings import Finding
-from tfdbg_cli.app.checker import Checker, FaultFound, LongLoop
+from tfdbg_cli.app.checker import Checker, FaultFound, LoopTooLong
 from tfdbg_cli.app.cli.output import own_stdout
-from tfdbg_cli.app.launcher.script import Ending
+from tfdbg_cli.app.launcher.script import ProgramExit
 from tfdbg_cli.app.targets import TargetKind, run_target, target_kind, unattended
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.explain.why import finding_lines
@@ -20,7 +20,7 @@ from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.ui.plain import print_lines, screen_of
 
-_MOST_LINES = 20
+_MAX_LINES = 20
 _NO_RUN = "Nothing was checked: the program made no run on a runtime that tfdbg knows. Child processes are not watched."
 
 
@@ -34,23 +34,23 @@ def run(arguments: Namespace) -> int:
             finding = Detectors(arguments.ignore).judge(shown)
             _report(finding, shown, f"the results of run #{shown.number}", arguments.json, stream)
             return int(finding.is_fault)
-        # One run of a model is cheap to watch whole, which also shows what is harmless or only just survives.
+        # A model runs once, so every node can be watched. That also finds harmless NaNs and values close to overflow.
         try:
-            checker, ending = _check(arguments, Level.VALUES if kind is TargetKind.MODEL else Level.CHECK)
-        except LongLoop:
-            checker, ending = _check(arguments, Level.CHECK)
-        if isinstance(ending.exception, KeyboardInterrupt):
-            return ending.status
-        faulty_run, finding = checker.conclusion(ending.exception)
+            checker, outcome = _check(arguments, Level.VALUES if kind is TargetKind.MODEL else Level.CHECK)
+        except LoopTooLong:
+            checker, outcome = _check(arguments, Level.CHECK)
+        if isinstance(outcome.exception, KeyboardInterrupt):
+            return outcome.status
+        faulty_run, finding = checker.conclusion(outcome.exception)
         _report(finding, faulty_run, f"the results of {counted(checker.runs, 'run')}", arguments.json, stream)
-        return 1 if finding.is_fault else 0 if finding.ignored else ending.status
+        return 1 if finding.is_fault else 0 if finding.ignored else outcome.status
 
 
-def _check(arguments: Namespace, level: Level) -> tuple[Checker, Ending]:
-    checker, ending = Checker(arguments.strict, arguments.ignore, level), Ending()
+def _check(arguments: Namespace, level: Level) -> tuple[Checker, ProgramExit]:
+    checker, outcome = Checker(arguments.strict, arguments.ignore, level), ProgramExit()
     with suppress(FaultFound):
-        ending = run_target(arguments, unattended(arguments, checker))
-    return checker, ending
+        outcome = run_target(arguments, unattended(arguments, checker))
+    return checker, outcome
 
 
 def _report(finding: Finding, run: Run | None, subject: str, json: bool, stream: TextIO) -> None:
@@ -59,11 +59,12 @@ def _report(finding: Finding, run: Run | None, subject: str, json: bool, stream:
 
 
 def summary(finding: Finding, run: Run | None, subject: str, screen: Screen) -> list[RichLine]:
+    """The finding as `why` shows it, cut to a length that suits a log."""
     if run is None:
         notes = finding.notes or [_NO_RUN]
         lines = [line for note in notes for line in wrapped(note, screen)]
     else:
         lines = finding_lines(finding, run, screen, subject)
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES - 1 :] = [RichLine(dim("… --json, or why at the prompt, gives the rest."))]
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES - 1 :] = [RichLine(dim("… --json, or why at the prompt, gives the rest."))]
     return lines

@@ -27,7 +27,9 @@ def run(arguments: Namespace) -> int:
             stream,
         )
         session = Session(
-            options, _recorded(arguments) if kind is TargetKind.RECORDING else None, kind is TargetKind.MODEL
+            options,
+            _debugger_for_recording(arguments) if kind is TargetKind.RECORDING else None,
+            kind is TargetKind.MODEL,
         )
         status = 0
         try:
@@ -43,16 +45,16 @@ def run(arguments: Namespace) -> int:
         return 2 if session.frontend.failed else status
 
 
-def _recorded(arguments: Namespace) -> Debugger:
+def _debugger_for_recording(arguments: Namespace) -> Debugger:
     recording = open_recording(arguments.target)
     return Debugger.of_runs(recording.runs, recording.first_shown, arguments.ignore)
 
 
 def _debug_script(session: Session, arguments: Namespace) -> int:
     session.debugger.sees_whole_program = True
-    ending = run_target(arguments, session.attach())
+    outcome = run_target(arguments, session.attach())
     session.program_ended()
-    if session.current_run is None and not ending.status:
+    if session.current_run is None and not outcome.status:
         waited = "had no fault" if arguments.stop == "fault" else "made no run on a runtime that tfdbg knows"
         session.frontend.notify(f"The program ended, and {waited}.")
-    return ending.status
+    return outcome.status

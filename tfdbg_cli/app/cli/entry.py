@@ -56,7 +56,7 @@ def _report(error: Exception) -> None:
 
 
 def _parse_with_target(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    """What follows a script is the script's; what follows a model or a recording is ours."""
+    """The words after a script are its own arguments. The words after a model or a recording are tfdbg's flags."""
     arguments = parser.parse_args(words)
     target = arguments.target
     if arguments.arguments and not (arguments.module or target.lower().endswith((".py", ".pyw"))):

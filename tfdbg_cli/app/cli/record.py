@@ -23,6 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
         lambda run: detectors.judge(run).is_fault,
         watcher,
         Plan(strict=arguments.strict, profile=arguments.profile),
+        may_be_faulty=detectors.may_be_faulty,
     )
     try:
         status = run_target(arguments, unattended(arguments, recorder)).status

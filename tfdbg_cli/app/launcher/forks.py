@@ -1,8 +1,8 @@
-"""How a forked child of a script leaves the command that launched its parent."""
+"""Lets a script's forked child exit without running the rest of the tfdbg command."""
 
 
 class ChildEnded(BaseException):
-    """A forked child has reached the script's end. It has nothing to report: its parent does that."""
+    """A forked child has reached the script's end. Only its parent prints a report."""
 
     def __init__(self, status: int) -> None:
         self.status = status

@@ -7,12 +7,15 @@ from contextlib import ExitStack, contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry, watchable_modules
 from tfdbg_cli.core.errors import TfdbgError
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.patching import Function, patch_function
+
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
 
 _SPAWNED = "tfdbg: a spawned process runs unwatched. Start each worker under tfdbg, or use tfdbg_cli.debug() inside it."
 
@@ -20,13 +23,13 @@ _active: list[Attachment] = []
 
 
 def active_attachment() -> Attachment | None:
-    """The one that watches the whole program, which a `wrap` inside it must share."""
+    """The attachment that is watching the whole program, if any. A `wrap` inside that program must share it."""
     return _active[-1] if _active else None
 
 
 @contextmanager
 def watching_all_runtimes(attachment: Attachment) -> Iterator[None]:
-    from multiprocessing.process import BaseProcess  # a model or a recording opens sooner without it
+    from multiprocessing.process import BaseProcess  # imported here, so that a model or a recording opens sooner
 
     modules = watchable_modules()
     with ExitStack() as installed:
@@ -38,10 +41,10 @@ def watching_all_runtimes(attachment: Attachment) -> Iterator[None]:
             except TfdbgError as error:
                 warnings.warn(f"tfdbg: {package} runs unwatched. {error}", stacklevel=1)
 
-        finder = _AfterImport({module for module in modules if module not in sys.modules}, install)
+        finder = _PostImportHook({module for module in modules if module not in sys.modules}, install)
         _active.append(attachment)
         installed.callback(_active.remove, attachment)
-        patch_function(installed, BaseProcess, "start", _noticing_spawns)
+        patch_function(installed, BaseProcess, "start", _warn_on_spawn)
         sys.meta_path.insert(0, finder)
         installed.callback(sys.meta_path.remove, finder)
         for module in [module for module in modules if module not in finder.awaited]:
@@ -49,19 +52,22 @@ def watching_all_runtimes(attachment: Attachment) -> Iterator[None]:
         yield
 
 
-def _noticing_spawns(start: Function) -> Function:
-    """A new interpreter knows nothing of us. Daemons, such as a data loader's workers, seldom run the model."""
+def _warn_on_spawn(start: Function) -> Function:
+    """Warn that a spawned process is not watched. Daemons, such as a data loader's workers, seldom run the model."""
 
-    def noticing(process: Any) -> None:
+    def start_and_warn(process: "BaseProcess") -> None:
         start(process)
-        if not process.daemon and getattr(process._popen, "method", "fork") != "fork":
+        if not process.daemon and getattr(vars(process)["_popen"], "method", "fork") != "fork":
             warnings.warn(_SPAWNED, stacklevel=2)
 
-    return noticing
+    return start_and_warn
 
 
-class _AfterImport(MetaPathFinder):
-    """Importing a framework ourselves would cost seconds, and come before the script has set its environment."""
+class _PostImportHook(MetaPathFinder):
+    """Calls `imported` just after the program imports one of the awaited modules.
+
+    Importing a framework ourselves would cost seconds, and would happen before the script has set its environment.
+    """
 
     def __init__(self, awaited: set[str], imported: Callable[[str], None]) -> None:
         self.awaited = awaited

@@ -19,7 +19,7 @@ _exit_requested = threading.Event()
 
 
 def listen(controller: Controller) -> None:
-    """A handler that the program has set is left in place."""
+    """Let the signals interrupt this controller. A handler that the program has set is left in place."""
     _listeners.add(controller)
     if _on_main_thread():
         for number, default in _DEFAULTS.items():
@@ -37,7 +37,7 @@ def stop_listening(controller: Controller | None = None) -> None:
 
 
 def exit_main_thread() -> None:
-    """SystemExit ends only the thread that raises it, and `exit` means the program."""
+    """Make the main thread exit too. SystemExit ends only the thread that raises it, and `exit` must end them all."""
     wake = getattr(signal, "SIGUSR1", None)
     if wake and not _on_main_thread() and signal.getsignal(wake) is _on_signal:
         _exit_requested.set()
@@ -52,18 +52,18 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     if _exit_requested.is_set():
         _exit_requested.clear()
         raise SystemExit(0)
-    controllers = [each for each in _listeners if each.process == os.getpid()]
+    controllers = [controller for controller in _listeners if controller.process == os.getpid()]
     running = [
-        each
-        for each in controllers
-        if each.debugger.stop_condition.level > Level.UNWATCHED and not each.debugger.paused
+        controller
+        for controller in controllers
+        if controller.debugger.stop_condition.level > Level.UNWATCHED and not controller.debugger.paused
     ]
     if number == signal.SIGINT:
-        running = [each for each in running if each.is_busy and not each.interrupted]
+        running = [controller for controller in running if controller.is_busy and not controller.interrupted]
         if not running:
-            for each in controllers:
-                each.release_terminal()
+            for controller in controllers:
+                controller.release_terminal()
             raise KeyboardInterrupt
         os.write(2, b"\ntfdbg: stopping as soon as it can. Ctrl-C again interrupts the program.\n")
-    for each in running:
-        each.interrupted = True
+    for controller in running:
+        controller.interrupted = True

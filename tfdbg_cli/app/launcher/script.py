@@ -21,66 +21,72 @@ from tfdbg_cli.trace.source import is_own_file
 
 
 @dataclass(frozen=True)
-class Ending:
+class ProgramExit:
+    """How the program ended."""
+
     status: int = 0
-    exception: BaseException | None = None  # one that the program did not catch; already printed
+    exception: BaseException | None = None  # an uncaught exception, which has been printed already
 
 
-def run_script(name: str, arguments: Sequence[str], attachment: Attachment, is_module: bool = False) -> Ending:
-    process, ours = os.getpid(), _identity()
+Ending = ProgramExit
+
+
+def run_script(name: str, arguments: Sequence[str], attachment: Attachment, is_module: bool = False) -> ProgramExit:
+    process, ours = os.getpid(), _main_state()
     folder = os.getcwd() if is_module else str(Path(name).resolve().parent)
-    _take_identity([name, *arguments], [folder, *sys.path[1:]], ModuleType("__main__"))
+    _set_main_state([name, *arguments], [folder, *sys.path[1:]], ModuleType("__main__"))
     try:
         if is_module:
             _require_module(name)
-        ending = _ending_of(name, attachment, is_module)
+        outcome = _run_to_exit(name, attachment, is_module)
     finally:
-        atexit.register(_take_identity, *_identity())  # the last registered runs first, so before the script's hooks
-        _take_identity(*ours)
+        # The script's atexit hooks must see its own argv and `__main__`. Hooks run in reverse, so this one runs first.
+        atexit.register(_set_main_state, *_main_state())
+        _set_main_state(*ours)
     if os.getpid() != process:
-        raise ChildEnded(ending.status)
-    return ending
+        raise ChildEnded(outcome.status)
+    return outcome
 
 
-def _identity() -> tuple[list[str], list[str], ModuleType]:
+def _main_state() -> tuple[list[str], list[str], ModuleType]:
     return sys.argv, sys.path, sys.modules["__main__"]
 
 
-def _take_identity(argv: list[str], path: list[str], main: ModuleType) -> None:
+def _set_main_state(argv: list[str], path: list[str], main: ModuleType) -> None:
     sys.argv, sys.path, sys.modules["__main__"] = argv, path, main
 
 
 def _require_module(name: str) -> None:
     from importlib.util import find_spec
 
-    # Only the top package: finding a submodule would import it before it can be watched.
+    # Check only the top package. Finding a submodule would import its parents before they can be watched.
     if not name.partition(".")[0].isidentifier() or find_spec(name.partition(".")[0]) is None:
         raise BadInput(f"No module named {name}.")
 
 
-def _ending_of(name: str, attachment: Attachment, is_module: bool) -> Ending:
+def _run_to_exit(name: str, attachment: Attachment, is_module: bool) -> ProgramExit:
     try:
         with watching_all_runtimes(attachment):
             try:
                 _execute(name, is_module)
             except SystemExit as request:
-                if type(request) is SystemExit:  # ours is a subclass, and has a finding that must not wait
-                    _await_threads()
+                if type(request) is SystemExit:  # our FaultFound is a subclass, and must not wait for threads
+                    _join_threads()
                 raise
-            _await_threads()
+            _join_threads()
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
-            return Ending(request.code or 0)
+            return ProgramExit(request.code or 0)
         print(request.code, file=sys.stderr)
-        return Ending(1)
+        return ProgramExit(1)
     except (Exception, KeyboardInterrupt) as error:
         _print_without_our_frames(error)
-        return Ending(130 if isinstance(error, KeyboardInterrupt) else 1, error)
-    return Ending()
+        return ProgramExit(130 if isinstance(error, KeyboardInterrupt) else 1, error)
+    return ProgramExit()
 
 
 def _execute(name: str, is_module: bool) -> None:
-    """In the `__main__` that is in place. runpy's public functions take theirs away while threads still need it."""
+    """Run the program in the current `__main__`. runpy's public functions remove theirs while threads still need it."""
     scope = vars(sys.modules["__main__"])
     scope["__builtins__"] = builtins
     if is_module:
@@ -91,16 +97,19 @@ def _execute(name: str, is_module: bool) -> None:
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), scope)
 
 
-def _await_threads() -> None:
-    """Python waits for these at exit, and they may still make runs. A pool's workers end only after that."""
+def _join_threads() -> None:
+    """Wait for the program's threads, as Python does at exit, since they may still make runs.
+
+    A pool's workers are skipped: they end only when the interpreter shuts down.
+    """
     for thread in threading.enumerate():
-        maker = getattr(thread, "_target", None) or thread
-        if not (thread.daemon or thread is threading.current_thread() or _is_pooled(maker)):
+        target = getattr(thread, "_target", None) or thread
+        if not (thread.daemon or thread is threading.current_thread() or _belongs_to_pool(target)):
             thread.join()
 
 
-def _is_pooled(maker: object) -> bool:
-    return str(getattr(maker, "__module__", "")).startswith(("concurrent.futures", "joblib"))
+def _belongs_to_pool(target: object) -> bool:
+    return str(getattr(target, "__module__", "")).startswith(("concurrent.futures", "joblib"))
 
 
 def _print_without_our_frames(error: BaseException) -> None:

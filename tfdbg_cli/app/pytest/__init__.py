@@ -1,0 +1,1 @@
+"""`pytest --tfdbg`. Start with `plugin.py`, which pytest loads. `session.py` debugs each test."""

@@ -1,9 +1,15 @@
 """Adds `--tfdbg` to pytest. Every pytest run loads this, so without the flag it imports and hooks nothing."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest import Config, Parser
 
 
-def pytest_addoption(parser: Any) -> None:
+def pytest_addoption(parser: Parser) -> None:
     group = parser.getgroup("tfdbg")
     group.addoption("--tfdbg", action="store_true", help="open tfdbg on a NaN, an Inf, a failed op or a divergence")
     group.addoption(
@@ -11,25 +17,25 @@ def pytest_addoption(parser: Any) -> None:
     )
 
 
-def pytest_configure(config: Any) -> None:
+def pytest_configure(config: Config) -> None:
     if not config.getoption("tfdbg"):
         return
     import pytest
 
-    from tfdbg_cli.app.pytest.session import Watch
+    from tfdbg_cli.app.pytest.session import PytestDebugger
 
     if getattr(config.option, "numprocesses", None):
         raise pytest.UsageError("--tfdbg needs the terminal, which workers do not have. Add -n 0.")
-    watch = Watch(config.pluginmanager, config.getoption("tfdbg_command"))
+    debugger = PytestDebugger(config.pluginmanager, config.getoption("tfdbg_command"))
 
     class Hooks:
         @pytest.hookimpl(wrapper=True)
-        def pytest_runtest_call(self) -> Any:
+        def pytest_runtest_call(self) -> Generator[None, object, object]:
             try:
-                with watch.watching():
+                with debugger.watching():
                     return (yield)
             finally:
-                if watch.exited:
+                if debugger.exited:
                     pytest.exit("Left tfdbg with exit.")
 
     config.pluginmanager.register(Hooks(), "tfdbg-watch")

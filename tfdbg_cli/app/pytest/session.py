@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfdbg_cli.analysis.diff.comparison import Comparison
 from tfdbg_cli.app.diff.prompt import open_comparison, open_run
@@ -12,11 +12,16 @@ from tfdbg_cli.app.launcher.hooks import watching_all_runtimes
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.trace.run import Run
 
-_active: list[Watch] = []
+if TYPE_CHECKING:
+    from pytest import PytestPluginManager
+
+_active: list[PytestDebugger] = []
 
 
-class Watch:
-    def __init__(self, plugins: Any, commands: Sequence[str] | None) -> None:
+class PytestDebugger:
+    """Gives each test a session of its own, which stops at a fault. `exited` is set if the person types `exit`."""
+
+    def __init__(self, plugins: PytestPluginManager, commands: Sequence[str] | None) -> None:
         self.exited = False
         self._plugins = plugins
         self._options = Options(stop="fault", commands=commands)
@@ -31,14 +36,14 @@ class Watch:
                 yield
         finally:
             _active.remove(self)
-            # pytest has stopped capturing by now, and would lose its report on the test to a capture left running.
+            # pytest suspended its capture before this hook ended. If we left it resumed, it would swallow the report.
             if capture := self._plugins.getplugin("capturemanager"):
                 capture.suspend_global_capture()
 
     def start(self) -> None:
-        with self.terminal():  # the front end is chosen by what standard input is
-            session = _Session(self._options)
-        session.watch, session.debugger.sees_whole_program = self, True
+        with self.terminal():  # choosing a front end looks at standard input, which pytest replaces
+            session = _PytestSession(self._options)
+        session.owner, session.debugger.sees_whole_program = self, True
         self._hooks.callback(session.close)
         self._hooks.enter_context(watching_all_runtimes(session.attach()))
 
@@ -47,6 +52,7 @@ class Watch:
 
     @contextmanager
     def terminal(self) -> Iterator[None]:
+        """Suspend pytest's capture of the standard streams for the block."""
         capture = self._plugins.getplugin("capturemanager")
         if capture is None:
             yield
@@ -66,27 +72,30 @@ class Watch:
             open_run(run, Options(commands=self._options.commands))
 
 
-class _Session(Session):
-    watch: Watch
+class _PytestSession(Session):
+    owner: PytestDebugger
 
     def interact(self) -> None:
-        with self.watch.terminal():
+        with self.owner.terminal():
             try:
                 super().interact()
             finally:
                 self.release()
-                self.watch.exited |= self.debugger.exiting
+                self.owner.exited |= self.debugger.exiting
 
 
 @contextmanager
-def standing_aside() -> Iterator[Watch | None]:
-    """An assertion watches its own runs, so the test's watch, if there is one, waits for it."""
+def pytest_debugger_suspended() -> Iterator[PytestDebugger | None]:
+    """Stop watching the current test, if one is watched, for the block. Our assertions watch their own runs."""
     if not _active:
         yield None
         return
-    watch = _active[-1]
-    watch.stop()
+    owner = _active[-1]
+    owner.stop()
     try:
-        yield watch
+        yield owner
     finally:
-        watch.start()
+        owner.start()
+
+
+standing_aside = pytest_debugger_suspended

@@ -26,7 +26,7 @@ def test_check_names_the_origin_in_at_most_20_lines(tmp_path, capsys):
 
 
 def test_check_replays_a_long_loop_only_if_it_went_wrong(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("tfdbg_cli.app.checker._MOST_LOOP_STEPS", 10)
+    monkeypatch.setattr("tfdbg_cli.app.checker._MAX_LOOP_EXECUTIONS", 10)
     assert main(["check", *map(str, countdown(50).save(tmp_path))]) == 1
     assert "root (Sqrt, float32) in iteration 5" in capsys.readouterr().out
 
