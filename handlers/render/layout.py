@@ -41,6 +41,3 @@ def pack_lines(
             used = indent + cell_width(part.text)
         rows[-1].append(part)
     return [RichLine(" " * indent, spaced(*row, gap=gap)) for row in rows]
-
-
-flowed = pack_lines  # until explain/ has moved to the new name

@@ -31,11 +31,6 @@ class Column(Generic[Row]):
     narrow: Callable[[Row, int], Cell] | None = None  # makes a row's cell for a given width
     optional: bool = False  # left out, rightmost first, if shrinking is not enough
     measure: Callable[[Row], int] | None = None  # gives a cell's width without making it, where that is slow
-    least: int | None = None  # until explain/ has moved to min_width
-
-    def __post_init__(self) -> None:
-        if self.least:
-            object.__setattr__(self, "min_width", self.least)
 
 
 def table(

@@ -130,8 +130,15 @@ def save(
     if not shown.executions and not shown.finished:
         shown = debugger.runs[-1]
 
+    detectors = debugger.detectors
     count = save_runs(
-        folder, debugger.runs, shown, debugger.detectors.is_faulty, values=not no_values, source=not no_source
+        folder,
+        debugger.runs,
+        shown,
+        detectors.is_faulty,
+        values=not no_values,
+        source=not no_source,
+        may_be_faulty=detectors.may_be_faulty,
     )
     line = RichLine(f"Saved {counted(count, 'run')}. ", dim(f"To open: tfdbg {quote(folder)}"))
     return Output([line], {"folder": folder, "runs": count})

@@ -210,6 +210,7 @@ def test_threads_that_run_at_once_each_get_their_own_result(options):
     "broken",
     ["runtimes.graph.driver.adopt_results", "runtimes.graph.tracer.measure", "analysis.origin.search.may_have_fault"],
 )
+@pytest.mark.gives_up
 def test_a_bug_of_ours_is_shown_and_the_program_still_gets_its_result(broken, monkeypatch):
     monkeypatch.setattr(f"tfdbg_cli.{broken}", lambda *_: 1 / 0)
     model = dense()
