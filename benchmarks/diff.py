@@ -73,8 +73,8 @@ def int8_speed(folder: Path) -> Iterator[Figure]:
 
 def repro_speed(folder: Path) -> Iterator[Figure]:
     model = onnx.load(real_models.minilm())
-    node = next(each for each in model.graph.node if each.name.endswith("layer.3/intermediate/dense/MatMul"))
-    weight = next(each for each in model.graph.initializer if each.name == node.input[1])
+    node = next(node for node in model.graph.node if node.name.endswith("layer.3/intermediate/dense/MatMul"))
+    weight = next(tensor for tensor in model.graph.initializer if tensor.name == node.input[1])
     value = numpy_helper.to_array(weight).copy()
     value[5, 7] = np.nan
     weight.CopyFrom(numpy_helper.from_array(value, weight.name))
@@ -85,7 +85,7 @@ def repro_speed(folder: Path) -> Iterator[Figure]:
     peer = _seconds([*_POLYGRAPHY, *reduce, *scratch, "--load-inputs", folder / "feed.json", *check], 0)
     target = [folder / "planted.onnx", "--feed", folder / "feed.npz"]
     ours = min(
-        _seconds([*_installed(folder), *target, "-x", "run", "-x", f"repro {folder / each}"], 0) for each in "abc"
+        _seconds([*_installed(folder), *target, "-x", "run", "-x", f"repro {folder / name}"], 0) for name in "abc"
     )
     if subprocess.run([sys.executable, folder / "a" / "repro.py"], capture_output=True).returncode != 1:
         raise RuntimeError("What repro wrote does not show the NaN.")

@@ -73,7 +73,7 @@ def in_process():
     }
     with contextlib.redirect_stdout(io.StringIO()):
         contenders["strict"].run(None, feed)  # its first call is replayed, and its second makes the probes
-        runs = {name: lambda each=each: each.run(None, feed) for name, each in contenders.items()}
+        runs = {name: lambda contender=contender: contender.run(None, feed) for name, contender in contenders.items()}
         cost = ratios(lambda: session.run(None, feed), runs, rounds=15)
     yield Figure("MiniLM 8x128, watched with statistics", cost["watched"], "x plain", at_most=3.5)
     yield Figure('MiniLM 8x128, stop="fault"', cost["fault"], "x plain", at_most=1.03)

@@ -9,8 +9,8 @@ from tfdbg_cli.trace.run import Capability
 PAGE = Path(__file__).with_name("runtimes.md")
 
 _ROWS = {
-    "[ONNX Runtime](onnx.md)": "onnx.host:ONNX_RUNTIME",
-    "[ONNX reference evaluator](onnx.md)": "onnx.host:REFERENCE",
+    "[ONNX Runtime](onnx.md)": "onnx.runtime:ONNX_RUNTIME",
+    "[ONNX reference evaluator](onnx.md)": "onnx.runtime:REFERENCE",
     "[PyTorch](pytorch.md)": "torch.adapter:RUNTIME",
     "[JAX](jax.md), transformed": "jax.graph.call:RUNTIME",
     "[JAX](jax.md), eager": "jax.eager.tracer:EAGER_RUNTIME",

@@ -29,6 +29,6 @@ print(tfdbg_cli.diff(module, model, image), end="\n\n")
 
 # Some runtimes lack align_corners, and changing it is a common way to make a model load there.
 resize = next(node for node in model.graph.node if node.op_type == "Resize")
-mode = next(each for each in resize.attribute if each.name == "coordinate_transformation_mode")
+mode = next(attribute for attribute in resize.attribute if attribute.name == "coordinate_transformation_mode")
 mode.CopyFrom(helper.make_attribute(mode.name, "half_pixel"))
 print(tfdbg_cli.diff(module, model, image))

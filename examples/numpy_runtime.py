@@ -21,15 +21,15 @@ def apply(op, values):
 
 
 class Program:
-    """The runtime. A step is (name, numpy function, input names), and the last one gives the result."""
+    """The runtime. An instruction is (name, numpy function, input names). The last one gives the result."""
 
-    def __init__(self, steps, weights):
-        self.steps, self.weights = steps, weights
+    def __init__(self, instructions, weights):
+        self.instructions, self.weights = instructions, weights
 
     def run(self, **feed):
         values = {**self.weights, **feed}
-        for name, op, inputs in self.steps:
-            values[name] = apply(op, [values[each] for each in inputs])
+        for name, op, inputs in self.instructions:
+            values[name] = apply(op, [values[read] for read in inputs])
         return values[name]
 
 
@@ -37,7 +37,7 @@ class Call(GraphCall):
     runtime = RUNTIME
 
     def __init__(self, program, feed):
-        self.program, self.feed, self.fetches = program, feed, program.steps[-1][0]
+        self.program, self.feed, self.fetches = program, feed, program.instructions[-1][0]
 
     def feeds(self):
         return self.feed
@@ -46,7 +46,7 @@ class Call(GraphCall):
         return self.program.weights
 
     def nodes(self):
-        return [Node(name, op, KINDS.get(op, OpKind.OTHER), ins, [name]) for name, op, ins in self.program.steps]
+        return [Node(name, op, KINDS.get(op, OpKind.OTHER), ins, [name]) for name, op, ins in self.program.instructions]
 
     def run(self):
         return self.program.run(**self.feed)
@@ -82,6 +82,10 @@ class Decorator(RuntimeAdapter):
 
 if __name__ == "__main__":
     tfdbg_cli.DebugGraphDecoratorRegistry.register_factory("numpy_runtime", Decorator)
-    steps = [("scores", "matmul", ["x", "w"]), ("log_scores", "log", ["scores"]), ("y", "add", ["log_scores", "b"])]
-    program = Program(steps, {"w": np.array([[1.0, -2.0], [3.0, 0.5]]), "b": np.ones(2)})
+    instructions = [
+        ("scores", "matmul", ["x", "w"]),
+        ("log_scores", "log", ["scores"]),
+        ("y", "add", ["log_scores", "b"]),
+    ]
+    program = Program(instructions, {"w": np.array([[1.0, -2.0], [3.0, 0.5]]), "b": np.ones(2)})
     print(tfdbg_cli.wrap(program, runtime="numpy_runtime").run(x=np.array([[1.0, 2.0]])))

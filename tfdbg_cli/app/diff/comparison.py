@@ -44,7 +44,7 @@ def diff(a: Any, b: Any, feed: Any = None, *, rtol: float | None = None, atol: f
     by input name, a tuple of arguments or one array. With no tolerance, ordinary rounding for the dtypes is the same.
     """
     with compared(a, b, feed, Tolerance(rtol, atol)) as comparison:
-        finding = comparison.to_json()
+        finding: dict[str, Any] = comparison.to_json()
         return Difference(finding["verdict"], finding["origin"], finding, explanation(comparison))
 
 

@@ -22,9 +22,7 @@ class KernelMap:
 
     def __init__(self, program: Program, optimized: GraphProto) -> None:
         self._instructions = program.instructions
-        called = [
-            instruction.bodies[CALL] for instruction in program.instructions.values() if CALL in instruction.bodies
-        ]
+        called = [caller.bodies[CALL] for caller in program.instructions.values() if CALL in caller.bodies]
         private = {instruction for body in called for instruction in body.instructions}  # their tensor names are local
         self._producers = {
             name: instruction
@@ -38,18 +36,15 @@ class KernelMap:
         self._surviving |= {tensor.name for graph in graphs for tensor in graph.initializer}
         self._named = [self._named_after(kernel) for kernel in kernels]
         self._assigned = set(filter(None, self._named))
-        covered = [
-            self._instructions_of(kernel, instruction) for kernel, instruction in zip(kernels, self._named, strict=True)
-        ]
-        self._add_absorbed(
-            [instructions for kernel, instructions in zip(kernels, covered, strict=True) if _is_blocked(kernel)]
-        )
-        _attribute_added_kernels(kernels, covered)
+        # A group is the instructions that one kernel stands for.
+        groups = [self._group_of(kernel, named) for kernel, named in zip(kernels, self._named, strict=True)]
+        self._add_absorbed([group for kernel, group in zip(kernels, groups, strict=True) if _is_blocked(kernel)])
+        _attribute_added_kernels(kernels, groups)
         order = {instruction: position for position, instruction in enumerate(self._instructions.values())}
         self._by_name: dict[str, tuple[str, ...]] = {}
         self._unnamed: dict[str, deque[tuple[str, ...]]] = defaultdict(deque)
-        for kernel, instructions in zip(kernels, covered, strict=True):
-            names = tuple(instruction.node.name for instruction in sorted(instructions, key=order.__getitem__))
+        for kernel, group in zip(kernels, groups, strict=True):
+            names = tuple(instruction.node.name for instruction in sorted(group, key=order.__getitem__))
             if kernel.name:
                 self._by_name[kernel.name] = names
             else:
@@ -70,11 +65,11 @@ class KernelMap:
         instruction = self._instructions.get(name)
         return None if instruction and instruction.bodies and name != kernel.name else instruction
 
-    def _instructions_of(self, kernel: NodeProto, named: Instruction | None) -> list[Instruction]:
+    def _group_of(self, kernel: NodeProto, named: Instruction | None) -> list[Instruction]:
         if kernel.name.startswith(WIDENED):
             return []
         outputs = [name.removeprefix(WIDENED) for name in kernel.output if name]
-        instructions = [named] if named else []
+        group = [named] if named else []
         # Sibling bodies may use the same tensor names, so the named node's own outputs are not looked up.
         pending = [self._producers.get(name) for name in outputs if not (named and name in named.proto.output)]
         pending += self._fused_producers(named, kernel) if named else []
@@ -82,20 +77,17 @@ class KernelMap:
             instruction = pending.pop()
             if instruction and instruction not in self._assigned and instruction.node.kind is not OpKind.CONSTANT:
                 self._assigned.add(instruction)
-                instructions.append(instruction)
+                group.append(instruction)
                 pending += self._fused_producers(instruction, kernel)
-        return instructions or [self._producers[name] for name in outputs[:1] if name in self._producers]
+        return group or [self._producers[name] for name in outputs[:1] if name in self._producers]
 
     def _add_absorbed(self, blocked: list[list[Instruction]]) -> None:
         """A blocked convolution absorbs the sum and the activation after it, with no sign of that in its name."""
-        positions = {
-            instruction: position for position, instructions in enumerate(blocked) for instruction in instructions
-        }
+        positions = {instruction: position for position, group in enumerate(blocked) for instruction in group}
         for instruction in self._instructions.values():
             producers = [self._producers.get(name) for name in instruction.proto.input]
-            if instruction not in self._assigned and (
-                known := [positions[producer] for producer in producers if producer in positions]
-            ):
+            known = [positions[producer] for producer in producers if producer in positions]
+            if known and instruction not in self._assigned:
                 positions[instruction] = max(known)
                 blocked[max(known)].append(instruction)
 
@@ -109,16 +101,14 @@ def _is_blocked(kernel: NodeProto) -> bool:
     return kernel.domain == "com.microsoft.nchwc"
 
 
-def _attribute_added_kernels(kernels: list[NodeProto], covered: list[list[Instruction]]) -> None:
+def _attribute_added_kernels(kernels: list[NodeProto], groups: list[list[Instruction]]) -> None:
     """A kernel that the optimiser added, such as a change of layout, belongs to the kernel that it serves."""
     readers: dict[str, list[Instruction]] = {}
-    for kernel, instructions in zip(reversed(kernels), reversed(covered), strict=True):
-        if not instructions:
-            instructions += next((readers[name] for name in kernel.output if readers.get(name)), [])
-        readers |= dict.fromkeys(filter(None, kernel.input), instructions)
-    producers = {
-        name: instructions for kernel, instructions in zip(kernels, covered, strict=True) for name in kernel.output
-    }
-    for kernel, instructions in zip(kernels, covered, strict=True):
-        if not instructions and kernel.input:
-            instructions += producers.get(kernel.input[0], [])
+    for kernel, group in zip(reversed(kernels), reversed(groups), strict=True):
+        if not group:
+            group += next((readers[name] for name in kernel.output if readers.get(name)), [])
+        readers |= dict.fromkeys(filter(None, kernel.input), group)
+    producers = {name: group for kernel, group in zip(kernels, groups, strict=True) for name in kernel.output}
+    for kernel, group in zip(kernels, groups, strict=True):
+        if not group and kernel.input:
+            group += producers.get(kernel.input[0], [])
