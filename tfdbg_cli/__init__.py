@@ -11,7 +11,7 @@ _NAMES_BY_MODULE = {
     "app.wrap": "wrap debug",
     "app.diff.comparison": "diff",
     "app.plugins": "DebugGraphDecoratorRegistry DebuggerStateRegistry",
-    "app.tensorflow_compat": "LocalCLIDebugWrapperSession",
+    "tensorflow_compat": "LocalCLIDebugWrapperSession",
     "core.errors": "TfdbgError",
     "core.protos.debug_pb2": "DebugOptions DebugTensorWatch",
     "core.scopes": "scope",

@@ -9,7 +9,7 @@ from tfdbg_cli.analysis.findings import Verdict
 from tfdbg_cli.app.cli.check import summary
 from tfdbg_cli.app.diff.comparison import PLAIN_SCREEN, compared, explanation
 from tfdbg_cli.app.diff.objects import run_side
-from tfdbg_cli.app.pytest.session import standing_aside
+from tfdbg_cli.app.pytest.session import pytest_debugger_suspended
 
 __all__ = ["assert_healthy", "assert_same"]
 
@@ -17,12 +17,12 @@ __all__ = ["assert_healthy", "assert_same"]
 def assert_same(a: Any, b: Any, feed: Any = None, *, rtol: float | None = None, atol: float | None = None) -> None:
     """Fail unless both give the same results, naming the node where they diverge. The arguments are as for `diff`."""
     __tracebackhide__ = True
-    with standing_aside() as plugin, compared(a, b, feed, Tolerance(rtol, atol)) as comparison:
+    with pytest_debugger_suspended() as pytest_debugger, compared(a, b, feed, Tolerance(rtol, atol)) as comparison:
         if comparison.verdict is Verdict.SAME:
             return
         message = explanation(comparison)
-        if plugin:
-            plugin.show_comparison(comparison)
+        if pytest_debugger:
+            pytest_debugger.show_comparison(comparison)
     raise AssertionError(message)
 
 
@@ -32,7 +32,7 @@ def assert_healthy(target: Any, feed: Any = None) -> None:
     `target` and `feed` are as for `diff`.
     """
     __tracebackhide__ = True
-    with standing_aside() as plugin, ExitStack() as cleanup:
+    with pytest_debugger_suspended() as pytest_debugger, ExitStack() as cleanup:
         detectors = Detectors()
         for run in run_side(target, feed, None, cleanup).runs:
             if (finding := detectors.judge(run)).is_fault:
@@ -40,6 +40,6 @@ def assert_healthy(target: Any, feed: Any = None) -> None:
         else:
             return
         message = "\n".join(line.text.rstrip() for line in summary(finding, run, "the results", PLAIN_SCREEN))
-        if plugin:
-            plugin.show_run(run)
+        if pytest_debugger:
+            pytest_debugger.show_run(run)
     raise AssertionError(message)

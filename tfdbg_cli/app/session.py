@@ -4,7 +4,7 @@ import atexit
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from tfdbg_cli.app.launcher import interrupts
 from tfdbg_cli.app.targets import call_model
@@ -18,6 +18,7 @@ from tfdbg_cli.handlers.catalog import all_commands
 from tfdbg_cli.handlers.run import stops
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
+from tfdbg_cli.runtimes.models import OpenedModel
 from tfdbg_cli.service.server import Service
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Output, Screen
@@ -25,9 +26,6 @@ from tfdbg_cli.shell.registry import Handler
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.ui.choose import open_frontend
-
-if TYPE_CHECKING:
-    from tfdbg_cli.runtimes.onnx.files import OpenedModel
 
 _open_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -91,7 +89,7 @@ class Session:
         interrupts.listen(self._controller)
         return Attachment(self._controller, self.options.optimize and optimization_allowed(), self)
 
-    def debug_model(self, model: "OpenedModel") -> None:
+    def debug_model(self, model: OpenedModel) -> None:
         """Run the model on the same feed again and again, until the person detaches or exits."""
         observer = self.attach().observer
         while self.debugger.stop_condition.level > Level.UNWATCHED:

@@ -4,7 +4,7 @@ from argparse import Namespace
 from enum import Enum, auto
 from pathlib import Path
 
-from tfdbg_cli.app.launcher.script import Ending, run_script
+from tfdbg_cli.app.launcher.script import ProgramExit, run_script
 from tfdbg_cli.app.plugins import DEFAULT_FORMAT, declared_format, format_of_file, formats, open_demo
 from tfdbg_cli.core.errors import BadInput, TfdbgError
 from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
@@ -63,7 +63,7 @@ def open_model_target(arguments: Namespace) -> OpenedModel:
     )
 
 
-def run_target(arguments: Namespace, attachment: Attachment) -> Ending:
+def run_target(arguments: Namespace, attachment: Attachment) -> ProgramExit:
     """Run a script, or a model once. An exception that a model raises is kept in its run, and is not printed."""
     kind = target_kind(arguments)
     if kind is TargetKind.RECORDING:
@@ -73,14 +73,14 @@ def run_target(arguments: Namespace, attachment: Attachment) -> Ending:
     return call_model(open_model_target(arguments), attachment.observer)
 
 
-def call_model(model: OpenedModel, observer: Observer) -> Ending:
+def call_model(model: OpenedModel, observer: Observer) -> ProgramExit:
     try:
         model.call(observer)
     except TfdbgError:
         raise
     except Exception as error:
-        return Ending(1, error)
-    return Ending()
+        return ProgramExit(1, error)
+    return ProgramExit()
 
 
 def unattended(arguments: Namespace, observer: Observer) -> Attachment:

@@ -17,9 +17,9 @@ from tfdbg_cli.core.errors import BadArguments, BadInput
 from tfdbg_cli.handlers.explain.diff_screen import comparison_lines
 from tfdbg_cli.runtimes.adapter import optimization_allowed
 from tfdbg_cli.runtimes.models import OPTIMIZED, RunnableModel, Variant
+from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.text import RichLine
 from tfdbg_cli.trace.values import Value
-from tfdbg_cli.ui.json_output import dumps
 from tfdbg_cli.ui.plain import is_terminal, print_lines, screen_of
 
 

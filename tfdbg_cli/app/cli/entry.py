@@ -82,12 +82,15 @@ def parser_for(name: str) -> argparse.ArgumentParser:
 def add_options(parser: argparse.ArgumentParser, name: str) -> None:
     add = parser.add_argument
     if name == "diff":
+        from tfdbg_cli.app.plugins import variants
+
         add("first", metavar="A", help="a model, a recording, or a script with its arguments in quotes")
         add("second", metavar="B", nargs="?", help="the same; with none, model A optimised against not")
         add("--rtol", type=float, help="relative tolerance; the default depends on the dtype")
         add("--atol", type=float, help="absolute tolerance")
-        add("--reference", action="store_true", help="run B on ONNX's reference evaluator")
-        add("--tvm", action="store_true", help="compile B with TVM")
+        for variant in variants():
+            if variant.flag_help:
+                add(f"--{variant.name}", dest=variant.name, action="store_true", help=variant.flag_help)
     else:
         add("target", metavar="TARGET", nargs="?", help="a model, a script or a recording")
         add("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="a script's own arguments")

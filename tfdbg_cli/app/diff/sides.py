@@ -108,9 +108,9 @@ def run_model(
     """Run a model once, on a feed that may have been made for the other side."""
     collector, all_notices = Collector(model.needs_statistics), list(notices)
     fitted = model.fit_feed(description, feed, all_notices)
-    ending = call_model(OpenedModel(model, fitted, all_notices), collector)
-    if ending.exception and not collector.runs:
-        raise ending.exception
+    program_exit = call_model(OpenedModel(model, fitted, all_notices), collector)
+    if program_exit.exception and not collector.runs:
+        raise program_exit.exception
     return SideRuns(description + model.label_suffix, collector.runs, is_model=True)
 
 

@@ -1,4 +1,7 @@
-"""Takes the place of TensorFlow's own debug wrapper by a change of import."""
+"""A replacement for TensorFlow's own debug wrapper, so that a script needs only a change of import.
+
+It joins one adapter to a debugger by name, which nothing in `app/` may do.
+"""
 
 import os
 import re
