@@ -1,4 +1,4 @@
-"""The TensorFlow adapter's way in."""
+"""The entry point of the TensorFlow adapter."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,7 +12,7 @@ try:
     from tfdbg_cli.runtimes.tensorflow import wrappers
     from tfdbg_cli.runtimes.tensorflow.eager.tracer import ThreadTracer
     from tfdbg_cli.runtimes.tensorflow.graph.call import RUNTIME
-    from tfdbg_cli.runtimes.tensorflow.graph.graphs import Graphs
+    from tfdbg_cli.runtimes.tensorflow.graph.tracer import GraphTracer
 except (ImportError, AttributeError) as error:
     raise Unsupported(
         f"TensorFlow {tf.__version__} lacks something that tfdbg relies on ({error}). Install TensorFlow 2.22."
@@ -32,11 +32,12 @@ class TensorFlowAdapter(RuntimeAdapter):
         raise Unsupported(f"A {type(target).__name__} cannot be run. Wrap a session, a function or a Keras model.")
 
     def install(self, attachment: Attachment) -> AbstractContextManager[None]:
-        graphs = Graphs(attachment)
+        graphs = GraphTracer(attachment)
         return wrappers.watching_program(graphs, ThreadTracer(graphs), every_thread=True)
 
 
 def is_session(target: object) -> bool:
+    """True also for an object that holds a session, such as a MonitoredSession."""
     return hasattr(target, "run") and hasattr(target, "graph")
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.repro_script import write_and_run
-from tfdbg_cli.runtimes.tensorflow import kernels, variables
+from tfdbg_cli.runtimes.tensorflow import internals, kernels, variables
+from tfdbg_cli.runtimes.tensorflow.internals import (
+    OpDef,
+)
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Reproduction, Run
@@ -27,19 +29,19 @@ NODE = {node!r}
 inputs = np.load(Path(__file__).with_name("inputs.npz"))
 {operands}
 result = tf.raw_ops.{op}({arguments})
-results = [np.asarray(each) for each in tf.nest.flatten({results}) if each is not None]
+results = [np.asarray(output) for output in tf.nest.flatten({results}) if output is not None]
 print(*results, sep="\\n")
-if not all(np.isfinite(each).all() for each in results if each.dtype != object):
+if not all(np.isfinite(output).all() for output in results if output.dtype != object):
     sys.exit(f"{{NODE}}: {fault}")
 """
 
 
 def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
     node = execution.node
-    definition = op_def_registry.get(node.op)
-    alone = definition is not None and node.kind not in (OpKind.CONTROL, OpKind.STATEFUL, OpKind.CONSTANT)
+    definition = internals.op_definition(node.op)
+    runs_alone = definition is not None and node.kind not in (OpKind.CONTROL, OpKind.STATEFUL, OpKind.CONSTANT)
     values = [tensor.value() for tensor in execution.inputs]
-    if not alone or node.op in variables.OVERWRITERS or any(map(kernels.opaque_in, values)):
+    if not runs_alone or node.op in variables.OVERWRITERS or any(map(kernels.opaque_in, values)):
         raise Unsupported(f"{node.name} ({node.op}) cannot run on its own. Name an op that computes: repro NODE DIR")
     if any(argument.is_ref for argument in definition.input_arg):
         raise Unsupported(f"{node.name} updates a reference variable, which only a session has.")
@@ -56,12 +58,14 @@ def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
         given = names[0] + ".handle" * is_variable if count is None else f"[{', '.join(names)}]"
         arguments.append(f"{argument.name}={given}")
     inferred = {
-        name for each in definition.input_arg for name in (each.type_attr, each.number_attr, each.type_list_attr)
+        name
+        for argument in definition.input_arg
+        for name in (argument.type_attr, argument.number_attr, argument.type_list_attr)
     }
     arguments += [
-        f"{each.name}={_literal(each.type, node.attributes[each.name])}"
-        for each in definition.attr
-        if each.name in node.attributes and each.name not in inferred
+        f"{attribute.name}={_literal(attribute.type, node.attributes[attribute.name])}"
+        for attribute in definition.attr
+        if attribute.name in node.attributes and attribute.name not in inferred
     ]
     source = _SCRIPT.format(
         node=node.name,
@@ -75,12 +79,12 @@ def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
     return write_and_run(folder, source, stored, execution.error.partition(":")[0] if execution.error else _FAULT)
 
 
-def _length(argument: Any, attributes: Mapping[str, Any]) -> int | None:
-    """Of an argument that is a list of tensors."""
+def _length(argument: OpDef.ArgDef, attributes: Mapping[str, Any]) -> int | None:
+    """The number of tensors in an argument that is a list, or None if the argument is one tensor."""
     if argument.number_attr:
         return int(attributes[argument.number_attr])
     return len(attributes[argument.type_list_attr]) if argument.type_list_attr else None
 
 
-def _literal(kind: str, value: Any) -> str:
-    return f"float({str(value)!r})" if kind == "float" and not np.isfinite(value) else repr(value)
+def _literal(attribute_type: str, value: Any) -> str:
+    return f"float({str(value)!r})" if attribute_type == "float" and not np.isfinite(value) else repr(value)

@@ -1,4 +1,8 @@
-"""The places where TensorFlow is patched. A patch lasts while any thread is watched, and leaves other threads alone."""
+"""Patches TensorFlow, and passes each intercepted call to the tracers of the thread that made it.
+
+The patches stay in place while any thread is watched. A hook takes the function that it replaces as `original`, and
+just calls that on a thread that is not watched.
+"""
 
 import sys
 import threading
@@ -6,82 +10,94 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial, wraps
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.client.session import BaseSession
-from tensorflow.python.eager import backprop, context, core, execute, imperative_grad
-from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
-from tensorflow.python.framework import ops
-from tensorflow.python.ops import gradients_util
 
 from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch
+from tfdbg_cli.runtimes.tensorflow import internals
 from tfdbg_cli.runtimes.tensorflow.eager.tracer import ThreadTracer
-from tfdbg_cli.runtimes.tensorflow.graph.graphs import Graphs, unoptimized
+from tfdbg_cli.runtimes.tensorflow.graph.optimization import call_options, unoptimized
+from tfdbg_cli.runtimes.tensorflow.graph.taps import Invoke
+from tfdbg_cli.runtimes.tensorflow.graph.tracer import GraphTracer
+from tfdbg_cli.runtimes.tensorflow.internals import (
+    AtomicFunction,
+    Attrs,
+    ConfigProto,
+    Context,
+    EagerTensor,
+    Fetched,
+    Session,
+)
+from tfdbg_cli.trace.model import Node
+
+Returned = TypeVar("Returned")
 
 _UNWATCHED_THREAD = "Eager ops on other threads run unwatched. Wrap the function that the thread runs."
 _PARTIAL_RUN = "Session.partial_run runs unwatched."
-# Functions that TensorFlow makes for its own ends, which are no step of the program.
-_HOUSEKEEPING = (b"__inference_initialize_variables", b"__inference__traced_save", b"__inference__traced_restore")
 
 
 @dataclass(frozen=True)
-class Watch:
-    graphs: Graphs | None = None
+class Tracers:
+    """Where a thread's work is reported. If `eager` is set then so is `graphs`; with neither, it goes unwatched."""
+
+    graphs: GraphTracer | None = None
     eager: ThreadTracer | None = None
 
 
-_NOTHING = Watch()
+_UNWATCHED = Tracers()
 
 
 class _Thread(threading.local):
-    watch: Watch | None = None  # None leaves it to the watch on the whole program
-    function: Any = None  # that is about to be called
+    tracers: Tracers | None = None  # if None, the tracer of the whole program is used, where there is one
+    function: AtomicFunction | None = None  # the traced function that is about to be called
     is_callable_runner = False
 
 
 _thread = _Thread()
-_whole_program: list[Graphs] = []
+_whole_program: list[GraphTracer] = []
 
 
-def current_watch() -> Watch:
-    if _thread.watch:
-        return _thread.watch
-    # TensorFlow's own threads run Python for tf.data and py_function, while the program waits for them.
-    is_pythons = _whole_program and not isinstance(threading.current_thread(), threading._DummyThread)
-    return Watch(_whole_program[-1]) if is_pythons else _NOTHING
+def current_tracers() -> Tracers:
+    if _thread.tracers:
+        return _thread.tracers
+    # TensorFlow's own threads run Python code for tf.data and py_function. The program is waiting for them, so they
+    # must never stop at the prompt.
+    is_program_thread = _whole_program and not isinstance(threading.current_thread(), threading._DummyThread)
+    return Tracers(_whole_program[-1]) if is_program_thread else _UNWATCHED
 
 
 @contextmanager
-def watching(watch: Watch, every_thread: bool = False) -> Iterator[None]:
+def watching(tracers: Tracers, every_thread: bool = False) -> Iterator[None]:
+    """Report this thread to the tracers while the block lasts. `every_thread` adds the graph calls of all others."""
     with _patches.applied():
-        previous, _thread.watch = _thread.watch, watch
-        if every_thread and watch.graphs:
-            _whole_program.append(watch.graphs)
+        previous, _thread.tracers = _thread.tracers, tracers
+        if every_thread and tracers.graphs:
+            _whole_program.append(tracers.graphs)
         try:
             yield
         finally:
-            _thread.watch = previous
+            _thread.tracers = previous
             if every_thread:
                 _whole_program.pop()
 
 
-def unseen(action: Function, *arguments: Any) -> Any:
-    """What we do, and what the user types at the prompt, is no part of the program."""
-    previous, _thread.watch = _thread.watch, _NOTHING
+def unwatched(action: Callable[..., Returned], *arguments: object) -> Returned:
+    """Call `action` with this thread unwatched. Our own ops, and those typed at the prompt, are not the program's."""
+    previous, _thread.tracers = _thread.tracers, _UNWATCHED
     try:
         return action(*arguments)
     finally:
-        _thread.watch = previous
+        _thread.tracers = previous
 
 
-def make_callable(session: Any, fetches: Any, feed_list: Sequence[Any] | None, accept_options: bool) -> Function:
-    """As Session.make_callable, whose own runners bypass `run`."""
+def make_callable(session: Session, fetches: Any, feed_list: Sequence[Any] | None, accept_options: bool) -> Function:
+    """A replacement for `Session.make_callable`. TensorFlow's callables bypass `run`, so we would not see them."""
     if feed_list is not None and not isinstance(feed_list, list | tuple):
         raise TypeError(f"Argument `feed_list` must be a list or tuple. Received: feed_list={feed_list}")
 
-    def runner(*values: Any, **options: Any) -> Any:
+    def runner(*values: object, **options: object) -> Any:
         if options and not (accept_options or feed_list):
             raise TypeError("This callable takes no options: make it with accept_options=True.")
         _thread.is_callable_runner = True
@@ -93,29 +109,45 @@ def make_callable(session: Any, fetches: Any, feed_list: Sequence[Any] | None, a
     return runner
 
 
-def _fast_path(original: Function, *arguments: Any) -> Any:
-    """Only on the slow path are an op's inputs tensors, and its outputs ours to replace before a tape sees them."""
-    if _thread.watch and _thread.watch.eager:
-        _thread.watch.eager.naming = arguments[1:3]
-        raise core._FallbackException
-    if _thread.watch is None and (graphs := current_watch().graphs) and _UNWATCHED_THREAD not in graphs.notices:
+def _fast_path(original: Function, *arguments: object) -> Any:
+    """Send a watched op down TensorFlow's slow path, which ends in `_execute`.
+
+    Only there have the op's inputs been made into tensors, and only there can we replace its outputs before a tape sees
+    them.
+    """
+    if _thread.tracers and _thread.tracers.eager:
+        _thread.tracers.eager.requested_name = arguments[1:3]
+        raise internals.FallbackToSlowPath
+    if _thread.tracers is None and (graphs := current_tracers().graphs) and _UNWATCHED_THREAD not in graphs.notices:
         graphs.notices.append(_UNWATCHED_THREAD)
     return original(*arguments)
 
 
-def _execute(original: Function, handle: Any, device: str, op: Any, inputs: Any, attrs: Any, count: int) -> Any:
-    watch = _thread.watch
-    if not (watch and watch.eager):
-        return original(handle, device, op, inputs, attrs, count)
-    _thread.watch = _NOTHING
+def _execute(
+    original: Callable[..., list[EagerTensor] | None],
+    caller: FrameType,
+    context: object,
+    device: str,
+    op: str | bytes,
+    inputs: Sequence[EagerTensor],
+    attrs: Attrs,
+    count: int,
+) -> list[EagerTensor] | None:
+    tracers = _thread.tracers
+    if not (tracers and tracers.eager):
+        return original(context, device, op, inputs, attrs, count)
+    _thread.tracers = _UNWATCHED
     try:
         name = op if isinstance(op, str) else op.decode()
-        return watch.eager.op(name, inputs, attrs, lambda given: original(handle, device, op, given, attrs, count))
+        return tracers.eager.op(
+            name, inputs, attrs, caller, lambda given: original(context, device, op, given, attrs, count)
+        )
     finally:
-        _thread.watch = watch
+        _thread.tracers = tracers
 
 
-def _call_flat(original: Function, function: Any, *arguments: Any) -> Any:
+def _call_flat(original: Function, function: AtomicFunction, *arguments: object) -> Any:
+    """Note which function is being called, since `_call_function` is given only its name."""
     _thread.function = function
     try:
         return original(function, *arguments)
@@ -123,44 +155,56 @@ def _call_flat(original: Function, function: Any, *arguments: Any) -> Any:
         _thread.function = None
 
 
-def _call_function(original: Function, eager: Any, name: bytes, arguments: Sequence[Any], count: int) -> Any:
-    watch, function = current_watch(), _thread.function
-    graphs = watch.graphs
-    if graphs is None or function is None or function.name != name or name.startswith(_HOUSEKEEPING):
-        return unseen(original, eager, name, arguments, count)
+def _call_function(
+    original: Callable[..., list[EagerTensor] | None],
+    caller: FrameType,
+    eager: Context,
+    name: bytes,
+    arguments: Sequence[EagerTensor],
+    count: int,
+) -> list[EagerTensor] | None:
+    tracers, function = current_tracers(), _thread.function
+    graphs = tracers.graphs
+    if graphs is None or function is None or function.name != name or name.startswith(internals.HOUSEKEEPING_FUNCTIONS):
+        return unwatched(original, eager, name, arguments, count)
 
-    def invoker(given: Sequence[Any]) -> Callable[[bytes, int], Any]:
-        def invoke(callee: bytes, outputs: int) -> Any:
-            with graphs.call_options():
+    def invoker(given: Sequence[EagerTensor]) -> Invoke:
+        def invoke(callee: bytes, outputs: int) -> list[EagerTensor] | None:
+            with call_options(graphs.optimize):
                 return original(eager, callee, list(given), outputs)
 
         return invoke
 
-    if watch.eager:
-        return unseen(watch.eager.function, function, arguments, invoker) or None
-    return unseen(graphs.drive, graphs.function_call(function, arguments, invoker(arguments))) or None
+    if tracers.eager:
+        return unwatched(tracers.eager.function, function, arguments, caller, invoker) or None
+    call = graphs.function_call(function, arguments, invoker(arguments))
+    # The wrapper of one function never sees the code that applies the gradients that the function returns.
+    return unwatched(partial(graphs.drive, sees_later_updates=_thread.tracers is None), call) or None
 
 
 class _TaggedAttrs(tuple[Any, ...]):
-    """A tape hands an op's attributes to its gradient function, so they can carry the op itself."""
+    """An op's attributes, tagged with the op. A tape passes them to `_differentiate`, which so learns the op."""
 
-    forward: Any
+    forward: Node | tf.Operation | None
 
 
-def _record_gradient(original: Function, op: str, inputs: Any, attrs: Any, outputs: Any) -> None:
-    watch = current_watch()
-    if watch.graphs and outputs:
+def _record_gradient(
+    original: Function, op: str, inputs: Sequence[tf.Tensor], attrs: Attrs | None, outputs: Sequence[tf.Tensor]
+) -> None:
+    tracers = current_tracers()
+    if tracers.graphs and outputs:
         attrs = _TaggedAttrs(attrs or ())
-        is_eager = isinstance(outputs[0], ops.EagerTensor)
-        attrs.forward = (watch.eager.last_node if watch.eager else None) if is_eager else outputs[0].op
+        is_eager = isinstance(outputs[0], EagerTensor)
+        attrs.forward = (tracers.eager.last_node if tracers.eager else None) if is_eager else outputs[0].op
     original(op, inputs, attrs, outputs)
 
 
-def _differentiate(op: str, attrs: Any, *arguments: Any) -> Any:
-    forward, eager = getattr(attrs, "forward", None), current_watch().eager
-    gradient = partial(backprop._gradient_function, op, attrs, *arguments)
+def _differentiate(op: str, attrs: Attrs | None, *arguments: object) -> Sequence[tf.Tensor | None]:
+    """Run one op's gradient function for a tape, and mark the ops that it makes as that op's gradient."""
+    forward, eager = getattr(attrs, "forward", None), current_tracers().eager
+    gradient = partial(internals.gradient_function, op, attrs, *arguments)
     if isinstance(forward, tf.Operation):
-        with ops.get_default_graph()._original_op(forward):
+        with internals.making_gradient_of(forward):
             return gradient()
     if eager is None:
         return gradient()
@@ -171,14 +215,21 @@ def _differentiate(op: str, attrs: Any, *arguments: Any) -> Any:
         eager.forward = previous
 
 
-def _differentiate_graph(original: Function, scope: str, op: Any, *arguments: Any) -> Any:
-    """TensorFlow notes the forward op itself only where both are in one graph, which leaves out loops and calls."""
-    with ops.get_default_graph()._original_op(op):
+def _differentiate_graph(original: Function, scope: str, op: tf.Operation, *arguments: object) -> Any:
+    """Mark the ops that `tf.gradients` makes as an op's gradient. TensorFlow does not, inside loops and calls."""
+    with internals.making_gradient_of(op):
         return original(scope, op, *arguments)
 
 
-def _take_gradient(original: Function, tape: Any, targets: Any, sources: Any, *arguments: Any, **options: Any) -> Any:
-    eager = current_watch().eager
+def _take_gradient(
+    original: Function,
+    tape: object,
+    targets: Sequence[EagerTensor],
+    sources: Sequence[EagerTensor],
+    *arguments: object,
+    **options: object,
+) -> Any:
+    eager = current_tracers().eager
     if not (eager and tf.executing_eagerly()):
         return original(tape, targets, sources, *arguments, **options)
     with eager.differentiating(targets):
@@ -187,90 +238,92 @@ def _take_gradient(original: Function, tape: Any, targets: Any, sources: Any, *a
     return gradients
 
 
-def _enter_tape(original: Function, tape: Any) -> Any:
-    if (eager := current_watch().eager) and tf.executing_eagerly():
-        unseen(eager.tape_opens)
+def _enter_tape(original: Function, caller: FrameType, tape: tf.GradientTape) -> tf.GradientTape:
+    if (eager := current_tracers().eager) and tf.executing_eagerly():
+        unwatched(eager.tape_opens, caller)
     return original(tape)
 
 
-def _read(original: Function, tensor: Any) -> Any:
-    watch = _thread.watch
-    if watch and watch.eager and not _is_asked_by_tensorflow():
-        tensor = unseen(watch.eager.read, tensor)
+def _read(original: Function, caller: FrameType, tensor: EagerTensor) -> Fetched:
+    tracers = _thread.tracers
+    if tracers and tracers.eager and not internals.is_shape_inference(caller):
+        tensor = unwatched(tracers.eager.read, tensor)
     return original(tensor)
 
 
-def _is_asked_by_tensorflow() -> bool:
-    """It looks at eager tensors to work out shapes."""
-    caller = sys._getframe(4)
-    return caller.f_code.co_filename.endswith("tensor_util.py") and caller.f_code.co_name == "constant_value"
-
-
 def _run_session(
-    original: Function, session: Any, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None
+    original: Function,
+    session: Session,
+    fetches: Any,
+    feed_dict: Any = None,
+    options: tf.compat.v1.RunOptions = None,
+    run_metadata: tf.compat.v1.RunMetadata = None,
 ) -> Any:
-    watch = current_watch()
-    if watch.graphs is None:
+    tracers = current_tracers()
+    if tracers.graphs is None:
         return original(session, fetches, feed_dict, options, run_metadata)
-    if watch.eager:
-        unseen(watch.eager.make_way)
-    run = partial(watch.graphs.run_session, is_callable_runner=_thread.is_callable_runner)
-    return unseen(run, session, original, fetches, feed_dict, options, run_metadata)
+    if tracers.eager:
+        unwatched(tracers.eager.end_before_graph_call)
+    is_nested = tracers.eager is not None and tracers.eager.in_call
+    run = partial(tracers.graphs.run_session, is_callable_runner=_thread.is_callable_runner, is_nested=is_nested)
+    return unwatched(run, session, original, fetches, feed_dict, options, run_metadata)
 
 
 def _make_callable(
-    original: Function, session: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False
+    original: Function, session: Session, fetches: Any, feed_list: Any = None, accept_options: bool = False
 ) -> Any:
     own = original(session, fetches, feed_list, accept_options)
-    return make_callable(session, fetches, feed_list, accept_options) if current_watch().graphs else own
+    return make_callable(session, fetches, feed_list, accept_options) if current_tracers().graphs else own
 
 
-def _partial_run(original: Function, *arguments: Any, **options: Any) -> Any:
-    if current_watch().graphs:
+def _partial_run(original: Function, *arguments: object, **options: object) -> Any:
+    if current_tracers().graphs:
         print(f"tfdbg: {_PARTIAL_RUN}", file=sys.stderr)
     return original(*arguments, **options)
 
 
-def _make_session(original: Function, session: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
-    graphs = current_watch().graphs
+def _make_session(
+    original: Function, session: Session, target: str = "", graph: tf.Graph = None, config: ConfigProto = None
+) -> None:
+    graphs = current_tracers().graphs
     original(session, target, graph, unoptimized(config) if graphs and not graphs.optimize else config)
 
 
-PATCHED: Sequence[tuple[Any, str, Function]] = (
-    (pywrap_tfe, "TFE_Py_FastPathExecute", _fast_path),
-    (pywrap_tfe, "TFE_Py_Execute", _execute),
-    (AtomicFunction, "call_flat", _call_flat),
-    (context.Context, "call_function", _call_function),
-    (execute, "record_gradient", _record_gradient),
-    (gradients_util, "_MaybeCompile", _differentiate_graph),
-    (imperative_grad, "imperative_grad", _take_gradient),
-    (backprop.GradientTape, "__enter__", _enter_tape),
-    (ops._EagerTensorBase, "_numpy", _read),
-    (BaseSession, "run", _run_session),
-    (BaseSession, "make_callable", _make_callable),
-    (BaseSession, "partial_run_setup", _partial_run),
-    (BaseSession, "__init__", _make_session),
+PATCHED: Sequence[tuple[object, str, Function]] = (
+    (*internals.FAST_PATH, _fast_path),
+    (*internals.EXECUTE, _execute),
+    (*internals.CALL_FLAT, _call_flat),
+    (*internals.CALL_FUNCTION, _call_function),
+    (*internals.RECORD_GRADIENT, _record_gradient),
+    (*internals.GRAPH_GRADIENT, _differentiate_graph),
+    (*internals.TAPE_GRADIENT, _take_gradient),
+    (*internals.TAPE_ENTER, _enter_tape),
+    (*internals.TENSOR_READ, _read),
+    (*internals.SESSION_RUN, _run_session),
+    (*internals.SESSION_MAKE_CALLABLE, _make_callable),
+    (*internals.SESSION_PARTIAL_RUN, _partial_run),
+    (*internals.SESSION_INIT, _make_session),
 )
-
-
-for _owner, _name, _ in PATCHED:
-    getattr(_owner, _name)  # a release that lacks one is refused now, not in the middle of the program's call
+# After `original`, these hooks take the frame that called it.
+_HOOKS_WITH_CALLER = (_execute, _call_function, _enter_tape, _read)
 
 
 def _apply(undo: ExitStack) -> None:
     for owner, name, hook in PATCHED:
         patch(undo, owner, name, _hooked(getattr(owner, name), hook))
-    undo.callback(pywrap_tfe.TFE_Py_RegisterGradientFunction, backprop._gradient_function)
-    pywrap_tfe.TFE_Py_RegisterGradientFunction(_differentiate)
+    undo.callback(internals.register_gradient_function, internals.gradient_function)
+    internals.register_gradient_function(_differentiate)
 
 
-@lru_cache(maxsize=2 * len(PATCHED))  # a wrapped function is patched around each call
+@lru_cache(maxsize=2 * len(PATCHED))  # the patches are applied again for every call of a wrapped function
 def _hooked(original: Function, hook: Function) -> Function:
-    @wraps(original)
-    def hooked(*arguments: Any, **options: Any) -> Any:
+    def hooked(*arguments: object, **options: object) -> object:
         return hook(original, *arguments, **options)
 
-    return hooked
+    def hooked_with_caller(*arguments: object, **options: object) -> object:
+        return hook(original, sys._getframe(1), *arguments, **options)
+
+    return wraps(original)(hooked_with_caller if hook in _HOOKS_WITH_CALLER else hooked)
 
 
 _patches = SharedPatches(_apply)

@@ -5,26 +5,30 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, core
-from tensorflow.python.framework import ops
 
+from tfdbg_cli.runtimes.tensorflow import internals
+from tfdbg_cli.runtimes.tensorflow.internals import (
+    Attrs,
+    EagerTensor,
+    Fetched,
+    dtype_enum,
+)
 from tfdbg_cli.trace.values import Value
 
-Attrs = tuple[Any, ...]  # a name, its value, the next name...
-
 OPAQUE_TYPES = frozenset({tf.resource.as_datatype_enum, tf.variant.as_datatype_enum})
-execute_unhooked = pywrap_tfe.TFE_Py_Execute
 
 
 class Opaque(bytes):
-    """Stands in a string tensor for a value that numpy cannot hold: a tensor list, an iterator, a table."""
+    """A placeholder for a value that numpy cannot hold, such as a tensor list, an iterator or a table.
 
-    native: Any = None  # None if it lives in a session
-    contents: Any = None  # which of the trace's tensors it holds
+    The trace shows it as a scalar string tensor.
+    """
+
+    native: EagerTensor | None = None  # None if the value lives in a session
+    contents: Any = None  # the trace's tensors that are inside it; only `graph.containers` uses this
 
 
-def opaque(kind: str, native: Any = None) -> Value:
+def opaque(kind: str, native: EagerTensor | None = None) -> Value:
     item = Opaque(f"<{kind}>".encode())
     item.native = native
     return _scalar_of(item)
@@ -35,40 +39,33 @@ def opaque_in(value: Value) -> Opaque | None:
     return item if isinstance(item, Opaque) else None
 
 
-def as_array(fetched: Any) -> Value:
-    """TensorFlow gives a scalar as a numpy number or as bytes."""
+def as_array(fetched: Fetched) -> Value:
+    """Make an array of what TensorFlow gave, which for a scalar is a numpy number or bytes."""
     return _scalar_of(fetched) if isinstance(fetched, bytes) else np.asarray(fetched)
 
 
-def to_value(native: Any) -> Value:
-    """An eager tensor's own memory, which TensorFlow never writes to while we hold it."""
-    if native._datatype_enum() in OPAQUE_TYPES:
+def to_value(native: EagerTensor) -> Value:
+    """A view of an eager tensor's memory. TensorFlow never writes to that memory while we hold the view."""
+    if dtype_enum(native) in OPAQUE_TYPES:
         return opaque(native.dtype.name, native)
-    return as_array(native._numpy_internal())
+    return as_array(internals.numpy_view(native))
 
 
-def to_native(value: Value) -> Any:
+def to_native(value: Value) -> EagerTensor:
     if (item := opaque_in(value)) is not None:
         return item.native
-    eager = context.context()
+    eager = internals.eager_context()
     eager.ensure_initialized()
-    return ops.EagerTensor(value, eager.device_name, None)
-
-
-def execute(op: str, inputs: Sequence[Any], attrs: Attrs, outputs: int) -> list[Any]:
-    eager = context.context()
-    eager.ensure_initialized()
-    try:
-        return execute_unhooked(eager._handle, eager.device_name, op, inputs, attrs, outputs) or []
-    except core._NotOkStatusException as status:
-        raise core._status_to_exception(status) from None
+    return EagerTensor(value, eager.device_name, None)
 
 
 def compute(op: str, attrs: Attrs, outputs: int, values: Sequence[Value]) -> list[Value]:
-    return [to_value(native) for native in execute(op, [to_native(value) for value in values], attrs, outputs)]
+    return [
+        to_value(native) for native in internals.execute_op(op, [to_native(value) for value in values], attrs, outputs)
+    ]
 
 
-def attributes_of(op: Any) -> dict[str, Any]:
+def attributes_of(op: tf.Operation) -> dict[str, Any]:
     """A graph op's attributes in the form that eager execution takes."""
     return {name: _eager_form(op.get_attr(name)) for name in op.node_def.attr if not name.startswith("_")}
 

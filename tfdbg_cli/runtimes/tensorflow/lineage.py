@@ -1,6 +1,6 @@
-"""Remembers the non-finite tensors that runs left behind, so that `why` can follow one back from a later run.
+"""Remembers the non-finite results of earlier runs, so that `why` can follow one back from a later run.
 
-They are found again by their elements, since a session's result comes back as a numpy array that anyone may copy.
+A result is recognised by its elements, since a session returns a numpy array that the program may copy.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,25 +17,26 @@ _MOST_REMEMBERED = 256
 
 class Lineage:
     def __init__(self) -> None:
-        self._left: dict[str, tuple[Value, Link]] = {}  # by name, oldest first
+        self._remembered: dict[str, tuple[Value, Link]] = {}  # by name, oldest first
 
     def __bool__(self) -> bool:
-        return bool(self._left)
+        return bool(self._remembered)
 
     def remember(self, name: str, value: Value, link: Link) -> None:
-        self._left.pop(name, None)
-        self._left[name] = value, link
-        if len(self._left) > _MOST_REMEMBERED:
-            del self._left[next(iter(self._left))]
+        self._remembered.pop(name, None)
+        self._remembered[name] = value, link
+        if len(self._remembered) > _MOST_REMEMBERED:
+            del self._remembered[next(iter(self._remembered))]
 
     def find(self, name: str, value: Value) -> Link | None:
-        namesake = [self._left[name]] if name in self._left else []
-        for left, link in (*namesake, *reversed(list(self._left.values()))):
-            if left.dtype == value.dtype and np.array_equal(widened(left), widened(value), equal_nan=True):
+        """The link to an earlier result that has these elements. A result with the same name is tried first."""
+        same_name = [self._remembered[name]] if name in self._remembered else []
+        for earlier, link in (*same_name, *reversed(list(self._remembered.values()))):
+            if earlier.dtype == value.dtype and np.array_equal(widened(earlier), widened(value), equal_nan=True):
                 return link
         return None
 
-    def inherit(self, stored: Iterable[Tensor]) -> dict[Tensor, Link]:
+    def link_inputs(self, stored: Iterable[Tensor]) -> dict[Tensor, Link]:
         """Tie a graph's non-finite feeds and variables to the earlier runs that made them."""
         inherited = {}
         for tensor in stored:
@@ -43,6 +44,6 @@ class Lineage:
                 tensor.aliases, inherited[tensor] = [link.alias(tensor)], link
         return inherited
 
-    def bequeath(self, run: Run, inherited: Mapping[Tensor, Link]) -> None:
+    def remember_results(self, run: Run, inherited: Mapping[Tensor, Link]) -> None:
         for tensor, link in links_to_results(run, inherited).items():
             self.remember(tensor.name, tensor.value(), link)

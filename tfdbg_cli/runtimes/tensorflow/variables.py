@@ -1,4 +1,4 @@
-"""Ops on variables as pure functions, so that a replay never touches the program's state."""
+"""Reads and writes variables. For a replay, turns ops on variables into pure functions that change no state."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.framework import op_def_registry
-from tensorflow.python.ops import resource_variable_ops
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.tensorflow import kernels
+from tfdbg_cli.runtimes.tensorflow import internals, kernels
+from tfdbg_cli.runtimes.tensorflow.internals import (
+    Attrs,
+    EagerTensor,
+    Handle,
+    dtype_enum,
+)
 from tfdbg_cli.trace.model import Compute
 from tfdbg_cli.trace.values import Value
 
@@ -36,28 +39,24 @@ def uses_variable(op: str) -> bool:
     return op in _READERS or op.startswith(_WRITER_PREFIXES)
 
 
-def resource_twin(op: str) -> str:
+def resource_equivalent(op: str) -> str:
     """The op that does to a resource variable what this one does to a reference variable."""
-    twin = f"{op}VariableOp" if op.startswith("Assign") else f"Resource{op}"
-    if op_def_registry.get(twin) is None:
+    equivalent = f"{op}VariableOp" if op.startswith("Assign") else f"Resource{op}"
+    if internals.op_definition(equivalent) is None:
         raise Unsupported(f"{op} works on a reference variable and cannot be replayed; use a resource variable.")
-    return twin
+    return equivalent
 
 
-def dtype_of(handle: Any) -> int:
-    return int(resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type[0].dtype)
-
-
-def read(handle: Any, dtype: int) -> Any:
-    """Shares the variable's memory: TensorFlow copies it if the variable is written while we hold this."""
-    return kernels.execute("ReadVariableOp", [handle], ("dtype", dtype), 1)[0]
+def read(handle: Handle, dtype: int) -> EagerTensor:
+    """The variable's value, without a copy. TensorFlow makes the copy if the variable is written while we hold it."""
+    return internals.execute_op("ReadVariableOp", [handle], ("dtype", dtype), 1)[0]
 
 
 class BatchReader:
     """Reads variables of given dtypes in one call: an optimizer has hundreds, and an eager op costs 25 microseconds."""
 
     def __init__(self, dtypes: Sequence[int]) -> None:
-        def read_all(*handles: Any) -> list[Any]:
+        def read_all(*handles: tf.Tensor) -> list[EagerTensor]:
             pairs = zip(handles, dtypes, strict=True)
             return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in pairs]
 
@@ -65,29 +64,33 @@ class BatchReader:
         self._function = tf.function(read_all, autograph=False).get_concrete_function(*handles)
         self._name = self._function.name.decode()
 
-    def __call__(self, handles: Sequence[Any]) -> list[Any]:
-        return kernels.execute(self._name, handles, (), len(handles))
+    def __call__(self, handles: Sequence[Handle]) -> list[EagerTensor]:
+        return internals.execute_op(self._name, handles, (), len(handles))
 
 
-def assign(handle: Any, value: Value) -> None:
+def assign(handle: Handle, value: Value) -> None:
     native = kernels.to_native(value.copy())
-    kernels.execute("AssignVariableOp", [handle, native], ("dtype", native._datatype_enum()), 0)
+    internals.execute_op("AssignVariableOp", [handle, native], ("dtype", dtype_enum(native)), 0)
 
 
-def unshare(handle: Any) -> None:
+def unshare(handle: Handle) -> None:
     """Give the variable memory of its own, so that its next update need not copy it first."""
-    attrs = ("dtype", dtype_of(handle))
-    copy = kernels.execute("DeepCopy", [read(handle, attrs[1])], ("T", attrs[1]), 1)
-    kernels.execute("AssignVariableOp", [handle, *copy], attrs, 0)
+    attrs = ("dtype", internals.variable_dtype(handle))
+    copy = internals.execute_op("DeepCopy", [read(handle, attrs[1])], ("T", attrs[1]), 1)
+    internals.execute_op("AssignVariableOp", [handle, *copy], attrs, 0)
 
 
 def as_function(op: str, attributes: Mapping[str, Any], slots: Sequence[int], outputs: int) -> Compute:
-    """Takes each variable's value in its handle's slot, and returns the op's outputs, then any new values."""
+    """An op on variables as a pure function.
+
+    The function takes each variable's value in place of its handle, at `slots`. It returns the op's outputs, followed
+    by the variables' new values if the op writes them.
+    """
     if op in ("ReadVariableOp", "AssignVariableOp"):
         return list
     if op in _ARITHMETIC:
         return partial(_update, _ARITHMETIC[op])
-    known = {attribute.name for attribute in op_def_registry.get(op).attr}
+    known = {attribute.name for attribute in internals.op_definition(op).attr}
     given = {"dtype": attributes.get("T"), **attributes}
     attrs = kernels.flat({name: value for name, value in given.items() if name in known})
     return partial(_on_copies, op, attrs, slots, outputs)
@@ -102,17 +105,15 @@ def _update(arithmetic: np.ufunc, values: Sequence[Value]) -> list[Value]:
         return [np.asarray(arithmetic(old, change))]
 
 
-def _on_copies(
-    op: str, attrs: kernels.Attrs, slots: Sequence[int], outputs: int, values: Sequence[Value]
-) -> list[Value]:
+def _on_copies(op: str, attrs: Attrs, slots: Sequence[int], outputs: int, values: Sequence[Value]) -> list[Value]:
     natives = [kernels.to_native(value) for value in values]
-    dtypes = {slot: natives[slot]._datatype_enum() for slot in slots}
+    dtypes = {slot: dtype_enum(natives[slot]) for slot in slots}
     for slot, dtype in dtypes.items():
-        made = ("dtype", dtype, "shape", None, "shared_name", context.anonymous_name())
-        (handle,) = kernels.execute("VarHandleOp", [], made, 1)
-        kernels.execute("AssignVariableOp", [handle, natives[slot]], ("dtype", dtype), 0)
+        made = ("dtype", dtype, "shape", None, "shared_name", internals.anonymous_name())
+        (handle,) = internals.execute_op("VarHandleOp", [], made, 1)
+        internals.execute_op("AssignVariableOp", [handle, natives[slot]], ("dtype", dtype), 0)
         natives[slot] = handle
-    results = kernels.execute(op, natives, attrs, outputs)
+    results = internals.execute_op(op, natives, attrs, outputs)
     if writes_variable(op):
         results += [read(natives[slot], dtype) for slot, dtype in dtypes.items()]
     return [kernels.to_value(native) for native in results]

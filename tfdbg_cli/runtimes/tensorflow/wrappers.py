@@ -3,82 +3,96 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial, wraps
 from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.client.session import SessionInterface
-from tensorflow.python.framework import ops, stack
 
 from tfdbg_cli.runtimes.adapter import Attachment, FunctionWrapper, Wrapper
-from tfdbg_cli.runtimes.tensorflow import hooks
+from tfdbg_cli.runtimes.steps.manual import on_step
+from tfdbg_cli.runtimes.tensorflow import hooks, internals
 from tfdbg_cli.runtimes.tensorflow.eager.tracer import ThreadTracer
-from tfdbg_cli.runtimes.tensorflow.graph.graphs import Graphs
-from tfdbg_cli.runtimes.tensorflow.hooks import Watch, unseen, watching
+from tfdbg_cli.runtimes.tensorflow.graph.tracer import GraphTracer
+from tfdbg_cli.runtimes.tensorflow.hooks import Tracers, unwatched, watching
+from tfdbg_cli.runtimes.tensorflow.internals import (
+    EagerTensor,
+    Session,
+    SessionInterface,
+)
 
 _KERAS_LOOPS = frozenset({"fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"})
 
 
 @contextmanager
-def watching_program(graphs: Graphs, eager: ThreadTracer, every_thread: bool = False) -> Iterator[None]:
+def watching_program(graphs: GraphTracer, eager: ThreadTracer, every_thread: bool = False) -> Iterator[None]:
     """Watch eager ops as well as graphs, and finish the open run on leaving."""
-    with watching(Watch(graphs, eager), every_thread):
+    with watching(Tracers(graphs, eager), every_thread), on_step(partial(unwatched, eager.end_step)):
         try:
             yield
         except BaseException as error:
-            unseen(eager.end, error)
+            unwatched(eager.end, error)
             raise
-        unseen(eager.end, None)
+        unwatched(eager.end, None)
 
 
-class _Watched(Wrapper):
+class _TracingWrapper(Wrapper):
     def __init__(self, target: Any, attachment: Attachment) -> None:
         super().__init__(target, attachment)
-        self._graphs = Graphs(attachment)
+        self._graphs = GraphTracer(attachment)
         self._threads = threading.local()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """`model.trainable = False` must reach the model."""
+    def __setattr__(self, name: str, value: object) -> None:
+        """Set public attributes on the target, so that `model.trainable = False` reaches the model."""
         if name.startswith("_"):
             super().__setattr__(name, value)
         else:
             setattr(self._target, name, value)
 
     @contextmanager
-    def _watching(self, with_eager_ops: bool) -> Iterator[Watch]:
-        """A watch of the same debugger, as under `tfdbg script.py`, is shared, so that a run is reported once."""
-        watch = hooks.current_watch()
-        is_ours = watch.graphs is not None and watch.graphs.observer is self._attachment.observer
-        graphs = watch.graphs if watch.graphs and is_ours else self._graphs
-        if not is_ours:
+    def _watching(self, with_eager_ops: bool) -> Iterator[Tracers]:
+        """Watch this thread while the block lasts.
+
+        If the same debugger is watching it already, as under `tfdbg script.py`, use its tracers, so that each run is
+        reported once.
+        """
+        tracers = hooks.current_tracers()
+        is_same_debugger = tracers.graphs is not None and tracers.graphs.observer is self._attachment.observer
+        graphs = tracers.graphs if tracers.graphs and is_same_debugger else self._graphs
+        if not is_same_debugger:
             graphs.begin_watching()
-        if is_ours and (watch.eager or not with_eager_ops):
-            yield watch
+        if is_same_debugger and (tracers.eager or not with_eager_ops):
+            yield tracers
         elif with_eager_ops:
             if not hasattr(self._threads, "eager"):
                 self._threads.eager = ThreadTracer(graphs)
             with watching_program(graphs, self._threads.eager):
-                yield hooks.current_watch()
+                yield hooks.current_tracers()
         else:
-            with watching(Watch(graphs)):
-                yield hooks.current_watch()
+            with watching(Tracers(graphs)):
+                yield hooks.current_tracers()
 
 
-class WrappedSession(_Watched, SessionInterface):
+class WrappedSession(_TracingWrapper, SessionInterface):
     """A Session, or an object that holds one, such as a MonitoredSession."""
 
     @property
-    def graph(self) -> Any:
+    def graph(self) -> tf.Graph:
         return self._target.graph
 
     @property
     def sess_str(self) -> Any:
         return self._target.sess_str
 
-    def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
-        with self._watching(with_eager_ops=False) if self._watches_this_thread() else watching(Watch()):
+    def run(
+        self,
+        fetches: Any,
+        feed_dict: Any = None,
+        options: tf.compat.v1.RunOptions = None,
+        run_metadata: tf.compat.v1.RunMetadata = None,
+    ) -> Any:
+        with self._watching(with_eager_ops=False) if self._watches_this_thread() else watching(Tracers()):
             return self._target.run(fetches, feed_dict, options, run_metadata)
 
     def _watches_this_thread(self) -> bool:
@@ -93,11 +107,11 @@ class WrappedSession(_Watched, SessionInterface):
         with self._watching(with_eager_ops=False):
             return self._target.partial_run_setup(fetches, feeds)
 
-    def partial_run(self, handle: Any, fetches: Any, feed_dict: Any = None) -> Any:
+    def partial_run(self, handle: str, fetches: Any, feed_dict: Any = None) -> Any:
         return self._target.partial_run(handle, fetches, feed_dict)
 
-    def as_default(self) -> Any:
-        return stack.default_session(self)
+    def as_default(self) -> AbstractContextManager[Session]:
+        return internals.default_session(self)
 
     def __enter__(self) -> Self:
         with ExitStack() as entered:
@@ -110,7 +124,7 @@ class WrappedSession(_Watched, SessionInterface):
         return self._entered.__exit__(*exception)
 
 
-class WrappedGraphFunction(_Watched, FunctionWrapper):
+class WrappedGraphFunction(_TracingWrapper, FunctionWrapper):
     """A `tf.function`, or one of its concrete functions."""
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -128,29 +142,29 @@ class WrappedGraphFunction(_Watched, FunctionWrapper):
             return self._target(*args, **kwargs)
 
 
-class WrappedCallable(_Watched, FunctionWrapper):
-    """A plain function, a module or a Keras model. A call is one run, and so is each step of `fit` and its kin."""
+class WrappedCallable(_TracingWrapper, FunctionWrapper):
+    """A plain function, a module or a Keras model. A call is one run, and so is each step of a Keras loop."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
             return self._target(*args, **kwargs)
-        with self._watching(with_eager_ops=True) as watch:
-            eager = watch.eager
+        with self._watching(with_eager_ops=True) as tracers:
+            eager = tracers.eager
             assert eager
             if eager.in_step:
                 return self._target(*args, **kwargs)
             label = getattr(self._target, "__name__", None) or getattr(
                 self._target, "name", type(self._target).__name__
             )
-            if _is_keras(self._target):  # which would make tensors of them at once, with no names
+            if _is_keras(self._target):  # Keras would convert the arrays itself, and the feeds would lose their names
                 args = tf.nest.map_structure(self._as_tensor, args)
-            unseen(eager.begin_call, label, _tensors_by_name(self._target, args, kwargs))
+            unwatched(eager.begin_call, label, _tensors_by_name(self._target, args, kwargs))
             try:
                 returned = self._target(*args, **kwargs)
             except Exception as error:
-                unseen(eager.end, error)
+                unwatched(eager.end, error)
                 raise
-            unseen(eager.end_call, [each for _, each in _tensors_in("", returned)])
+            unwatched(eager.end_call, [tensor for _, tensor in _tensors_in("", returned)])
             return _with_edits(returned, eager)
 
     def __getattr__(self, name: str) -> Any:
@@ -166,33 +180,33 @@ class WrappedCallable(_Watched, FunctionWrapper):
         return watched
 
     @staticmethod
-    def _as_tensor(argument: Any) -> Any:
+    def _as_tensor(argument: object) -> object:
         return tf.convert_to_tensor(argument) if isinstance(argument, np.ndarray) else argument
 
 
 def _is_keras(target: object) -> bool:
-    return any(kind.__module__.startswith("keras.") for kind in type(target).__mro__)
+    return any(base.__module__.startswith("keras.") for base in type(target).__mro__)
 
 
-def _tensors_by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    given = {f"arg{slot}": each for slot, each in enumerate(args)} | kwargs
+def _tensors_by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, EagerTensor]:
+    given = {f"arg{slot}": argument for slot, argument in enumerate(args)} | kwargs
     with suppress(TypeError, ValueError):
         given = dict(
             inspect.signature(function.call if _is_keras(function) else function).bind(*args, **kwargs).arguments
         )
-    return {name: tensor for key, each in given.items() for name, tensor in _tensors_in(key, each)}
+    return {name: tensor for key, argument in given.items() for name, tensor in _tensors_in(key, argument)}
 
 
-def _tensors_in(name: str, nested: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(nested, ops.EagerTensor):
+def _tensors_in(name: str, nested: object) -> Iterator[tuple[str, EagerTensor]]:
+    if isinstance(nested, EagerTensor):
         yield name, nested
     elif isinstance(nested, dict | list | tuple):
-        for key, each in nested.items() if isinstance(nested, dict) else enumerate(nested):
-            yield from _tensors_in(f"{name}.{key}", each)
+        for key, item in nested.items() if isinstance(nested, dict) else enumerate(nested):
+            yield from _tensors_in(f"{name}.{key}", item)
 
 
-def _with_edits(returned: Any, eager: ThreadTracer) -> Any:
-    """The user may have injected into a tensor after the program had been given it."""
-    if all(eager.ops.current(each) is each for _, each in _tensors_in("", returned)):
+def _with_edits(returned: object, eager: ThreadTracer) -> object:
+    """What a call returned, with each tensor that the user injected into replaced by its new value."""
+    if all(eager.ops.current(tensor) is tensor for _, tensor in _tensors_in("", returned)):
         return returned
     return tf.nest.map_structure(eager.ops.current, returned)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
 import tensorflow as tf
 
@@ -13,12 +13,21 @@ from tfdbg_cli.runtimes.graph.tracer import NodeFailed
 from tfdbg_cli.runtimes.tensorflow import kernels
 from tfdbg_cli.runtimes.tensorflow.eager.ops import EagerOps
 from tfdbg_cli.runtimes.tensorflow.graph.function_call import FunctionCall
+from tfdbg_cli.runtimes.tensorflow.internals import (
+    EagerTensor,
+)
 from tfdbg_cli.trace.model import Execution, Node, Tensor
 from tfdbg_cli.trace.values import all_finite
 
+Key = TypeVar("Key")
 
-def call_inline(call: FunctionCall, node: Node, builder: RunBuilder, ops: EagerOps) -> list[Any]:
-    """Returns or raises as the function does. It is replayed only if it is watched, or has touched a NaN."""
+
+def call_inline(call: FunctionCall, node: Node, builder: RunBuilder, ops: EagerOps) -> list[EagerTensor]:
+    """Call the function as a part of the open run, and return or raise as it does.
+
+    It is replayed op by op if the plan asks for every op, or if it read or made a non-finite value. Otherwise it is
+    shown as the one `node`.
+    """
     run = builder.run
     call.begin(run, builder.plan)
     stored: dict[str, Tensor] = {}
@@ -53,30 +62,30 @@ def call_inline(call: FunctionCall, node: Node, builder: RunBuilder, ops: EagerO
 def _replay(call: FunctionCall, builder: RunBuilder, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     for notice in call.notices:
         builder.run.notice(notice)
-    call.nodes()  # which gives them their phases
+    call.nodes()  # this sets the phases of the nodes
     return call.trace_from(InlineTracer(builder, stored), stored)
 
 
 def _is_suspect(call: FunctionCall, stored: Mapping[str, Tensor]) -> bool:
-    with suppress(Exception):  # raised again when the result is asked for
+    with suppress(Exception):  # `call.run` raises it again when the result is needed
         values = call.outputs(call.run()).values()
         return any(tensor.finite is False for tensor in stored.values()) or not all(map(all_finite, values))
     return True
 
 
-def _same_edits(before: Mapping[Any, Any], now: Mapping[Any, Any]) -> bool:
+def _same_edits(before: Mapping[Key, object], now: Mapping[Key, object]) -> bool:
     return before.keys() == now.keys() and all(before[key] is now[key] for key in now)
 
 
 def _adopt(
     call: FunctionCall,
-    results: list[Any],
+    results: list[EagerTensor],
     traced: Mapping[str, Tensor] | None,
     builder: RunBuilder,
     node: Node,
     stored: Mapping[str, Tensor],
 ) -> Mapping[str, Tensor]:
-    """The Tensors of the function's own results: the replay's where they agree, or else those of one node."""
+    """The Tensors of the real results: the replay's where they agree, or with no replay, the outputs of `node`."""
     run, real = builder.run, call.outputs(results)
     if traced is None:
         outputs = {name: Tensor.of(name, value) for name, value in real.items()}

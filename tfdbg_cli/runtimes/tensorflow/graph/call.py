@@ -1,7 +1,7 @@
-"""One call of a TensorFlow graph, a session's or a function's.
+"""One call of a TensorFlow graph, whether a session's or a function's.
 
-The program's own call is the only one that changes anything. Every replay works on the values that the variables had
-before it, and takes the outputs of queues, iterators and random ops from taps on that call.
+Only the real call changes anything. Every replay works on the values that the variables had before it, and takes the
+outputs of queues, iterators and random ops from its taps.
 """
 
 from abc import abstractmethod
@@ -9,18 +9,22 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
+import tensorflow as tf
 
 from tfdbg_cli.core.errors import TfdbgError, Unsupported, describe_exception
 from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.graph.tracer import Tracer
+from tfdbg_cli.runtimes.steps.events import GraphCalled
 from tfdbg_cli.runtimes.tensorflow import kernels
 from tfdbg_cli.runtimes.tensorflow.export import export
+from tfdbg_cli.runtimes.tensorflow.flops import count_flops
 from tfdbg_cli.runtimes.tensorflow.graph.interpreter import Interpreter, Unreachable
-from tfdbg_cli.runtimes.tensorflow.graph.program import Kind, Program, Step
-from tfdbg_cli.runtimes.tensorflow.profiler import KernelTrace, count_flops, failed_kernel, step_named
+from tfdbg_cli.runtimes.tensorflow.graph.program import Instruction, InstructionKind, Program
+from tfdbg_cli.runtimes.tensorflow.graph.training import training_role, update_count
+from tfdbg_cli.runtimes.tensorflow.profiler import KernelTrace, failed_kernel, instruction_named
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Compute, Iteration, Mark, Node, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
@@ -31,52 +35,59 @@ from tfdbg_cli.trace.values import Value
 RUNTIME = Runtime("tensorflow", GRAPH_CAPABILITIES | Capability.SOURCE | Capability.PROFILE | Capability.EXPORT, export)
 
 Result = TypeVar("Result")
-Taps = dict[Step, list[Sequence[Value]]]  # the outputs of each time that a step ran
+Taps = dict[Instruction, list[Sequence[Value]]]  # an instruction's outputs, for each time that it ran
 
-# Up to this, a watched call gives out all its tensors at once, which spares computing them a second time.
+# If its tensors fit in this, a watched call fetches them all from the real call, and does not compute them again.
 _MOST_FETCHED_BYTES = 32 << 20
-# That stops some of TensorFlow's rewrites, so they must first be seen to change nothing. One run is too little
-# evidence: training starts from zeros and ones, which do not round.
+# Fetching stops some of TensorFlow's rewrites, so this many replays must first show that they change nothing. One is
+# too few, since training starts from zeros and ones, which need no rounding.
 EXACT_REPLAYS_NEEDED = 3
 
 
 class TensorFlowCall(GraphCall[Result]):
+    """What calls of sessions and of functions share. A subclass reads the graph, makes the call and reaches variables.
+
+    The real call is made at most once, and as late as possible. If the user injects before then, it may never be made:
+    the effects are then performed one by one, and `package` writes the replay's values to the variables.
+    """
+
     runtime = RUNTIME
     output_names: Sequence[str]
 
     def __init__(self) -> None:
         self.plan = Plan()
         self._run: Run | None = None
-        self._before: dict[str, Value] | None = None
-        self._after: Mapping[str, Value] = {}
+        self._before: dict[str, Value] | None = None  # the variables that the real call updated, as it found them
+        self._after: Mapping[str, Value] = {}  # the variables that it wrote, as it left them
         self._taps: Taps = {}
-        self._outcome: Callable[[], Result] | None = None  # of the program's own call, once it is made
+        self._outcome: Callable[[], Result] | None = None  # set by the real call: returns its result, or raises
         self._failure: Exception | None = None
-        self._performed: set[tuple[str, Iteration]] = set()  # effects run one by one, in place of that call
+        self._performed: set[tuple[str, Iteration]] = set()  # the effects that we ran in place of the real call
         self._traced: Mapping[str, Tensor] = {}
         self._kernels: KernelTrace | None = None
         self._warm_up = False
+        self._read_error: Exception | None = None  # kept so that one call does not try to read the graph twice
 
     @abstractmethod
     def load_program(self) -> Program:
-        """Cached. May raise anything."""
+        """Read the graph, or return the Program that was read before. May raise anything."""
 
     @abstractmethod
-    def call(self, tapped: Sequence[Step], taps: Taps) -> Result:
-        """The program's own call. Fills `taps`, as far as it can even if the call fails."""
+    def call(self, tapped: Sequence[Instruction], taps: Taps) -> Result:
+        """Make the real call, and put the outputs of `tapped` in `taps`: as many as it has, if the call fails."""
 
     @abstractmethod
     def read_variables(self, names: Sequence[str]) -> dict[str, Value]:
-        """Leaves out any that is not initialised."""
+        """The variables' current values, leaving out any that is not initialised."""
 
     @abstractmethod
     def write_variable(self, name: str, value: Value) -> None: ...
 
     @abstractmethod
-    def can_perform(self, step: Step) -> bool: ...
+    def can_perform(self, instruction: Instruction) -> bool: ...
 
     @abstractmethod
-    def perform(self, step: Step, values: Sequence[Value]) -> Sequence[Value]:
+    def perform(self, instruction: Instruction, values: Sequence[Value]) -> Sequence[Value]:
         """Run one effect for real."""
 
     @abstractmethod
@@ -89,15 +100,32 @@ class TensorFlowCall(GraphCall[Result]):
         return bool(program.fetchable)
 
     def unshare(self, names: Sequence[str]) -> None:
-        """Before a profile, which is not to include copies that our snapshots cause."""
+        """Give the variables memory of their own, so that a profile does not time copies that our snapshots cause."""
 
     def program(self) -> Program:
-        try:
-            return self.load_program()
-        except TfdbgError:
-            raise
-        except Exception as error:
-            raise Unsupported(f"its graph could not be read: {describe_exception(error)}") from error
+        if self._read_error is None:
+            try:
+                return self.load_program()
+            except Exception as error:
+                self._read_error = error
+        if isinstance(self._read_error, TfdbgError):
+            raise self._read_error
+        raise Unsupported(f"its graph could not be read: {describe_exception(self._read_error)}") from self._read_error
+
+    def step_event(self, sees_later_updates: bool) -> GraphCalled:
+        """What this call does for training. Ask before the real call, which changes the optimizer's count.
+
+        If the adapter will not see the code that applies this call's gradients, computing them counts as a step.
+        """
+        event = GraphCalled(leaves_step_open=sees_later_updates)
+        with suppress(Exception):  # the call must still be made, and a replay will say if the graph cannot be read
+            program = self.program()
+            is_first = program.role is None
+            role = program.role = program.role or training_role(program)
+            event.differentiates, event.updates = role.differentiates, role.updates
+            if role.counters and (is_first or role.updates_in_loop):
+                event.updates_before = update_count(self.read_variables(role.counters).values())
+        return event
 
     def begin(self, run: Run, plan: Plan) -> None:
         self._run, self.plan = run, plan
@@ -115,7 +143,7 @@ class TensorFlowCall(GraphCall[Result]):
     def run(self) -> Result:
         if self._performed:  # the user injected, and then took it back
             return self.package({name: tensor.value() for name, tensor in self._traced.items()})
-        return self._own_call()()
+        return self._real_call()()
 
     def outputs(self, result: Result) -> Mapping[str, Value]:
         return {**dict(zip(self.output_names, self.values_of(result), strict=True)), **self._after}
@@ -124,26 +152,30 @@ class TensorFlowCall(GraphCall[Result]):
         return self.trace_from(tracer, {**tracer.run.graph.weights, **tracer.run.feeds})
 
     def trace_from(self, tracer: Tracer, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """`stored` gives the feeds and the variables, by their names in the program."""
+        """Replay the graph. `stored` gives the feeds and the variables, by their names in the Program."""
         program, run = self.program(), tracer.run
         for notice in program.notices:
             run.notice(notice)
-        outside = _Pass(self, run)
+        effects = _ReplayEffects(self, run)
         is_first = run is self._run and not self._traced
         if is_first and self._fetches_all(program):
-            self._own_call(program.fetchable)
-            outside.values = {step: times[0] for step, times in self._taps.items() if step.kind is Kind.PURE}
+            self._real_call(program.fetchable)
+            effects.values = {
+                instruction: times[0]
+                for instruction, times in self._taps.items()
+                if instruction.kind is InstructionKind.PURE
+            }
             tracer.defer_statistics = True
-        interpreter = Interpreter(tracer, stored, {*program.read, *program.written}, outside)
+        interpreter = Interpreter(tracer, stored, {*program.read, *program.written}, effects)
         interpreter.run(program.block)
         wanted = dict(zip(self.output_names, program.block.outputs, strict=True))
         wanted.update((name, name) for name in program.written)
         if missing := [name for name in wanted.values() if name not in interpreter.live]:
-            self._blame(tracer, interpreter.live, missing[0])
+            self._fail_as_real_call(tracer, interpreter.live, missing[0])
         outputs = {name: interpreter.live[source] for name, source in wanted.items()}
         if run is self._run:
             self._traced = outputs
-            if not (outside.values or run.edits or self._performed or program.rounds_differently):
+            if not (effects.values or run.edits or self._performed or program.rounds_differently):
                 self._compare_bits(program, run)
             if self.plan.profile:
                 count_flops(run.executions)
@@ -152,9 +184,9 @@ class TensorFlowCall(GraphCall[Result]):
     def package(self, outputs: Mapping[str, Value]) -> Result:
         program = self.program()
         if self._outcome is None and self._can_perform_all():
-            self._catch_up()
+            self._perform_deferred()
         else:
-            self._own_call()
+            self._real_call()
         assert self._run
         weights = self._run.graph.weights
         only_read = [name for name in program.read if name in weights and weights[name].write is None]
@@ -168,46 +200,61 @@ class TensorFlowCall(GraphCall[Result]):
             raise Unsupported("TensorFlow's profiler is in use by the program.")
         return self._kernels.of_graph(self.program(), self._warm_up)
 
-    def effect(self, run: Run, step: Step, inputs: Sequence[Tensor], iteration: Iteration, turn: int) -> Compute:
-        """How a pass gets the outputs of a step that it is meeting for the `turn`-th time."""
-        has_taps = any(map(self.can_tap, step.op.outputs))
+    def effect(
+        self, run: Run, instruction: Instruction, inputs: Sequence[Tensor], iteration: Iteration, turn: int
+    ) -> Compute:
+        """How a replay gets the outputs of an effect that it has met `turn` times before."""
+        has_taps = any(map(self.can_tap, instruction.op.outputs))
         if self._outcome is None and self._can_perform_all():
-            # One that gives no values is put off, since the user may yet inject.
+            # An effect with no outputs is deferred, since the user may yet inject into its inputs.
             if has_taps and (self._performed or run.edits):
-                return partial(self._perform, step, iteration)
+                return partial(self._perform, instruction, iteration)
         elif run.edits and _depends_on_edit(inputs):
-            run.notice(f"{step.node.name} runs only once, in the program's own call: it does not get injected values.")
-        if (has_taps or len(step.node.outputs) > len(step.op.outputs)) and not self._performed:
-            self._own_call()
-        changed = [self._after[name] for name in step.node.outputs[len(step.op.outputs) :] if name in self._after]
-        if (failure := self._failure) and self._failed_step() is step:
+            run.notice(
+                f"{instruction.node.name} runs only once, in the program's own call: it does not get injected values."
+            )
+        if (has_taps or len(instruction.node.outputs) > len(instruction.op.outputs)) and not self._performed:
+            self._real_call()
+        changed = [
+            self._after[name] for name in instruction.node.outputs[len(instruction.op.outputs) :] if name in self._after
+        ]
+        if (failure := self._failure) and self._failed_instruction() is instruction:
             return partial(_raise, failure)
-        if turn < len(times := self._taps.get(step, ())):
+        if turn < len(times := self._taps.get(instruction, ())):
             return lambda values: [*times[turn], *changed]
-        if step.node.kind is OpKind.RANDOM:
-            return partial(kernels.compute, step.node.op, kernels.flat(step.attributes), len(step.op.outputs))
+        if instruction.node.kind is OpKind.RANDOM:
+            return partial(
+                kernels.compute, instruction.node.op, kernels.flat(instruction.attributes), len(instruction.op.outputs)
+            )
         if not has_taps:
-            return lambda values: [*(kernels.opaque(each.dtype.name) for each in step.op.outputs), *changed]
+            return lambda values: [*(kernels.opaque(tensor.dtype.name) for tensor in instruction.op.outputs), *changed]
         if self._failure:
             raise Unreachable
-        return partial(_raise, Unsupported(f"The program's own call gave no value for this run of {step.node.name}."))
+        return partial(
+            _raise, Unsupported(f"The program's own call gave no value for this run of {instruction.node.name}.")
+        )
 
-    def times_run(self, step: Step) -> int:
-        self._own_call()
-        return len(self._taps.get(step, ()))
+    def times_run(self, instruction: Instruction) -> int:
+        self._real_call()
+        return len(self._taps.get(instruction, ()))
 
-    def can_tap(self, tensor: Any) -> bool:
+    def can_tap(self, tensor: tf.Tensor) -> bool:
         return tensor.dtype.as_datatype_enum not in kernels.OPAQUE_TYPES
 
-    def _own_call(self, fetched: Sequence[Step] = ()) -> Callable[[], Result]:
-        """Make the program's own call unless it has been made. Returns what gives its result, or raises."""
+    def _real_call(self, fetched: Sequence[Instruction] = ()) -> Callable[[], Result]:
+        """Make the real call unless it has been made. Returns a function that gives its result, or raises its error."""
         if self._outcome:
             return self._outcome
         program, tapped = None, list(fetched)
         with suppress(Unsupported):
             program = self.program()
-            # Tapped even when unwatched: a seeded random op's state belongs to one copy of the function.
-            tapped += [step for step in program.effects if step.tappable and any(map(self.can_tap, step.op.outputs))]
+            # Tap even an unwatched call. Each copy of a function has its own seeded random streams, so every call
+            # must use the same copy.
+            tapped += [
+                instruction
+                for instruction in program.effects
+                if instruction.tappable and any(map(self.can_tap, instruction.op.outputs))
+            ]
             self._warm_up, program.calls = not program.calls, program.calls + 1
         watched = program if self.plan.level > Level.UNWATCHED else None
         if watched:
@@ -227,7 +274,7 @@ class TensorFlowCall(GraphCall[Result]):
     def _snapshot(self, names: Sequence[str]) -> dict[str, Value]:
         try:
             return self.read_variables(names)
-        except Exception as error:  # which must not cost the program its call
+        except Exception as error:  # the program's call must still be made
             assert self._run
             self._run.notice(f"The variables could not be read, so are not checked: {describe_exception(error)}")
             return {}
@@ -243,7 +290,8 @@ class TensorFlowCall(GraphCall[Result]):
         return fits and not (self._run.edits or self._run.executions) and self.can_fetch_all(program)
 
     def _compare_bits(self, program: Program, run: Run) -> None:
-        outcome = self._own_call()
+        """Note whether the replay matched the real call bit for bit, which `_fetches_all` goes by."""
+        outcome = self._real_call()
         if self._failure or not (self.can_fetch_all(program) and _all_values_fit(run)):
             return
         if all(np.array_equal(real, self._traced[name].value()) for name, real in self.outputs(outcome()).items()):
@@ -257,46 +305,50 @@ class TensorFlowCall(GraphCall[Result]):
     def _can_perform_all(self) -> bool:
         return all(map(self.can_perform, self.program().effects))
 
-    def _perform(self, step: Step, iteration: Iteration, values: Sequence[Value]) -> Sequence[Value]:
-        self._catch_up()
-        self._performed.add((step.node.name, iteration))
-        return self.perform(step, values)
+    def _perform(self, instruction: Instruction, iteration: Iteration, values: Sequence[Value]) -> Sequence[Value]:
+        self._perform_deferred()
+        self._performed.add((instruction.node.name, iteration))
+        return self.perform(instruction, values)
 
-    def _catch_up(self) -> None:
-        """Perform the effects that were put off."""
+    def _perform_deferred(self) -> None:
+        """Perform the effects that were deferred."""
         assert self._run
-        waiting = {step.node: step for step in self.program().effects if not step.op.outputs}
+        waiting = {
+            instruction.node: instruction for instruction in self.program().effects if not instruction.op.outputs
+        }
         for execution in self._run.executions if waiting else ():
             key = execution.node.name, execution.iteration
             if execution.node in waiting and key not in self._performed:
                 self._performed.add(key)
                 self.perform(waiting[execution.node], [tensor.value() for tensor in execution.inputs])
 
-    def _failed_step(self) -> Step | None:
-        return step_named(failed_kernel(self._failure), self.program().by_kernel) if self._failure else None
+    def _failed_instruction(self) -> Instruction | None:
+        return instruction_named(failed_kernel(self._failure), self.program().by_kernel) if self._failure else None
 
-    def _blame(self, tracer: Tracer, live: Mapping[str, Tensor], missing: str) -> None:
+    def _fail_as_real_call(self, tracer: Tracer, live: Mapping[str, Tensor], missing: str) -> None:
         """Fail at the node that the real call's error names, though the replay could not get that far."""
-        self._own_call()
-        step = self._failed_step()
-        if step is None or self._failure is None:
+        self._real_call()
+        instruction = self._failed_instruction()
+        if instruction is None or self._failure is None:
             raise Unsupported(f"The replay gave no value for {missing}.")
-        inputs = [live[name] for name in step.node.inputs if name in live]
-        tracer.execute(step.node, inputs, partial(_raise, self._failure), aliases=[])
+        inputs = [live[name] for name in instruction.node.inputs if name in live]
+        tracer.execute(instruction.node, inputs, partial(_raise, self._failure), aliases=[])
 
 
-class _Pass:
+class _ReplayEffects:
+    """The EffectSource of one replay. It counts how often the replay has met each effect."""
+
     def __init__(self, call: TensorFlowCall[Any], run: Run) -> None:
-        self.values: Mapping[Step, Sequence[Value]] = {}
+        self.values: Mapping[Instruction, Sequence[Value]] = {}
         self._call, self._run = call, run
-        self._turns: Counter[Step] = Counter()
+        self._turns: Counter[Instruction] = Counter()
 
-    def effect(self, step: Step, inputs: Sequence[Tensor], iteration: Iteration) -> Compute:
-        self._turns[step] += 1
-        return self._call.effect(self._run, step, inputs, iteration, self._turns[step] - 1)
+    def effect(self, instruction: Instruction, inputs: Sequence[Tensor], iteration: Iteration) -> Compute:
+        self._turns[instruction] += 1
+        return self._call.effect(self._run, instruction, inputs, iteration, self._turns[instruction] - 1)
 
-    def runs_again(self, step: Step) -> bool:
-        return self._turns[step] < self._call.times_run(step)
+    def runs_again(self, instruction: Instruction) -> bool:
+        return self._turns[instruction] < self._call.times_run(instruction)
 
 
 def _all_values_fit(run: Run) -> bool:
@@ -315,5 +367,5 @@ def _depends_on_edit(inputs: Sequence[Tensor]) -> bool:
     return False
 
 
-def _raise(error: Exception, *_: object) -> Any:
+def _raise(error: Exception, *_: object) -> NoReturn:
     raise error

@@ -1,7 +1,7 @@
 """Follows tensors into and out of TensorFlow's lists, so that a loop's rows keep their history.
 
 Tensor lists and optionals are values, and TensorFlow's kernels compute them. The older tensor arrays and stacks live
-only while a session's run lasts, so they are played here.
+only while a session's run lasts, so they are emulated here.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -31,12 +31,12 @@ _FLOW = np.zeros((), np.float32)
 def prepare(
     op: str, attributes: Mapping[str, Any], kernel: Compute, inputs: Sequence[Tensor]
 ) -> tuple[Compute, Aliases]:
-    """How to compute the op, and a list that computing fills with the aliases of its outputs."""
+    """A function that computes the op, and a list that the function fills with the aliases of the op's outputs."""
     aliases: Aliases = []
 
     def compute(values: Sequence[Value]) -> Sequence[Value]:
         if op in _ARRAY_OPS.split():
-            outputs, sources = _play(op, attributes, inputs, values)
+            outputs, sources = _emulate(op, attributes, inputs, values)
         else:
             outputs = kernel(values)
             sources = _follow(op, inputs, values, outputs)
@@ -104,7 +104,7 @@ class _Array:
         return handle
 
 
-def _play(
+def _emulate(
     op: str, attributes: Mapping[str, Any], inputs: Sequence[Tensor], values: Sequence[Value]
 ) -> tuple[Sequence[Value], Aliases]:
     if op in ("TensorArrayV3", "StackV2"):

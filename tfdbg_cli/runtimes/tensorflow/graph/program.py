@@ -1,4 +1,7 @@
-"""A TensorFlow graph as steps to interpret. Tensors have one name throughout, and a variable's handle has its name."""
+"""A TensorFlow graph as a list of instructions to interpret.
+
+A tensor keeps one name, even inside the functions that it is passed to. A variable's handle has the variable's name.
+"""
 
 from __future__ import annotations
 
@@ -9,82 +12,104 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
-from tfdbg_cli.runtimes.tensorflow import nodes
+import tensorflow as tf
+
+from tfdbg_cli.runtimes.tensorflow.graph.phases import assign_phases
 from tfdbg_cli.trace.model import Compute, Node
 from tfdbg_cli.trace.op_kind import OpKind
 
 
-class Kind(Enum):
-    PURE = auto()  # ops on variables too
-    EFFECT = auto()  # must run only once, so its outputs are taken from the program's own call
-    TOKEN = auto()  # computes nothing: it orders other ops, or passes a variable's handle on
+@dataclass(frozen=True)
+class TrainingRole:
+    """What a call of a graph does for training."""
+
+    differentiates: bool = False
+    updates: bool = False
+    counters: tuple[str, ...] = ()  # the variables in which optimizers count the graph's updates
+    updates_in_loop: bool = False  # one call may make many updates, as with Keras's `steps_per_execution`
+
+
+class InstructionKind(Enum):
+    """How the interpreter runs an instruction."""
+
+    PURE = auto()  # can be computed again; so can an op on variables, given their values
+    EFFECT = auto()  # must run only once, so its outputs are taken from the real call
+    NO_OP = auto()  # computes nothing: it orders other ops, or passes a variable's handle on
     CONTAINER = auto()  # puts tensors in a list, or takes them out
     CALL = auto()
     BRANCH = auto()
     WHILE = auto()
-    EACH = auto()  # a `for` loop over a dataset: its body starts with an effect for each part of the element
+    DATASET_LOOP = auto()  # a `for` loop over a dataset: its body starts with an effect for each part of the element
     FRAME = auto()  # a loop made of Switch and Merge
     SWITCH = auto()
     MERGE = auto()
 
 
 @dataclass(slots=True, eq=False)
-class Step:
-    kind: Kind
+class Instruction:
+    """One op of the graph, with all that is needed to replay it."""
+
+    kind: InstructionKind
     node: Node
-    op: Any
+    op: tf.Operation  # None for a FRAME
     compute: Compute | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    gates: Sequence[str] = ()  # it runs only if these did: ops as `^name`, and handles
-    tokens: Sequence[str] = ()  # the gates that it opens
+    control_inputs: Sequence[str] = ()  # it runs only if all of these are live: `^op`, or `^op:0` for a handle
+    control_outputs: Sequence[str] = ()  # the control inputs that become live when it runs
     bodies: Sequence[Block] = ()
-    last_reads: list[str] = field(default_factory=list)
+    last_reads: list[str] = field(default_factory=list)  # the tensors that nothing reads after it
     lowered: str = ""  # its kernel's name once TensorFlow has inlined the functions
-    tappable: bool = True  # whether the program's own call can give us its outputs
+    tappable: bool = True  # whether the real call can give us its outputs
 
 
 @dataclass(slots=True, eq=False)
 class Block:
-    steps: list[Step]
-    outputs: Sequence[str] = ()
-    state: Sequence[str] = ()  # of a loop's condition or body: its names for the loop's variables
+    """Instructions in running order: the whole graph, or the body of a call, a branch or a loop."""
 
-    def walk(self) -> Iterator[Step]:
-        for step in self.steps:
-            for body in step.bodies:
+    instructions: list[Instruction]
+    outputs: Sequence[str] = ()
+    state: Sequence[str] = ()  # in a loop's condition or body, the names of the loop's variables
+
+    def walk(self) -> Iterator[Instruction]:
+        """Every instruction, with those of a body before the instruction that owns it."""
+        for instruction in self.instructions:
+            for body in instruction.bodies:
                 yield from body.walk()
-            yield step
+            yield instruction
 
     def plan_releases(self, kept: Collection[str]) -> None:
-        """Tell each step which of the block's own tensors nothing reads after it."""
-        last: dict[str, Step] = dict.fromkeys(self.state, self.steps[0]) if self.steps else {}
-        for step in self.steps:
-            last.update((name, step) for name in step.node.inputs if name in last)
-            last.update((name, step) for name in step.node.outputs)
-        for name, step in last.items():
+        """Fill in each instruction's `last_reads`, leaving out `kept` and the block's outputs."""
+        last: dict[str, Instruction] = dict.fromkeys(self.state, self.instructions[0]) if self.instructions else {}
+        for instruction in self.instructions:
+            last.update((name, instruction) for name in instruction.node.inputs if name in last)
+            last.update((name, instruction) for name in instruction.node.outputs)
+        for name, instruction in last.items():
             if name not in kept and name not in self.outputs:
-                step.last_reads.append(name)
+                instruction.last_reads.append(name)
 
 
 @dataclass(eq=False)
 class Program:
+    """A graph that has been read. It is shared by all calls with the same fetches and feed names."""
+
     block: Block
     read: Sequence[str]  # the variables whose values it needs
     written: Sequence[str]
     notices: Sequence[str]
-    has_references: bool  # a reference variable is updated in place, under tensors that were read from it
+    has_references: bool  # it has reference variables, whose updates also change the tensors read from them
     calls: int = 0
-    # By the feeds' shapes: the runs whose values all fitted, and whose replay matched the real call bit for bit.
+    role: TrainingRole | None = None  # worked out at the first call
+    # For each set of feed shapes, how many runs kept all their values and were replayed bit for bit.
     exact_replays: Counter[tuple[tuple[int, ...], ...]] = field(default_factory=Counter)
     rounds_differently: bool = False  # a replay did not match, so TensorFlow's rewrites change this graph's bits
 
     @cached_property
-    def steps(self) -> Sequence[Step]:
+    def instructions(self) -> Sequence[Instruction]:
         return list(self.block.walk())
 
     @cached_property
-    def effects(self) -> Sequence[Step]:
-        return [step for step in self.steps if step.kind is Kind.EFFECT]
+    def effects(self) -> Sequence[Instruction]:
+        return [instruction for instruction in self.instructions if instruction.kind is InstructionKind.EFFECT]
 
     @cached_property
     def updated(self) -> Sequence[str]:
@@ -93,29 +118,52 @@ class Program:
         return [name for name in self.written if name in read]
 
     @cached_property
-    def by_kernel(self) -> Mapping[str, Step]:
-        """By every name that a step's kernel may have: its whole path, or the path less the functions around it."""
-        steps = [step for step in self.steps if step.kind is not Kind.FRAME]
-        return {step.op.name: step for step in steps} | {step.lowered: step for step in steps}
+    def by_kernel(self) -> Mapping[str, Instruction]:
+        """The instructions, by both names that a kernel may have: with the functions around it, and without."""
+        instructions = [
+            instruction for instruction in self.instructions if instruction.kind is not InstructionKind.FRAME
+        ]
+        return {instruction.op.name: instruction for instruction in instructions} | {
+            instruction.lowered: instruction for instruction in instructions
+        }
 
     @cached_property
-    def fetchable(self) -> Sequence[Step]:
-        """The steps whose outputs a call may give out as well. None, if that could change more than rounding: it stops
-        TensorFlow from fusing kernels, which widens float16, and from making log(softmax(x)) and its like stable."""
-        steps = [step for step in self.block.steps if _is_worth_fetching(step)]
-        is_narrow = any(each.dtype.is_floating and each.dtype.size < 4 for step in steps for each in step.op.outputs)
-        is_delicate = any(step.node.kind in (OpKind.LOG, OpKind.EXP) for step in self.steps)
-        return () if self.has_references or is_narrow or is_delicate else steps
+    def fetchable(self) -> Sequence[Instruction]:
+        """The instructions whose outputs the real call may return too, so that they need not be computed again.
+
+        Fetching a tensor stops TensorFlow from fusing kernels, which computes float16 in wider floats, and from
+        rewriting log(softmax(x)) and the like into stable forms. Where that could change more than rounding, nothing is
+        fetchable.
+        """
+        instructions = [instruction for instruction in self.block.instructions if _is_worth_fetching(instruction)]
+        is_narrow = any(
+            tensor.dtype.is_floating and tensor.dtype.size < 4
+            for instruction in instructions
+            for tensor in instruction.op.outputs
+        )
+        has_log_or_exp = any(instruction.node.kind in (OpKind.LOG, OpKind.EXP) for instruction in self.instructions)
+        return () if self.has_references or is_narrow or has_log_or_exp else instructions
 
     @cached_property
     def nodes(self) -> Sequence[Node]:
-        shown = [step for step in self.steps if step.kind not in (Kind.TOKEN, Kind.FRAME)]
-        nodes.explain([(step.node, step.op) for step in shown])
-        return [step.node for step in shown]
+        shown = [
+            instruction
+            for instruction in self.instructions
+            if instruction.kind not in (InstructionKind.NO_OP, InstructionKind.FRAME)
+        ]
+        assign_phases([(instruction.node, instruction.op) for instruction in shown])
+        return [instruction.node for instruction in shown]
 
 
-def _is_worth_fetching(step: Step) -> bool:
-    if step.kind is not Kind.PURE or not step.tappable or step.compute is list or step.node.op == "Const":
+def _is_worth_fetching(instruction: Instruction) -> bool:
+    if (
+        instruction.kind is not InstructionKind.PURE
+        or not instruction.tappable
+        or instruction.compute is list
+        or instruction.node.op == "Const"
+    ):
         return False
-    outputs = step.op.outputs
-    return len(outputs) == len(step.node.outputs) > 0 and all(each.dtype.is_numpy_compatible for each in outputs)
+    outputs = instruction.op.outputs
+    return len(outputs) == len(instruction.node.outputs) > 0 and all(
+        tensor.dtype.is_numpy_compatible for tensor in outputs
+    )

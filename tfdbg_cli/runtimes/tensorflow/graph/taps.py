@@ -1,107 +1,121 @@
-"""A copy of a function that also gives out the values of some of its ops."""
+"""Makes a copy of a function that also gives us the outputs of some of its ops."""
 
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework import function_pb2
-from tensorflow.python.eager import context
 
-from tfdbg_cli.runtimes.tensorflow import kernels
+from tfdbg_cli.runtimes.tensorflow import internals, kernels
 from tfdbg_cli.runtimes.tensorflow.graph.call import Taps
-from tfdbg_cli.runtimes.tensorflow.graph.program import Block, Kind, Step
+from tfdbg_cli.runtimes.tensorflow.graph.program import Block, Instruction, InstructionKind
+from tfdbg_cli.runtimes.tensorflow.internals import (
+    EagerTensor,
+    FunctionDef,
+)
+from tfdbg_cli.trace.values import Value
+
+# Calls a function on this call's arguments, given the function's name and the number of its outputs.
+Invoke = Callable[[bytes, int], list[EagerTensor] | None]
 
 _numbers = itertools.count()
 
 
 class TappedFunction:
-    """An effect's outputs go to a staging area, which works in a loop and survives an error. Others are returned."""
+    """A function with taps.
 
-    def __init__(self, name: str, block: Block, tapped: Sequence[Step]) -> None:
+    An effect's outputs are put in a staging area, which works inside a loop and survives an error. The outputs of any
+    other tapped op are added to the function's results.
+    """
+
+    def __init__(self, name: str, block: Block, tapped: Sequence[Instruction]) -> None:
         self._suffix = f"_tapped{next(_numbers)}_"
         self._areas = {
-            step: f"tfdbg{self._suffix}{place}" for place, step in enumerate(tapped) if step.kind is Kind.EFFECT
+            instruction: f"tfdbg{self._suffix}{place}"
+            for place, instruction in enumerate(tapped)
+            if instruction.kind is InstructionKind.EFFECT
         }
-        self._returned = [step for step in tapped if step not in self._areas]
+        self._returned = [instruction for instruction in tapped if instruction not in self._areas]
         self._registered: list[str] = []
         self._original = name
         self._name = self._rewrite(name, block, self._returned)
         weakref.finalize(self, _unregister, self._registered).atexit = False
 
-    def call(self, invoke: Callable[[bytes, int], Any], count: int, taps: Taps) -> list[Any]:
-        """`invoke` calls a function by name, given the number of its outputs."""
+    def call(self, invoke: Invoke, count: int, taps: Taps) -> list[EagerTensor]:
+        """Call the copy and fill `taps`. Returns the original function's `count` results."""
         try:
-            outputs = invoke(self._name.encode(), count + sum(len(step.op.outputs) for step in self._returned)) or []
+            outputs = (
+                invoke(self._name.encode(), count + sum(len(instruction.op.outputs) for instruction in self._returned))
+                or []
+            )
         except tf.errors.OpError as error:
-            error._message = error.message.replace(self._name, self._original)
+            internals.set_message(error, error.message.replace(self._name, self._original))
             raise
         finally:
             with suppress(tf.errors.OpError):  # the replay then says what it lacks
-                taps.update((step, self._drain(step)) for step in self._areas)
+                taps.update((instruction, self._drain(instruction)) for instruction in self._areas)
         extra = map(kernels.to_value, outputs[count:])
-        for step in self._returned:
-            taps[step] = [[next(extra) for _ in step.node.outputs]]
+        for instruction in self._returned:
+            taps[instruction] = [[next(extra) for _ in instruction.node.outputs]]
         return list(outputs[:count])
 
-    def _drain(self, step: Step) -> list[Sequence[Any]]:
-        dtypes = [each.dtype for each in step.op.outputs]
-        attrs = ("dtypes", dtypes, "shared_name", self._areas[step])
+    def _drain(self, instruction: Instruction) -> list[Sequence[Value]]:
+        dtypes = [tensor.dtype for tensor in instruction.op.outputs]
+        attrs = ("dtypes", dtypes, "shared_name", self._areas[instruction])
         times = int(kernels.compute("StageSize", attrs, 1, [])[0])
         return [kernels.compute("Unstage", attrs, len(dtypes), []) for _ in range(times)]
 
-    def _rewrite(self, name: str, block: Block, returned: Sequence[Step] = ()) -> str:
-        definition = function_pb2.FunctionDef()
-        definition.CopyFrom(context.context().get_function_def(name))
+    def _rewrite(self, name: str, block: Block, returned: Sequence[Instruction] = ()) -> str:
+        definition = FunctionDef()
+        definition.CopyFrom(internals.eager_context().get_function_def(name))
         by_name = {node.name: node for node in definition.node_def}
-        for step in block.steps:
-            if step in self._areas:
-                self._stage(definition, step)
-            elif any(inner in self._areas for body in step.bodies for inner in body.walk()):
-                self._rewrite_bodies(by_name[step.op.name], step)
-        for step in returned:
-            for reference, tensor in zip(_references(step.op), step.op.outputs, strict=True):
+        for instruction in block.instructions:
+            if instruction in self._areas:
+                self._stage(definition, instruction)
+            elif any(inner in self._areas for body in instruction.bodies for inner in body.walk()):
+                self._rewrite_bodies(by_name[instruction.op.name], instruction)
+        for instruction in returned:
+            for reference, tensor in zip(_references(instruction.op), instruction.op.outputs, strict=True):
                 argument = f"tapped_{len(definition.ret)}"
                 definition.signature.output_arg.add(name=argument, type=tensor.dtype.as_datatype_enum)
                 definition.ret[argument] = reference
         definition.signature.name = f"{name}{self._suffix}{len(self._registered)}"
-        context.context().add_function_def(definition)
+        internals.eager_context().add_function_def(definition)
         self._registered.append(definition.signature.name)
         return self._registered[-1]
 
-    def _rewrite_bodies(self, node: Any, step: Step) -> None:
+    def _rewrite_bodies(self, node: tf.compat.v1.NodeDef, instruction: Instruction) -> None:
         if "branches" in node.attr:
             functions = list(node.attr["branches"].list.func)
         else:
             names = ("f", "then_branch", "else_branch", "cond", "body")
             functions = [node.attr[name].func for name in names if name in node.attr]
-        for function, body in zip(functions, step.bodies, strict=True):
+        for function, body in zip(functions, instruction.bodies, strict=True):
             function.name = self._rewrite(function.name, body)
         if "parallel_iterations" in node.attr:  # so that values are staged in the order of their iterations
             node.attr["parallel_iterations"].i = 1
 
-    def _stage(self, definition: Any, step: Step) -> None:
-        name = f"{step.op.name}/tapped"
-        if step.op.type == "Placeholder":
-            slot = next(slot for slot, each in enumerate(step.op.graph.inputs) if each.op is step.op)
+    def _stage(self, definition: FunctionDef, instruction: Instruction) -> None:
+        name = f"{instruction.op.name}/tapped"
+        if instruction.op.type == "Placeholder":
+            slot = next(slot for slot, tensor in enumerate(instruction.op.graph.inputs) if tensor.op is instruction.op)
             references = [definition.signature.input_arg[slot].name]
         else:
-            references = _references(step.op)
+            references = _references(instruction.op)
         definition.signature.is_stateful = True
         for reader in definition.node_def:  # so that the tap runs before anything that may fail on its values
             if not set(references).isdisjoint(reader.input):
                 reader.input.append(f"^{name}")
         stage = definition.node_def.add(name=name, op="Stage", input=references)
-        stage.attr["dtypes"].list.type.extend(each.dtype.as_datatype_enum for each in step.op.outputs)
-        stage.attr["shared_name"].s = self._areas[step].encode()
+        stage.attr["dtypes"].list.type.extend(tensor.dtype.as_datatype_enum for tensor in instruction.op.outputs)
+        stage.attr["shared_name"].s = self._areas[instruction].encode()
         definition.signature.control_output.append(name)
         definition.control_ret[name] = name
 
 
-def _references(op: Any) -> list[str]:
-    """A function's definition names an output by its op, the op's argument, and its place in that."""
+def _references(op: tf.Operation) -> list[str]:
+    """The op's outputs as a FunctionDef names them: `op:argument:index`."""
     references = []
     for argument in op.op_def.output_arg:
         count = op.get_attr(argument.number_attr) if argument.number_attr else 1
@@ -112,4 +126,4 @@ def _references(op: Any) -> list[str]:
 
 def _unregister(names: Sequence[str]) -> None:
     for name in names:
-        context.context().remove_function(name)
+        internals.eager_context().remove_function(name)

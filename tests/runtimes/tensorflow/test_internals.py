@@ -125,7 +125,7 @@ def test_tensorflow_says_whether_onednn_is_on():
 
 def test_a_version_that_lacks_something_gets_a_clear_message(monkeypatch):
     package = "tfdbg_cli.runtimes.tensorflow"
-    for name in ("adapter", "wrappers", "hooks"):
+    for name in ("adapter", "wrappers", "hooks", "internals"):
         monkeypatch.delitem(sys.modules, f"{package}.{name}")
         monkeypatch.delattr(sys.modules[package], name)
     monkeypatch.delattr(pywrap_tfe, "TFE_Py_FastPathExecute")
