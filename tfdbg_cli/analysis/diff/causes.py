@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from tfdbg_cli.analysis.diff.culprit import Culprit
+from tfdbg_cli.analysis.diff.culprit import Culprit, blame_node
+from tfdbg_cli.analysis.diff.dtype_causes import narrower_dtype, quantisation, widened_overflow
 from tfdbg_cli.analysis.diff.flow import Originals, Subgraph, is_weight_or_literal
 from tfdbg_cli.analysis.diff.layout import is_numeric, size_of
 from tfdbg_cli.analysis.diff.op_matching import (
@@ -15,7 +16,7 @@ from tfdbg_cli.analysis.diff.op_matching import (
 )
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.similarity import best_layout
-from tfdbg_cli.analysis.diff.tolerance import is_quantised, quantises, rounding_of_tensors
+from tfdbg_cli.analysis.diff.tolerance import quantises, rounding_of_tensors
 from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.trace.model import Execution, Role, Tensor
@@ -33,28 +34,25 @@ def find_culprit(pair: Pair, inputs: Sequence[Pair], ours: Subgraph, theirs: Sub
     if not mine:
         return _without_nodes(pair)
     if random := next((execution for execution in mine if execution.node.kind is OpKind.RANDOM), None):
-        return _at(
-            random,
-            CauseCode.RANDOMNESS,
-            "It draws random numbers, and the two sides drew different ones. Seed both, or turn it off.",
-        )
+        reason = "It draws random numbers, and the two sides drew different ones. Seed both, or turn it off."
+        return blame_node(random, CauseCode.RANDOMNESS, reason)
     if any(map(quantises, mine)) and not any(map(quantises, others)):
-        return _quantisation(mine)
+        return quantisation(mine)
     others = [execution for execution in others if not _recomputes_an_input(execution, inputs)]
-    unmatched_ours, unmatched_theirs = unmatched_nodes(mine, others)
-    if folded := _folded([*unmatched_ours, *unmatched_theirs], ours, theirs):
+    only_ours, only_theirs = unmatched_nodes(mine, others)
+    if folded := _folded([*only_ours, *only_theirs], ours, theirs):
         return folded
     return (
         _changed_epsilon(mine, others)
-        or _skipped_op(inputs, unmatched_ours, unmatched_theirs)
-        or _changed_op(unmatched_ours, unmatched_theirs, mine)
+        or _skipped_op(inputs, only_ours, only_theirs)
+        or _changed_op(only_ours, only_theirs, mine)
         or _changed_setting(mine, others)
         or _changed_operand(ours, theirs)
         or _changed_wiring(pair, inputs, theirs)
         or _changed_shape(pair, inputs)
         or _changed_order(inputs, mine)
-        or _shared_overflow(pair, inputs)
-        or _narrowing(pair, mine)
+        or widened_overflow(pair, inputs)
+        or narrower_dtype(pair, mine)
         or _unexplained(pair, mine, others)
     )
 
@@ -74,7 +72,7 @@ def odd_one_out(ours: Subgraph, sound: Subgraph) -> Culprit | None:
     if len(odd) != 1 or len(sides[0]) != len(sides[1]):
         return None
     reason = "It is {0}, but {1}, in the same place of a layer that agrees with {there}, is {2}."
-    return _at(
+    return blame_node(
         odd[0],
         CauseCode.DIFFERENT_FROM_OTHER_LAYER,
         reason,
@@ -96,22 +94,6 @@ def _op_as_text(execution: Execution) -> str:
     return execution.node.op + (f"({', '.join(parts)})" if parts else "")
 
 
-def _at(
-    execution: Execution,
-    code: CauseCode,
-    reason: str,
-    *details: object,
-    on_reference: bool = False,
-    is_certain: bool = True,
-    advice: str = "",
-    suspects: Sequence[Execution] = (),
-) -> Culprit:
-    """Blame a node's first output."""
-    return Culprit(
-        execution, execution.outputs[0], code, reason, details, on_reference, is_certain, advice, suspects=suspects
-    )
-
-
 def _without_nodes(pair: Pair) -> Culprit:
     """No node made the tensor: it is a feed or a weight, or a result of the real run that the replay did not match."""
     tensor = pair.subject
@@ -123,29 +105,6 @@ def _without_nodes(pair: Pair) -> Culprit:
     source = tensor.aliases[0].tensor
     reason = "The real run of {here} gave another value than its nodes do one by one."
     return Culprit(tensor.producer or source.producer, tensor, CauseCode.REPLAY_MISMATCH, reason, is_certain=False)
-
-
-def _quantisation(mine: Sequence[Execution]) -> Culprit:
-    products = (OpKind.MATMUL, OpKind.CONVOLUTION, OpKind.OTHER)
-    advice = "leave this node in float32, or quantise its weights by channel"
-    if product := next(
-        (execution for execution in mine if execution.node.kind in products and quantises(execution)), None
-    ):
-        return _at(product, CauseCode.QUANTIZATION, "It computes on quantised values in {here}.", advice=advice)
-    first = next(execution for execution in mine if quantises(execution))
-    scale, stats = first.inputs[1].value_or_none() if first.inputs[1:] else None, first.inputs[0].statistics()
-    if scale is None or scale.size != 1 or not is_quantised(first.outputs[0]) or stats is None or stats.min is None:
-        return _at(
-            first,
-            CauseCode.QUANTIZATION,
-            "It holds quantised values in {here}.",
-            advice="check its scale, zero point and axis",
-        )
-    maker = first.inputs[0].producer
-    source = f"{maker.node.name} and what reads it" if maker else first.inputs[0].name
-    reason = "It quantises in {here}, in steps of {0:.3g}, values from {1:.5g} to {2:.5g}."
-    advice = f"leave {source} in float32, or calibrate to the range that matters"
-    return _at(first, CauseCode.QUANTIZATION, reason, float(scale.reshape(())), stats.min, stats.max, advice=advice)
 
 
 def _recomputes_an_input(execution: Execution, inputs: Sequence[Pair]) -> bool:
@@ -168,7 +127,7 @@ def _folded(unmatched: Sequence[Execution], ours: Subgraph, theirs: Subgraph) ->
     if not (found and found.execution and found.execution.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)):
         return None
     reason = "One side has {0} folded into this node's weights, and the two do not come to the same."
-    return _at(found.execution, CauseCode.FOLDED_NORMALIZATION, reason, unmatched[0].node.op, is_certain=False)
+    return blame_node(found.execution, CauseCode.FOLDED_NORMALIZATION, reason, unmatched[0].node.op, is_certain=False)
 
 
 def _changed_epsilon(mine: Sequence[Execution], others: Sequence[Execution]) -> Culprit | None:
@@ -179,13 +138,8 @@ def _changed_epsilon(mine: Sequence[Execution], others: Sequence[Execution]) -> 
     (execution, epsilon), (_, wanted) = ours[0], theirs[0]
     if math.isclose(epsilon, wanted, rel_tol=0.02):  # half precision may round the literal by this much
         return None
-    return _at(
-        execution,
-        CauseCode.DIFFERENT_EPSILON,
-        "Its epsilon is {0:.3g} in {here}, and {1:.3g} in {there}.",
-        epsilon,
-        wanted,
-    )
+    reason = "Its epsilon is {0:.3g} in {here}, and {1:.3g} in {there}."
+    return blame_node(execution, CauseCode.DIFFERENT_EPSILON, reason, epsilon, wanted)
 
 
 def _epsilons(executions: Sequence[Execution]) -> Iterator[tuple[Execution, float]]:
@@ -206,41 +160,34 @@ def _epsilons(executions: Sequence[Execution]) -> Iterator[tuple[Execution, floa
 
 
 def _skipped_op(
-    inputs: Sequence[Pair], unmatched_ours: Sequence[Execution], unmatched_theirs: Sequence[Execution]
+    inputs: Sequence[Pair], only_ours: Sequence[Execution], only_theirs: Sequence[Execution]
 ) -> Culprit | None:
     """The subject has an identity node in the place where the reference has a real op."""
-    if unmatched_ours or not unmatched_theirs:
+    if only_ours or not only_theirs:
         return None
     for pair in inputs:
         maker, twin = pair.subject.producer, pair.reference.producer
         idle = maker and maker.node.kind is OpKind.RESHAPE and maker.inputs[0].shape == pair.subject.shape
-        if maker and idle and pair.reference in unmatched_theirs[0].inputs and not (twin and is_same_op(twin, maker)):
-            return _at(maker, CauseCode.DIFFERENT_OP, _OTHER_OP, maker.node.op, unmatched_theirs[0].node.op)
+        if maker and idle and pair.reference in only_theirs[0].inputs and not (twin and is_same_op(twin, maker)):
+            return blame_node(maker, CauseCode.DIFFERENT_OP, _OTHER_OP, maker.node.op, only_theirs[0].node.op)
     return None
 
 
 def _changed_op(
-    unmatched_ours: Sequence[Execution], unmatched_theirs: Sequence[Execution], mine: Sequence[Execution]
+    only_ours: Sequence[Execution], only_theirs: Sequence[Execution], mine: Sequence[Execution]
 ) -> Culprit | None:
-    if unmatched_ours and unmatched_theirs:
-        ops = ", ".join(execution.node.op for execution in unmatched_theirs[:3])
-        return _at(
-            unmatched_ours[0],
-            CauseCode.DIFFERENT_OP,
-            _OTHER_OP,
-            unmatched_ours[0].node.op,
-            ops,
-            suspects=unmatched_ours[1:],
+    if only_ours and only_theirs:
+        ops = ", ".join(execution.node.op for execution in only_theirs[:3])
+        return blame_node(
+            only_ours[0], CauseCode.DIFFERENT_OP, _OTHER_OP, only_ours[0].node.op, ops, suspects=only_ours[1:]
         )
-    if unmatched_ours:
-        return _at(unmatched_ours[0], CauseCode.EXTRA_OP, _EXTRA_OP, suspects=unmatched_ours[1:])
-    if unmatched_theirs and len(mine) == 1 and not computes(mine[0]):
-        return _at(mine[0], CauseCode.DIFFERENT_OP, _OTHER_OP, mine[0].node.op, unmatched_theirs[0].node.op)
-    return (
-        _at(unmatched_theirs[0], CauseCode.EXTRA_OP, _EXTRA_OP, on_reference=True, suspects=unmatched_theirs[1:])
-        if unmatched_theirs
-        else None
-    )
+    if only_ours:
+        return blame_node(only_ours[0], CauseCode.EXTRA_OP, _EXTRA_OP, suspects=only_ours[1:])
+    if only_theirs and len(mine) == 1 and not computes(mine[0]):
+        return blame_node(mine[0], CauseCode.DIFFERENT_OP, _OTHER_OP, mine[0].node.op, only_theirs[0].node.op)
+    if only_theirs:
+        return blame_node(only_theirs[0], CauseCode.EXTRA_OP, _EXTRA_OP, on_reference=True, suspects=only_theirs[1:])
+    return None
 
 
 def _changed_setting(mine: Sequence[Execution], others: Sequence[Execution]) -> Culprit | None:
@@ -251,13 +198,8 @@ def _changed_setting(mine: Sequence[Execution], others: Sequence[Execution]) -> 
         for name in {**ours, **theirs}:
             if ours.get(name) != theirs.get(name):
                 values = (_value_as_text(settings.get(name, "its default")) for settings in (ours, theirs))
-                return _at(
-                    execution,
-                    CauseCode.DIFFERENT_ATTRIBUTE,
-                    "Its {0} is {1} in {here}, and {2} in {there}.",
-                    name,
-                    *values,
-                )
+                reason = "Its {0} is {1} in {here}, and {2} in {there}."
+                return blame_node(execution, CauseCode.DIFFERENT_ATTRIBUTE, reason, name, *values)
     return None
 
 
@@ -274,7 +216,7 @@ def _changed_operand(ours: Subgraph, theirs: Subgraph) -> Culprit | None:
         for tensor in execution.inputs
     }
     mine, others = (
-        [given for given in side.stored if is_numeric(given) and given in readers] for side in (ours, theirs)
+        [tensor for tensor in side.stored if is_numeric(tensor) and tensor in readers] for side in (ours, theirs)
     )
     pairs = [
         Pair(tensor, other, PairedBy.STRUCTURE, best_layout(tensor, other)[1])
@@ -321,13 +263,8 @@ def _changed_wiring(pair: Pair, inputs: Sequence[Pair], theirs: Subgraph) -> Cul
             and not is_weight_or_literal(wanted)
             and originals[partners[tensor]] is not originals[wanted]
         ):
-            return _at(
-                ours,
-                CauseCode.DIFFERENT_WIRING,
-                "It reads {0} in {here}, where {there} reads {1}.",
-                tensor.name,
-                wanted.name,
-            )
+            reason = "It reads {0} in {here}, where {there} reads {1}."
+            return blame_node(ours, CauseCode.DIFFERENT_WIRING, reason, tensor.name, wanted.name)
     return None
 
 
@@ -338,9 +275,8 @@ def _changed_shape(pair: Pair, inputs: Sequence[Pair]) -> Culprit | None:
         like = ours and theirs and is_same_op(ours, theirs) and not candidate.layout.axes
         if ours and (not candidate.fits or (like and candidate.subject.shape != candidate.reference.shape)):
             shapes = (format_index(tensor.shape) for tensor in (candidate.subject, candidate.reference))
-            return _at(
-                ours, CauseCode.DIFFERENT_SHAPE, "It gives the shape {0} in {here}, and {1} in {there}.", *shapes
-            )
+            reason = "It gives the shape {0} in {here}, and {1} in {there}."
+            return blame_node(ours, CauseCode.DIFFERENT_SHAPE, reason, *shapes)
     return None
 
 
@@ -352,51 +288,9 @@ def _changed_order(inputs: Sequence[Pair], mine: Sequence[Execution]) -> Culprit
         maker = source.subject.producer
         if maker and source.layout.axes and maker.node.kind is OpKind.TRANSPOSE:
             shapes = (format_index(tensor.shape) for tensor in (source.subject, source.reference))
-            return _at(
-                maker,
-                CauseCode.DIFFERENT_AXIS_ORDER,
-                "It orders the axes as {0} in {here}, and as {1} in {there}.",
-                *shapes,
-            )
+            reason = "It orders the axes as {0} in {here}, and as {1} in {there}."
+            return blame_node(maker, CauseCode.DIFFERENT_AXIS_ORDER, reason, *shapes)
     return None
-
-
-def _shared_overflow(pair: Pair, inputs: Sequence[Pair]) -> Culprit | None:
-    """Both traces show a float16 overflow, but one side's kernels really go on in a wider dtype and are unharmed."""
-    if not pair.is_total_mismatch:
-        return None
-    for source in inputs:
-        maker = source.subject.producer
-        overflowed = (
-            source.subject.is_nonfinite() and source.reference.is_nonfinite() and source.subject.dtype == "float16"
-        )
-        if maker and overflowed and not any(tensor.is_nonfinite() for tensor in maker.inputs):
-            return _at(
-                maker, CauseCode.WIDENED_OVERFLOW, "It overflows float16, and only one side goes on in a wider dtype."
-            )
-    return None
-
-
-def _narrowing(pair: Pair, mine: Sequence[Execution]) -> Culprit | None:
-    """The subject computes or stores something here in a narrower dtype than the reference."""
-    wide = rounding_of_tensors([pair.reference])
-    narrow = [execution for execution in mine if execution.outputs and rounding_of_tensors(execution.outputs) > wide]
-    if not narrow:
-        return None
-    node = next((execution for execution in reversed(narrow) if computes(execution)), narrow[0])
-    verb = "overflows" if pair.is_total_mismatch else "computes in" if computes(node) else "rounds to"
-    advice = f"keep it in {pair.reference.dtype}"
-    reason = "It {0} {1} in {here}; {there} keeps {2}."
-    return _at(
-        node,
-        CauseCode.NARROWER_DTYPE,
-        reason,
-        verb,
-        node.outputs[0].dtype,
-        pair.reference.dtype,
-        is_certain=False,
-        advice=advice,
-    )
 
 
 def _unexplained(pair: Pair, mine: Sequence[Execution], others: Sequence[Execution]) -> Culprit:
@@ -412,7 +306,9 @@ def _unexplained(pair: Pair, mine: Sequence[Execution], others: Sequence[Executi
         for side, matched in ((mine, twinned), (others, twins.values()))
     )
     if len(extra) + len(missing) == 1:
-        return _at([*extra, *missing][0], CauseCode.EXTRA_OP, _EXTRA_OP, on_reference=not extra, is_certain=False)
+        return blame_node(
+            [*extra, *missing][0], CauseCode.EXTRA_OP, _EXTRA_OP, on_reference=not extra, is_certain=False
+        )
     computing = [execution for execution in mine if computes(execution)]
     moving = [execution for execution in mine if execution.node.kind is not OpKind.RESHAPE and not computes(execution)]
     data = [execution for execution in moving if any(is_inexact(tensor.dtype) for tensor in execution.outputs)]
@@ -420,6 +316,6 @@ def _unexplained(pair: Pair, mine: Sequence[Execution], others: Sequence[Executi
     node = next((execution for execution in suspects if execution not in twinned), suspects[0])
     rest = [execution for execution in suspects if execution is not node]
     if others and not twinned and len(mine) == 1 and not is_same_op(node, others[-1]):
-        return _at(node, CauseCode.DIFFERENT_OP, _OTHER_OP, node.node.op, others[-1].node.op, is_certain=False)
+        return blame_node(node, CauseCode.DIFFERENT_OP, _OTHER_OP, node.node.op, others[-1].node.op, is_certain=False)
     reason = "From the same inputs, the two sides compute different values."
-    return _at(node, CauseCode.UNEXPLAINED_DIFFERENCE, reason, is_certain=False, suspects=rest)
+    return blame_node(node, CauseCode.UNEXPLAINED_DIFFERENCE, reason, is_certain=False, suspects=rest)

@@ -26,3 +26,19 @@ class Culprit:
     advice: str = ""
     operand: Pair | None = None  # the weight or literal that differs
     suspects: Sequence[Execution] = ()  # other nodes that could equally be the cause
+
+
+def blame_node(
+    execution: Execution,
+    code: CauseCode,
+    reason: str,
+    *details: object,
+    on_reference: bool = False,
+    is_certain: bool = True,
+    advice: str = "",
+    suspects: Sequence[Execution] = (),
+) -> Culprit:
+    """Blame a node's first output."""
+    return Culprit(
+        execution, execution.outputs[0], code, reason, details, on_reference, is_certain, advice, suspects=suspects
+    )

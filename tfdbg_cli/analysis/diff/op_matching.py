@@ -42,18 +42,13 @@ def unmatched_nodes(mine: Sequence[Execution], others: Sequence[Execution]) -> t
     Nodes are matched by op, then by kind. Last, a fused op accounts for the simple ops that it can be written as.
     """
     sides = [[execution for execution in side if computes(execution)] for side in (mine, others)]
-    unmatched_ours, unmatched_theirs = sides[0].copy(), sides[1].copy()
+    only_ours, only_theirs = sides[0].copy(), sides[1].copy()
     for matches in (is_equivalent_op, _is_same_kind):
-        for execution in unmatched_ours[::-1]:
-            if twin := next(
-                (candidate for candidate in reversed(unmatched_theirs) if matches(candidate, execution)), None
-            ):
-                unmatched_ours.remove(execution)
-                unmatched_theirs.remove(twin)
-    for side, fused_side, spare in (
-        (unmatched_ours, sides[1], unmatched_theirs),
-        (unmatched_theirs, sides[0], unmatched_ours),
-    ):
+        for execution in only_ours[::-1]:
+            if twin := next((candidate for candidate in reversed(only_theirs) if matches(candidate, execution)), None):
+                only_ours.remove(execution)
+                only_theirs.remove(twin)
+    for side, fused_side, spare in ((only_ours, sides[1], only_theirs), (only_theirs, sides[0], only_ours)):
         for fused in fused_side:
             has_parts = fused in spare or len(fused.inputs) > 2
             parts = _PARTS.get(fused.node.kind, set()) if has_parts and _fuse_differently(mine, others) else set()
@@ -61,7 +56,7 @@ def unmatched_nodes(mine: Sequence[Execution], others: Sequence[Execution]) -> t
                 side[:] = [part for part in side if part not in covered]
                 spare[:] = [execution for execution in spare if execution is not fused]
     # Scalars go last, since a scale that one side computes from a shape is often just a literal on the other.
-    return sorted(unmatched_ours, key=lambda execution: size_of(execution.outputs[0]) == 1), unmatched_theirs
+    return sorted(only_ours, key=lambda execution: size_of(execution.outputs[0]) == 1), only_theirs
 
 
 def _fuse_differently(mine: Sequence[Execution], others: Sequence[Execution]) -> bool:
