@@ -36,12 +36,12 @@ def test_transcript_shows_each_stop_and_command(capsys):
 def test_standard_input_is_read_as_people_save_it(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffshow a\r\n\r\n  # a comment\r\nshow b", newline=""))
     objects, failed = answers(None)
-    assert ([each["command"] for each in objects], failed) == (["show a", "show b"], False)
+    assert ([record["command"] for record in objects], failed) == (["show a", "show b"], False)
 
 
 def test_resuming_command_is_answered_by_the_next_stop_or_at_the_end():
     objects, _ = answers(["run", "count 2", "r"])
-    assert [(each["command"], each["data"]) for each in objects] == [
+    assert [(record["command"], record["data"]) for record in objects] == [
         ("run", {"stopped": True}),
         ("count 2", {"lines": 2}),
         ("r", None),
@@ -57,7 +57,7 @@ def test_resuming_command_is_answered_by_the_next_stop_or_at_the_end():
 @pytest.mark.parametrize("line", ["fail politely", "fail badly", "fail late", "nonsense"])
 def test_failure_is_recorded_and_the_rest_still_runs(line):
     objects, failed = answers([line, "show a"])
-    assert ([each["ok"] for each in objects], failed) == ([False, True], True)
+    assert ([record["ok"] for record in objects], failed) == ([False, True], True)
 
 
 def test_exit_is_answered(capsys):

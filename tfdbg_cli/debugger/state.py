@@ -50,7 +50,6 @@ class Debugger:
         self.stop_condition = stop_condition or StopCondition(at_start=True)
         self.watcher = watcher or Watcher(None)
         self.observers: list[Observer] = [self.watcher]  # the controller passes every run on to these
-        self.ignore = ignore
         self.detectors = Detectors(ignore)
         self.filters: dict[str, TensorFilter] = {"has_inf_or_nan": has_inf_or_nan}
         self.breakpoints: list[Breakpoint] = []

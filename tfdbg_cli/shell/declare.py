@@ -14,9 +14,7 @@ from tfdbg_cli.shell.output import Output, ShellProvided
 if TYPE_CHECKING:
     from tfdbg_cli.trace.run import Capability
 
-__all__ = ["ArgumentKind", "Command", "Flag", "Kind", "Parameter", "command"]
-
-Kind = ArgumentKind
+__all__ = ["ArgumentKind", "Command", "Flag", "Parameter", "command"]
 
 
 class Flag:

@@ -31,9 +31,6 @@ class ArgumentKind:
     expression: bool = False
 
 
-Kind = ArgumentKind
-
-
 def as_typed(debugger: Debugger, text: str) -> str:
     return text
 

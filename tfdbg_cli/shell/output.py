@@ -33,9 +33,6 @@ class CommandLine(ShellProvided):
     line: str
 
 
-Typed = CommandLine
-
-
 @dataclass(frozen=True)
 class Completions:
     """What Tab offers. `candidates` maps each name to the text that replaces the line from `start` to the cursor.

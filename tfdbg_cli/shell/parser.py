@@ -160,6 +160,3 @@ def metavar(parameter: Parameter) -> str:
     """The placeholder for a parameter's value in help. A text or number argument is shown by its own name."""
     text = parameter.kind.metavar if parameter.kind else ""
     return parameter.name.upper() if not parameter.spellings and text in ("TEXT", "N", "X") else text
-
-
-sort_words = parse_words

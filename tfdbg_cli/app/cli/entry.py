@@ -147,5 +147,5 @@ class _Completion(argparse.Action):
             for action in form._actions:
                 if action.dest in ("target", "arguments", "first", "second", "feed", "watches", "output"):
                     action.complete = shtab.FILE  # type: ignore[attr-defined]
-        print(shtab.complete(whole, shell=shell))
+        print(shtab.complete(whole, shell=str(shell)))
         parser.exit()

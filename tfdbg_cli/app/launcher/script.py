@@ -28,9 +28,6 @@ class ProgramExit:
     exception: BaseException | None = None  # an uncaught exception, which has been printed already
 
 
-Ending = ProgramExit
-
-
 def run_script(name: str, arguments: Sequence[str], attachment: Attachment, is_module: bool = False) -> ProgramExit:
     process, ours = os.getpid(), _main_state()
     folder = os.getcwd() if is_module else str(Path(name).resolve().parent)

@@ -96,6 +96,3 @@ def pytest_debugger_suspended() -> Iterator[PytestDebugger | None]:
         yield owner
     finally:
         owner.start()
-
-
-standing_aside = pytest_debugger_suspended
