@@ -151,3 +151,20 @@ def test_step_counts_between_the_calls_of_a_wrapped_function():
             train()
         tfdbg_cli.step()
     assert positions(runs) == training(1, 2, 2, 3, 3)
+
+
+def test_a_session_run_inside_a_wrapped_step_belongs_to_that_step():
+    w, graph = tf.Variable([1.0]), tf.Graph()
+    with graph.as_default():
+        rate = tf.constant(0.1)
+
+    def train():
+        gradient = gradient_of(w)
+        w.assign_sub(session.run(rate) * gradient)
+
+    wrapped, runs = watched(train)
+    session = v1.Session(graph=graph)
+    wrapped()
+    wrapped()
+    session.close()
+    assert positions(runs) == training(1, 1, 2, 2)

@@ -143,7 +143,7 @@ class Segmenter:
         return position
 
     def step_ended_by_hand(self) -> None:
-        """Call after `end_run`. From now on, the program's own calls are all that count steps."""
+        """Call once for each `step()`, after `end_run`. From now on, only those calls advance the step."""
         self._steps_ended_by_hand += 1
         self._step_is_open = False
         self._steps_done = self._steps_before_resuming + self._steps_ended_by_hand

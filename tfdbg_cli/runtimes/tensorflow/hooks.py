@@ -92,12 +92,14 @@ def unwatched(action: Callable[..., Returned], *arguments: object) -> Returned:
         _thread.tracers = previous
 
 
-def make_callable(session: Session, fetches: Any, feed_list: Sequence[Any] | None, accept_options: bool) -> Function:
+def make_callable(
+    session: Session, fetches: object, feed_list: Sequence[tf.Tensor | str] | None, accept_options: bool
+) -> Function:
     """A replacement for `Session.make_callable`. TensorFlow's callables bypass `run`, so we would not see them."""
     if feed_list is not None and not isinstance(feed_list, list | tuple):
         raise TypeError(f"Argument `feed_list` must be a list or tuple. Received: feed_list={feed_list}")
 
-    def runner(*values: object, **options: object) -> Any:
+    def runner(*values: object, **options: object) -> object:
         if options and not (accept_options or feed_list):
             raise TypeError("This callable takes no options: make it with accept_options=True.")
         _thread.is_callable_runner = True
@@ -109,7 +111,7 @@ def make_callable(session: Session, fetches: Any, feed_list: Sequence[Any] | Non
     return runner
 
 
-def _fast_path(original: Function, *arguments: object) -> Any:
+def _fast_path(original: Function, *arguments: object) -> object:
     """Send a watched op down TensorFlow's slow path, which ends in `_execute`.
 
     Only there have the op's inputs been made into tensors, and only there can we replace its outputs before a tape sees
@@ -146,7 +148,7 @@ def _execute(
         _thread.tracers = tracers
 
 
-def _call_flat(original: Function, function: AtomicFunction, *arguments: object) -> Any:
+def _call_flat(original: Function, function: AtomicFunction, *arguments: object) -> object:
     """Note which function is being called, since `_call_function` is given only its name."""
     _thread.function = function
     try:
@@ -215,7 +217,7 @@ def _differentiate(op: str, attrs: Attrs | None, *arguments: object) -> Sequence
         eager.forward = previous
 
 
-def _differentiate_graph(original: Function, scope: str, op: tf.Operation, *arguments: object) -> Any:
+def _differentiate_graph(original: Function, scope: str, op: tf.Operation, *arguments: object) -> object:
     """Mark the ops that `tf.gradients` makes as an op's gradient. TensorFlow does not, inside loops and calls."""
     with internals.making_gradient_of(op):
         return original(scope, op, *arguments)
@@ -228,7 +230,7 @@ def _take_gradient(
     sources: Sequence[EagerTensor],
     *arguments: object,
     **options: object,
-) -> Any:
+) -> object:
     eager = current_tracers().eager
     if not (eager and tf.executing_eagerly()):
         return original(tape, targets, sources, *arguments, **options)
@@ -254,11 +256,11 @@ def _read(original: Function, caller: FrameType, tensor: EagerTensor) -> Fetched
 def _run_session(
     original: Function,
     session: Session,
-    fetches: Any,
-    feed_dict: Any = None,
+    fetches: object,
+    feed_dict: object = None,
     options: tf.compat.v1.RunOptions = None,
     run_metadata: tf.compat.v1.RunMetadata = None,
-) -> Any:
+) -> object:
     tracers = current_tracers()
     if tracers.graphs is None:
         return original(session, fetches, feed_dict, options, run_metadata)
@@ -270,13 +272,17 @@ def _run_session(
 
 
 def _make_callable(
-    original: Function, session: Session, fetches: Any, feed_list: Any = None, accept_options: bool = False
-) -> Any:
+    original: Function,
+    session: Session,
+    fetches: object,
+    feed_list: Sequence[tf.Tensor | str] | None = None,
+    accept_options: bool = False,
+) -> object:
     own = original(session, fetches, feed_list, accept_options)
     return make_callable(session, fetches, feed_list, accept_options) if current_tracers().graphs else own
 
 
-def _partial_run(original: Function, *arguments: object, **options: object) -> Any:
+def _partial_run(original: Function, *arguments: object, **options: object) -> object:
     if current_tracers().graphs:
         print(f"tfdbg: {_PARTIAL_RUN}", file=sys.stderr)
     return original(*arguments, **options)

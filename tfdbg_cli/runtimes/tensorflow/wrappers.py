@@ -87,8 +87,8 @@ class WrappedSession(_TracingWrapper, SessionInterface):
 
     def run(
         self,
-        fetches: Any,
-        feed_dict: Any = None,
+        fetches: object,
+        feed_dict: object = None,
         options: tf.compat.v1.RunOptions = None,
         run_metadata: tf.compat.v1.RunMetadata = None,
     ) -> Any:
@@ -99,15 +99,15 @@ class WrappedSession(_TracingWrapper, SessionInterface):
         return True
 
     def make_callable(
-        self, fetches: Any, feed_list: Sequence[Any] | None = None, accept_options: bool = False
+        self, fetches: object, feed_list: Sequence[tf.Tensor | str] | None = None, accept_options: bool = False
     ) -> Callable[..., Any]:
         return hooks.make_callable(self, fetches, feed_list, accept_options)
 
-    def partial_run_setup(self, fetches: Any, feeds: Any = None) -> Any:
+    def partial_run_setup(self, fetches: object, feeds: object = None) -> Any:
         with self._watching(with_eager_ops=False):
             return self._target.partial_run_setup(fetches, feeds)
 
-    def partial_run(self, handle: str, fetches: Any, feed_dict: Any = None) -> Any:
+    def partial_run(self, handle: str, fetches: object, feed_dict: object = None) -> Any:
         return self._target.partial_run(handle, fetches, feed_dict)
 
     def as_default(self) -> AbstractContextManager[Session]:

@@ -316,7 +316,9 @@ class TensorFlowCall(GraphCall[Result]):
         waiting = {
             instruction.node: instruction for instruction in self.program().effects if not instruction.op.outputs
         }
-        for execution in self._run.executions if waiting else ():
+        if not waiting:
+            return
+        for execution in self._run.executions:
             key = execution.node.name, execution.iteration
             if execution.node in waiting and key not in self._performed:
                 self._performed.add(key)

@@ -90,7 +90,7 @@ class Interpreter:
         for tensor in tensors:
             if (old := self.live.get(tensor.name)) is not None:
                 self._tracer.release(old)
-                tensor = self._fed.get(tensor.name, tensor)  # one output of several may be fed
+                tensor = self._fed.get(tensor.name, tensor)  # the program may feed one of an op's several outputs
             self.live[tensor.name] = tensor
 
     def _mark_dead(self, instruction: Instruction) -> None:
@@ -150,6 +150,7 @@ class Interpreter:
         return self._return_results(instruction, inputs, state, iteration)
 
     def _enter(self, block: Block, state: Sequence[tuple[Tensor, Value]], iteration: Iteration) -> None:
+        """Run a loop's condition or body, with these tensors and values as the loop's variables."""
         pairs = zip(block.state, state, strict=True)
         self._store([self._tracer.bind(name, value, [Alias(source)], iteration) for name, (source, value) in pairs])
         self.run(block, iteration)
@@ -157,6 +158,7 @@ class Interpreter:
     def _return_results(
         self, instruction: Instruction, inputs: list[Tensor], results: Sequence[Tensor | None], iteration: Iteration
     ) -> Sequence[Tensor]:
+        """Give a body's results as the outputs of the instruction that owns it, which is dead if any of them is."""
         if None in results:
             self._mark_dead(instruction)
             return ()
@@ -173,7 +175,7 @@ class Interpreter:
     def _switch(self, instruction: Instruction, inputs: list[Tensor], iteration: Iteration) -> Sequence[Tensor]:
         node, dead = instruction.node, int(not inputs[-1].value())
         self._live_controls.discard(f"^{node.name}:{dead}")
-        if not node.outputs:  # it switches a variable's handle
+        if not node.outputs:  # it routes a variable's handle, which is not a tensor of the replay
             return ()
         aliases = [[Alias(inputs[0])], [Alias(inputs[0])]]
         values = [inputs[0].value(), inputs[0].value()]
@@ -196,6 +198,7 @@ class Interpreter:
         )
 
     def _frame(self, instruction: Instruction, iteration: Iteration) -> None:
+        """Run a loop made of Switch and Merge until no NextIteration op gives a live tensor."""
         (body,) = instruction.bodies
         merges = [inner for inner in body.instructions if inner.kind is InstructionKind.MERGE]
         entering = [name for merge in merges for name in merge.node.inputs if name in instruction.node.inputs]
@@ -209,5 +212,5 @@ class Interpreter:
 
 
 def _is_true(condition: Value) -> bool:
-    """As If and While judge it: a tensor that is no scalar is true unless empty."""
+    """Truth as If and While define it: a tensor that is not a scalar is true unless it is empty."""
     return bool(condition.size) if condition.shape else bool(condition)
