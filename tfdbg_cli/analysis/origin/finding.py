@@ -1,3 +1,0 @@
-from tfdbg_cli.analysis.findings import Finding, Verdict
-
-__all__ = ["Finding", "Verdict"]
