@@ -15,16 +15,13 @@ class Scopes(threading.local):
         self.prefix = ""  # starts the name of each node that is made now, such as "encoder/attention/"
         self.entries: tuple[TraceableObject[str], ...] = ()  # outermost first; a tuple, so that nodes can share it
 
-    def enter(self, name: str, offset: int = 0) -> None:
-        """Enter a scope, and note the caller's line as its start, or that of the frame `offset` calls further out."""
-        self.stack.push_obj(name, offset + 1)
-        self.prefix += name + "/"
-        self.entries += (next(self.stack.peek_traceable_objs()),)
-
-    def enter_from(self, name: str, caller: FrameType) -> None:
+    def enter(self, name: str, caller: FrameType) -> None:
         """Enter a scope, and note the line that `caller` is running as its start."""
-        self.enter(name)
-        self.entries[-1].filename, self.entries[-1].lineno = caller.f_code.co_filename, caller.f_lineno
+        self.stack.push_obj(name, offset=-1)  # a negative offset leaves the line unset
+        entry = next(self.stack.peek_traceable_objs())
+        entry.filename, entry.lineno = caller.f_code.co_filename, caller.f_lineno
+        self.prefix += name + "/"
+        self.entries += (entry,)
 
     def leave(self) -> None:
         self.prefix = self.prefix[: -len(self.stack.pop_obj()) - 1]
@@ -43,7 +40,7 @@ def scope(name: str) -> Iterator[None]:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__") in (__name__, "contextlib"):
         frame = frame.f_back
-    thread_scopes.enter_from(name.strip("/"), frame)
+    thread_scopes.enter(name.strip("/"), frame)
     try:
         yield
     finally:

@@ -57,7 +57,7 @@ kernel_of: Callable[[OpOverload], Callable[..., Any]] = _getter("_op", "ops.aten
 current_mode: Callable[[], object] = _require("_get_current_dispatch_mode", "torch.utils._python_dispatch")
 active_mode_count: Callable[[], int] = _require("_C._len_torch_dispatch_stack")
 without_dispatch_modes: Callable[[], AbstractContextManager[None]] = _require("_C._DisableTorchDispatch")
-_without_function_modes = _require("_C.DisableTorchFunction")
+_without_overrides = _require("_C.DisableTorchFunction")
 _without_transforms = _require("_C._DisableFuncTorch")
 _without_autocast = _require("_C._DisableAutocast")
 _mode_of_kind, _FAKE = _require("_C._get_dispatch_mode"), _require("_C._TorchDispatchModeKey.FAKE")
@@ -77,9 +77,8 @@ class DispatchMode(TorchDispatchMode):
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Hide our own ops from every mode, transform, autocast and autograd."""
-    with without_dispatch_modes(), _without_function_modes(), _without_transforms(), _without_autocast():  # noqa: SIM117
-        with torch.no_grad():
-            yield
+    with without_dispatch_modes(), _without_overrides(), _without_transforms(), _without_autocast(), torch.no_grad():
+        yield
 
 
 def is_tracing() -> bool:

@@ -177,6 +177,7 @@ def test_values_stay_within_their_budget():
     assert [each.stats.max for each in runs[0].tensors] == list(range(1, 21))
 
 
+@pytest.mark.gives_up
 def test_a_bug_in_capture_is_shielded_from_the_program(monkeypatch):
     monkeypatch.setattr(eager.RunBuilder, "add", lambda *args: 1 / 0)
     function, runs = watched(lambda x: x + 1)

@@ -1,6 +1,7 @@
 """Turns each call of an op into an Execution, with the Tensors that it read and made."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from tfdbg_cli.trace.values import Value
 
 _COMPUTED = Role.COMPUTED  # looked up once, since an enum's attributes are slow to read
 _NUMBERS = frozenset({int, float, bool, complex})
-_SLOTS = [Slot(index) for index in range(64)]
+_slot = cache(Slot)  # shared, to spare an object for each input of each op
 _LARGEST_SNAPSHOT = 4 << 20  # bytes
 _SMALLEST_SHARED_VIEW = 1 << 16
 _WIDE_RANGE_DTYPES = ("bfloat16", "float32", "float64")
@@ -63,7 +64,7 @@ class Capture:
                 tensor = storage.current.get(layout) or self._operands.add_unseen(argument, storage, layout)
                 if tensor.may_be_weight and argument.requires_grad:
                     tensor = self._operands.as_weight(tensor, argument)
-                template[index] = _SLOTS[len(inputs)] if len(inputs) < len(_SLOTS) else Slot(len(inputs))
+                template[index] = _slot(len(inputs))
                 inputs.append(tensor)
                 natives.append(argument)
             elif type(argument) in _NUMBERS:
@@ -185,8 +186,8 @@ class Capture:
             self._add_in_detail(execution, op_inputs, outputs, made)
         elif self._checks.engaged:
             self._add(execution, op_inputs.natives, made)
-        else:
-            self._add_now(execution, op_inputs.natives, made)
+        elif self._builder.add(execution, op_inputs.natives, made):
+            self._met_nonfinite(execution, op_inputs.natives)
         return execution
 
     def _add(self, execution: Execution, operands: Natives, made: Natives) -> None:
@@ -199,8 +200,11 @@ class Capture:
 
     def _add_now(self, execution: Execution, operands: Natives, made: Natives) -> None:
         if self._builder.add(execution, operands, made):
-            self._recheck_inputs(execution, operands)
-            self._on_nonfinite(execution)
+            self._met_nonfinite(execution, operands)
+
+    def _met_nonfinite(self, execution: Execution, operands: Natives) -> None:
+        self._recheck_inputs(execution, operands)
+        self._on_nonfinite(execution)
 
     def _recheck_inputs(self, execution: Execution, operands: Natives) -> None:
         """Before an op is blamed, check that its inputs did not become non-finite through a write that we missed."""

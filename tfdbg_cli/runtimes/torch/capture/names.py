@@ -86,7 +86,7 @@ class ModuleNames:
             name = self._prefixes.get(id(module), path).removeprefix(thread_scopes.prefix).rstrip("/")
         self._calling.append(path)
         if name:
-            thread_scopes.enter_from(name, caller)
+            thread_scopes.enter(name, caller)
         if id(module) in self._paths:
             self._prefixes[id(module)] = thread_scopes.prefix
         return bool(name)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -34,6 +35,7 @@ from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 HIGHER_ORDER_NOTICE = "The ops inside {} ran unwatched."
 
 _OPS: dict[int, Op] = {}  # by the overload's identity, which hashes faster than the overload
+_requires_grad = attrgetter("requires_grad")
 _NO_KEYWORDS: dict[str, Any] = {}
 _MOST_SHARED_STACKS = 20_000
 _STORING_KINDS = {*MOVING_KINDS, OpKind.CONSTANT, OpKind.UNINITIALISED, OpKind.RANDOM, OpKind.CAST}
@@ -139,7 +141,8 @@ class TracingMode(DispatchMode):
             elif in_optimizer:
                 node = self._optimizer_node(op_inputs)
             else:
-                node = builder.node(piece.short_name, op.name, piece.kind, self._stack(caller))
+                stack = self._shared(capture_stack(caller)) if builder.reporting else capture_stack(caller)
+                node = builder.node(piece.short_name, op.name, piece.kind, stack)
                 node.attributes = op_inputs.call
             prepared.append((node, op_inputs, name))
         return prepared
@@ -162,11 +165,8 @@ class TracingMode(DispatchMode):
             tracer.reporter.zeroing(tensors_in(args[0]))
         return True
 
-    def _stack(self, caller: FrameType | None) -> RawStack:
-        stack = capture_stack(caller)
-        if not self._builder.reporting:
-            return stack
-        # Share equal stacks, so that a recording resolves each one only once.
+    def _shared(self, stack: RawStack) -> RawStack:
+        """One object for all equal stacks, so that a recording resolves it only once."""
         if len(self._stacks) > _MOST_SHARED_STACKS:
             self._stacks.clear()
         return self._stacks.setdefault(stack.site(), stack)
@@ -183,14 +183,14 @@ class TracingMode(DispatchMode):
         """For an op outside any module, backward pass and optimizer."""
         tracer, builder = self._tracer, self._builder
         stack = capture_stack(caller)
-        site = stack.site(), id(op)
-        natives = tensors_in([args[index] for index in op.reads if index < len(args)])
+        site, count = (stack.site(), id(op)), len(args)
+        natives = tensors_in([args[index] for index in op.reads if index < count])
         if not all(map(is_readable, natives)):
             return None
         self._is_setup = tracer.sites.is_setup(site, stack)
         if self._is_setup and not self._matters_in_setup(op, args, natives):
             return None
-        builds_graph = torch.is_grad_enabled() and any(native.requires_grad for native in natives)
+        builds_graph = torch.is_grad_enabled() and any(map(_requires_grad, natives))
         if tracer.in_script and not self._is_setup:
             tracer.before_top_level_op(tracer.reporter.top_level_op(op, args, site, builds_graph), bool(natives))
         updates = (

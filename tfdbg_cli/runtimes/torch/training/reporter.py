@@ -20,6 +20,8 @@ from tfdbg_cli.trace.model import Phase, Role
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import RunKind
 
+_STAGES_THAT_MAY_END = (Stage.INFERRED, Stage.UPDATED)  # only here does it matter what an op reads
+
 
 class StepReporter:
     """Makes the events that take knowledge of torch to recognise. It never starts or finishes a run."""
@@ -72,7 +74,7 @@ class StepReporter:
         self._segmenter.report(events.ModuleReturn(differentiable))
 
     def top_level_op(self, op: Op, args: Sequence[Any], site: Hashable, builds_graph: bool) -> events.TopLevelOp:
-        if self._segmenter.stage not in (Stage.INFERRED, Stage.UPDATED):  # no other stage asks what the op reads
+        if self._segmenter.stage not in _STAGES_THAT_MAY_END:
             return events.TopLevelOp(site)
         return events.TopLevelOp(site, self._continues_run(op, tensors_in(args), builds_graph))
 
