@@ -69,6 +69,11 @@ class DispatchMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    if TYPE_CHECKING:  # torch leaves these unannotated
+
+        def __init__(self) -> None: ...
+        def __exit__(self, *exception: object) -> None: ...
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled while we watch, and to skip the compiler torch would import it

@@ -38,10 +38,10 @@ class BackwardHook:
 def _hook_dropped(hook: ref[BackwardHook]) -> None:
     with _lock:
         _hooks.discard(hook)
-        original: Any = getattr(torch.autograd.backward, "before_tfdbg", None)
+        current: Any = torch.autograd.backward
         # Another tool may have wrapped it since, and copied its attributes.
-        if not _hooks and original is not None and original is getattr(torch.autograd.backward, "__wrapped__", None):
-            torch.autograd.backward = original
+        if not _hooks and hasattr(current, "before_tfdbg") and current.before_tfdbg is current.__wrapped__:
+            torch.autograd.backward = current.before_tfdbg
 
 
 def _with_hooks(original: Callable[..., Any]) -> Any:
