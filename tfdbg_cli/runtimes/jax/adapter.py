@@ -1,4 +1,4 @@
-"""The JAX adapter."""
+"""Loads the JAX adapter, if the installed JAX is a version that it knows."""
 
 import jax
 
@@ -10,7 +10,7 @@ SUPPORTED_VERSION = "0.10"
 
 def create_decorator(options: object) -> RuntimeAdapter:
     require_series("JAX", "jax", SUPPORTED_VERSION, jax.__version__)
-    # Only now, since another version may lack the private names that this imports.
+    # Imported after the check, because another version may lack the private names that the adapter uses.
     from tfdbg_cli.runtimes.jax.wrappers import JaxAdapter
 
     return JaxAdapter()

@@ -1,10 +1,11 @@
-"""JAX arrays as values, and back."""
+"""Converts JAX arrays to numpy values, and back. An `aval` is JAX's description of an array: its shape and dtype."""
 
 import math
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, cast
 
 import jax
 import numpy as np
+from jax.core import AbstractValue, Atom, ShapedArray
 
 from tfdbg_cli.trace.values import Value
 
@@ -12,17 +13,22 @@ from tfdbg_cli.trace.values import Value
 Native: TypeAlias = Any
 
 
-def is_key(dtype: Any) -> bool:
-    return not isinstance(dtype, np.dtype) and bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+def aval_of(atom: Atom) -> ShapedArray:
+    """For a variable or a literal that is known to be an array."""
+    return cast(ShapedArray, atom.aval)
 
 
-def without_keys(array: Any) -> Any:
-    """A PRNG key as the integers inside it. Works on tracers too."""
+def is_key(dtype: jax.typing.DTypeLike) -> bool:
+    return not isinstance(dtype, np.dtype) and bool(jax.numpy.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def without_keys(array: Native) -> Native:
+    """Turns a PRNG key into the integers inside it, and leaves any other array as it is. Works on tracers too."""
     return jax.random.key_data(array) if is_key(getattr(array, "dtype", np.dtype(int))) else array
 
 
-def to_value(array: Any, aval: Any) -> Value:
-    """On a CPU this is a view, and JAX will not donate a buffer while a view of it lasts."""
+def to_value(array: Native, aval: ShapedArray) -> Value:
+    """On a CPU the value is a view of the array, and JAX will not donate the array while the view is alive."""
     if is_key(aval.dtype):
         return np.asarray(jax.random.key_data(array))
     if aval.dtype == jax.dtypes.float0:  # the gradient of an integer, which holds nothing
@@ -30,30 +36,30 @@ def to_value(array: Any, aval: Any) -> Value:
     return np.asarray(array, aval.dtype)
 
 
-def to_operand(value: Any, aval: Any) -> Any:
+def to_operand(value: Native, aval: ShapedArray) -> Native:
     """The inverse of `to_value`, for a primitive's input."""
     if is_key(aval.dtype):
         return jax.random.wrap_key_data(value, dtype=aval.dtype)
     return np.zeros(aval.shape, aval.dtype) if aval.dtype == jax.dtypes.float0 else value
 
 
-def to_result(value: Value, aval: Any) -> Any:
+def to_result(value: Value, aval: ShapedArray) -> Native:
     """The inverse of `to_value`, for the program."""
     return to_operand(jax.device_put(value), aval)
 
 
-def zeros_for(aval: Any) -> Value:
-    """A writable value of an array's type."""
+def zeros_for(aval: ShapedArray) -> Value:
+    """A writable value with the shape and dtype that `to_value` would give."""
     if is_key(aval.dtype):
         aval = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
     return np.zeros(aval.shape, bool if aval.dtype == jax.dtypes.float0 else aval.dtype)
 
 
-def size_of(aval: Any) -> int:
+def size_of(aval: ShapedArray) -> int:
     return int(math.prod(aval.shape) * aval.dtype.itemsize)
 
 
-def is_sharded(array: Any) -> bool:
+def is_sharded(array: object) -> bool:
     return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
 
 
@@ -64,6 +70,6 @@ def is_readable(leaf: object) -> TypeGuard[jax.Array | Value]:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OUSMm"
 
 
-def is_array_type(aval: Any) -> bool:
-    """As against a token or a mutable reference."""
-    return isinstance(aval, jax.core.ShapedArray)
+def is_array_type(aval: AbstractValue) -> TypeGuard[ShapedArray]:
+    """False for a token or a mutable reference."""
+    return isinstance(aval, ShapedArray)

@@ -2,13 +2,12 @@
 
 import enum
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.jax.arrays import is_key
+from tfdbg_cli.runtimes.jax.arrays import aval_of, is_key
 from tfdbg_cli.runtimes.jax.primitives import Application, reorder
 from tfdbg_cli.runtimes.repro_script import write_and_run
 from tfdbg_cli.trace.model import Execution
@@ -43,7 +42,7 @@ def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
         raise Unsupported(f"{node.name} is not one primitive that ran; choose a node inside it or before it.")
     eqn = application.eqn
     op = "add" if node.op == "add_any" else node.op
-    if not hasattr(jax.lax, f"{op}_p") or any(is_key(var.aval.dtype) for var in eqn.invars):
+    if not hasattr(jax.lax, f"{op}_p") or any(is_key(aval_of(var).dtype) for var in eqn.invars):
         raise Unsupported(f"jax.lax has no public form of {op}; `save` writes the inputs of {node.name}.")
     values = [tensor.value() for tensor in reorder(eqn, execution.inputs)[: len(eqn.invars)]]
     inputs = {f"input_{position}": value for position, value in enumerate(values)}
@@ -57,7 +56,7 @@ def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
     return write_and_run(folder, source, inputs, _FAULT)
 
 
-def _source(value: Any) -> str:
+def _source(value: object) -> str:
     kind = type(value)
     if isinstance(value, enum.Enum) and hasattr(jax.lax, kind.__name__):
         return f"jax.lax.{kind.__name__}.{value.name}"
@@ -69,9 +68,9 @@ def _source(value: Any) -> str:
         return f"float({repr(value)!r})"
     if value is None or kind in (bool, int, str):
         return repr(value)
-    if isinstance(value, jax.sharding.Sharding):  # one device, as every watched run has
+    if isinstance(value, jax.sharding.Sharding):  # a watched run is always on one device
         return "None"
-    if kind is tuple:
+    if type(value) is tuple:
         return "(" + "".join(f"{_source(item)}, " for item in value).rstrip() + ")"
     if isinstance(value, tuple) and hasattr(jax.lax, kind.__name__):
         return f"jax.lax.{kind.__name__}({', '.join(map(_source, value))})"

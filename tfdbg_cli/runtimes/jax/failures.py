@@ -1,16 +1,17 @@
-"""JAX rejects bad shapes and dtypes while it traces, when there is no run yet. This finds the op that did."""
+"""Finds the op that rejected a shape or a dtype. JAX raises such errors while it traces, before there is a run."""
 
-import os
 import traceback
 from types import FrameType
 
 from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.runtimes.jax import internals
+from tfdbg_cli.runtimes.jax.arrays import is_array_type
 from tfdbg_cli.runtimes.jax.stacks import is_jax_file
 from tfdbg_cli.trace.model import Execution, Node, Tensor
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 
-_OP_FOLDERS = tuple(f"_src{os.sep}{name}{os.sep}" for name in ("numpy", "lax", "nn", "scipy"))
-_FORWARDERS = frozenset({"meth", "op", "__call__"})
+_OP_FOLDERS = internals.source_folders("numpy", "lax", "nn", "scipy")
+_FORWARDERS = frozenset({"meth", "op", "__call__"})  # these only pass an operator or a method on to its op
 
 
 def failed_execution(error: BaseException) -> Execution | None:
@@ -20,19 +21,19 @@ def failed_execution(error: BaseException) -> Execution | None:
     if not callers:
         return None
     inside = frames[callers[-1] + 1 :]
-    binds = [frame.f_locals for frame in inside if frame.f_code.co_qualname == "Primitive.bind"]
+    binds = list(filter(None, map(internals.failed_primitive, inside)))
     functions = [frame.f_code.co_name for frame in inside if _is_op(frame)]
     if not (binds or functions):
         return None
-    op = binds[-1]["self"].name if binds else functions[0].strip("_")
-    avals = [aval for aval in binds[-1]["avals"] if hasattr(aval, "dtype")] if binds else []
+    op, operand_types = binds[-1] if binds else (functions[0].strip("_"), ())
+    avals = [aval for aval in operand_types if is_array_type(aval)]
     inputs = [Tensor(f"operand_{n}", str(aval.dtype), tuple(aval.shape), finite=True) for n, aval in enumerate(avals)]
     return Execution(Node(op, op, stack=_stack(error, frames[0])), inputs, error=describe_exception(error))
 
 
 def _is_op(frame: FrameType) -> bool:
     code = frame.f_code
-    return code.co_name not in _FORWARDERS and any(folder in code.co_filename for folder in _OP_FOLDERS)
+    return code.co_name not in _FORWARDERS and code.co_filename.startswith(_OP_FOLDERS)
 
 
 def _stack(error: BaseException, outermost: FrameType) -> RawStack:

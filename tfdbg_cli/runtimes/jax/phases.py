@@ -1,4 +1,4 @@
-"""Tells derivatives and weight updates from the forward pass, which a jaxpr marks only in part."""
+"""Sorts nodes into the forward pass, the backward pass and the optimizer. A jaxpr marks these only in part."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -14,7 +14,7 @@ _PLUMBING = {*MOVING_KINDS, OpKind.CAST}
 
 @dataclass(frozen=True, slots=True)
 class Flow:
-    """Data passing through a node, or with no node, from a loop's body to its next iteration or its result."""
+    """Data that passes through a node. With no node, it passes from a loop's body to the next iteration or out."""
 
     reads: Sequence[Hashable]
     writes: Sequence[Hashable]
@@ -23,7 +23,7 @@ class Flow:
 
 
 def settle_phases(flows: Sequence[Flow], results: Collection[Hashable]) -> None:
-    """Given nodes of which only the transposed ones are marked as backward."""
+    """Correct each node's phase. On entry, only the nodes that JAX has transposed are marked as backward."""
     nodes = [flow.node for flow in flows if flow.node]
     if any(node.phase is Phase.BACKWARD for node in nodes):
         _mark_derivatives(flows, results)
@@ -62,7 +62,7 @@ def _mark_updates(flows: Sequence[Flow]) -> None:
 
 
 def _link_backward_nodes(flows: Sequence[Flow]) -> None:
-    """A derivative has the stack of its forward op. Among several there, it reads that op's result or input."""
+    """A derivative has the stack of its forward op. If several ops share it, take the one whose values it reads."""
     forward: defaultdict[object, list[Flow]] = defaultdict(list)
     for flow in flows:
         if (node := flow.node) and node.phase is Phase.FORWARD and node.kind not in _PLUMBING:
@@ -71,7 +71,7 @@ def _link_backward_nodes(flows: Sequence[Flow]) -> None:
         if (node := flow.node) and node.phase is Phase.BACKWARD:
             candidates, reads = forward[node.stack], set(flow.reads)
             if len(candidates) > 1:
-                candidates = [each for each in candidates if not reads.isdisjoint((*each.reads, *each.writes))]
+                candidates = [other for other in candidates if not reads.isdisjoint((*other.reads, *other.writes))]
             node.forward = candidates[0].node if len(candidates) == 1 else None
 
 

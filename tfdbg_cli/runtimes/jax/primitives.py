@@ -1,20 +1,20 @@
-"""What JAX's primitives mean, cost and compute."""
+"""The kind and the cost of each JAX primitive, and how to apply one to values."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from tfdbg_cli.runtimes.jax.arrays import is_key, to_operand, to_value
+from tfdbg_cli.runtimes.jax.arrays import Native, aval_of, is_key, to_operand, to_value
 from tfdbg_cli.runtimes.jax.internals import intercepting
 from tfdbg_cli.trace.model import Compute
 from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
 from tfdbg_cli.trace.values import Value
 
-# Random numbers are a function of their key, so no primitive is Meaning.RANDOM.
+# Random numbers are a function of their key, so no primitive is OpKind.RANDOM.
 _KINDS = kinds_by_op(
     {
         OpKind.ADD: "add add_any",
@@ -49,8 +49,10 @@ _KINDS = kinds_by_op(
 )
 _LONGEST_ATTRIBUTE = 200
 
+Item = TypeVar("Item")
 
-def op_kind_of(eqn: Any) -> OpKind:
+
+def op_kind_of(eqn: JaxprEqn) -> OpKind:
     op = eqn.primitive.name
     if op == "dot_general" and transposed_of(eqn) is None:
         return OpKind.OTHER
@@ -58,19 +60,19 @@ def op_kind_of(eqn: Any) -> OpKind:
         return OpKind.ELEMENTWISE
     if op == "reshape" and eqn.params["dimensions"] is not None:
         return OpKind.TRANSPOSE
-    if op == "broadcast_in_dim" and eqn.invars[0].aval.size == eqn.outvars[0].aval.size:
+    if op == "broadcast_in_dim" and aval_of(eqn.invars[0]).size == aval_of(eqn.outvars[0]).size:
         return OpKind.RESHAPE
     if op == "device_put" and len(eqn.invars) > 1:
         return OpKind.MOVE
     return _KINDS.get(op, OpKind.OTHER)
 
 
-def transposed_of(eqn: Any) -> tuple[bool, bool] | None:
+def transposed_of(eqn: JaxprEqn) -> tuple[bool, bool] | None:
     """Which operands' last two axes to swap for a dot_general to be numpy's matmul; None if that is not enough."""
     if eqn.primitive.name != "dot_general":
         return None
     (left_sums, right_sums), (left_batch, right_batch) = eqn.params["dimension_numbers"]
-    left, right = (var.aval.ndim for var in eqn.invars[:2])
+    left, right = (aval_of(var).ndim for var in eqn.invars[:2])
     batch = tuple(range(right - 2))
     if len(left_sums) != 1 or not tuple(left_batch) == tuple(right_batch) == batch or (batch and left != right):
         return None
@@ -78,24 +80,24 @@ def transposed_of(eqn: Any) -> tuple[bool, bool] | None:
     return swapped if not swapped[0] or left == len(batch) + 2 else None
 
 
-def axes_of(eqn: Any) -> tuple[int, ...] | None:
+def axes_of(eqn: JaxprEqn) -> tuple[int, ...] | None:
     return tuple(map(int, eqn.params["axes"])) if _KINDS.get(eqn.primitive.name) is OpKind.REDUCE else None
 
 
-def exponent_of(eqn: Any) -> Value | None:
-    """A power's exponent, where it is no input of the primitive: it is listed after the inputs all the same."""
+def exponent_of(eqn: JaxprEqn) -> Value | None:
+    """The exponent of a power that has it as a parameter. The trace shows it as one more input."""
     exponent = {"square": 2, "integer_pow": eqn.params.get("y")}.get(eqn.primitive.name)
     return None if exponent is None else np.asarray(exponent, np.int32)
 
 
-def reorder(eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
-    """From the primitive's order of inputs to its Meaning's, or back: select_n takes the false case first."""
+def reorder(eqn: JaxprEqn, inputs: Sequence[Item]) -> Sequence[Item]:
+    """Converts between the primitive's order of inputs and its OpKind's. Only select_n differs: false comes first."""
     if eqn.primitive.name == "select_n" and len(inputs) == 3:
         return inputs[0], inputs[2], inputs[1]
     return inputs
 
 
-def attributes_of(eqn: Any) -> Mapping[str, Any]:
+def attributes_of(eqn: JaxprEqn) -> Mapping[str, object]:
     return {
         name: value if isinstance(value, bool | int | float | str) else str(value)[:_LONGEST_ATTRIBUTE]
         for name, value in eqn.params.items()
@@ -103,21 +105,21 @@ def attributes_of(eqn: Any) -> Mapping[str, Any]:
     }
 
 
-def flops_of(eqn: Any) -> int | None:
-    """For the primitives whose cost does not follow from their Meaning and shapes alone."""
+def flops_of(eqn: JaxprEqn) -> int | None:
+    """For the primitives whose cost does not follow from their kind and shapes alone."""
     if eqn.primitive.name == "dot_general":
         (summed, _), _ = eqn.params["dimension_numbers"]
-        return int(2 * eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[axis] for axis in summed))
+        return int(2 * aval_of(eqn.outvars[0]).size * math.prod(aval_of(eqn.invars[0]).shape[axis] for axis in summed))
     if eqn.primitive.name == "conv_general_dilated":
-        kernel = eqn.invars[1].aval
+        kernel = aval_of(eqn.invars[1])
         channels = kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
-        return int(2 * eqn.outvars[0].aval.size * kernel.size // max(channels, 1))
+        return int(2 * aval_of(eqn.outvars[0]).size * kernel.size // max(channels, 1))
     return None
 
 
-def bind(eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
-    """Apply an equation to values, or to tracers of them, listed in its Meaning's order."""
-    operands = [to_operand(value, var.aval) for value, var in zip(reorder(eqn, inputs), eqn.invars, strict=False)]
+def bind(eqn: JaxprEqn, inputs: Sequence[Native]) -> Sequence[Native]:
+    """Apply an equation to values, or to tracers of them, listed in the order of its OpKind."""
+    operands = [to_operand(value, aval_of(var)) for value, var in zip(reorder(eqn, inputs), eqn.invars, strict=False)]
     with eqn.ctx.manager:
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
@@ -125,28 +127,28 @@ def bind(eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
 
 @dataclass(frozen=True, slots=True)
 class Application:
-    """An equation as a Compute."""
+    """A Compute that applies one equation."""
 
-    eqn: Any
+    eqn: JaxprEqn
 
     def __call__(self, inputs: Sequence[Value]) -> Sequence[Value]:
         with intercepting(False):
             results = zip(bind(self.eqn, inputs), self.eqn.outvars, strict=True)
-            return [to_value(array, var.aval) for array, var in results]
+            return [to_value(array, aval_of(var)) for array, var in results]
 
 
-def view_of(eqn: Any) -> Compute | None:
-    """The primitive as a numpy view, which needs neither compiling nor memory."""
+def view_of(eqn: JaxprEqn) -> Compute | None:
+    """A Compute that returns a numpy view, if the primitive can be one. That needs neither compiling nor memory."""
     op, params = eqn.primitive.name, eqn.params
-    if len(eqn.invars) != 1 or len(eqn.outvars) != 1 or is_key(eqn.invars[0].aval.dtype):
+    if len(eqn.invars) != 1 or len(eqn.outvars) != 1 or is_key(aval_of(eqn.invars[0]).dtype):
         return None
-    shape = eqn.outvars[0].aval.shape
+    shape = aval_of(eqn.outvars[0]).shape
     if op == "transpose":
         return lambda inputs: [inputs[0].transpose(params["permutation"])]
     if op_kind_of(eqn) is OpKind.RESHAPE:
         return lambda inputs: [inputs[0].reshape(shape)]
     if op == "broadcast_in_dim":
-        sizes = dict(zip(params["broadcast_dimensions"], eqn.invars[0].aval.shape, strict=True))
+        sizes = dict(zip(params["broadcast_dimensions"], aval_of(eqn.invars[0]).shape, strict=True))
         aligned = [sizes.get(axis, 1) for axis in range(len(shape))]
         return lambda inputs: [np.broadcast_to(inputs[0].reshape(aligned), shape)]
     return None

@@ -3,12 +3,12 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Protocol, cast
 
 import jax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, no_effects
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, no_effects
 from jax.extend.source_info_util import new_name_stack
 
 from tfdbg_cli.runtimes.jax import internals
@@ -27,13 +27,22 @@ _PRODUCTS = ("dot", "convolution")
 _FUSED = re.compile(r"calls=%?([\w.-]+)")
 
 
+
+class _Event(Protocol):
+    """One timed span in the data of XLA's profiler."""
+
+    name: str
+    start_ns: float
+    duration_ns: float
+
+
 class Profiler:
-    """Compiles the same jaxpr with each equation's scope replaced by its node's number, which XLA carries along."""
+    """Compiles a copy of the jaxpr in which each equation's scope is its node's number. XLA keeps those in kernels."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
         self._numbers = {node: number for number, node in enumerate(program.nodes)}
-        self._makers = {name: node for node in program.nodes for name in node.outputs}
+        self._producers = {name: node for node in program.nodes for name in node.outputs}
 
     def profile(self, inputs: Sequence[Value]) -> Profile:
         avals = self._program.main.jaxpr.in_avals
@@ -47,29 +56,31 @@ class Profiler:
         finally:
             data = session.stop_and_get_profile_data()
         lines = [line for plane in data.planes for line in plane.lines]
-        timings = [timing for thread, line in enumerate(lines) for timing in self_times(self._timings(line, thread))]
+        timings = [
+            timing for thread, line in enumerate(lines) for timing in self_times(self._timings(line.events, thread))
+        ]
         return Profile(wall_us, sorted(timings, key=lambda timing: timing.start_us), _METHOD)
 
-    def _timings(self, line: Any, thread: int) -> Iterator[Timing]:
-        for event in line.events:
+    def _timings(self, events: Iterable[_Event], thread: int) -> Iterator[Timing]:
+        for event in events:
             if event.name in self._kernels:
                 yield Timing(
                     event.name, *self._kernels[event.name], event.start_ns / 1e3, event.duration_ns / 1e3, thread
                 )
 
     @cached_property
-    def _compiled(self) -> Any:
-        jaxpr = self._tagged(self._program.main.jaxpr, ())
+    def _compiled(self) -> jax.stages.Compiled:
+        jaxpr = cast(ClosedJaxpr, self._tagged(self._program.main.jaxpr, ()))
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
         return jax.jit(jaxpr_as_fun(jaxpr)).lower(*shapes).compile()
 
     @cached_property
     def _kernels(self) -> dict[str, tuple[str, tuple[str, ...]]]:
-        """The opcode and the nodes of each instruction. In the text, a computation comes before its callers."""
+        """The opcode and the nodes of each HLO instruction. In the text, a computation precedes its callers."""
         kernels = {}
         inside: defaultdict[str, set[int]] = defaultdict(set)
         computation = ""
-        for line in self._compiled.as_text().splitlines():
+        for line in (self._compiled.as_text() or "").splitlines():
             if header := _COMPUTATION.match(line):
                 computation = header[1]
             elif instruction := _INSTRUCTION.match(line):
@@ -84,17 +95,17 @@ class Profiler:
         return kernels
 
     def _product_behind(self, number: int) -> list[int]:
-        """XLA folds a transpose into the product before it, as in every weight's gradient, and keeps the wrong tag."""
+        """XLA folds a transpose into the product before it, and tags the result as the transpose. Find the product."""
         node, behind = self._program.nodes[number], []
-        while node.kind in MOVING_KINDS and node.inputs and node.inputs[0] in self._makers:
-            node = self._makers[node.inputs[0]]
+        while node.kind in MOVING_KINDS and node.inputs and node.inputs[0] in self._producers:
+            node = self._producers[node.inputs[0]]
             behind.append(self._numbers[node])
         return behind if node.kind not in MOVING_KINDS else []
 
-    def _tagged(self, jaxpr: Any, path: Path) -> Any:
-        """Without its prints, too."""
+    def _tagged(self, jaxpr: Jaxpr | ClosedJaxpr, path: Path) -> Jaxpr | ClosedJaxpr:
+        """The copy also drops equations with no result, so that profiling does not repeat the program's prints."""
         if isinstance(jaxpr, ClosedJaxpr):
-            return ClosedJaxpr(self._tagged(jaxpr.jaxpr, path), jaxpr.consts)
+            return ClosedJaxpr(cast(Jaxpr, self._tagged(jaxpr.jaxpr, path)), jaxpr.consts)
         eqns = []
         for index, eqn in enumerate(jaxpr.eqns):
             if eqn.outvars:
@@ -104,9 +115,9 @@ class Profiler:
                 eqns.append(
                     eqn.replace(params=params, effects=no_effects, source_info=eqn.source_info.replace(name_stack=tag))
                 )
-        return jaxpr.replace(eqns=eqns, effects=no_effects)
+        return cast(Jaxpr, jaxpr.replace(eqns=eqns, effects=no_effects))
 
-    def _tagged_params(self, eqn: Any, path: Path) -> dict[str, Any]:
+    def _tagged_params(self, eqn: JaxprEqn, path: Path) -> dict[str, object]:
         if eqn.primitive.name == "cond":
             branches = enumerate(eqn.params["branches"])
             return {**eqn.params, "branches": tuple(self._tagged(body, (*path, n)) for n, body in branches)}

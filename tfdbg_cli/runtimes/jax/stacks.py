@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import CodeType
-from typing import Any
 
 import jax
 
 from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.trace.source import Frame, is_own_file, is_user_file
 
-Site = tuple[tuple[CodeType, int], ...]  # (code, instruction) of each frame, outermost first
+Site = tuple[tuple[CodeType, int], ...]  # the code and the bytecode offset of each frame, outermost first
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 # Functions such as softmax are written as several primitives, which read better under the function's name.
-_COMPOSITE_FILES = tuple(_JAX_FOLDER + os.path.join("_src", part) for part in ("nn", "scipy", "ops"))
+_COMPOSITE_FILES = internals.source_folders("nn", "scipy", "ops")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,17 +38,17 @@ def _is_shown(file: str) -> bool:
     return not (is_jax_file(file) or is_own_file(file) or file.endswith("contextlib.py"))
 
 
-def site_of(traceback: Any) -> Site:
-    """Without JAX's own frames. An equation's traceback begins at the function that was traced."""
+def site_of(traceback: internals.Traceback | None) -> Site:
+    """The frames that are not JAX's own. An equation's traceback begins at the function that was traced."""
     return tuple(frame for frame in internals.raw_frames(traceback) if _is_shown(frame[0].co_filename))
 
 
 def current_site() -> Site:
-    """In a backward pass that runs eagerly, this is the site of the forward op."""
+    """Where the program is now. In an eager backward pass, this is the site of the forward op."""
     return site_of(internals.current_source().traceback)
 
 
-def composite_of(traceback: Any) -> str | None:
+def composite_of(traceback: internals.Traceback | None) -> str | None:
     """The function of jax.nn or jax.scipy that the program called, if that is where an equation came from."""
     called = None
     for code, _ in reversed(internals.raw_frames(traceback)):
@@ -61,7 +60,7 @@ def composite_of(traceback: Any) -> str | None:
 
 
 def module_classes(site: Site) -> list[str]:
-    """Scopes for libraries that name none, as Flax NNX: the classes whose `__call__` is on the stack."""
+    """The classes whose `__call__` is on the stack. They serve as scopes for a library, such as NNX, that sets none."""
     return [
         code.co_qualname.split(".")[-2]
         for code, _ in site

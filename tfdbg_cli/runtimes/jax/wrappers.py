@@ -1,16 +1,16 @@
-"""Sends what JAX dispatches to the watcher in charge: a wrapped function's, or else the whole program's."""
+"""The adapter and its wrapper. What JAX dispatches goes to a wrapped function's tracer, or else to the program's."""
 
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import jax
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.adapter import Attachment, FunctionWrapper, RuntimeAdapter
 from tfdbg_cli.runtimes.jax import internals
+from tfdbg_cli.runtimes.jax.arrays import Native
 from tfdbg_cli.runtimes.jax.eager.tracer import ThreadTracer
 from tfdbg_cli.runtimes.jax.graph.call import RUNTIME
 from tfdbg_cli.runtimes.jax.internals import Dispatch, Hooks, intercepting
@@ -20,8 +20,8 @@ _GRADIENTS = ("grad", "value_and_grad")
 _TRANSFORMATIONS = (*_GRADIENTS, "vmap", "jacfwd", "jacrev", "jacobian", "hessian")
 
 
-class _Watchers:
-    """One for each thread."""
+class _Tracers:
+    """The tracers of one attachment, one for each thread."""
 
     def __init__(self, attachment: Attachment) -> None:
         self.attachment = attachment
@@ -36,18 +36,18 @@ class _Watchers:
 
 class _Wrapped(threading.local):
     tracer: ThreadTracer | None = None  # while a wrapped function is being called
-    function: Any = None  # inside a wrapped jit: a run of its own, even if it is one of JAX's
+    function: object = None  # what a wrapped jit wraps: its call is a run, even if it is one of JAX's own functions
 
 
-_installed: list[_Watchers] = []
+_installed: list[_Tracers] = []
 _wrapped = _Wrapped()
 
 
 def _tracer() -> ThreadTracer | None:
-    return _wrapped.tracer or next((watchers.current() for watchers in _installed[-1:]), None)
+    return _wrapped.tracer or next((tracers.current() for tracers in _installed[-1:]), None)
 
 
-def _dispatch(dispatch: Dispatch) -> Sequence[Any]:
+def _dispatch(dispatch: Dispatch) -> Sequence[Native]:
     tracer = _tracer()
     if tracer is None:
         return dispatch.run()
@@ -56,7 +56,7 @@ def _dispatch(dispatch: Dispatch) -> Sequence[Any]:
     return tracer.dispatch(dispatch)
 
 
-def _value_read(array: Any) -> None:
+def _value_read(array: jax.Array) -> None:
     if tracer := _tracer():
         tracer.value_read(array)
 
@@ -70,17 +70,19 @@ _patches = SharedPatches(functools.partial(internals.apply_hooks, Hooks(_dispatc
 
 
 class WatchedFunction(FunctionWrapper):
+    """Makes each call a run, unless it is inside another watched call or JAX is tracing it."""
+
     def __init__(self, target: Function, attachment: Attachment) -> None:
         super().__init__(target, attachment)
-        self._watchers = _Watchers(attachment)
+        self._tracers = _Tracers(attachment)
         self._is_jitted = hasattr(target, "lower") and hasattr(target, "trace")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if _wrapped.tracer or not internals.is_top_level():
             return self._target(*args, **kwargs)
-        # Sharing the program's watcher lets `why` follow a value from the code around this call.
-        shared = [each for each in _installed if each.attachment.observer is self._attachment.observer]
-        tracer = (shared[-1] if shared else self._watchers).current()
+        # Sharing the program's tracer lets `why` follow a value from the code around this call.
+        shared = [tracers for tracers in _installed if tracers.attachment.observer is self._attachment.observer]
+        tracer = (shared[-1] if shared else self._tracers).current()
         if tracer.in_call:
             return self._target(*args, **kwargs)
         _wrapped.tracer = tracer
@@ -92,8 +94,8 @@ class WatchedFunction(FunctionWrapper):
         finally:
             _wrapped.tracer = None
 
-    def _call_jitted(self, tracer: ThreadTracer, args: Any, kwargs: Any) -> Any:
-        if jax.config.jax_disable_jit:
+    def _call_jitted(self, tracer: ThreadTracer, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if internals.is_jit_disabled():
             return tracer.call(self._target, args, kwargs, _name_of(self._target), is_wrapped=True)
         _wrapped.function = getattr(self._target, "__wrapped__", None)
         try:
@@ -109,7 +111,7 @@ class WatchedFunction(FunctionWrapper):
 class JaxAdapter(RuntimeAdapter):
     runtime = RUNTIME
 
-    def decorate(self, target: Any, attachment: Attachment) -> WatchedFunction:
+    def decorate(self, target: object, attachment: Attachment) -> WatchedFunction:
         if isinstance(target, jax.stages.Compiled):
             raise Unsupported("A function compiled ahead of time cannot be watched: wrap the jitted function.")
         if not callable(target):
@@ -118,7 +120,7 @@ class JaxAdapter(RuntimeAdapter):
 
     @contextmanager
     def install(self, attachment: Attachment) -> Iterator[None]:
-        watchers = _Watchers(attachment)
+        tracers = _Tracers(attachment)
         failure: BaseException | None = None
         try:
             with ExitStack() as undo:
@@ -128,15 +130,15 @@ class JaxAdapter(RuntimeAdapter):
                 patch_function(undo, jax.stages.Compiled, "__call__", _noticing_compiled_calls)
                 undo.callback(internals.intercept_all_threads, bool(_installed))
                 internals.intercept_all_threads(True)
-                _installed.append(watchers)
-                undo.callback(_installed.remove, watchers)
+                _installed.append(tracers)
+                undo.callback(_installed.remove, tracers)
                 yield
         except Exception as error:
             failure = error
             raise
         finally:
             with intercepting(False):
-                for thread, tracer in list(watchers.by_thread.items()):
+                for thread, tracer in list(tracers.by_thread.items()):
                     tracer.close(failure if thread == threading.get_ident() else None)
 
 
@@ -145,13 +147,13 @@ def _name_of(function: object) -> str:
 
 
 def _watching(name: str, transformation: Function) -> Function:
-    """A transformation whose functions are each one run, when they are called outside any other."""
+    """Wraps a transformation such as `grad`, so that each outermost call of a function that it makes is a run."""
 
-    def transform(*options: Any, **named: Any) -> Any:
+    def transform(*options: object, **named: object) -> object:
         transformed = transformation(*options, **named)
 
         @functools.wraps(transformed)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             tracer = _tracer() if internals.is_intercepting() else None
             if tracer is None or tracer.in_call:
                 return transformed(*args, **kwargs)
@@ -164,7 +166,7 @@ def _watching(name: str, transformation: Function) -> Function:
 
 
 def _noticing_compiled_calls(original: Function) -> Function:
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: jax.stages.Compiled, *args: object, **kwargs: object) -> object:
         tracer = _tracer() if internals.is_intercepting() else None
         if tracer is None:
             return original(self, *args, **kwargs)

@@ -1,15 +1,14 @@
-"""Records what JAX dispatches outside a jitted function: one node an op, opened up when it matters."""
+"""Adds eager ops to a run. An op is one node, unless it is expanded into its primitives to find a NaN or an Inf."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.scopes import thread_scopes
@@ -18,7 +17,7 @@ from tfdbg_cli.runtimes.eager.identities import Identities
 from tfdbg_cli.runtimes.eager.inline import InlineTracer
 from tfdbg_cli.runtimes.graph.tracer import NodeFailed
 from tfdbg_cli.runtimes.jax import internals, primitives, stacks
-from tfdbg_cli.runtimes.jax.arrays import is_key, to_result, to_value
+from tfdbg_cli.runtimes.jax.arrays import Native, is_key, to_result, to_value
 from tfdbg_cli.runtimes.jax.graph.interpreter import Interpreter
 from tfdbg_cli.runtimes.jax.graph.program import Context, Program, callee_of, constant
 from tfdbg_cli.runtimes.jax.internals import Dispatch
@@ -33,7 +32,7 @@ from tfdbg_cli.trace.values import Value, all_finite, is_inexact, name_of_dtype,
 _PLUMBING = {*MOVING_KINDS, OpKind.CAST, OpKind.CONSTANT}
 
 
-def _view(array: Any) -> Value:
+def _view(array: Native) -> Value:
     return to_value(array, jax.typeof(array))
 
 
@@ -49,19 +48,20 @@ class Summary:
     axes: tuple[int, ...] | None
     flops: int | None
     has_control: bool
-    computes: bool  # as against only making, moving or testing numbers
+    computes: bool  # false if it only makes, moves or tests numbers
 
 
-_summaries: WeakKeyDictionary[Any, Summary] = WeakKeyDictionary()
+_summaries: WeakKeyDictionary[ClosedJaxpr, Summary] = WeakKeyDictionary()
 
 
-def summarise(dispatch: Dispatch) -> Summary:
-    if dispatch.jaxpr not in _summaries:
-        _summaries[dispatch.jaxpr] = _summarise(dispatch)
-    return _summaries[dispatch.jaxpr]
+def summarize(dispatch: Dispatch) -> Summary:
+    summary = _summaries.get(dispatch.jaxpr)
+    if summary is None:
+        summary = _summaries[dispatch.jaxpr] = _summarize(dispatch)
+    return summary
 
 
-def _summarise(dispatch: Dispatch) -> Summary:
+def _summarize(dispatch: Dispatch) -> Summary:
     eqns = [eqn for eqn in _equations(dispatch.jaxpr.jaxpr) if callee_of(eqn) is None]
     work = [eqn for eqn in eqns if primitives.op_kind_of(eqn) not in _PLUMBING]
     control = any(primitives.op_kind_of(eqn) is OpKind.CONTROL for eqn in work)
@@ -77,19 +77,19 @@ def _summarise(dispatch: Dispatch) -> Summary:
     return Summary(dispatch.name.strip("_<>"), kind, None, flops, control, bool(arithmetic))
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for eqn in jaxpr.eqns:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from _equations(inner)
 
 
-def _is_arithmetic(eqn: Any) -> bool:
+def _is_arithmetic(eqn: JaxprEqn) -> bool:
     makes_floats = any(is_inexact(str(getattr(var.aval, "dtype", ""))) for var in eqn.outvars)
     return makes_floats and eqn.primitive.name != "select_n"
 
 
-def tensor_like(name: str, array: Any, role: Role) -> Tensor:
+def tensor_like(name: str, array: Native, role: Role) -> Tensor:
     aval = jax.typeof(array)
     if is_key(aval.dtype) or aval.dtype == jax.dtypes.float0:
         return Tensor.of(name, _view(array).copy(), role)
@@ -97,12 +97,14 @@ def tensor_like(name: str, array: Any, role: Role) -> Tensor:
 
 
 class EagerOps:
+    """Adds ops to the builder's open run. The tracer takes `flows` and `timings` when the run ends."""
+
     def __init__(self, builder: RunBuilder, identities: Identities) -> None:
         self._builder, self._identities = builder, identities
         self.flows: list[Flow] = []
         self.timings: list[Timing] = []
 
-    def tensor_of(self, array: Any, name: str | None = None) -> Tensor:
+    def tensor_of(self, array: Native, name: str | None = None) -> Tensor:
         """The run's tensor for an operand, entered as a feed if no op of the run made it."""
         builder = self._builder
         known = self._identities.get(array)
@@ -117,9 +119,9 @@ class EagerOps:
             self._identities.set(array, tensor)
         return tensor
 
-    def record(self, dispatch: Dispatch, results: list[Any], started: float, opened: bool) -> None:
+    def add(self, dispatch: Dispatch, results: list[Native], started: float, expand: bool) -> None:
         """Add an op that has run. The user may replace members of `results`."""
-        builder, summary = self._builder, summarise(dispatch)
+        builder, summary = self._builder, summarize(dispatch)
         jax.block_until_ready(results)
         duration = time.perf_counter() - started
         source = internals.current_source()
@@ -127,10 +129,10 @@ class EagerOps:
         inputs = [self.tensor_of(array) for array in dispatch.arguments]
         finite = list(map(builder.reader.finite, results))
         first = len(builder.run.executions)
-        opened = opened or summary.has_control
+        expand = expand or summary.has_control
         outputs = None
-        if not all(finite) or (opened and builder.reporting):
-            outputs = self._open(dispatch, context, inputs, results)
+        if not all(finite) or (expand and builder.reporting):
+            outputs = self._expand(dispatch, context, inputs, results)
         if outputs is None:
             outputs = self._as_one_node(dispatch, context, inputs, results, finite)
         for array, tensor in zip(results, outputs, strict=True):
@@ -140,9 +142,14 @@ class EagerOps:
             self.timings.append(Timing(dispatch.name, summary.op, nodes, started * 1e6, duration * 1e6))
 
     def _as_one_node(
-        self, dispatch: Dispatch, context: Context, inputs: Sequence[Tensor], results: list[Any], finite: Sequence[bool]
+        self,
+        dispatch: Dispatch,
+        context: Context,
+        inputs: Sequence[Tensor],
+        results: list[Native],
+        finite: Sequence[bool],
     ) -> Sequence[Tensor]:
-        builder, summary = self._builder, summarise(dispatch)
+        builder, summary = self._builder, summarize(dispatch)
         name = builder.unique(context.name_for(summary.op))
         stack = stacks.SiteStack(context.site)
         node = Node(name, summary.op, summary.kind, axes=summary.axes, phase=context.phase, stack=stack)
@@ -152,7 +159,7 @@ class EagerOps:
         ]
         for slot, tensor in enumerate(outputs):
             tensor.finite = finite[slot]
-            tensor.write = partial(_replace, results, slot) if builder.plan.stepping else None
+            tensor.write = partial(_replace_result, results, slot) if builder.plan.stepping else None
         self.flows.append(Flow(inputs, outputs, node, context.differentiated))
         try:
             builder.add(Execution(node, inputs, outputs, flops=summary.flops), dispatch.arguments, list(results))
@@ -161,10 +168,10 @@ class EagerOps:
                 tensor.write = None
         return outputs
 
-    def _open(
-        self, dispatch: Dispatch, context: Context, inputs: Sequence[Tensor], results: list[Any]
+    def _expand(
+        self, dispatch: Dispatch, context: Context, inputs: Sequence[Tensor], results: list[Native]
     ) -> Sequence[Tensor] | None:
-        """Go through the op's primitives again, one by one; None if that cannot be done."""
+        """Run the op again, primitive by primitive, and return its outputs. Returns None if that cannot be done."""
         builder, run = self._builder, self._builder.run
         names = [tensor.name for tensor in inputs]
         try:
@@ -188,22 +195,25 @@ class EagerOps:
             for tensor in (*run.tensors[first:], *program.constants.values()):
                 tensor.finite, tensor.write = not tensor.is_nonfinite(), None
         if len(run.edits) > edits:
-            results[:] = [to_result(each.value(), jax.typeof(old)) for each, old in zip(outputs, results, strict=True)]
+            results[:] = [to_result(new.value(), jax.typeof(old)) for new, old in zip(outputs, results, strict=True)]
         else:
             outputs = [self._as_really_computed(*pair) for pair in zip(outputs, results, strict=True)]
         tracer.release_all()
-        ends = dict(zip(program.main.inputs, inputs, strict=True))
-        self._add_flows(program, ends, outputs)
+        by_slot: dict[Hashable, Tensor] = dict(zip(program.main.inputs, inputs, strict=True))
+        self._add_flows(program, by_slot, outputs)
         return outputs
 
-    def _add_flows(self, program: Program, inputs: dict[int, Tensor], outputs: Sequence[Tensor]) -> None:
-        def values(slots: Sequence[Any]) -> list[Any]:
+    def _add_flows(self, program: Program, inputs: dict[Hashable, Tensor], outputs: Sequence[Tensor]) -> None:
+        def values(slots: Sequence[Hashable]) -> list[Hashable]:
             return [inputs.get(slot) or (program, slot) for slot in slots]
 
-        self.flows += [Flow(values(f.reads), values(f.writes), f.node, f.differentiated) for f in program.flows]
-        self.flows += [Flow(values([slot]), [t]) for slot, t in zip(program.main.outputs, outputs, strict=True)]
+        self.flows += [replace(flow, reads=values(flow.reads), writes=values(flow.writes)) for flow in program.flows]
+        self.flows += [
+            Flow(values([slot]), [tensor]) for slot, tensor in zip(program.main.outputs, outputs, strict=True)
+        ]
 
-    def _as_really_computed(self, replayed: Tensor, array: Any) -> Tensor:
+    def _as_really_computed(self, replayed: Tensor, array: Native) -> Tensor:
+        """Give a replayed output the value that the program got, and say so if their NaNs and Infs differ."""
         real = self._builder.reader.copy(array)
         if _same_nonfinite(real, replayed.value()):
             if replayed.producer:
@@ -223,9 +233,11 @@ def _inside(context: Context, dispatch: Dispatch) -> Context:
 
 
 def _same_nonfinite(one: Value, other: Value) -> bool:
-    bad = nonfinite_mask(one)
-    return np.array_equal(bad, nonfinite_mask(other)) and np.array_equal(widened(one[bad]), widened(other[bad]), True)
+    mask = nonfinite_mask(one)
+    return np.array_equal(mask, nonfinite_mask(other)) and np.array_equal(
+        widened(one[mask]), widened(other[mask]), True
+    )
 
 
-def _replace(results: list[Any], slot: int, value: Value) -> None:
+def _replace_result(results: list[Native], slot: int, value: Value) -> None:
     results[slot] = to_result(value, jax.typeof(results[slot]))

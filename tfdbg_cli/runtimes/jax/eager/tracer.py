@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,8 +16,8 @@ from tfdbg_cli.runtimes.eager.builder import RunBuilder, eager_runtime
 from tfdbg_cli.runtimes.eager.identities import Identities
 from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.runtimes.jax import internals, stacks, trees
-from tfdbg_cli.runtimes.jax.arrays import is_array_type, is_readable, is_sharded, to_result
-from tfdbg_cli.runtimes.jax.eager.ops import READER, EagerOps, summarise
+from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_readable, is_sharded, to_result
+from tfdbg_cli.runtimes.jax.eager.ops import READER, EagerOps, summarize
 from tfdbg_cli.runtimes.jax.failures import failed_execution
 from tfdbg_cli.runtimes.jax.graph.call import RUNTIME, SHARDED, JitCall
 from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
@@ -26,6 +25,7 @@ from tfdbg_cli.runtimes.jax.phases import settle_phases
 from tfdbg_cli.runtimes.jax.training.data_flow import data_flow_of
 from tfdbg_cli.runtimes.jax.training.tracker import StepTracker
 from tfdbg_cli.runtimes.links import Link, links_to_results
+from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps.manual import on_step
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
@@ -55,16 +55,16 @@ class ThreadTracer:
         self._builder = RunBuilder(EAGER_RUNTIME, attachment.observer, READER, self._steps.segmenter)
         self._identities = Identities()
         self._ops = EagerOps(self._builder, self._identities)
-        # Non-finite arrays from eager code that nothing has used yet. Those left at exit are what it ended with.
-        self._unread: dict[int, tuple[Any, Tensor]] = {}
+        # Non-finite arrays that eager code made and nothing has used yet. Any left at exit count as its results.
+        self._unread: dict[int, tuple[jax.Array, Tensor]] = {}
         self._failure: tuple[BaseException, Execution] | None = None
         self._has_started_a_run = False
         self._step_ends_with_call = False
         self.in_call = False
         _listen_for_steps(self)
 
-    def dispatch(self, dispatch: Dispatch) -> Sequence[Any]:
-        summary = summarise(dispatch)
+    def dispatch(self, dispatch: Dispatch) -> Sequence[Native]:
+        summary = summarize(dispatch)
         if self._unread and dispatch.name not in _HEALTH_TESTS:
             for array in dispatch.arguments:
                 self._unread.pop(id(array), None)
@@ -82,7 +82,7 @@ class ThreadTracer:
         self._capture(self._steps.after, dispatch, results)
         return results
 
-    def run_jitted(self, dispatch: Dispatch) -> Sequence[Any]:
+    def run_jitted(self, dispatch: Dispatch) -> Sequence[Native]:
         self._finish()
         self._has_started_a_run = True
         steps, call = self._steps, None
@@ -113,14 +113,14 @@ class ThreadTracer:
 
     def call(
         self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        function: Function,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
         label: str,
         *,
         is_wrapped: bool = False,
         differentiates: bool = False,
-    ) -> Any:
+    ) -> object:
         """Run a function eagerly as one run.
 
         An op's error fails the run only if the user wrapped the function. Otherwise the program may yet catch it.
@@ -163,10 +163,10 @@ class ThreadTracer:
                 self._builder.end_step(self._finish)
             self._steps.run_ended(ends_step=True)
 
-    def call_unseen(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """For a function compiled ahead of time, of which only the arguments and results can be seen."""
+    def call_unseen(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """Run a function that was compiled ahead of time. Only its arguments and results can be seen."""
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             self._builder.run.notice("A function compiled ahead of time ran unwatched: call the jitted function.")
             with intercepting(False):
                 return function(*args, **kwargs)
@@ -208,7 +208,7 @@ class ThreadTracer:
             self._builder.run.add(execution)
             self._builder.run.fail(error)
 
-    def _run_op(self, dispatch: Dispatch, expand: bool) -> Sequence[Any]:
+    def _run_op(self, dispatch: Dispatch, expand: bool) -> Sequence[Native]:
         builder = self._builder
         if not builder.started and not _is_set_up(dispatch):
             builder.start(_EAGER_LABEL)
@@ -218,10 +218,10 @@ class ThreadTracer:
             reason = SHARDED if any(map(is_sharded, dispatch.arguments)) else "it uses a mutable reference."
             builder.run.notice(f"{dispatch.name} ran unwatched: {reason}")
             return dispatch.run()
-        recorded = self._with_copies_of_donated(dispatch) if any(dispatch.donated) else dispatch
+        readable = self._with_copies_of_donated(dispatch) if any(dispatch.donated) else dispatch
         started = time.perf_counter()
         results = list(dispatch.run())
-        self._capture(self._ops.record, recorded, results, started, expand)
+        self._capture(self._ops.add, readable, results, started, expand)
         if not self.in_call and len(results) == 1:
             tensor = self._identities.get(results[0])
             if isinstance(tensor, Tensor) and tensor.finite is False:
@@ -231,6 +231,7 @@ class ThreadTracer:
         return results
 
     def _with_copies_of_donated(self, dispatch: Dispatch) -> Dispatch:
+        """The op deletes the arrays that are donated to it, and they are read only after it has run."""
         arguments = list(dispatch.arguments)
         for position, array in enumerate(arguments):
             if dispatch.donated[position] and isinstance(array, jax.Array):
@@ -239,18 +240,20 @@ class ThreadTracer:
                     self._identities.set(arguments[position], known)
         return replace(dispatch, arguments=arguments)
 
-    def _capture(self, action: Callable[..., None], *arguments: Any) -> None:
+    def _capture(self, action: Callable[..., None], *arguments: object) -> None:
+        """Do a piece of tfdbg's own work, whose failure must not reach the program."""
         try:
             action(*arguments)
-        except jax.errors.JaxRuntimeError:  # the program's own, which it meets when it reads the result
+        except jax.errors.JaxRuntimeError:  # This is the program's error, and it is raised when the result is read.
             pass
         except Exception as error:
             self._builder.give_up(error)
 
     def _start_call(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], label: str
-    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """Returns the arguments, with any that the user has edited."""
+        self, function: Function, args: Sequence[object], kwargs: Mapping[str, object], label: str
+    ) -> tuple[Sequence[object], Mapping[str, object]]:
+        """Start the call's run. Returns the arguments, with any edits that the user made at run-start."""
+        tree: internals.PyTreeDef
         given, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
         leaves, feeds = list(given), {}
         for position, name in enumerate(trees.argument_names(function, args, kwargs)):
@@ -269,11 +272,11 @@ class ThreadTracer:
         edited_args, edited_kwargs = tree.unflatten(leaves)
         return edited_args, edited_kwargs
 
-    def _edit_feed(self, tensor: Tensor, leaves: list[Any], position: int, value: Value) -> None:
+    def _edit_feed(self, tensor: Tensor, leaves: list[Native], position: int, value: Value) -> None:
         leaves[position] = to_result(value, jax.typeof(leaves[position]))
         self._identities.set(leaves[position], tensor)
 
-    def _add_results(self, result: Any) -> None:
+    def _add_results(self, result: object) -> None:
         builder = self._builder
         if builder.watching:
             arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array) and is_readable(leaf)]
@@ -282,7 +285,7 @@ class ThreadTracer:
             builder.run.fetches = [tensor.name for tensor in builder.run.results]
 
     def _finish(self) -> None:
-        """End the run under way. Set-up code that no run has claimed is announced only if something in it is wrong."""
+        """End the open run. Ops that only set things up are shown as a run only if something in them is wrong."""
         builder, run, ops = self._builder, self._builder.run, self._ops
         if not (builder.started or run.executions or run.feeds or run.notices):
             self._steps.end_run()
@@ -298,7 +301,7 @@ class ThreadTracer:
         self._identities.finish(builder)
         self._steps.run_ended()
 
-    def _link_of(self, array: Any) -> Link | None:
+    def _link_of(self, array: Native) -> Link | None:
         known = self._identities.get(array)
         return known if isinstance(known, Link) else None
 
@@ -327,7 +330,7 @@ def _is_library_op(dispatch: Dispatch) -> bool:
 
 
 def _is_transfer(dispatch: Dispatch) -> bool:
-    """The program's data on its way to a device: it is a feed where it is first used."""
+    """Whether it only moves the program's data to a device. That data becomes a feed where it is first used."""
     if dispatch.name not in ("stage", "convert_element_type") or not isinstance(dispatch.arguments[0], np.ndarray):
         return False
     data = dispatch.arguments[0]
@@ -335,9 +338,9 @@ def _is_transfer(dispatch: Dispatch) -> bool:
 
 
 def _is_set_up(dispatch: Dispatch) -> bool:
-    """Making weights and batches starts no run, so that the first stop is at the model."""
-    summary, avals = summarise(dispatch), dispatch.jaxpr.in_avals
-    if not summary.computes or (getattr(dispatch.function, "__module__", None) or "").startswith("jax._src.random"):
+    """Whether the op looks like making weights or a batch. Those start no run, so the first stop is at the model."""
+    summary, avals = summarize(dispatch), dispatch.jaxpr.in_avals
+    if not summary.computes or internals.is_random_function(dispatch.function):
         return True
     if all(getattr(aval, "size", 0) <= 1 for aval in avals):
         return True

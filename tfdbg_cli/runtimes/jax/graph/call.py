@@ -3,17 +3,16 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.graph.tracer import Tracer
 from tfdbg_cli.runtimes.jax import stacks, trees
-from tfdbg_cli.runtimes.jax.arrays import is_array_type, is_sharded, to_result, to_value
+from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_sharded, to_result, to_value
 from tfdbg_cli.runtimes.jax.export import export
 from tfdbg_cli.runtimes.jax.graph.batches import Batches, Executables, bytes_of
 from tfdbg_cli.runtimes.jax.graph.interpreter import Interpreter
@@ -53,23 +52,29 @@ class _Signature:
 
 
 class _Compiled:
+    """A jaxpr made ready for replay. Each call site has its own, since the nodes' stacks differ."""
+
     def __init__(self, program: Program, executables: Executables) -> None:
         self.program = program
         settle_phases(program.flows, program.main.outputs)
         self.batches = Batches(program.constants, executables)
         self.profiler = Profiler(program)
-        steps = program.main.steps
-        self.bytes = sum(map(bytes_of, steps))
-        self.fits = self.bytes <= _MOST_BYTES_KEPT and not any(step.bodies for step in steps)
+        instructions = program.main.instructions
+        self.bytes = sum(map(bytes_of, instructions))
+        self.fits_in_memory = self.bytes <= _MOST_BYTES_KEPT and not any(
+            instruction.bodies for instruction in instructions
+        )
 
 
-_signatures: WeakKeyDictionary[Any, _Signature] = WeakKeyDictionary()
+_signatures: WeakKeyDictionary[ClosedJaxpr, _Signature] = WeakKeyDictionary()
 
 
-class JitCall(GraphCall[Sequence[Any]]):
+class JitCall(GraphCall[Sequence[Native]]):
+    """Checks or replays one call. What follows from the jaxpr alone is cached, so that a later call is cheap."""
+
     runtime = RUNTIME
 
-    def __init__(self, dispatch: Dispatch, link_of: Callable[[Any], Link | None], optimize: bool) -> None:
+    def __init__(self, dispatch: Dispatch, link_of: Callable[[Native], Link | None], optimize: bool) -> None:
         """`link_of(array)` finds a non-finite array that an earlier run made."""
         jaxpr = dispatch.jaxpr
         if jaxpr not in _signatures:
@@ -119,16 +124,16 @@ class JitCall(GraphCall[Sequence[Any]]):
         program = self._compiled.program
         return {program.names[slot]: to_value(*captured) for slot, captured in program.captured.items()}
 
-    def run(self) -> Sequence[Any]:
+    def run(self) -> Sequence[Native]:
         assert self._dispatch is not None
-        dispatch, self._dispatch = self._dispatch, None  # the run outlives the call, and should not hold its arrays
+        dispatch, self._dispatch = self._dispatch, None  # the run must not keep the arguments alive
         results = dispatch.run() if self._optimize else jaxpr_as_fun(self._jaxpr)(*dispatch.arguments)
         for result in results:  # an error of the computation surfaces here
             if isinstance(result, jax.Array):
                 result.block_until_ready()
         return results
 
-    def outputs(self, result: Sequence[Any]) -> Mapping[str, Value]:
+    def outputs(self, result: Sequence[Native]) -> Mapping[str, Value]:
         return {
             name: to_value(array, aval)
             for name, array, aval in zip(self.output_names, result, self._jaxpr.out_avals, strict=True)
@@ -142,12 +147,13 @@ class JitCall(GraphCall[Sequence[Any]]):
         captured = {slot: tracer.stored(program.names[slot]) for slot in program.captured}
         if self.traced is None:
             self.traced, self._batched = run, plan.level > Level.CHECK or plan.strict
-            self._inherit(inputs, captured)
-            for tensor in self._parameters(inputs) if plan.profile else ():
-                tensor.role = Role.WEIGHT
+            self._link_to_earlier_runs(inputs, captured)
+            if plan.profile:
+                for tensor in self._parameters(inputs):
+                    tensor.role = Role.WEIGHT
         if run is self.traced and plan.stepping:
             self._batched = False
-        if run is self.traced and self._batched and plan.budget is None and compiled.fits:
+        if run is self.traced and self._batched and plan.budget is None and compiled.fits_in_memory:
             run.store.budget, tracer.defer_statistics = _MOST_BYTES_KEPT * 2, True
         with intercepting(False):
             outputs = Interpreter(program, tracer, compiled.batches if self._batched else None).run(inputs, captured)
@@ -156,7 +162,7 @@ class JitCall(GraphCall[Sequence[Any]]):
         return dict(zip(self.output_names, outputs, strict=True))
 
     def _parameters(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """JAX passes weights as arguments. They are known by name, or as leaves that a training step gives back."""
+        """The arguments that are weights: those named as weights, or else those that a training step returns."""
         if named := [tensor for tensor in inputs if _WEIGHTS.match(tensor.name)]:
             return named
         if all(node.phase is not Phase.BACKWARD for node in self.nodes()):
@@ -166,7 +172,7 @@ class JitCall(GraphCall[Sequence[Any]]):
         returned = {("/".join(path[depth:]), shape) for path, shape in paths for depth in (1, 2) if path[depth:]}
         return [tensor for tensor in inputs if (tensor.name.partition("/")[2], tensor.shape) in returned]
 
-    def _inherit(self, inputs: Sequence[Tensor], captured: Mapping[int, Tensor]) -> None:
+    def _link_to_earlier_runs(self, inputs: Sequence[Tensor], captured: Mapping[int, Tensor]) -> None:
         arrays = self._compiled.program.captured
         links = [(tensor, self._links[tensor.name]) for tensor in inputs]
         links += [(tensor, self._link_of(arrays[slot][0])) for slot, tensor in captured.items()]
@@ -174,7 +180,7 @@ class JitCall(GraphCall[Sequence[Any]]):
             if link:
                 tensor.aliases, self.inherited[tensor] = [link.alias(tensor)], link
 
-    def package(self, outputs: Mapping[str, Value]) -> Sequence[Any]:
+    def package(self, outputs: Mapping[str, Value]) -> Sequence[Native]:
         return list(map(to_result, outputs.values(), self._jaxpr.out_avals))
 
     def profile(self) -> Profile:
