@@ -83,7 +83,7 @@ def numpy_example():
     example = runpy.run_path(str(Path(__file__).parents[3] / "examples/numpy_runtime.py"))
     DebugGraphDecoratorRegistry.register_factory("numpy_runtime", example["Decorator"])
     steps = [("sqrt", "sqrt", ["x"]), ("tanh", "tanh", ["sqrt"]), ("mul", "multiply", ["tanh", "two"])]
-    return Program(example["Program"](steps, {"two": floats(2)}), lambda each, x: each.run(x=x), "numpy_runtime")
+    return Program(example["Program"](steps, {"two": floats(2)}), lambda program, x: program.run(x=x), "numpy_runtime")
 
 
 PROGRAMS = [

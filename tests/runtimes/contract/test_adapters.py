@@ -25,7 +25,7 @@ class Subject:
     def __init__(self, program):
         self.program = program
         run, _ = debug(program.target, ["run"], self._first_run, runtime=program.runtime)
-        root = next(each for each in run.executions if "sqrt" in each.node.op.lower() + each.node.name)
+        root = next(found for found in run.executions if "sqrt" in found.node.op.lower() + found.node.name)
         self.capabilities = run.runtime.capabilities
         self.node_name, self.tensor_name = root.node.name, root.outputs[0].name
         self.node, self.tensor, self.feed = map(quote, (self.node_name, self.tensor_name, next(iter(run.feeds))))
@@ -93,7 +93,7 @@ def test_a_healthy_job_never_stops(subject):
     _, records = debug(
         subject.program.target,
         ["why"],
-        lambda each: subject.program.call(each, GOOD),
+        lambda wrapped: subject.program.call(wrapped, GOOD),
         subject.program.runtime,
         stop="fault",
     )

@@ -18,9 +18,9 @@ from tfdbg_cli.runtimes.patching import SharedPatches
 def heard():
     events = []
 
-    def dispatch(each):
-        events.append((each.name, each.function is not None))
-        return each.run()
+    def dispatch(computation):
+        events.append((computation.name, computation.function is not None))
+        return computation.run()
 
     hooks = internals.Hooks(dispatch, lambda array: events.append("read"), events.append)
     with SharedPatches(partial(internals.apply_hooks, hooks)).applied():

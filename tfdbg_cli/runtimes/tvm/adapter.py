@@ -1,4 +1,4 @@
-"""The TVM adapter."""
+"""Loads the TVM adapter, if the installed TVM is a version that it knows."""
 
 import tvm
 
@@ -10,7 +10,9 @@ SUPPORTED_VERSION = "0.27"
 
 def create_decorator(options: object) -> RuntimeAdapter:
     require_series("TVM", "apache-tvm", SUPPORTED_VERSION, tvm.__version__)
-    # Only now, since another version may lack the names that this imports.
-    from tfdbg_cli.runtimes.tvm.decorator import TvmAdapter
+    # Imported after the check, because another version may lack the names that the adapter uses.
+    from tfdbg_cli.runtimes.tvm import internals
+    from tfdbg_cli.runtimes.tvm.wrappers import TvmAdapter
 
+    internals.check()
     return TvmAdapter()

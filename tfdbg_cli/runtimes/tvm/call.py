@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from tvm_ffi import Array
@@ -12,11 +11,14 @@ from tfdbg_cli.core.errors import Unsupported, describe_exception
 from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.graph.tracer import Tracer
 from tfdbg_cli.runtimes.tvm.export import export
+from tfdbg_cli.runtimes.tvm.kernel_graph import CallCursor, Edge, KernelGraph
 from tfdbg_cli.runtimes.tvm.kernels import RESHAPE
 from tfdbg_cli.runtimes.tvm.launches import (
     Launch,
-    Listener,
+    LaunchListener,
+    Native,
     Relaunch,
+    VmValue,
     is_tensor,
     is_tuple,
     read,
@@ -24,8 +26,7 @@ from tfdbg_cli.runtimes.tvm.launches import (
     view,
     write,
 )
-from tfdbg_cli.runtimes.tvm.layout import Layout, Walk, Wire
-from tfdbg_cli.runtimes.tvm.machine import Machine
+from tfdbg_cli.runtimes.tvm.machine import MachineState
 from tfdbg_cli.trace.model import Mark, Node, Role, Tensor
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.run import Capability, Runtime
@@ -39,33 +40,35 @@ _TIMING = (
 )
 
 
-class VmCall(GraphCall[Any]):
-    """Where it can, the pass that is watched is the program's own call, so that nothing runs twice."""
+class VmCall(GraphCall[VmValue]):
+    """Watches the program's own call where it can, so that nothing runs twice. Stepping and edits need a replay."""
 
     runtime = RUNTIME
 
-    def __init__(self, machine: Machine, name: str, args: Sequence[Any], invoke: Callable[[], Any]) -> None:
+    def __init__(
+        self, machine: MachineState, name: str, args: Sequence[VmValue], invoke: Callable[[], VmValue]
+    ) -> None:
         self.machine, self._name, self._args, self._invoke = machine, name, args, invoke
         self._tensors = tensors_in(args)
         self._feeds = dict(zip(machine.feed_names(name, args), map(read, self._tensors), strict=True))
         self._key = name, *((value.shape, value.dtype) for value in self._feeds.values())
-        self._outcome: tuple[Any, Exception | None] | None = None
-        self._latest: Any = None  # a result of any pass, for its structure
+        self._outcome: tuple[VmValue, Exception | None] | None = None
+        self._latest: VmValue = None  # its structure is what `package` rebuilds
         self._traced = False
         self.label = name
-        known = machine.layouts.get(self._key)
+        known = machine.kernel_graphs.get(self._key)
         self.fetches = list(known.output_names) if known else [f"the result of {name}"]
 
     def feeds(self) -> Mapping[str, Value]:
         return self._feeds
 
     def nodes(self) -> Sequence[Node]:
-        return [kernel.node for kernel in self._layout.kernels.values()]
+        return [kernel.node for kernel in self._kernel_graph.kernels.values()]
 
     def weights(self) -> Mapping[str, Value]:
-        return {wire.name: wire.weight for wire in self._layout.weights.values() if wire.weight is not None}
+        return {edge.name: edge.weight for edge in self._kernel_graph.weights.values() if edge.weight is not None}
 
-    def run(self) -> Any:
+    def run(self) -> VmValue:
         if self._outcome is None:
             self._own_call()
         assert self._outcome is not None
@@ -74,42 +77,42 @@ class VmCall(GraphCall[Any]):
             raise error
         return result
 
-    def outputs(self, result: Any) -> Mapping[str, Value]:
+    def outputs(self, result: VmValue) -> Mapping[str, Value]:
         values = list(map(view, tensors_in(result)))
-        known = self.machine.layouts.get(self._key)
+        known = self.machine.kernel_graphs.get(self._key)
         names = known.output_names if known and len(known.output_names) == len(values) else None
         return dict(zip(names or (f"output/{position}" for position in range(len(values))), values, strict=True))
 
-    def package(self, outputs: Mapping[str, Value]) -> Any:
+    def package(self, outputs: Mapping[str, Value]) -> VmValue:
         return _with_tensors(self._latest, iter(outputs.values()))
 
     def trace(self, tracer: Tracer) -> Mapping[str, Tensor]:
-        layout, plan, run = self._layout, tracer.plan, tracer.run
+        kernel_graph, plan, run = self._kernel_graph, tracer.plan, tracer.run
         is_first, self._traced = not self._traced, True
         is_own = is_first and self._outcome is None and not (plan.stepping or run.edits)
         if is_first and plan.budget is None:
-            # A kernel's output that the store drops could be had again only by running the function up to it.
-            run.store.budget, tracer.defer_statistics = _VALUE_BUDGET, layout.bytes <= _VALUE_BUDGET
-        run.fetches = list(layout.output_names) or run.fetches
+            # The budget is large, because recomputing a dropped value means running the function up to its kernel.
+            run.store.budget, tracer.defer_statistics = _VALUE_BUDGET, kernel_graph.bytes <= _VALUE_BUDGET
+        run.fetches = list(kernel_graph.output_names) or run.fetches
         args = self._args if is_own else self._arguments([tracer.stored(name).value() for name in self._feeds])
-        reporter = _Reporter(layout, tracer, tensors_in(args))
+        reporter = _Reporter(kernel_graph, tracer, tensors_in(args))
         result, error, failed = self._listen(reporter.report, None if is_own else args)
-        for text in layout.notices:
+        for text in kernel_graph.notices:
             run.notice(text)
         if error:
             reporter.report_failure(failed, error)
         tensors = [reporter.tensor_of(tensor) for tensor in tensors_in(result)]
-        return dict(zip(layout.output_names, tensors, strict=True))
+        return dict(zip(kernel_graph.output_names, tensors, strict=True))
 
     def profile(self) -> Profile:
         function = self.machine.function(self._name)
         args = self._arguments(list(self._feeds.values()))
-        walk = Walk(self._layout, tensors_in(args))
+        cursor = CallCursor(self._kernel_graph, tensors_in(args))
         timings: list[Timing] = []
 
         def note(launch: Launch) -> None:
-            kernel = walk.kernel_of(launch)
-            walk.store(launch, kernel)
+            kernel = cursor.kernel_of(launch)
+            cursor.store(launch, kernel)
             node = kernel.node
             timings.append(Timing(launch.symbol, node.op, (node.name,), launch.started * 1e6, launch.seconds * 1e6))
 
@@ -122,26 +125,26 @@ class VmCall(GraphCall[Any]):
         return Profile(max(wall_us, sum(timing.duration_us for timing in timings)), timings, _TIMING)
 
     @cached_property
-    def _layout(self) -> Layout:
-        if self._key in self.machine.layouts:
-            return self.machine.layouts[self._key]
-        # The kernels are known only from a call: the program's own if that is still to come.
-        layout = Layout(list(self._feeds))
+    def _kernel_graph(self) -> KernelGraph:
+        if self._key in self.machine.kernel_graphs:
+            return self.machine.kernel_graphs[self._key]
+        # Only a call reveals the kernels. Use the program's own call, unless that has been made already.
+        kernel_graph = KernelGraph(list(self._feeds))
         if not self.machine.is_probed:
             self._own_call()
         args = None if self._outcome is None else self._arguments(list(self._feeds.values()))
-        walk = Walk(layout, self._tensors if args is None else tensors_in(args))
-        result, error, failed = self._listen(lambda launch: walk.store(launch, walk.kernel_of(launch)), args)
+        cursor = CallCursor(kernel_graph, self._tensors if args is None else tensors_in(args))
+        result, error, failed = self._listen(lambda launch: cursor.store(launch, cursor.kernel_of(launch)), args)
         if failed:
-            walk.kernel_of(failed)
+            cursor.kernel_of(failed)
         graphs = self.machine.graphs([value.shape for value in self._feeds.values()])
-        layout.name([walk.wire_of(tensor) for tensor in tensors_in(result)], graphs)
+        kernel_graph.name([cursor.edge_of(tensor) for tensor in tensors_in(result)], graphs)
         if not error:
-            self.machine.remember(self._key, layout)
-        return layout
+            self.machine.remember(self._key, kernel_graph)
+        return kernel_graph
 
-    def _arguments(self, values: Sequence[Value]) -> Sequence[Any]:
-        """On copies, since a kernel may write in place."""
+    def _arguments(self, values: Sequence[Value]) -> Sequence[VmValue]:
+        """The call's arguments, with new tensors that hold these values, since a kernel may write in place."""
         return list(_with_tensors(tuple(self._args), iter(values)))
 
     def _own_call(self) -> None:
@@ -152,12 +155,17 @@ class VmCall(GraphCall[Any]):
             self._outcome = None, error
 
     def _listen(
-        self, on_launch: Callable[[Launch], object], args: Sequence[Any] | None
-    ) -> tuple[Any, Exception | None, Launch | None]:
-        """Replay on `args`, or with None make the program's own call. Returns the result, or what failed."""
+        self, on_launch: Callable[[Launch], object], args: Sequence[VmValue] | None
+    ) -> tuple[VmValue, Exception | None, Launch | None]:
+        """Replay the call on `args`; if that is None, make the program's own call.
+
+        Returns the result, the error, and the launch that raised the error.
+        """
         machine = self.machine
-        listener = Listener(on_launch, machine.users_instrument if args is None else None, is_replay=args is not None)
-        result: Any = None
+        listener = LaunchListener(
+            on_launch, machine.user_instrument if args is None else None, is_replay=args is not None
+        )
+        result: VmValue = None
         error: Exception | None = None
         with machine.instrumented(listener):
             if args is None:
@@ -178,30 +186,30 @@ class VmCall(GraphCall[Any]):
 class _Reporter:
     """Tells a tracer of each launch, and carries the user's edits into the VM's buffers."""
 
-    def __init__(self, layout: Layout, tracer: Tracer, feeds: Sequence[Any]) -> None:
-        self._tracer, self._walk = tracer, Walk(layout, feeds)
-        self._tensors = {wire: tracer.stored(wire.name) for wire in layout.feeds}
+    def __init__(self, kernel_graph: KernelGraph, tracer: Tracer, feeds: Sequence[Native]) -> None:
+        self._tracer, self._cursor = tracer, CallCursor(kernel_graph, feeds)
+        self._tensors = {edge: tracer.stored(edge.name) for edge in kernel_graph.feeds}
 
-    def tensor_of(self, native: Any) -> Tensor:
-        return self._tensor(self._walk.wire_of(native))
+    def tensor_of(self, native: Native) -> Tensor:
+        return self._tensor(self._cursor.edge_of(native))
 
     def report(self, launch: Launch) -> None:
-        tracer, kernel = self._tracer, self._walk.kernel_of(launch)
+        tracer, kernel = self._tracer, self._cursor.kernel_of(launch)
         inputs = list(map(self._tensor, kernel.inputs))
         compute, is_view = Relaunch(launch), launch.symbol == RESHAPE
         edited = any(map(_is_edited, kernel.inputs, inputs))
         if is_view:
             values: Sequence[Value] = [inputs[0].value().reshape(tuple(launch.outputs[0].shape))]
         else:
-            values = compute([each.value() for each in inputs]) if edited else list(map(read, launch.outputs))
+            values = compute([tensor.value() for tensor in inputs]) if edited else list(map(read, launch.outputs))
         outputs = tracer.execute(kernel.node, inputs, compute, values=values)
         for native, tensor in zip(launch.outputs, outputs, strict=True):
-            if is_view and edited:  # its buffer is its input's, which others may still read
+            if is_view and edited:  # not written back: it shares its input's buffer, which others may still read
                 tensor.marks |= Mark.INJECTED
             elif not is_view and (edited or Mark.INJECTED in tensor.marks):
                 native.copyfrom(np.asarray(tensor.value(), order="C"))
-        for wire in self._walk.store(launch, kernel):
-            tracer.release(self._tensors[wire])
+        for edge in self._cursor.store(launch, kernel):
+            tracer.release(self._tensors[edge])
         self._tensors.update(zip(kernel.outputs, outputs, strict=True))
 
     def report_failure(self, launch: Launch | None, error: Exception) -> None:
@@ -210,23 +218,23 @@ class _Reporter:
 
         if launch is None:
             raise Unsupported(f"the VM refused the call: {describe_exception(error)}")
-        kernel = self._walk.kernel_of(launch)
+        kernel = self._cursor.kernel_of(launch)
         self._tracer.execute(kernel.node, list(map(self._tensor, kernel.inputs)), fail)
 
-    def _tensor(self, wire: Wire) -> Tensor:
-        if wire not in self._tensors:
-            assert wire.weight is not None
+    def _tensor(self, edge: Edge) -> Tensor:
+        if edge not in self._tensors:
+            assert edge.weight is not None
             weights = self._tracer.run.graph.weights  # a branch not taken before may bring new ones
-            self._tensors[wire] = weights.setdefault(wire.name, Tensor.of(wire.name, wire.weight, Role.WEIGHT))
-        return self._tensors[wire]
+            self._tensors[edge] = weights.setdefault(edge.name, Tensor.of(edge.name, edge.weight, Role.WEIGHT))
+        return self._tensors[edge]
 
 
-def _is_edited(wire: Wire, tensor: Tensor) -> bool:
-    """Whether the VM's buffer may hold something else."""
-    return Mark.INJECTED in tensor.marks or (wire.weight is not None and tensor.held is not wire.weight)
+def _is_edited(edge: Edge, tensor: Tensor) -> bool:
+    """Whether the tensor may differ from what the VM's buffer holds."""
+    return Mark.INJECTED in tensor.marks or (edge.weight is not None and tensor.held is not edge.weight)
 
 
-def _with_tensors(structure: Any, values: Iterator[Value]) -> Any:
+def _with_tensors(structure: VmValue, values: Iterator[Value]) -> VmValue:
     if is_tuple(structure):
         items = [_with_tensors(item, values) for item in structure]
         return Array(items) if isinstance(structure, Array) else tuple(items)

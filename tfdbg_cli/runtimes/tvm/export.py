@@ -37,7 +37,9 @@ print(f"{{symbol}} is finite")
 def export(run: Run, execution: Execution, folder: Path) -> Reproduction:
     launch, name = execution.rerun, execution.node.name
     modules = run.subject.machine.module.imports
-    library = next((m for m in modules if isinstance(launch, Relaunch) and m.implements_function(launch.symbol)), None)
+    library = None
+    if isinstance(launch, Relaunch):
+        library = next((module for module in modules if module.implements_function(launch.symbol)), None)
     if library is None or not isinstance(launch, Relaunch):
         raise Unsupported(f"{name} is not a compiled kernel that ran; choose one before or after it.")
     try:

@@ -27,9 +27,10 @@ class TvmFeeder(Feeder):
     def call(self, target: VirtualMachine, wrapped: VirtualMachine, feed: Arguments) -> None:
         from tvm.runtime import Tensor
 
+        from tfdbg_cli.runtimes.tvm.internals import parameter_names
         from tfdbg_cli.trace.values import as_value
 
-        names = _parameter_names(target)
+        names = parameter_names(target.module, _ENTRY)
         items = (
             [feed[name] for name in names] if isinstance(feed, Mapping) and set(names) == set(feed) else in_order(feed)
         )
@@ -41,7 +42,3 @@ def call_entry(machine: VirtualMachine, values: Iterable[Value]) -> object:
     import tvm
 
     return machine[_ENTRY](*(tvm.runtime.tensor(np.asarray(value, order="C")) for value in values))
-
-
-def _parameter_names(machine: VirtualMachine) -> list[str]:
-    return [str(machine._get_function_param_name(_ENTRY, at)) for at in range(machine._get_function_arity(_ENTRY))]

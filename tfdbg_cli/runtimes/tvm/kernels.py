@@ -1,4 +1,4 @@
-"""What a kernel's name tells: TVM names it after its op, and a fused one after each of its ops."""
+"""Reads a kernel's op and kind from its name. TVM names a kernel after its op, or after all that are fused in it."""
 
 import re
 
@@ -6,7 +6,7 @@ from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
 
 RESHAPE = "vm.builtin.reshape"
 
-# By number of tensor inputs, since a constant that was compiled into the kernel leaves their order unknown.
+# Keyed by the number of tensor inputs. A `divide` with one input has a constant compiled in, on an unknown side.
 _KINDS = {
     1: kinds_by_op(
         {
@@ -40,7 +40,7 @@ _KINDS = {
     3: {"where": OpKind.SELECT},
 }
 _ANY_INPUTS = kinds_by_op({OpKind.MOVE: "concatenate", OpKind.CONSTANT: "full ones zeros arange"})
-# These need their axes, which only the graph that the model was imported as can give.
+# These kinds need the op's axes, which are known only if the kernel was matched with an imported ONNX graph.
 _ALONG_AXES = kinds_by_op(
     {
         OpKind.SOFTMAX: "softmax log_softmax",

@@ -1,9 +1,8 @@
-"""Stands in for a Relax VirtualMachine, or for every one that a script makes."""
+"""The adapter and its wrappers, which stand in for one Relax VirtualMachine or for all that a script makes."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import tvm
@@ -14,16 +13,17 @@ from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.adapter import Attachment, RuntimeAdapter, Wrapper
 from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.runtimes.patching import patch
-from tfdbg_cli.runtimes.tvm import onnx_names
+from tfdbg_cli.runtimes.tvm import internals, onnx_names
 from tfdbg_cli.runtimes.tvm.call import RUNTIME, VmCall
-from tfdbg_cli.runtimes.tvm.launches import Instrument, is_tuple
-from tfdbg_cli.runtimes.tvm.machine import Machine
+from tfdbg_cli.runtimes.tvm.launches import Instrument, VmValue, is_tuple
+from tfdbg_cli.runtimes.tvm.machine import MachineState
+from tfdbg_cli.trace.model import Node
 
 _WATCHED_METHODS = ("__getitem__", "set_instrument", "set_input", "invoke_stateful", "get_outputs", "invoke_closure")
 _ORIGINALS = {name: getattr(VirtualMachine, name) for name in _WATCHED_METHODS}
 
-_imported = onnx_names.recent_graphs()  # while a script is watched
-_machines: WeakKeyDictionary[Any, Machine] = WeakKeyDictionary()
+_imported = onnx_names.recent_graphs()  # the ONNX graphs that a watched script has imported
+_machines: WeakKeyDictionary[VirtualMachine, MachineState] = WeakKeyDictionary()
 
 
 class WatchedFunction(Wrapper):
@@ -31,41 +31,43 @@ class WatchedFunction(Wrapper):
         super().__init__(machine._machine.function(name), machine._attachment)
         self._machine, self._name = machine, name
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: VmValue) -> VmValue:
         return self._machine._watch(self._name, args, lambda: self._target(*args))
 
-    def __tvm_ffi_object__(self) -> Any:
+    def __tvm_ffi_object__(self) -> object:
         """Lets TVM take this wherever it takes a function."""
         return self._target
 
 
 class WatchedMachine(Wrapper):
-    def __init__(self, target: Any, attachment: Attachment) -> None:
+    """Makes a run of each call of the VM, whether through `vm[name]` or through the stateful interface."""
+
+    def __init__(self, target: VirtualMachine, attachment: Attachment) -> None:
         super().__init__(target, attachment)
         if target not in _machines:
             graphs, models = list(_imported), [] if _imported else onnx_names.models_in_scope()
-            _machines[target] = Machine(target.module, lambda shapes: graphs or onnx_names.import_again(models, shapes))
+            _machines[target] = MachineState(
+                target.module, lambda shapes: graphs or onnx_names.import_again(models, shapes)
+            )
         self._machine = _machines[target]
 
     def __getitem__(self, name: str) -> WatchedFunction:
         return WatchedFunction(self, name)
 
-    def _watch(self, name: str, args: Sequence[Any], invoke: Callable[[], Any]) -> Any:
+    def _watch(self, name: str, args: Sequence[VmValue], invoke: Callable[[], VmValue]) -> VmValue:
         with self._machine.lock:
             return drive(VmCall(self._machine, name, _as_tensors(args), invoke), self._attachment.observer)
 
     def set_instrument(self, instrument: Instrument) -> None:
-        self._machine.set_users_instrument(instrument)
+        self._machine.set_user_instrument(instrument)
 
-    def set_input(self, func_name: str, *args: Any, **kwargs: Any) -> None:
-        vm, converted = self._target, list[Any]()
-        for arg in vm._convert_func_named_args(func_name, args, **kwargs) if kwargs else args:
-            vm._convert(arg, converted)
-        _ORIGINALS["set_input"](vm, func_name, *converted)
+    def set_input(self, func_name: str, *args: VmValue, **kwargs: VmValue) -> None:
+        converted = internals.convert_inputs(self._target, func_name, args, kwargs)
+        _ORIGINALS["set_input"](self._target, func_name, *converted)
         self._machine.inputs[func_name] = converted
 
     def invoke_stateful(self, func_name: str) -> None:
-        def invoke() -> Any:
+        def invoke() -> VmValue:
             _ORIGINALS["invoke_stateful"](self._target, func_name)
             return _ORIGINALS["get_outputs"](self._target, func_name)
 
@@ -77,41 +79,41 @@ class WatchedMachine(Wrapper):
         else:
             self._unwatched(func_name, invoke, "its inputs were set before the VM was wrapped.")
 
-    def get_outputs(self, func_name: str) -> Any:
+    def get_outputs(self, func_name: str) -> VmValue:
         if func_name in self._machine.outputs:
             return self._machine.outputs[func_name]
         return _ORIGINALS["get_outputs"](self._target, func_name)
 
-    def invoke_closure(self, closure: Any, *args: Any) -> Any:
+    def invoke_closure(self, closure: VmValue, *args: VmValue) -> VmValue:
         invoke = functools.partial(_ORIGINALS["invoke_closure"], self._target, closure, *args)
         return self._unwatched("closure", invoke, "a closure's own inputs cannot be seen.")
 
-    def _unwatched(self, name: str, invoke: Callable[[], Any], reason: str) -> Any:
+    def _unwatched(self, name: str, invoke: Callable[[], VmValue], reason: str) -> VmValue:
         return drive(_UnwatchedCall(self._machine, name, invoke, reason), self._attachment.observer)
 
 
 class _UnwatchedCall(VmCall):
-    def __init__(self, machine: Machine, name: str, invoke: Callable[[], Any], reason: str) -> None:
+    def __init__(self, machine: MachineState, name: str, invoke: Callable[[], VmValue], reason: str) -> None:
         super().__init__(machine, name, (), invoke)
         self._reason, self.notices = reason, [f"This run cannot be watched: {reason}"]
 
-    def nodes(self) -> Any:
+    def nodes(self) -> Sequence[Node]:
         raise Unsupported(self._reason)
 
 
 class TvmAdapter(RuntimeAdapter):
     runtime = RUNTIME
 
-    def decorate(self, target: Any, attachment: Attachment) -> WatchedMachine:
+    def decorate(self, target: object, attachment: Attachment) -> WatchedMachine:
         if not isinstance(target, VirtualMachine):
             raise Unsupported(f"tfdbg wraps a relax.VirtualMachine, and this is a {type(target).__name__}.")
         return WatchedMachine(target, attachment)
 
     @contextmanager
     def install(self, attachment: Attachment) -> Iterator[None]:
-        def forwarding(name: str) -> Callable[..., Any]:
+        def forwarding(name: str) -> Callable[..., VmValue]:
             @functools.wraps(_ORIGINALS[name])
-            def method(vm: Any, *args: Any, **kwargs: Any) -> Any:
+            def method(vm: VirtualMachine, *args: VmValue, **kwargs: VmValue) -> VmValue:
                 return getattr(WatchedMachine(vm, attachment), name)(*args, **kwargs)
 
             return method
@@ -124,17 +126,17 @@ class TvmAdapter(RuntimeAdapter):
             yield
 
 
-def _as_tensors(args: Sequence[Any]) -> list[Any]:
-    """The VM takes anything that offers DLPack, and reads it where it lies."""
+def _as_tensors(args: Sequence[VmValue]) -> list[VmValue]:
+    """The VM takes any array that offers DLPack. Turn those into TVM tensors, without copying them."""
     return [
         tuple(_as_tensors(arg)) if is_tuple(arg) else tvm_ffi.from_dlpack(arg) if _is_foreign(arg) else arg
         for arg in args
     ]
 
 
-def _is_foreign(arg: Any) -> bool:
+def _is_foreign(arg: VmValue) -> bool:
     return hasattr(arg, "__dlpack__") and not isinstance(arg, tvm.runtime.Tensor)
 
 
-def _as_tuples(result: Any) -> Any:
+def _as_tuples(result: VmValue) -> VmValue:
     return tuple(map(_as_tuples, result)) if is_tuple(result) else result
