@@ -73,7 +73,8 @@ def train():
     optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
 
 def evaluate():
-    return compiled(lambda: model(X))().numpy()
+    # Always a graph, because healthy eager ops between two steps are not shown as a run.
+    return tf.function(lambda: model(X))().numpy()
 """
 
 _EAGER = "lambda function: function"

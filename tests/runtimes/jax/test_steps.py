@@ -186,3 +186,11 @@ def test_flax_nnx_steps_go_on_from_its_optimizer():
 
     train(model, optimizer)
     assert positions(runs_of(program)) == "T2 E2"
+
+
+def test_a_flax_train_state_gives_the_count_that_sgd_lacks():
+    train_state = pytest.importorskip("flax.training.train_state")
+    state = train_state.TrainState.create(apply_fn=loss, params=initial(), tx=optax.sgd(0.1)).replace(step=7)
+    train, runs = watch(jax.jit(lambda state: state.apply_gradients(grads=jax.grad(loss)(state.params, X))))
+    train(train(state))
+    assert positions(runs) == "T8 T9"

@@ -27,7 +27,6 @@ _PRODUCTS = ("dot", "convolution")
 _FUSED = re.compile(r"calls=%?([\w.-]+)")
 
 
-
 class _Event(Protocol):
     """One timed span in the data of XLA's profiler."""
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import ModuleType
+from typing import Protocol, cast
 
 import jax
 import numpy as np
@@ -14,6 +15,10 @@ from tfdbg_cli.runtimes.jax.arrays import is_readable
 _MOST_ITEMS = 32
 _MOST_LEVELS = 6
 _STATE_ATTRIBUTE = re.compile("state|opt")
+
+
+class _CountingState(Protocol):
+    count: object
 
 
 def updates_made(values: Iterable[object]) -> int | None:
@@ -28,21 +33,26 @@ def _is_integer_scalar(leaf: object) -> bool:
 
 
 def _counts_in(value: object, levels: int) -> Iterator[object]:
-    """Goes by `type`, and reads no property, so that none of the program's code runs."""
-    kind = type(value)
+    kind = type(value)  # Unlike isinstance, this wakes no lazy proxy among the program's variables.
     if levels == 0 or issubclass(kind, ModuleType | type):
         return
-    children: Iterable[object] = ()
-    if kind.__module__.startswith("optax.") and "count" in getattr(kind, "_fields", ()):
-        yield value.count  # type: ignore[attr-defined]
+    if str(kind.__module__).startswith("optax.") and "count" in getattr(kind, "_fields", ()):
+        yield cast(_CountingState, value).count
     elif any(base.__module__ == "flax.training.train_state" for base in kind.__mro__):
         yield vars(value).get("step")
-    elif issubclass(kind, tuple) or kind is list:
-        children = value  # type: ignore[assignment]
-    elif kind is dict:
-        children = list(islice(value.values(), _MOST_ITEMS))  # type: ignore[attr-defined]
-    elif kind.__dictoffset__:
+    else:
+        for child in list(islice(_children_of(value), _MOST_ITEMS)):
+            yield from _counts_in(child, levels - 1)
+
+
+def _children_of(value: object) -> Iterable[object]:
+    kind = type(value)
+    if issubclass(kind, tuple) or kind is list:
+        return cast(Iterable[object], value)
+    if kind is dict:
+        return cast(dict[object, object], value).values()
+    try:
         attributes = object.__getattribute__(value, "__dict__")
-        children = [child for name, child in list(attributes.items()) if _STATE_ATTRIBUTE.search(str(name))]
-    for child in islice(children, _MOST_ITEMS):
-        yield from _counts_in(child, levels - 1)
+    except AttributeError:
+        return ()
+    return [child for name, child in list(attributes.items()) if _STATE_ATTRIBUTE.search(str(name))]
