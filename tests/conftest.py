@@ -45,5 +45,5 @@ def capture_never_gives_up(request):
         patches.setattr(RunBuilder, "give_up", noting(RunBuilder.give_up))
         patches.setattr(GraphDriver, "give_up", noting(GraphDriver.give_up, expected=TfdbgError))
         yield
-    if errors and not (request.node.get_closest_marker("gives_up") or request.node.name.startswith("test_a_bug_")):
+    if errors and not request.node.get_closest_marker("gives_up"):
         raise errors[0]
