@@ -27,6 +27,7 @@ from tfdbg_cli.runtimes.jax.training.tracker import StepTracker
 from tfdbg_cli.runtimes.links import Link, links_to_results
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps.manual import on_step
+from tfdbg_cli.runtimes.steps.segmenter import Stage
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.profile import Profile
@@ -288,7 +289,8 @@ class ThreadTracer:
         """End the open run. Ops that only set things up are shown as a run only if something in them is wrong."""
         builder, run, ops = self._builder, self._builder.run, self._ops
         if not (builder.started or run.executions or run.feeds or run.notices):
-            self._steps.end_run()
+            if builder.segmenter.stage is not Stage.PREPARING:  # the segmenter has heard of something all the same
+                self._steps.end_run()
             return
         is_wrong = run.error or run.results or run.notices or any(tensor.finite is False for tensor in run.tensors)
         if is_wrong and not builder.started:

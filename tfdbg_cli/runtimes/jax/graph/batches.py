@@ -1,4 +1,4 @@
-"""Computes many instructions in one compiled call that returns all their values. That is far faster than one each."""
+"""Computes many instructions in one compiled call, which is far faster than a call for each instruction."""
 
 from collections.abc import Callable, Mapping, Sequence
 

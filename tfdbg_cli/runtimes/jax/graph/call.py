@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.graph.tracer import Tracer
-from tfdbg_cli.runtimes.jax import stacks, trees
+from tfdbg_cli.runtimes.jax import internals, stacks, trees
 from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_sharded, to_result, to_value
 from tfdbg_cli.runtimes.jax.export import export
 from tfdbg_cli.runtimes.jax.graph.batches import Batches, Executables, bytes_of
@@ -77,12 +77,13 @@ class JitCall(GraphCall[Sequence[Native]]):
     def __init__(self, dispatch: Dispatch, link_of: Callable[[Native], Link | None], optimize: bool) -> None:
         """`link_of(array)` finds a non-finite array that an earlier run made."""
         jaxpr = dispatch.jaxpr
-        if jaxpr not in _signatures:
-            _signatures[jaxpr] = _Signature(dispatch)
-        self._signature = signature = _signatures[jaxpr]
+        signature = _signatures.get(jaxpr)
+        if signature is None:
+            signature = _signatures[jaxpr] = _Signature(dispatch)
+        self._signature = signature
         self._dispatch: Dispatch | None = dispatch
         self._jaxpr, self._link_of, self._optimize = jaxpr, link_of, optimize
-        self._site = stacks.current_site()
+        self._traceback = internals.current_source().traceback  # resolved only if the call is replayed
         self._sharded = any(map(is_sharded, dispatch.arguments))
         self._links = dict(zip(signature.inputs, map(link_of, dispatch.arguments), strict=True))
         inputs = zip(signature.inputs, dispatch.arguments, jaxpr.in_avals, dispatch.donated, strict=True)
@@ -108,14 +109,14 @@ class JitCall(GraphCall[Sequence[Native]]):
     def _compiled(self) -> _Compiled:
         if self._sharded:
             raise Unsupported(SHARDED)
-        signature = self._signature
-        if self._site not in signature.programs:
+        signature, site = self._signature, stacks.site_of(self._traceback)
+        if site not in signature.programs:
             # A copy, so that the cache's value does not keep its weak key alive.
             jaxpr = self._jaxpr.replace(jaxpr=self._jaxpr.jaxpr)
             with intercepting(False):
-                program = Program(jaxpr, Context(self._site), signature.inputs, signature.outputs)
-            signature.programs[self._site] = _Compiled(program, signature.executables)
-        return signature.programs[self._site]
+                program = Program(jaxpr, Context(site), signature.inputs, signature.outputs)
+            signature.programs[site] = _Compiled(program, signature.executables)
+        return signature.programs[site]
 
     def nodes(self) -> Sequence[Node]:
         return self._compiled.program.nodes

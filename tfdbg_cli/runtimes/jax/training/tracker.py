@@ -1,9 +1,8 @@
 """Tells the segmenter of backward passes and updates, by following gradients and weights between computations."""
 
 from collections.abc import Iterable, Sequence
-from weakref import WeakValueDictionary
+from weakref import ref
 
-import jax
 import numpy as np
 
 from tfdbg_cli.runtimes.jax.arrays import Native
@@ -14,23 +13,21 @@ from tfdbg_cli.runtimes.steps.events import Backward, OptimizerSeen, Update
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
 from tfdbg_cli.runtimes.user_variables import user_variables
 
-_ARRAY_TYPES = (jax.Array, np.ndarray)
-
 
 class _ArraySet:
-    """A set of arrays by identity, which keeps none of them alive."""
+    """A set of arrays by identity, which keeps none of them alive. A WeakValueDictionary would cost far more."""
 
     def __init__(self, natives: Iterable[object] = ()) -> None:
-        self._by_id: WeakValueDictionary[int, object] = WeakValueDictionary()
+        self._by_id: dict[int, ref[object]] = {}
         self.add(natives)
 
     def add(self, natives: Iterable[object]) -> None:
         for native in natives:
-            if isinstance(native, _ARRAY_TYPES):
-                self._by_id[id(native)] = native
+            if type(native).__weakrefoffset__:  # a scalar has no identity to follow
+                self._by_id[id(native)] = ref(native)
 
     def has_any(self, natives: Iterable[object]) -> bool:
-        return any(id(native) in self._by_id for native in natives)
+        return any((known := self._by_id.get(id(native))) and known() is native for native in natives)
 
 
 class StepTracker:
@@ -47,6 +44,7 @@ class StepTracker:
         self.segmenter = Segmenter(holds_gradients=lambda: True)  # only an update uses gradients up
         self._looked_for_optimizer = False
         self._makes_gradients = self._makes_weights = False  # of the computation between `before` and `after`
+        self._is_first_step = True
         self._close_step()
 
     def _close_step(self) -> None:
@@ -64,7 +62,7 @@ class StepTracker:
         if not self._weight_shapes:
             return
         # A numpy array may have been updated in place, so only a JAX array shows that the weights are unchanged.
-        if self._weights.has_any(leaf for leaf in leaves if isinstance(leaf, jax.Array)):
+        if self._weights.has_any(leaf for leaf in leaves if not isinstance(leaf, np.ndarray)):
             return
         if differentiates or (not self._gradients.has_any(leaves) and self._weight_shapes <= _shapes_of(leaves)):
             self._report_update()
@@ -72,16 +70,17 @@ class StepTracker:
 
     def backward_starting(self, arguments: Sequence[object] = ()) -> None:
         """`arguments` are those of the call, as the program passed them."""
-        self._look_for_optimizer(arguments)
+        if self._is_first_step:
+            self._look_for_optimizer(arguments)
         self.segmenter.report(Backward())
         self._is_open = True
 
     def gradients_returned(self, leaves: Sequence[Native], results: Sequence[Native]) -> None:
         """A call has computed gradients. Its weights are the arguments that have the shape of a result."""
-        shapes = _shapes_of(leaves) & _shapes_of(results)
-        if shapes:
-            self._weight_shapes = shapes
-            self._weights = _ArraySet(leaf for leaf in leaves if getattr(leaf, "shape", ()) in shapes)
+        result_shapes = _shapes_of(results)
+        weights = [leaf for leaf in leaves if getattr(leaf, "shape", ()) in result_shapes]
+        if weights:
+            self._weights, self._weight_shapes = _ArraySet(weights), _shapes_of(weights)
         self._gradients.add(results)
 
     def begins_next_step(self, transforms: Sequence[str]) -> bool:
@@ -124,6 +123,7 @@ class StepTracker:
 
     def run_ended(self, ends_step: bool = False) -> None:
         if self._updated or ends_step:
+            self._is_first_step = False
             self._close_step()
 
     def _report_update(self) -> None:
@@ -131,8 +131,6 @@ class StepTracker:
         self._updated = True
 
     def _look_for_optimizer(self, arguments: Sequence[object]) -> None:
-        if self.segmenter.position[1] not in (None, 1):
-            return
         count = updates_made(arguments)
         if count is None and not self._looked_for_optimizer:
             # A call that only computes gradients is not given the optimizer's state, but its caller holds it.
