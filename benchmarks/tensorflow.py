@@ -22,7 +22,7 @@ _SHAPES = ((3, 3, 1, 8), (8,), (3, 3, 8, 16), (16,), (7 * 7 * 16, 10))
 
 class _KeepsAllValues(Latest):
     def run_finished(self, run: Run) -> None:
-        assert not run.notices and all(tensor.held is not None for tensor in run.tensors)
+        assert not run.notices and all(tensor.cached_value is not None for tensor in run.tensors)
 
 
 def _weights() -> list[Any]:

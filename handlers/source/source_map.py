@@ -9,7 +9,7 @@ from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import did_you_mean
 from tfdbg_cli.trace.model import Node, Tensor
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.source import from_the_program, is_user_file
+from tfdbg_cli.trace.source import is_user_file, program_frames
 
 
 @dataclass
@@ -29,7 +29,7 @@ class SourceMap:
         self._outputs: dict[Node, list[Tensor]] = {}
         for node in run.nodes():
             chosen = not names or names.match(node.name)
-            for frame in from_the_program(node.frames()):
+            for frame in program_frames(node.frames()):
                 lines = self.files.setdefault(frame.file, {})
                 line = lines.get(frame.line) or lines.setdefault(frame.line, SourceLine(code=frame.code))
                 if chosen and node not in line.nodes[-1:]:

@@ -13,7 +13,7 @@ from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.trace.model import Node
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.source import Frame, from_the_program, is_user_file, user_frame
+from tfdbg_cli.trace.source import Frame, is_user_file, program_frames, user_frame
 
 
 class _ScopeRow(NamedTuple):
@@ -53,7 +53,7 @@ def scope_entries(node: Node) -> Sequence[tuple[str, Frame | None]]:
 
 def frame_lines(run: Run, frames: Sequence[Frame], screen: Screen) -> list[RichLine]:
     """Draw a stack, outermost first, with an arrow at the user's innermost line. Library frames show no code."""
-    frames = from_the_program(frames)
+    frames = program_frames(frames)
     innermost = user_frame(frames)
     arrow_position = max(position for position, frame in enumerate(frames) if frame is innermost)
     width = screen.width if screen.scrolls else None
@@ -74,5 +74,5 @@ def frame_lines(run: Run, frames: Sequence[Frame], screen: Screen) -> list[RichL
 def frames_data(run: Run, frames: Sequence[Frame]) -> list[dict[str, object]]:
     return [
         {"file": frame.file, "line": frame.line, "function": frame.function, "code": code_at(run, frame) or None}
-        for frame in from_the_program(frames)
+        for frame in program_frames(frames)
     ]

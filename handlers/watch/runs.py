@@ -12,7 +12,7 @@ from tfdbg_cli.handlers.inspect.tensor_list import list_tensors
 from tfdbg_cli.handlers.render.layout import dim, spaced, wrapped
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.handlers.run.stops import opening
-from tfdbg_cli.recording.runs import Outline, Runs, as_runs, find_run
+from tfdbg_cli.recording.runs import Runs, RunSummary, as_runs, find_run
 from tfdbg_cli.recording.saving import save_runs
 from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.dispatcher import Shell
@@ -100,7 +100,7 @@ def _date_and_time(seconds: float | None) -> str:
     return time.strftime("%b %d %H:%M:%S", time.localtime(seconds)) if seconds and 0 < seconds < 1e11 else ""
 
 
-def _outcome(outline: Outline) -> Span:
+def _outcome(outline: RunSummary) -> Span:
     if problem := outline.error or outline.trouble:
         return Span("✗ " + problem.partition("\n")[0], Style.ERROR)
     return Span("✓", Style.GOOD) if outline.finished else dim("unfinished")

@@ -79,5 +79,5 @@ def test_the_store_drops_the_oldest_values_first():
     store = ValueStore(budget=2 * 8000)
     tensors = [Tensor.of(str(count), np.zeros(1000)) for count in range(3)]
     for tensor in tensors:
-        store.keep(tensor, tensor.held)
-    assert [tensor.held is not None for tensor in tensors] == [False, True, True]
+        store.keep(tensor, tensor.cached_value)
+    assert [tensor.cached_value is not None for tensor in tensors] == [False, True, True]

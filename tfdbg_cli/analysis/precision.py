@@ -83,7 +83,7 @@ def assess(run: Run, dtype: str) -> Assessment:
             found.append(_risk(tensor, stats, dtype))
     risks = sorted((risk for risk in found if risk.hazard), key=_severity)
     safe = sorted((risk for risk in found if not risk.hazard), key=lambda risk: risk.headroom)
-    unseen = sum(risk.tensor.held is None and risk.tensor.value_or_none() is None for risk in found)
+    unseen = sum(risk.tensor.cached_value is None and risk.tensor.value_or_none() is None for risk in found)
     overflowed = _overflowed(run)
     already = [Risk(tensor, Hazard.OVERFLOW, math.inf, 0) for tensor in overflowed if dtype == "float16"]
     survives = not (run.error or any(result.is_nonfinite() for result in run.results))

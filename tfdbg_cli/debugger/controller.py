@@ -12,7 +12,7 @@ from tfdbg_cli.debugger.kept_runs import make_room
 from tfdbg_cli.debugger.state import Debugger
 from tfdbg_cli.debugger.stop_condition import FilterSearch, Stop, StopCondition
 from tfdbg_cli.trace.control import Level, Plan, Rewind
-from tfdbg_cli.trace.garbage import Garbage
+from tfdbg_cli.trace.garbage import DroppedRuns
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Capability, Run
 
@@ -72,7 +72,7 @@ class Controller:
         self._lock = threading.RLock()
         self._count = 0
         self._kept: list[Run] = []
-        self._garbage = Garbage()
+        self._dropped_runs = DroppedRuns()
         self._active_runs: WeakKeyDictionary[Run, _RunState] = WeakKeyDictionary()
         self._holds_terminal = False
         debugger.runs = self._kept
@@ -97,7 +97,7 @@ class Controller:
             plan = self._plan(run)
             self._active_runs[run] = _RunState(plan.level, plan.stepping)
             if plan.level > Level.CHECK:
-                make_room(self._kept, self._garbage)
+                make_room(self._kept, self._dropped_runs)
             else:
                 self.release_terminal()
         try:
@@ -144,7 +144,7 @@ class Controller:
         with self._lock:
             if not state.has_ended and (faulty or state.level > Level.CHECK or self.debugger.watcher.watches):
                 if state.level <= Level.CHECK:
-                    make_room(self._kept, self._garbage)
+                    make_room(self._kept, self._dropped_runs)
                 self._kept.append(run)
             state.has_ended = True
             if state.level > Level.UNWATCHED and self.debugger.stop_condition.level > Level.UNWATCHED:

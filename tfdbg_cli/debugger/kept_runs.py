@@ -1,6 +1,6 @@
 """The recent runs that `runs`, `history` and `diff` can go back to, in bounded memory."""
 
-from tfdbg_cli.trace.garbage import Garbage, bytes_outside_store
+from tfdbg_cli.trace.garbage import DroppedRuns, bytes_outside_store
 from tfdbg_cli.trace.run import Run
 
 _MAX_RUNS = 200
@@ -9,7 +9,7 @@ _OLD_VALUES_BYTES = 128 << 20
 _ALWAYS_KEPT_RUNS = 2
 
 
-def make_room(runs: list[Run], garbage: Garbage) -> None:
+def make_room(runs: list[Run], garbage: DroppedRuns) -> None:
     """Make room for a new run. Drop the oldest runs, and shrink the values of the others to fit the budget."""
     room, tensors = _OLD_VALUES_BYTES, 0
     for age, run in enumerate(reversed(runs), start=1):

@@ -14,7 +14,7 @@ from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.recording.writer import Policy, RankInfo, Writer, available_values
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.faults import may_have_fault
-from tfdbg_cli.trace.garbage import Garbage
+from tfdbg_cli.trace.garbage import DroppedRuns
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 
@@ -41,7 +41,7 @@ class FlightRecorder:
         self._extras = extras or Plan()
         self._process = os.getpid()
         self._lock = threading.RLock()
-        self._garbage = Garbage()
+        self._dropped_runs = DroppedRuns()
         self._started = self._recorded = self._failures = 0
 
     def run_starting(self, run: Run) -> Plan:
@@ -71,7 +71,7 @@ class FlightRecorder:
                 self._failures += 1
                 if self._failures == 1:
                     self._say(f"run #{run.number} could not be recorded in full: {reason(error)}. The job goes on.")
-            self._garbage.add(run)
+            self._dropped_runs.add(run)
             if self._writer.first_fault == run.number:
                 self._say(f"run #{run.number} went wrong. To see why: tfdbg {shlex.quote(self._location)}")
 

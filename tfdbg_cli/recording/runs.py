@@ -14,7 +14,7 @@ from tfdbg_cli.trace.statistics import Statistics
 
 
 @dataclass(frozen=True)
-class Outline:
+class RunSummary:
     """What the list of runs shows of one run. A recording has it without decoding the run."""
 
     runtime: str
@@ -49,14 +49,14 @@ class Runs(Sequence[Run]):
         run = self.at(position)
         return run.number, run.rank
 
-    def outline(self, position: int) -> Outline:
+    def outline(self, position: int) -> RunSummary:
         run = self.at(position)
-        return Outline(run.runtime.name, run.label, run.finished, run.error, trouble_of(run), run.kind, run.step)
+        return RunSummary(run.runtime.name, run.label, run.finished, run.error, trouble_of(run), run.kind, run.step)
 
     def statistics(self, position: int, name: str) -> Statistics | None:
         """The statistics of the last tensor with that name, if they are known without running anything again."""
         found = self.at(position).named(name)
-        return found[-1].statistics() if found and (found[-1].stats or found[-1].held is not None) else None
+        return found[-1].statistics() if found and (found[-1].stats or found[-1].cached_value is not None) else None
 
 
 class _KeptRuns(Runs):
@@ -104,11 +104,11 @@ class RecordedRuns(Runs):
         reader, file = self.entries[position]
         return file.number, reader.rank
 
-    def outline(self, position: int) -> Outline:
+    def outline(self, position: int) -> RunSummary:
         reader, file = self.entries[position]
         head = reader.head(file)
         label, error, step, ended = (optional(head, field) for field in ("label", "error", "step", "ended"))
-        return Outline(head.runtime, label, head.finished, error, head.trouble, reader.kind(file), step, ended)
+        return RunSummary(head.runtime, label, head.finished, error, head.trouble, reader.kind(file), step, ended)
 
     def statistics(self, position: int, name: str) -> Statistics | None:
         reader, file = self.entries[position]

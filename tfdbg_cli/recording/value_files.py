@@ -121,7 +121,7 @@ class ValueFiles:
 
     def _reuse(self, run: Run, encoded: EncodedRun, weight: Tensor) -> bool:
         """Point the run at an earlier run's copy of this weight. False if there is none on disk."""
-        known = self._weights.get(id(weight.held))
+        known = self._weights.get(id(weight.cached_value))
         if known is None or not (known.file in self._files or known.file in self._frozen):
             return False
         encoded.body.values.add(tensor_id=encoded.tensors.ids[weight], file=known.file, value=known.stored)
@@ -143,7 +143,7 @@ class ValueFiles:
         self._count(name, stored, run)
         for tensor, message in stored.items():
             encoded.body.values.add(tensor_id=encoded.tensors.ids[tensor], file=name, value=message)
-            if kind == "weights" and (array := tensor.held) is not None:
+            if kind == "weights" and (array := tensor.cached_value) is not None:
                 gone = partial(self._weights.pop, id(array))
                 self._weights[id(array)] = _Weight(weakref.ref(array, gone), name, message)
 

@@ -117,8 +117,8 @@ class Watcher:
 
     def run_finished(self, run: Run) -> None:
         for tensor in self.finish(run):
-            if tensor.producer and tensor.held is not None:
-                run.store.keep(tensor, tensor.held)  # so that the value counts towards the budget
+            if tensor.producer and tensor.cached_value is not None:
+                run.store.keep(tensor, tensor.cached_value)  # so that the value counts towards the budget
 
     def finish(self, run: Run) -> list[Tensor]:
         """Add the debug ops' outputs to the run, publish the run, and return those outputs."""
@@ -230,8 +230,8 @@ def _check_target(watch: DebugTensorWatch, run: Run | None) -> None:
 def _output(run: Run, tensor: Tensor, op: DebugOp, value: Value) -> Tensor:
     """DebugIdentity keeps the tensor's own value; the others make a tensor named `TENSOR:OP`."""
     if op.name == IDENTITY:
-        if tensor.held is None:
-            tensor.held = value
+        if tensor.cached_value is None:
+            tensor.cached_value = value
         return tensor
     output = Tensor.of(f"{tensor.name}:{op.name}", value)
     output.iteration, output.version = tensor.iteration, tensor.version

@@ -197,11 +197,11 @@ class Writer:
         for tensor in (*run.feeds.values(), *run.results):
             tensor.statistics()
         for tensor in run.tensors:
-            if tensor.stats is None and tensor.listed and tensor.held is not None:
+            if tensor.stats is None and tensor.listed and tensor.cached_value is not None:
                 tensor.statistics()
         known = self._weight_statistics
         for weight in run.graph.weights.values():
-            if weight.stats is not None or (array := weight.held) is None:
+            if weight.stats is not None or (array := weight.cached_value) is None:
                 continue
             key = id(array)
             if key not in known:
@@ -264,8 +264,8 @@ def available_values(run: Run, *, recompute: bool = False) -> list[Tensor]:
     """The tensors whose values are in memory, the most useful first. `recompute` adds those that can be loaded."""
     others = [*run.graph.weights.values(), *run.tensors]
     others += [tensor for execution in run.executions for tensor in execution.inputs if not tensor.producer]
-    kept = [tensor for tensor in others if tensor.held is not None]
+    kept = [tensor for tensor in others if tensor.cached_value is not None]
     if recompute:
-        kept += [tensor for tensor in others if tensor.held is None and tensor.load]
+        kept += [tensor for tensor in others if tensor.cached_value is None and tensor.load]
     feeds_and_results = (*run.feeds.values(), *run.results)
-    return [*(tensor for tensor in feeds_and_results if tensor.held is not None or tensor.load), *kept]
+    return [*(tensor for tensor in feeds_and_results if tensor.cached_value is not None or tensor.load), *kept]

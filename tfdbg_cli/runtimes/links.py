@@ -1,7 +1,7 @@
 """Ties a non-finite tensor that outlives its run to where it came from, so that a later run can explain it.
 
-If step 7 puts a NaN in a weight, step 8 reads that weight through a Link to the tensor of step 7. A link keeps its run
-in memory, so when a NaN is passed on from run to run, the later runs are cut out of the chain.
+If step 7 puts a NaN in a weight, step 8 reads that weight through a NonfiniteLink to the tensor of step 7. A link keeps
+its run in memory, so when a NaN is passed on from run to run, the later runs are cut out of the chain.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ _LONGEST_CHAIN = 4  # the most runs that one link keeps alive
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class NonfiniteLink:
     """Where a non-finite tensor that outlived its run came from."""
 
     tensor: Tensor
@@ -26,7 +26,7 @@ class Link:
         return Alias(self.tensor, exact=self.exact and holder.shape == self.tensor.shape)
 
 
-def links_for(alive: Sequence[Tensor], inherited: Mapping[Tensor, Link]) -> dict[Tensor, Link]:
+def links_for(alive: Sequence[Tensor], inherited: Mapping[Tensor, NonfiniteLink]) -> dict[Tensor, NonfiniteLink]:
     """A link for each non-finite tensor that outlives this run. `inherited` has the links into earlier runs.
 
     A tensor is linked to itself, unless that would keep too many runs alive. It is then linked to the older non-finite
@@ -34,22 +34,22 @@ def links_for(alive: Sequence[Tensor], inherited: Mapping[Tensor, Link]) -> dict
     """
     deepest = max((link.depth for link in inherited.values()), default=0)
     links = {}
-    oldest: dict[Tensor, Link | None] = {}
+    oldest: dict[Tensor, NonfiniteLink | None] = {}
     for tensor in alive:
         if tensor in inherited:
             links[tensor] = inherited[tensor]
             continue
         older = _link_behind(tensor, inherited, oldest) if deepest else None
         if older is None:
-            links[tensor] = Link(tensor)
+            links[tensor] = NonfiniteLink(tensor)
         elif older.depth < _LONGEST_CHAIN or (holds_nan(tensor) and not _may_hold_nan(older.tensor)):
-            links[tensor] = Link(tensor, depth=older.depth + 1)
+            links[tensor] = NonfiniteLink(tensor, depth=older.depth + 1)
         else:
-            links[tensor] = Link(older.tensor, exact=False, depth=older.depth)
+            links[tensor] = NonfiniteLink(older.tensor, exact=False, depth=older.depth)
     return links
 
 
-def links_to_results(run: Run, inherited: Mapping[Tensor, Link]) -> dict[Tensor, Link]:
+def links_to_results(run: Run, inherited: Mapping[Tensor, NonfiniteLink]) -> dict[Tensor, NonfiniteLink]:
     """`links_for` the results of a graph's run. Unlike an eager run's, its tensors must be checked first."""
     nonfinite = [result for result in run.results if result.is_nonfinite()]
     if not nonfinite:
@@ -59,7 +59,9 @@ def links_to_results(run: Run, inherited: Mapping[Tensor, Link]) -> dict[Tensor,
     return links_for(nonfinite, inherited)
 
 
-def _link_behind(start: Tensor, inherited: Mapping[Tensor, Link], found: dict[Tensor, Link | None]) -> Link | None:
+def _link_behind(
+    start: Tensor, inherited: Mapping[Tensor, NonfiniteLink], found: dict[Tensor, NonfiniteLink | None]
+) -> NonfiniteLink | None:
     """The inherited link that a tensor's non-finite values came through. `found` caches the answers.
 
     Among several, one that may hold a NaN is preferred, and then the deepest.

@@ -32,7 +32,7 @@ def undo(run: Run, edit: Edit) -> None:
 
 def set_value(tensor: Tensor, value: Value) -> None:
     """Give a tensor a new value, and forget what was measured of the old one."""
-    tensor.held, tensor.shape, tensor.stats, tensor.finite = value, value.shape, None, None
+    tensor.cached_value, tensor.shape, tensor.stats, tensor.finite = value, value.shape, None, None
 
 
 def stale_tensors(run: Run) -> list[Tensor]:

@@ -15,10 +15,10 @@ _MOST_WAITING_BYTES = 256 << 20
 def bytes_outside_store(run: Run) -> int:
     """The bytes that a run's budget does not count: a run that can be replayed always keeps its feeds and results."""
     tensors = (*run.feeds.values(), *run.results) if run.replay else ()
-    return sum(size_in_bytes(tensor.held) for tensor in tensors if tensor.held is not None)
+    return sum(size_in_bytes(tensor.cached_value) for tensor in tensors if tensor.cached_value is not None)
 
 
-class Garbage:
+class DroppedRuns:
     """Counts the bytes of dropped runs, and runs the garbage collector once they are worth its pause."""
 
     def __init__(self) -> None:

@@ -142,14 +142,14 @@ class Tensor:
     listed: bool = True  # false if the Plan did not select it, which leaves it out of listings
     finite: bool | None = None  # set by a cheap check, when there are no statistics
     stats: Statistics | None = None
-    held: Value | None = None  # the value, while it is in memory; never written to
+    cached_value: Value | None = None  # the value, while it is in memory; never written to
     load: Callable[[Tensor], Value] | None = None  # gets a value that is not in memory, or raises ValueMissing
     write: Callable[[Value], None] | None = None  # changes the native tensor, in a runtime that cannot rewind
 
     @classmethod
     def of(cls, name: str, value: Value, role: Role = Role.COMPUTED) -> Tensor:
         """A tensor that has this value in memory. The value is not copied."""
-        return cls(name, dtype_name(value), value.shape, role, held=value)
+        return cls(name, dtype_name(value), value.shape, role, cached_value=value)
 
     @property
     def key(self) -> tuple[str, Iteration, int]:
@@ -158,8 +158,8 @@ class Tensor:
 
     def value(self) -> Value:
         """The value, loaded or recomputed if need be. Raises ValueMissing. Callers must not write to it."""
-        if self.held is not None:
-            return self.held
+        if self.cached_value is not None:
+            return self.cached_value
         if self.load is None:
             raise ValueMissing(f"The value of {self.name} was not kept, and this run cannot be replayed.")
         return self.load(self)

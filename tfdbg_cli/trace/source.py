@@ -42,7 +42,7 @@ def user_frame(frames: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in reversed(frames) if is_user_file(frame.file)), frames[-1] if frames else None)
 
 
-def from_the_program(frames: Sequence[Frame]) -> Sequence[Frame]:
+def program_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
     """The frames without those of whatever launched the program, such as the `python -c` that starts a worker."""
     for position, frame in enumerate(frames):
         if frame.file != "<string>" and is_user_file(frame.file):

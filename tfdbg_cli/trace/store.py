@@ -10,7 +10,8 @@ _ALWAYS_KEPT_BYTES = 512
 
 
 class ValueStore:
-    """Decides which of a run's tensors keep their values in memory. The values themselves are in `Tensor.held`."""
+    """Decides which of a run's tensors keep their values in memory. The values themselves are in
+    `Tensor.cached_value`."""
 
     def __init__(self, budget: int = 0) -> None:
         self.budget = budget
@@ -19,7 +20,7 @@ class ValueStore:
 
     def keep(self, tensor: Tensor, value: Value) -> None:
         """Hold a value until newer ones need the room."""
-        tensor.held = value
+        tensor.cached_value = value
         size = size_in_bytes(value)
         if size <= _ALWAYS_KEPT_BYTES:
             return
@@ -33,4 +34,4 @@ class ValueStore:
             tensor, size = self._sizes.popitem(last=False)
             self.used -= size
             if Mark.INJECTED not in tensor.marks:
-                tensor.held = None
+                tensor.cached_value = None

@@ -158,7 +158,7 @@ def test_dropped_runs_do_not_wait_for_pythons_collector_with_their_feeds():
     def serve(wrapped):
         nonlocal most_alive
         wrapped.add_tensor_filter(
-            "never", lambda datum, tensor: runs.append(weakref.ref(datum._tensor.producer.inputs[0].held))
+            "never", lambda datum, tensor: runs.append(weakref.ref(datum._tensor.producer.inputs[0].cached_value))
         )
         for _ in range(40):
             model.run(wrapped)

@@ -91,7 +91,7 @@ def test_a_screenful_does_not_read_every_value():
     run, loaded = new_run(), set()
     for count in range(2000):
         tensor = add(run, f"t{count}", np.zeros(1))
-        tensor.held, tensor.stats, tensor.finite = None, None, True
+        tensor.cached_value, tensor.stats, tensor.finite = None, None, True
         tensor.load = lambda tensor: loaded.add(tensor.name) or np.zeros(1)
     assert Viewer(run).output("lt").lines[-1].text.startswith("t1999")
     assert loaded == {"t1999"}

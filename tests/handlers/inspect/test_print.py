@@ -95,7 +95,7 @@ def test_a_large_tensor_is_elided_but_keeps_its_ends(shape):
 
 def test_a_huge_tensor_is_paged_without_being_read():
     run = run_of(x=np.float32(1.5))
-    run.tensors[0].held = np.broadcast_to(np.float32(1.5), (10**6, 10**6))
+    run.tensors[0].cached_value = np.broadcast_to(np.float32(1.5), (10**6, 10**6))
     output = Viewer(run).output("pt x -a")
     assert output.lines[output.locate((999_999, 0))].text.split()[:2] == ["[999999,0]", "1.5"]
 
@@ -180,7 +180,7 @@ def test_links_to_an_earlier_runs_feed_stay_in_that_run():
 
 def test_a_dropped_value_says_so_and_shows_what_is_known():
     run = run_of(x=np.arange(5.0))
-    run.tensors[0].held, run.tensors[0].marks = None, Mark.STALE
+    run.tensors[0].cached_value, run.tensors[0].marks = None, Mark.STALE
     assert re.search(r"not kept.*stale.*0 … 4", Viewer(run).error("pt x"), re.DOTALL)
 
 

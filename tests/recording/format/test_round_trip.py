@@ -98,7 +98,18 @@ def runs(draw):
 
 def assert_same(found, expected, seen):
     """Field by field, so that a field added to the trace and not to the format fails here."""
-    live_only = {"held", "load", "write", "rerun", "load_graph", "store", "sources", "runtime", "_by_name", "_indexed"}
+    live_only = {
+        "cached_value",
+        "load",
+        "write",
+        "rerun",
+        "load_graph",
+        "store",
+        "sources",
+        "runtime",
+        "_by_name",
+        "_indexed",
+    }
     if isinstance(expected, np.ndarray) and expected.dtype != object:
         assert (found.dtype.name, found.shape) == (expected.dtype.name, expected.shape)
         assert found.astype(expected.dtype).tobytes() == expected.tobytes()

@@ -212,7 +212,7 @@ def test_dropped_values_are_recomputed_after_donation():
     function, runs = watch(jax.jit(lambda x: jnp.exp(-x) + 1, donate_argnums=0), Plan(Level.VALUES, budget=0))
     x = jnp.arange(512.0)
     function(x)
-    assert x.is_deleted() and runs[0].named("neg")[0].held is None
+    assert x.is_deleted() and runs[0].named("neg")[0].cached_value is None
     assert_array_equal(runs[0].named("neg")[0].value(), -np.arange(512))
 
 

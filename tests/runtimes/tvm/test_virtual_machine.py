@@ -172,7 +172,7 @@ def test_dropped_values_are_recomputed():
     vm = compiled(lambda builder, x: relax.op.exp(relax.op.negative(relax.op.abs(x))), x=((512,), "float32"))
     vm, runs = watch(vm, Plan(Level.VALUES, budget=0))
     vm["main"](tvm.runtime.tensor(np.linspace(-1, 1, 512, dtype=np.float32)))
-    assert runs[0].named("abs")[0].held is None
+    assert runs[0].named("abs")[0].cached_value is None
     assert_allclose(runs[0].named("abs")[0].value(), np.abs(np.linspace(-1, 1, 512)), atol=1e-6)
 
 

@@ -57,7 +57,7 @@ def fetch_values(run: Run) -> None:
     """Bring dropped values back into memory. Recomputing the last one recomputes all before it in the same replay."""
     if run.replay:
         run.store.budget = max(run.store.budget, BUDGET)
-        if dropped := next((tensor for tensor in reversed(run.tensors) if tensor.held is None), None):
+        if dropped := next((tensor for tensor in reversed(run.tensors) if tensor.cached_value is None), None):
             dropped.value_or_none()
 
 

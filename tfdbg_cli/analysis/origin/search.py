@@ -151,7 +151,9 @@ def _harmless(run: Run, walk: Walk) -> list[Harmless]:
     births = dict.fromkeys(taint.tensor for taint in walk.deliberate)
     for tensor in run.tensors:
         # Skip a tensor about which nothing is known, since finding out would take a replay.
-        if (tensor.stats is None and tensor.finite is None and tensor.held is None) or not tensor.is_nonfinite():
+        if (
+            tensor.stats is None and tensor.finite is None and tensor.cached_value is None
+        ) or not tensor.is_nonfinite():
             continue
         nonfinite_sources = [source for source in tensor.sources() if source.is_nonfinite()]
         stored = [source for source in nonfinite_sources if source.producer is None and not source.aliases]

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfdbg_cli.analysis.profile.costs import Costs, Figures
 from tfdbg_cli.trace.model import Node, Tensor
-from tfdbg_cli.trace.source import Frame, from_the_program, is_user_file
+from tfdbg_cli.trace.source import Frame, is_user_file, program_frames
 
 View = Literal["scope", "graph", "code", "op"]
 ROOT = 0
@@ -140,7 +140,7 @@ def _by_code(tree: Tree) -> None:
 
     for node in tree.costs.nodes:
         row = ROOT
-        for frame in from_the_program(node.frames()):
+        for frame in program_frames(node.frames()):
             row = child(row, frame)
         if row == ROOT:
             row = child(ROOT, "(no source)")

@@ -45,7 +45,7 @@ def bytes_on_disk(tensor: Tensor) -> int:
     """An estimate of the room that a tensor's value takes in a file. It does not load the value."""
     if (dtype := numeric_dtype(tensor.dtype)) is not None:
         return math.prod(tensor.shape) * dtype.itemsize + _BYTES_AROUND_A_MEMBER
-    held = tensor.held
+    held = tensor.cached_value
     if held is None:
         return math.prod(tensor.shape) * _BYTES_AROUND_A_MEMBER
     text = sum(len(item) for item in held.flat if isinstance(item, str | bytes))

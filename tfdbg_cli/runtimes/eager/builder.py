@@ -15,7 +15,7 @@ from tfdbg_cli.core.errors import ValueMissing, describe_exception
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.core.traceable import TraceableObject
 from tfdbg_cli.runtimes.eager.evidence import Evidence
-from tfdbg_cli.runtimes.links import Link, links_for
+from tfdbg_cli.runtimes.links import NonfiniteLink, links_for
 from tfdbg_cli.runtimes.steps.events import Update
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter
 from tfdbg_cli.runtimes.unique_names import UniqueNames
@@ -94,7 +94,7 @@ class RunBuilder:
         self.run = Run(self.runtime)
         self.started = self._met_nonfinite = False
         self.evidence = Evidence(self.reader.nbytes, self.reader.copy)
-        self.inherited: dict[Tensor, Link] = {}
+        self.inherited: dict[Tensor, NonfiniteLink] = {}
         self.unique = UniqueNames().claim
         self._adopt(self.plan if self.plan.level else Plan(Level.CHECK))  # the next run may be watched
 
@@ -114,9 +114,9 @@ class RunBuilder:
         run, feeds = self.run, feeds or {}
         run.label, run.fetches, self.started = label, fetches, True
         run.place_in_job(*self.segmenter.position)
-        copied = [tensor for tensor in feeds if tensor.held is None and tensor.load is None]
+        copied = [tensor for tensor in feeds if tensor.cached_value is None and tensor.load is None]
         for tensor in copied:
-            tensor.held = self.reader.copy(feeds[tensor])
+            tensor.cached_value = self.reader.copy(feeds[tensor])
         self._adopt(self.observer.run_starting(run))
         run.strict, run.watched = self.plan.strict, self.watching
         if self.watching:
@@ -127,7 +127,7 @@ class RunBuilder:
             if self.reporting:
                 self.observer.node_finished(run, execution)
 
-    def finish(self, alive: Iterable[Tensor] = ()) -> dict[Tensor, Link]:
+    def finish(self, alive: Iterable[Tensor] = ()) -> dict[Tensor, NonfiniteLink]:
         """End the run, given its tensors that the program still holds.
 
         Returns a link for each non-finite one, to pass to `stored` when a later run reads it. The adapter should
@@ -165,7 +165,7 @@ class RunBuilder:
             node.scope_entries = partial(_resolve_entries, scopes.entries)
         return node
 
-    def stored(self, tensor: Tensor, native: Any, link: Link | None = None) -> Tensor:
+    def stored(self, tensor: Tensor, native: Any, link: NonfiniteLink | None = None) -> Tensor:
         """Add a feed, weight or constant that no op of this run made. Its name must come from `unique`."""
         if tensor.role is Role.FEED:
             self.run.feeds[tensor.name] = tensor
@@ -209,7 +209,7 @@ class RunBuilder:
             return
         if self.reporting and tensor.listed:
             try:
-                if self.plan.level is Level.VALUES and tensor.held is None:
+                if self.plan.level is Level.VALUES and tensor.cached_value is None:
                     self._keep(tensor, native)
                 # Weights are many and large, and are measured when someone asks.
                 if tensor.stats is None and tensor.role is not Role.WEIGHT:
@@ -247,12 +247,12 @@ class RunBuilder:
         if size <= store.budget - (0 if self.plan.stepping else store.used):
             store.keep(tensor, self.reader.copy(native))
         elif size <= _SMALL_BYTES and store.budget:
-            tensor.held = self.reader.copy(native)
+            tensor.cached_value = self.reader.copy(native)
 
     def _report(self, execution: Execution, natives: Sequence[Any]) -> None:
         lent = []
         for tensor, native in zip((*execution.inputs, *execution.outputs), natives, strict=True):
-            if tensor.held is None and tensor.load is None and native is not None:
+            if tensor.cached_value is None and tensor.load is None and native is not None:
                 tensor.load = partial(self._read, native)
                 lent.append(tensor)
         try:

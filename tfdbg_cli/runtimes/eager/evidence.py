@@ -54,7 +54,7 @@ class Evidence:
         for tensor in nonfinite_ancestry(roots):
             needed.update((tensor, *tensor.sources()))
         for tensor in self._kept.keys() - needed:
-            tensor.held = None
+            tensor.cached_value = None
 
     def _is_origin(self, execution: Execution, outputs: Sequence[Any]) -> bool:
         """Whether the op made an Inf or a NaN from finite inputs, or a NaN from infinite ones."""
@@ -74,7 +74,7 @@ class Evidence:
         wanted = {
             tensor: native
             for tensor, native in pairs
-            if tensor not in self._kept and (native is not None or tensor.held is not None)
+            if tensor not in self._kept and (native is not None or tensor.cached_value is not None)
         }
         if budget_name:
             size = sum(self._nbytes(native) for native in wanted.values() if native is not None)
@@ -82,16 +82,16 @@ class Evidence:
                 return False
             self._bytes_left[budget_name] -= size
         for tensor, native in wanted.items():
-            if tensor.held is None:
-                tensor.held = self._copy(native)
-            self._kept[tensor] = tensor.held
+            if tensor.cached_value is None:
+                tensor.cached_value = self._copy(native)
+            self._kept[tensor] = tensor.cached_value
         return True
 
     def restore(self) -> None:
         """Put back the values that the run's store has since dropped."""
         for tensor, value in self._kept.items():
-            if tensor.held is None:
-                tensor.held = value
+            if tensor.cached_value is None:
+                tensor.cached_value = value
 
 
 def _has_nan(value: Value) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from weakref import ref
 
 from tfdbg_cli.runtimes.eager.builder import RunBuilder
-from tfdbg_cli.runtimes.links import Link
+from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.trace.model import Tensor
 
 
@@ -13,14 +13,14 @@ class Identities:
     """Finds the Tensor of an immutable native by its identity, and keeps no native alive."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[ref[Any], Tensor | Link]] = {}
+        self._known: dict[int, tuple[ref[Any], Tensor | NonfiniteLink]] = {}
 
-    def get(self, native: Any) -> Tensor | Link | None:
+    def get(self, native: Any) -> Tensor | NonfiniteLink | None:
         """Its Tensor in this run, or the link that an earlier run left."""
         entry = self._known.get(id(native))
         return entry[1] if entry and entry[0]() is native else None
 
-    def set(self, native: Any, tensor: Tensor | Link) -> None:
+    def set(self, native: Any, tensor: Tensor | NonfiniteLink) -> None:
         key = id(native)
         self._known[key] = ref(native, partial(self._known.pop, key)), tensor
 

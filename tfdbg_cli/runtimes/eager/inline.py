@@ -28,4 +28,4 @@ class InlineTracer(Tracer):
 
 
 def _write_nothing(value: object) -> None:
-    """An injection needs no write here, because later ops read the tensor's `held` value."""
+    """An injection needs no write here, because later ops read the tensor's `cached_value` value."""

@@ -143,7 +143,7 @@ class GraphDriver(Generic[Result]):
         run.store.budget = default_budget if plan.budget is None else plan.budget
         if not run.watched:
             for feed in run.feeds.values():
-                feed.held = feed.value().copy()  # the program may reuse its buffers
+                feed.cached_value = feed.value().copy()  # the program may reuse its buffers
         try:
             if not (run.graph.nodes or run.edits):
                 return None, None

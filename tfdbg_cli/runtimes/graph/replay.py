@@ -99,7 +99,7 @@ class _BudgetedTracer(Tracer):
         stats = tensor.stats
         if tensor in self._live and stats and stats.nan == stats.size > _LARGEST_ALL_NAN_KEPT and not tensor.marks:
             del self._live[tensor]
-            tensor.held = None
+            tensor.cached_value = None
         super().release(tensor)
 
     def _made(self, tensor: Tensor) -> None:
@@ -128,7 +128,7 @@ class _RecomputingTracer(Tracer):
         self._count += 1
         if counterpart is None or counterpart.key != tensor.key:
             raise _StopReplay
-        if counterpart.held is None and Mark.STALE not in counterpart.marks:
+        if counterpart.cached_value is None and Mark.STALE not in counterpart.marks:
             counterpart.marks |= Mark.RECOMPUTED
             self.original.store.keep(counterpart, tensor.value())
         if counterpart is self.wanted:

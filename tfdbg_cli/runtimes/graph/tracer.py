@@ -102,9 +102,9 @@ class Tracer:
 
     def release(self, tensor: Tensor) -> None:
         """Hand a value to the store, which may drop it. This does nothing to a feed, weight or released tensor."""
-        if tensor in self._live and tensor.held is not None:
+        if tensor in self._live and tensor.cached_value is not None:
             del self._live[tensor]
-            self.run.store.keep(tensor, tensor.held)
+            self.run.store.keep(tensor, tensor.cached_value)
 
     def release_all(self) -> None:
         for tensor in list(self._live):

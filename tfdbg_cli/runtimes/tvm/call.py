@@ -231,7 +231,7 @@ class _Reporter:
 
 def _is_edited(edge: Edge, tensor: Tensor) -> bool:
     """Whether the tensor may differ from what the VM's buffer holds."""
-    return Mark.INJECTED in tensor.marks or (edge.weight is not None and tensor.held is not edge.weight)
+    return Mark.INJECTED in tensor.marks or (edge.weight is not None and tensor.cached_value is not edge.weight)
 
 
 def _with_tensors(structure: VmValue, values: Iterator[Value]) -> VmValue:

@@ -173,7 +173,7 @@ def test_the_programs_tensors_are_not_kept_alive():
 def test_values_stay_within_their_budget():
     function, runs = watched(lambda x: [x + n for n in range(20)][-1], Plan(Level.VALUES, budget=100_000))
     function(torch.ones(5000))
-    assert 0 < sum(each.held.nbytes for each in runs[0].tensors if each.held is not None) <= 100_000
+    assert 0 < sum(each.cached_value.nbytes for each in runs[0].tensors if each.cached_value is not None) <= 100_000
     assert [each.stats.max for each in runs[0].tensors] == list(range(1, 21))
 
 

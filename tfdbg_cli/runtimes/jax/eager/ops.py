@@ -180,11 +180,11 @@ class EagerOps:
             run.notice(f"{dispatch.name} is shown as one node: {error}")
             return None
         for tensor, array in zip(inputs, dispatch.arguments, strict=True):
-            if tensor.held is None:
-                tensor.held = builder.reader.copy(array)
+            if tensor.cached_value is None:
+                tensor.cached_value = builder.reader.copy(array)
         captured = {slot: self.tensor_of(array, "captured") for slot, (array, _) in program.captured.items()}
         for slot, tensor in captured.items():
-            tensor.held = to_value(*program.captured[slot])
+            tensor.cached_value = to_value(*program.captured[slot])
         tracer = InlineTracer(builder)
         first, edits = len(run.tensors), len(run.edits)
         try:

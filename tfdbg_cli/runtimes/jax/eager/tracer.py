@@ -24,7 +24,7 @@ from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
 from tfdbg_cli.runtimes.jax.phases import settle_phases
 from tfdbg_cli.runtimes.jax.training.data_flow import data_flow_of
 from tfdbg_cli.runtimes.jax.training.tracker import StepTracker
-from tfdbg_cli.runtimes.links import Link, links_to_results
+from tfdbg_cli.runtimes.links import NonfiniteLink, links_to_results
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps.manual import on_step
 from tfdbg_cli.runtimes.steps.segmenter import Stage
@@ -303,9 +303,9 @@ class ThreadTracer:
         self._identities.finish(builder)
         self._steps.run_ended()
 
-    def _link_of(self, array: Native) -> Link | None:
+    def _link_of(self, array: Native) -> NonfiniteLink | None:
         known = self._identities.get(array)
-        return known if isinstance(known, Link) else None
+        return known if isinstance(known, NonfiniteLink) else None
 
 
 def _listen_for_steps(tracer: ThreadTracer) -> None:

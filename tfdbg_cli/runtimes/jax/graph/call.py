@@ -20,7 +20,7 @@ from tfdbg_cli.runtimes.jax.graph.program import Context, Program
 from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
 from tfdbg_cli.runtimes.jax.phases import settle_phases
 from tfdbg_cli.runtimes.jax.profiler import Profiler
-from tfdbg_cli.runtimes.links import Link
+from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.model import Node, Phase, Role, Tensor
 from tfdbg_cli.trace.profile import Profile
@@ -74,7 +74,7 @@ class JitCall(GraphCall[Sequence[Native]]):
 
     runtime = RUNTIME
 
-    def __init__(self, dispatch: Dispatch, link_of: Callable[[Native], Link | None], optimize: bool) -> None:
+    def __init__(self, dispatch: Dispatch, link_of: Callable[[Native], NonfiniteLink | None], optimize: bool) -> None:
         """`link_of(array)` finds a non-finite array that an earlier run made."""
         jaxpr = dispatch.jaxpr
         signature = _signatures.get(jaxpr)
@@ -96,7 +96,7 @@ class JitCall(GraphCall[Sequence[Native]]):
         self.fetches, self.label = signature.fetches, f"jit({dispatch.name})"
         self.notices = [f"This run cannot be watched: {SHARDED}"] if self._sharded else []
         self.traced: Run | None = None
-        self.inherited: dict[Tensor, Link] = {}
+        self.inherited: dict[Tensor, NonfiniteLink] = {}
 
     @property
     def output_names(self) -> Sequence[str]:

@@ -37,7 +37,7 @@ def call_inline(call: FunctionCall, node: Node, builder: RunBuilder, ops: EagerO
         for name, native in call.arguments.items():
             is_variable = native.dtype is tf.resource and name in call.variables
             stored[name], value = ops.variable(native) if is_variable else (ops.tensor_of(native), native)
-            stored[name].held = kernels.to_value(value)
+            stored[name].cached_value = kernels.to_value(value)
         if builder.reporting or builder.plan.strict or _is_suspect(call, stored):
             traced = _replay(call, builder, stored)
     except NodeFailed as failure:

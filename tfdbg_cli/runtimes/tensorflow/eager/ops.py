@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.runtimes.eager.builder import RunBuilder, ViewReader
 from tfdbg_cli.runtimes.eager.identities import Identities
-from tfdbg_cli.runtimes.links import Link
+from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.runtimes.tensorflow import internals, kernels, nodes, variables
 from tfdbg_cli.runtimes.tensorflow.graph.tracer import GraphTracer
 from tfdbg_cli.runtimes.tensorflow.internals import (
@@ -64,7 +64,7 @@ class EagerOps:
         role = role or (Role.CONSTANT if is_literal and not known else Role.FEED)
         tensor = Tensor(self._builder.unique("constant" if role is Role.CONSTANT else name), dtype, shape, role)
         if role is Role.CONSTANT:
-            tensor.held = kernels.to_value(native)
+            tensor.cached_value = kernels.to_value(native)
         else:
             tensor.write = partial(self._substitute, ref(native), tensor)
         self._store(tensor, native, native, known)
@@ -159,7 +159,7 @@ class EagerOps:
         version = old.version + 1 if isinstance(old, Tensor) else 1
         return Tensor(name, _dtype_name(dtype_enum(value)), shape_of(value), version=version)
 
-    def _store(self, tensor: Tensor, value: EagerTensor, key: EagerTensor, link: Link | None) -> None:
+    def _store(self, tensor: Tensor, value: EagerTensor, key: EagerTensor, link: NonfiniteLink | None) -> None:
         lineage = self._graphs.lineage
         if link is None and lineage and tensor.role is not Role.CONSTANT and not READER.finite(value):
             link = lineage.find(tensor.name, kernels.to_value(value))

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tfdbg_cli.core.errors import Unsupported, causes
 from tfdbg_cli.runtimes.eager.builder import RunBuilder, eager_runtime
-from tfdbg_cli.runtimes.links import Link
+from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.runtimes.steps.events import (
     Backward,
     OptimizerSeen,
@@ -292,8 +292,8 @@ class ThreadTracer:
         ops.renew()
         ops.identities.finish(builder)
         for native, tensor in nonfinite:
-            if isinstance(link := ops.identities.get(native()), Link) and tensor.held is not None:
-                self._graphs.lineage.remember(tensor.name, tensor.held, link)
+            if isinstance(link := ops.identities.get(native()), NonfiniteLink) and tensor.cached_value is not None:
+                self._graphs.lineage.remember(tensor.name, tensor.cached_value, link)
 
     def _report_op(self, op: str, natives: Sequence[EagerTensor], stack: RawStack) -> None:
         """Tell the segmenter of an op that is about to run, and end or start a run if the op calls for it."""
@@ -343,7 +343,7 @@ class ThreadTracer:
         if op not in variables.OVERWRITERS or self.ops.identities.get(natives[0]) is not None:
             return True
         source = self.ops.identities.get(natives[1])
-        is_nonfinite = isinstance(source, Link) or (source and source.producer and source.finite is False)
+        is_nonfinite = isinstance(source, NonfiniteLink) or (source and source.producer and source.finite is False)
         return bool(is_nonfinite or self._segmenter.is_past_backward)
 
     def _phase(self, inputs: Sequence[Tensor], stack: RawStack) -> Phase:

@@ -354,7 +354,7 @@ class _ReplayEffects:
 
 
 def _all_values_fit(run: Run) -> bool:
-    values = [tensor.held for tensor in run.tensors if tensor.held is not None]
+    values = [tensor.cached_value for tensor in run.tensors if tensor.cached_value is not None]
     return len(values) == len(run.tensors) and sum(value.nbytes for value in values) <= _MOST_FETCHED_BYTES
 
 

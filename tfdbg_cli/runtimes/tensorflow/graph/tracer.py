@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.graph.driver import drive
-from tfdbg_cli.runtimes.links import Link
+from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.runtimes.steps.manual import count_steps_in
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter
 from tfdbg_cli.runtimes.tensorflow import internals
@@ -155,7 +155,7 @@ class _CallObserver:
         self, observer: Observer, call: TensorFlowCall[Any], lineage: Lineage, prelude: Sequence[Execution]
     ) -> None:
         self._observer, self._call, self._lineage, self._prelude = observer, call, lineage, prelude
-        self._inherited: Mapping[Tensor, Link] = {}
+        self._inherited: Mapping[Tensor, NonfiniteLink] = {}
         self.node_finished = observer.node_finished
 
     def run_starting(self, run: Run) -> Plan:

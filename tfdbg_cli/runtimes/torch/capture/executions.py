@@ -109,7 +109,7 @@ class Capture:
             for target in written:
                 if native is target:
                     natives[index] = None
-                    if wanted and op_inputs.inputs[index].held is None and self._is_cheap_to_copy(native):
+                    if wanted and op_inputs.inputs[index].cached_value is None and self._is_cheap_to_copy(native):
                         with unobserved():
                             natives[index] = native.detach().clone()
 

@@ -167,7 +167,7 @@ class Operands:
         self.checks.flush()
         tensor = TorchTensor(self.builder.unique(name), role, earlier.storage, earlier.layout)
         tensor.finite, tensor.stats = earlier.finite, earlier.stats
-        tensor.held, tensor.marks = earlier.held, earlier.marks
+        tensor.cached_value, tensor.marks = earlier.cached_value, earlier.marks
         # A weight that was only filled or copied is itself to blame for what it holds.
         producers = (ancestor.producer for ancestor in nonfinite_ancestry([earlier]))
         if role is Role.FEED or any(producer and producer.node.kind not in _STORING_KINDS for producer in producers):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tfdbg_cli.core.errors import Unsupported, ValueMissing
-from tfdbg_cli.runtimes.links import Link
+from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_native, to_value
 from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.trace.model import Alias, Role, Tensor
@@ -42,7 +42,7 @@ class StorageState(ref[Any]):
     writes: list[TorchTensor] | None  # oldest first
     outdated: dict[Layout, tuple[TorchTensor, int]] | None  # overwritten tensors, each with the index of that write
     # These outlive the run.
-    links: dict[Layout, Link] | None
+    links: dict[Layout, NonfiniteLink] | None
     names: dict[Layout, tuple[str, Role]] | None
     is_guessed: bool  # named after a variable, for want of a module that owns it
     is_weight: bool
@@ -68,11 +68,11 @@ class StorageState(ref[Any]):
         newest = {tensor.layout: tensor for tensor in (*before, *(self.writes or ())[first_missed:])}
         return last, [Alias(tensor, exact=False) for tensor in newest.values() if overlap(tensor.layout, layout)]
 
-    def link(self, layout: Layout) -> Link | None:
+    def link(self, layout: Layout) -> NonfiniteLink | None:
         """The link to a non-finite tensor that an earlier run left in these elements."""
         links = self.links or {}
         near = (link for other, link in links.items() if overlap(other, layout))
-        return links.get(layout) or next((Link(link.tensor, False, link.depth) for link in near), None)
+        return links.get(layout) or next((NonfiniteLink(link.tensor, False, link.depth) for link in near), None)
 
     def forget(self) -> None:
         self.current, self.writes, self.outdated = {}, None, None
@@ -103,11 +103,16 @@ class TorchTensor(Tensor):
     def share_value_of(self, source: TorchTensor) -> bool:
         """Let a view use its source's kept value in place of a copy. Returns False if their layouts rule that out."""
         base = source.viewed or source
-        if base.held is None or base.dtype != self.dtype or base.storage is not self.storage or not self.layout[1]:
+        if (
+            base.cached_value is None
+            or base.dtype != self.dtype
+            or base.storage is not self.storage
+            or not self.layout[1]
+        ):
             return False
         (start, end), (base_start, base_end) = extent(self.layout), extent(base.layout)
-        steps = zip(base.shape, base.layout[1] or (), base.held.strides, strict=False)
-        alike = all(size == 1 or step * base.held.itemsize == kept for size, step, kept in steps)
+        steps = zip(base.shape, base.layout[1] or (), base.cached_value.strides, strict=False)
+        alike = all(size == 1 or step * base.cached_value.itemsize == kept for size, step, kept in steps)
         self.viewed = base if alike and base_start <= start and end <= base_end else None
         return self.viewed is not None
 
@@ -143,11 +148,13 @@ class TorchTensor(Tensor):
 def _load(tensor: Tensor) -> Value:
     assert isinstance(tensor, TorchTensor)
     base = tensor.viewed
-    if base is not None and base.held is not None and not base.marks:
+    if base is not None and base.cached_value is not None and not base.marks:
         shape, strides, offset, _ = tensor.layout
-        width = base.held.itemsize
+        width = base.cached_value.itemsize
         start = (offset - base.layout[2]) * width
-        return np.ndarray(shape, base.held.dtype, base.held, start, [stride * width for stride in strides or ()])
+        return np.ndarray(
+            shape, base.cached_value.dtype, base.cached_value, start, [stride * width for stride in strides or ()]
+        )
     native = tensor.native()
     if native is None:
         raise ValueMissing(f"The value of {tensor.name} was not kept; break at its node to see it in the next run.")
@@ -216,7 +223,7 @@ class StorageTable:
         for storage in self:
             storage.links = None
 
-    def end_run(self, links: dict[Tensor, Link]) -> None:
+    def end_run(self, links: dict[Tensor, NonfiniteLink]) -> None:
         gone, self._gone = self._gone, []
         for storage in (*self, *gone):
             if storage.links and storage.current:
