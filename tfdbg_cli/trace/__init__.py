@@ -14,5 +14,6 @@ The other modules fill in the details:
 - `source` and `raw_stack`: the lines of code that made a node.
 - `edits`: values that the user injects.
 - `faults`: a cheap test of whether a run needs to be searched for a fault.
+- `health`: the loss, gradient norms and other figures of each training step.
 - `profile`: the times that a runtime's own profiler measured.
 """
