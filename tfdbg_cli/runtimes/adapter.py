@@ -40,6 +40,7 @@ class Attachment:
     observer: Observer
     optimize: bool = True  # false turns the runtime's fused kernels off, for the program's own run too
     controls: Controls | None = None  # None where there is no prompt, as under `check`; DebuggerMethods then do nothing
+    light: bool = False  # run natively and check each step's edges, unless the plan `needs_every_op`
 
 
 def optimization_allowed() -> bool:

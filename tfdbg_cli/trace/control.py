@@ -28,6 +28,13 @@ class Plan:
     profile: bool = False  # time the run with the runtime's own profiler
     selects: Callable[[Node, Tensor], bool] | None = None  # which outputs get statistics and are listed
     budget: int | None = None  # bytes of values; None leaves it to the adapter
+    # Asked of a light step once its loss and gradient norms are known. True has it replayed before its update.
+    suspects: Callable[[Run], bool] | None = None
+
+    @property
+    def needs_every_op(self) -> bool:
+        """Whether the run must be traced op by op, even in a job that is watched lightly."""
+        return self.level > Level.CHECK or self.stepping or self.strict or self.profile
 
     def __or__(self, other: "Plan") -> "Plan":
         """A plan that captures all that either plan asks for, so that two observers can share a run."""
@@ -37,6 +44,10 @@ class Plan:
         def either_selects(node: Node, tensor: Tensor) -> bool:
             return any(selects(node, tensor) for selects in selectors)
 
+        def either_suspects(run: Run) -> bool:
+            answers = [plan.suspects(run) for plan in (self, other) if plan.suspects]  # each may keep a history
+            return any(answers)
+
         return Plan(
             max(self.level, other.level),
             self.stepping or other.stepping,
@@ -44,6 +55,7 @@ class Plan:
             self.profile or other.profile,
             either_selects if selectors and len(selectors) == len(watching) else None,
             max((plan.budget for plan in (self, other) if plan.budget is not None), default=None),
+            either_suspects if self.suspects and other.suspects else self.suspects or other.suspects,
         )
 
 

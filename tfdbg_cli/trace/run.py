@@ -45,6 +45,17 @@ class Replayer(Protocol):
         """
 
 
+class PendingUpdate(Protocol):
+    """The update of a step that has been reported as finished before its weights were changed.
+
+    The update is made when `run_finished` returns. An observer that raises Rewind instead has the step run again from
+    its start, and the update then uses the new gradients.
+    """
+
+    def drop(self) -> None:
+        """Leave the update out, and put back the buffers that the step changed."""
+
+
 @dataclass(frozen=True)
 class Reproduction:
     """A small program that an exporter wrote to repeat a fault without tfdbg, and what running it gave."""
@@ -110,6 +121,8 @@ class Run:
 
     # What happened.
     watched: bool = False  # whether the run was traced op by op
+    light: bool = False  # it ran natively, and only what crossed its edges was checked
+    replayed: bool = False  # its executions are those of a second pass, made after it had run natively
     finished: bool = False
     executions: list[Execution] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)  # what the nodes made, in order
@@ -125,6 +138,9 @@ class Run:
     store: ValueStore = field(default_factory=ValueStore)
     profile: Profile | None = None
     replay: Replayer | None = None
+    pending: PendingUpdate | None = None  # set while the program is held before this step's update
+    # What a replayed step began with, as "batch/NAME", "random/NAME" and "weight/NAME". Read it in `run_finished`.
+    start_state: dict[str, Callable[[], Value]] = field(default_factory=dict)
     subject: Any = None  # the adapter's own object for the call, which only that adapter reads
     sources: dict[str, Sequence[str]] = field(default_factory=dict)  # the lines of each file, in a recorded run
     indexes: dict[object, Any] = field(default_factory=dict)  # commands' caches, which `truncate` clears
