@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tfdbg_cli.core.errors import TfdbgError, describe_exception
+from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.model import Execution, Iteration, Node, Tensor
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.store import ValueStore
@@ -131,6 +132,7 @@ class Run:
     exception: BaseException | None = None  # the exception itself, which a recording does not keep
     strict: bool = False  # a NaN counts even if no result holds it
     disagreement: str | None = None  # how the watched replay differs from the program's own run
+    health: StepHealth | None = None  # the loss, gradient norms and other figures of a training or evaluation run
     notices: list[str] = field(default_factory=list)  # sentences for the user, such as why watching stopped
 
     # What the debugger works with.
