@@ -34,6 +34,7 @@ from tfdbg_cli.trace.values import is_inexact, widened
 _MOST_OPERANDS = 5
 _PATH_ENDS = 3  # nodes shown at each end of a long path
 _MOST_HARMLESS = 4
+_MOST_UNSEEN = 3
 _NAME_WIDTH = 48
 
 
@@ -52,7 +53,7 @@ def why(debugger: Debugger, screen: Screen, tensor: LastTensorSlice | None = Non
     else:
         run, finding = debugger.run, debugger.finding()
         subject = "the results" if run.finished else "this node's outputs" if run.executions else "the feeds"
-        if not (run.results or run.executions or run.error or finding.is_fault):
+        if not (run.results or run.executions or run.error or finding.is_fault or finding.unseen):
             raise Unsupported(f"Nothing of run #{run.number} has been watched yet. (run first)")
     return Output(finding_lines(finding, run, screen, subject, debugger), finding.to_json())
 
@@ -67,8 +68,12 @@ def finding_lines(
     lines: list[RichLine] = []
     if finding.verdict is Verdict.HEALTHY:
         what = "No new fault" if finding.ignored else "No NaN or accidental Inf"
-        lines.append(RichLine(Span(f"{what} in {subject}.", Style.GOOD)))
-    elif finding.verdict is Verdict.ERROR and not finding.origins:
+        lines.append(RichLine(Span(f"{what} in {subject}.", Style.GOOD), Span(not_seen(finding), Style.WARNING)))
+    elif finding.verdict is Verdict.UNCHECKED:
+        lines.append(RichLine(Span(f"Unchecked.{not_seen(finding)}", Style.WARNING)))
+    elif finding.unseen:
+        lines.append(RichLine(Span(not_seen(finding).strip(), Style.WARNING)))
+    if finding.verdict is Verdict.ERROR and not finding.origins:
         lines.append(RichLine(Span(f"Run #{run.number} raised, at no node that was watched.", Style.ERROR)))
     for tensor in finding.untraced[:_MOST_HARMLESS]:
         kind = _kind_in(tensor)
@@ -87,6 +92,13 @@ def finding_lines(
         if not count:
             lines += closing
     return lines if finding.origins else lines + closing
+
+
+def not_seen(finding: Finding) -> str:
+    """The sentence that names what a verdict does not cover, with a space before it. Empty if all was seen."""
+    parts = list(dict.fromkeys(unseen.part for unseen in finding.unseen))
+    more = f" and {len(parts) - _MOST_UNSEEN} more" if len(parts) > _MOST_UNSEEN else ""
+    return f" Not seen: {', '.join(parts[:_MOST_UNSEEN])}{more}." if parts else ""
 
 
 def symptom(finding: Finding) -> str:

@@ -1,10 +1,11 @@
 """What an analysis found, as data: a verdict, coded causes and places. Screens and JSON are renderings of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import NamedTuple, TypedDict
 
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.trace.model import Execution, Tensor
 
 
@@ -12,6 +13,7 @@ class Verdict(StrEnum):
     HEALTHY = "healthy"
     NONFINITE = "nonfinite"
     ERROR = "error"
+    UNCHECKED = "unchecked"  # nothing was seen, or the watch was cut short before any fault
     SAME = "same"
     DIVERGE = "diverge"
 
@@ -136,6 +138,7 @@ class FindingJson(TypedDict):
     origins: list[OriginJson]
     harmless: list[PlaceJson]
     notes: list[str]
+    unseen: list[str]
 
 
 @dataclass(frozen=True)
@@ -148,10 +151,18 @@ class Finding:
     untraced: Sequence[Tensor] = ()  # non-finite tensors that were made by ops that tfdbg did not see
     ignored: Sequence[Origin] = ()  # origins that match one of the user's --ignore patterns
     notes: Sequence[str] = ()
+    unseen: Sequence[Unseen] = ()  # the parts of the program that the verdict does not cover
 
     @property
     def is_fault(self) -> bool:
-        return self.verdict is not Verdict.HEALTHY
+        return self.verdict not in (Verdict.HEALTHY, Verdict.UNCHECKED)
+
+    def with_unseen(self, parts: Sequence[Unseen]) -> "Finding":
+        """This finding, naming what it does not cover. A healthy one becomes unchecked if the watch was cut short."""
+        unseen = list(dict.fromkeys([*self.unseen, *parts]))
+        notes = list(dict.fromkeys([*self.notes, *(missed.reason for missed in unseen)]))
+        is_unchecked = self.verdict is Verdict.HEALTHY and any(missed.cut_short for missed in unseen)
+        return replace(self, verdict=Verdict.UNCHECKED if is_unchecked else self.verdict, notes=notes, unseen=unseen)
 
     def to_json(self) -> FindingJson:
         origins = [
@@ -166,6 +177,7 @@ class Finding:
             "origins": origins,
             "harmless": [place_json(harmless.tensor.producer, harmless.tensor) for harmless in self.harmless],
             "notes": list(self.notes),
+            "unseen": list(dict.fromkeys(unseen.part for unseen in self.unseen)),
         }
 
 

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
+
+# These can turn an Inf into a finite number that is wrong. A sigmoid or a softmax treats it as any large number.
+SWALLOWING_KINDS = frozenset(
+    {OpKind.DIVIDE, OpKind.RECIPROCAL, OpKind.RSQRT, OpKind.POWER, OpKind.ELEMENTWISE, OpKind.CAST}
+)
 
 
 def may_have_fault(run: Run) -> bool:
