@@ -14,6 +14,7 @@ class Verdict(StrEnum):
     NONFINITE = "nonfinite"
     ERROR = "error"
     UNCHECKED = "unchecked"  # nothing was seen, or the watch was cut short before any fault
+    SPIKE = "spike"
     SAME = "same"
     DIVERGE = "diverge"
 
@@ -49,6 +50,11 @@ class CauseCode(StrEnum):
     INVALID_VARIANCE = auto()
     UNEXPLAINED_NAN = auto()
     UNEXPLAINED_INF = auto()
+    COMPILED_ONLY = auto()
+
+    # Why a step stands out from the steps before it.
+    LOSS_SPIKE = auto()
+    GRADIENT_SPIKE = auto()
 
     # Why two runs diverge.
     DIFFERENT_INPUT = auto()
@@ -68,6 +74,7 @@ class CauseCode(StrEnum):
     WIDENED_OVERFLOW = auto()
     STALLED_UPDATE = auto()
     REPLAY_MISMATCH = auto()
+    MISCOMPILED = auto()
     UNEXPLAINED_DIFFERENCE = auto()
 
 

@@ -9,6 +9,8 @@ from functools import cache
 
 from tfdbg_cli.trace.model import Node
 
+COMPILED_BY = "compiled_by"  # the attribute of a node that stands for compiled code; it names the compiler
+
 _EPSILON_ATTRIBUTES = ("eps", "epsilon")
 # These say where a result is stored, in which dtype, or which kernel made it. They do not say what is computed.
 _STORAGE_ATTRIBUTES = {"dtype", "to", "device", "layout", "memory_format", "pin_memory", "kernel", "onnx_nodes"}
@@ -42,3 +44,8 @@ def kernel_of(node: Node) -> str:
 def is_view(node: Node) -> bool:
     """Whether the runtime says that the node's output shares memory with its input."""
     return bool(node.attributes.get("is_view"))
+
+
+def compiler_of(node: Node) -> str | None:
+    """For a node that stands for compiled code whose result differs from that of its ops: the compiler."""
+    return str(node.attributes[COMPILED_BY]) if COMPILED_BY in node.attributes else None

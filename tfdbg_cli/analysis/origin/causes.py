@@ -8,6 +8,7 @@ import numpy as np
 from tfdbg_cli.analysis.findings import Cause, CauseCode, NonFinite
 from tfdbg_cli.analysis.origin.elements import holds
 from tfdbg_cli.trace.model import Execution, Mark, Phase, Role, Tensor
+from tfdbg_cli.trace.op_details import compiler_of
 from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.values import dtype_name, largest_finite, widened
 
@@ -19,6 +20,13 @@ def cause_of(tensor: Tensor, kind: NonFinite, index: Index) -> Cause:
     execution = tensor.producer
     if Mark.INJECTED in tensor.marks:
         return Cause(CauseCode.INJECTED, f"you injected the {kind}", "inject --undo takes it back")
+    if execution and (compiler := compiler_of(execution.node)):
+        return Cause(
+            CauseCode.COMPILED_ONLY,
+            f"only the compiled code has this {kind}: it is there under {compiler}, "
+            "and not when the same ops run one by one",
+            "keep this line out of the compiled code, and see the rest with: tfdbg diff --compiled SCRIPT",
+        )
     if execution is None or execution.node.kind is OpKind.CONSTANT:
         return _stored_cause(tensor, kind)
     if any(Mark.UNINITIALISED in source.marks for source in tensor.sources()):
