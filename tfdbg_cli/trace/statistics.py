@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tfdbg_cli.trace.values import Value, aligned_empty, comparable, dtype_name, is_sequence, widened
+from tfdbg_cli.trace.values import Value, aligned_empty, comparable, dtype_name, is_sequence, row_dots, widened
 
 _CHUNK = 32768
 _ROW = 1024  # OpenBLAS hands a longer dot product to its threads, which costs far more than it saves
@@ -83,8 +83,7 @@ def _measure_float32(flat: Value) -> Statistics | None:
             extremes += _extremes(chunk)
             if not math.isfinite(extremes[-1]):
                 return None
-            np.vecdot(rows, _ONES, out=row_totals)
-            np.vecdot(rows, rows, out=row_squares)
+            row_totals[:], row_squares[:] = row_dots(rows, _ONES), row_dots(rows, rows)
         total, squares = total + float(sums[0].sum()), squares + float(sums[1].sum())
     low, high, mean = min(extremes), max(extremes), total / flat.size
     mean, variance = (low, 0.0) if low == high else (mean, squares / flat.size - mean * mean)
@@ -150,7 +149,7 @@ def _sums(numbers: Value) -> tuple[float, float]:
     total = squares = 0.0
     if whole:
         rows = numbers[:whole].reshape(-1, _ROW)
-        total, squares = sum(np.vecdot(rows, _ONES).tolist()), sum(np.vecdot(rows, rows).tolist())
+        total, squares = sum(row_dots(rows, _ONES).tolist()), sum(row_dots(rows, rows).tolist())
     if whole < numbers.size:
         rest = numbers[whole:]
         total, squares = total + rest.dot(_ONES[: rest.size]), squares + rest.dot(rest)

@@ -111,6 +111,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Value:
     return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE_BYTES)
 
 
+def row_dots(rows: Value, others: Value) -> Value:
+    """The dot product of each row with its counterpart, or with one shared row. numpy 1.26 has no `vecdot`."""
+    products: Value = np.matmul(rows[..., None, :], others[..., None])
+    return products[..., 0, 0]
+
+
 def position_of(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
     """The index along each axis of the element at a flat index."""
     return tuple(map(int, np.unravel_index(flat, shape))) if shape else ()
