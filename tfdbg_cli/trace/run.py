@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tfdbg_cli.core.errors import TfdbgError, describe_exception
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.model import Execution, Iteration, Node, Tensor
 from tfdbg_cli.trace.profile import Profile
@@ -52,6 +53,9 @@ class PendingUpdate(Protocol):
     The update is made when `run_finished` returns. An observer that raises Rewind instead has the step run again from
     its start, and the update then uses the new gradients.
     """
+
+    retry_refusal: str | None  # why the step cannot be run again, if it cannot
+    on_restart: Callable[[], None] | None  # called when it is about to run again, before its first op
 
     def drop(self) -> None:
         """Leave the update out, and put back the buffers that the step changed."""
@@ -134,6 +138,7 @@ class Run:
     disagreement: str | None = None  # how the watched replay differs from the program's own run
     health: StepHealth | None = None  # the loss, gradient norms and other figures of a training or evaluation run
     notices: list[str] = field(default_factory=list)  # sentences for the user, such as why watching stopped
+    unseen: list[Unseen] = field(default_factory=list)  # the parts of this run that were not checked
 
     # What the debugger works with.
     edits: dict[tuple[str, Iteration, int], Value] = field(default_factory=dict)  # injected values, by Tensor.key
@@ -141,8 +146,6 @@ class Run:
     profile: Profile | None = None
     replay: Replayer | None = None
     pending: PendingUpdate | None = None  # set while the program is held before this step's update
-    # What a replayed step began with, as "batch/NAME", "random/NAME" and "weight/NAME". Read it in `run_finished`.
-    start_state: dict[str, Callable[[], Value]] = field(default_factory=dict)
     subject: Any = None  # the adapter's own object for the call, which only that adapter reads
     sources: dict[str, Sequence[str]] = field(default_factory=dict)  # the lines of each file, in a recorded run
     indexes: dict[object, Any] = field(default_factory=dict)  # commands' caches, which `truncate` clears
@@ -194,6 +197,12 @@ class Run:
         """Add a sentence to show with this run, unless it is there already."""
         if text not in self.notices:
             self.notices.append(text)
+
+    def missed(self, unseen: Unseen) -> None:
+        """Note a part of this run that was not checked. Its reason becomes a notice too."""
+        if unseen not in self.unseen:
+            self.unseen.append(unseen)
+        self.notice(unseen.reason)
 
     @property
     def caveats(self) -> list[str]:
