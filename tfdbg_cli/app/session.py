@@ -44,6 +44,7 @@ class Options:
     budget: int | None = None
     json: bool = False
     stream: TextIO | None = None
+    light: bool = False
 
 
 class Session:
@@ -56,9 +57,9 @@ class Session:
     _is_open = False
 
     def __init__(self, options: Options, debugger: Debugger | None = None, same_feed: bool = False) -> None:
-        if options.stop not in ("start", "fault"):
-            raise BadArguments(f'stop is "start" or "fault", not "{options.stop}".')
-        stop_condition = StopCondition.until_fault() if options.stop == "fault" else None
+        if options.stop not in ("start", "fault", "spike"):
+            raise BadArguments(f'stop is "start", "fault" or "spike", not "{options.stop}".')
+        stop_condition = None if options.stop == "start" else StopCondition.until_fault()
         self.options = options
         ignore = [options.ignore] if isinstance(options.ignore, str) else options.ignore
         self.debugger = debugger or Debugger(stop_condition, Watcher(options.debug_options), ignore)

@@ -23,15 +23,17 @@ def wrap(
     optimize: bool = True,
     ignore: Sequence[str] = (),
     runtime: str | None = None,
+    light: bool = False,
 ) -> Any:
     """An object that behaves as `target` does, and opens the debugger when it is run.
 
     `target` is an ONNX Runtime or TensorFlow session, a PyTorch module, a Keras model, a TVM virtual machine or a
-    function. `stop="fault"` runs at full speed until a result is faulty. With `strict`, a NaN that reaches no
-    result is a fault too. `commands` run before any that are typed. `runtime` names the adapter, if the target's type
-    does not tell which.
+    function. `stop="fault"` runs at full speed until a result is faulty, and `stop="spike"` also until the loss or the
+    gradient norm leaves its band. With `light`, the program runs natively and only a faulty step is traced, by a
+    replay. With `strict`, a NaN that reaches no result is a fault too. `commands` run before any that are typed.
+    `runtime` names the adapter, if the target's type does not tell which.
     """
-    options = Options(stop, ui, commands, debug_options, strict, optimize, ignore)
+    options = Options(stop, ui, commands, debug_options, strict, optimize, ignore, light=light)
     return decorate(target, active_attachment() or Session(options).attach(), runtime, debug_options)
 
 
@@ -62,12 +64,13 @@ def debug(
     strict: bool = False,
     optimize: bool = True,
     ignore: Sequence[str] = (),
+    light: bool = False,
 ) -> Iterator[DebuggerMethods]:
     """Debug all that runs inside the block, as `tfdbg script.py` would. The arguments are those of `wrap`."""
     if attachment := active_attachment():
         yield Wrapper(None, attachment)
         return
-    session = Session(Options(stop, ui, commands, debug_options, strict, optimize, ignore))
+    session = Session(Options(stop, ui, commands, debug_options, strict, optimize, ignore, light=light))
     session.debugger.sees_whole_program = True
     attachment = session.attach()
     try:

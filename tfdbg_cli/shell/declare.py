@@ -46,7 +46,8 @@ class Command:
     """A command, as `@command` declares it.
 
     `provided` maps the names of the parameters that the shell fills in to their types. A `verbatim` command is one that
-    a user registered: it gets its words as a list, with no parsing of flags.
+    a user registered: it gets its words as a list, with no parsing of flags. A built-in command that
+    `gives_way` lets a user's command take its name or one of its aliases.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Command:
     provided: dict[str, type[ShellProvided]] = field(default_factory=dict, compare=False)
     verbatim: bool = False
     needs_pause: bool = True
+    gives_way: bool = False
 
     @property
     def summary(self) -> str:

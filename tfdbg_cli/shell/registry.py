@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tfdbg_cli.core.errors import BadArguments, UnknownCommand
@@ -34,10 +35,24 @@ class Registry:
         for name in names:
             if not isinstance(name, str) or not _COMMAND_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} cannot be typed as a command: use one word.")
-            if name in self.by_name:
+            if name in self.by_name and not (command.verbatim and self.by_name[name].gives_way):
                 raise ValueError(f'"{name}" already names the command {self.by_name[name].name}.')
+        for name in names:
+            if name in self.by_name:
+                self._free(name)
         self.commands.append(command)
         self.by_name.update(dict.fromkeys(names, command))
+
+    def _free(self, name: str) -> None:
+        """Take a name away from its command, which stays under its other names if it has any."""
+        command = self.by_name.pop(name)
+        position = self.commands.index(command)
+        others = [other for other in (command.name, *command.aliases) if other != name]
+        if others:
+            self.commands[position] = replace(command, name=others[0], aliases=tuple(others[1:]))
+            self.by_name.update(dict.fromkeys(others, self.commands[position]))
+        else:
+            del self.commands[position]
 
     def find(self, name: str) -> Command:
         if name not in self.by_name:
