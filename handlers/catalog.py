@@ -8,7 +8,7 @@ from tfdbg_cli.handlers.inspect import evaluate, hexdump, nodes, plot, tensor_li
 from tfdbg_cli.handlers.profile import flat_list, profile
 from tfdbg_cli.handlers.run import resume
 from tfdbg_cli.handlers.source import backtrace, source_list, source_print
-from tfdbg_cli.handlers.step import breakpoints, inject, stepping
+from tfdbg_cli.handlers.step import breakpoints, inject, rescue, stepping
 from tfdbg_cli.handlers.watch import history, runs, watches
 from tfdbg_cli.shell.declare import Command
 
@@ -26,7 +26,7 @@ def all_commands() -> list[Command]:
     families = [
         (resume,),
         (tensor_list, tensor_print, plot, hexdump, evaluate, nodes),
-        (stepping, breakpoints, inject),
+        (stepping, breakpoints, inject, rescue),
         (why, diff, precision, repro),
         (source_list, source_print, backtrace),
         (watches, history, runs),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfdbg_cli.analysis.findings import CauseCode, Finding, Harmless, Hop, NonFinite, Origin, Verdict
+from tfdbg_cli.analysis.health.spikes import SpikeFinding
 from tfdbg_cli.analysis.origin.causes import operands_at
 from tfdbg_cli.analysis.origin.elements import count_of, holds
 from tfdbg_cli.analysis.origin.search import explain_tensor
@@ -12,6 +13,7 @@ from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted, format_index
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import LastTensorSlice
+from tfdbg_cli.handlers.explain.spike import spike_lines, spike_symptom
 from tfdbg_cli.handlers.render.formatting import (
     iteration_label,
     node_link,
@@ -65,6 +67,8 @@ def finding_lines(
 
     With a debugger, each origin is followed by links to the commands that would help next.
     """
+    if isinstance(finding, SpikeFinding):
+        return spike_lines(finding, run, screen)
     lines: list[RichLine] = []
     if finding.verdict is Verdict.HEALTHY:
         what = "No new fault" if finding.ignored else "No NaN or accidental Inf"
@@ -103,6 +107,8 @@ def not_seen(finding: Finding) -> str:
 
 def symptom(finding: Finding) -> str:
     """A fault in a few words, for a title: "raised", or "NaN in loss"."""
+    if isinstance(finding, SpikeFinding):
+        return spike_symptom(finding)
     if finding.verdict is Verdict.ERROR:
         return "raised"
     result = finding.origins[0].path[-1].tensor if finding.origins else finding.untraced[0]

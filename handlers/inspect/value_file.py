@@ -1,5 +1,7 @@
 """Saves a value as a .npy or .npz file, for the flag -w."""
 
+import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,15 @@ def save_value(value: Value, path: Path) -> str:
     if is_numeric(value) and arrays[0].dtype != value.dtype:
         return f"Saved to {path} as {arrays[0].dtype}, which holds every value: .npy has no {value.dtype}."
     return f"Saved to {path}."
+
+
+def save_values(values: Mapping[str, Value], path: Path) -> str:
+    """Write an .npz archive that numpy loads without unpickling, and say what is in it."""
+    with writing(path), zipfile.ZipFile(path, "w") as archive:  # np.savez would take a name "file" for its own argument
+        for name, value in values.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, _storable(value), allow_pickle=False)
+    return f"Saved {', '.join(values)} to {path}."
 
 
 def _storable(value: Value) -> Value:

@@ -9,6 +9,7 @@ from tfdbg_cli.handlers.explain.why import symptom, why
 from tfdbg_cli.handlers.inspect.tensor_list import list_tensors
 from tfdbg_cli.handlers.profile.profile import profile
 from tfdbg_cli.handlers.render.layout import dim, spaced, wrapped
+from tfdbg_cli.handlers.run.held_step import update_lines
 from tfdbg_cli.handlers.run.intro import get_run_short_description
 from tfdbg_cli.handlers.run.resume import run_info
 from tfdbg_cli.handlers.step.stepper_screen import stepper_screen
@@ -53,7 +54,9 @@ def opening(debugger: Debugger, screen: Screen, body: Callable[[Debugger, Screen
     """The page for the current stop: its reason, then `body` or else the screen that suits it, with the stop's menu."""
     output = (body or _default_body)(debugger, screen)
     reason = wrapped(debugger.reason or "", screen, style=Style.HIGHLIGHT)
-    return replace(output, lines=chain_lines(reason, output.lines), menu=_menu(debugger))
+    return replace(
+        output, lines=chain_lines([*reason, *update_lines(debugger, screen)], output.lines), menu=_menu(debugger)
+    )
 
 
 def _default_body(debugger: Debugger, screen: Screen) -> Output:

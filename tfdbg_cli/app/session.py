@@ -62,7 +62,9 @@ class Session:
         stop_condition = None if options.stop == "start" else StopCondition.until_fault()
         self.options = options
         ignore = [options.ignore] if isinstance(options.ignore, str) else options.ignore
-        self.debugger = debugger or Debugger(stop_condition, Watcher(options.debug_options), ignore)
+        self.debugger = debugger or Debugger(
+            stop_condition, Watcher(options.debug_options), ignore, stops_at_spikes=options.stop == "spike"
+        )
         self.debugger.budget = options.budget
         self.debugger.open_counterpart = _open_counterpart
         self.first_page: Callable[[Debugger, Screen], Output] | None = None  # replaces the next stop's page
@@ -88,7 +90,9 @@ class Session:
         """What an adapter needs to report a program's runs here."""
         self._controller = Controller(self.debugger, self, strict=self.options.strict, same_feed=self._same_feed)
         interrupts.listen(self._controller)
-        return Attachment(self._controller, self.options.optimize and optimization_allowed(), self)
+        # Only a lightly watched step can be held before its update, which is the point of stopping at a spike.
+        light = self.options.light or self.options.stop == "spike"
+        return Attachment(self._controller, self.options.optimize and optimization_allowed(), self, light)
 
     def debug_model(self, model: OpenedModel) -> None:
         """Run the model on the same feed again and again, until the person detaches or exits."""
@@ -136,6 +140,7 @@ class Session:
         self, prefix: str, handler: Handler, help_info: str, prefix_aliases: Sequence[str] | None = None
     ) -> None:
         self.shell.register_command_handler(prefix, handler, help_info, prefix_aliases)
+        self.debugger.user_commands |= {prefix, *(prefix_aliases or ())}
 
     def register_tab_comp_context(self, context_words: Sequence[str], comp_items: Sequence[str]) -> None:
         self.shell.register_tab_comp_context(context_words, comp_items)

@@ -2,12 +2,13 @@
 
 import os
 import threading
-import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.core.unseen import warn
 from tfdbg_cli.debugger.kept_runs import make_room
 from tfdbg_cli.debugger.state import Debugger
 from tfdbg_cli.debugger.stop_condition import FilterSearch, Stop, StopCondition
@@ -38,7 +39,7 @@ def plan_in_fork(run: Run) -> Plan:
     Only a graph call gets a warning, because a data loader's workers run eager ops all the time.
     """
     if Capability.REVERSE in run.runtime.capabilities:
-        warnings.warn("tfdbg: a forked process runs unwatched. Only the main process can be debugged.", stacklevel=2)
+        warn("a forked process runs unwatched. Only the main process can be debugged.")
     return Plan()
 
 
@@ -119,7 +120,7 @@ class Controller:
             return
         with self._lock:
             stop_condition = self.debugger.stop_condition
-            if stop_condition.level is Level.UNWATCHED:
+            if stop_condition.level is Level.UNWATCHED or stop_condition.skips:
                 return
             if stop_condition.search and not stop_condition.search.passed:
                 self._search(stop_condition.search, execution)
@@ -137,6 +138,7 @@ class Controller:
     def run_finished(self, run: Run) -> None:
         if (state := self._active_runs.get(run)) is None:
             return
+        self.debugger.health.add(run)
         if not state.has_ended:
             for observer in self.debugger.observers:
                 observer.run_finished(run)
@@ -184,7 +186,10 @@ class Controller:
         reason = self._search_outcome(stop_condition.search, run) if stop_condition.search else None
         if watched and self.interrupted:
             reason = reason or _INTERRUPTED
-        if reason or (faulty and (stop_condition.at_fault or run.error)):
+        if stop_condition.skips and run is self.debugger.live_run:
+            self.debugger.skip()
+            self._pause(run, Stop.RUN_END)
+        elif reason or (faulty and (stop_condition.at_fault or run.error)):
             self._pause(run, Stop.RUN_END, reason)
         elif stop_condition.watched_runs:
             stop_condition.watched_runs -= 1
@@ -203,7 +208,15 @@ class Controller:
         stepping = Capability.STEP in run.runtime.capabilities and bool(stop_condition.at_node or debugger.breakpoints)
         # With the same feed every run ends in a stop, where its values will be wanted.
         level = Level.VALUES if self._same_feed else stop_condition.level
-        return Plan(level, stepping, self._strict, stop_condition.profile, stop_condition.selects, debugger.budget)
+        suspects = self._has_spike if debugger.spikes and stop_condition.at_fault else None
+        return Plan(
+            level, stepping, self._strict, stop_condition.profile, stop_condition.selects, debugger.budget, suspects
+        )
+
+    def _has_spike(self, run: Run) -> bool:
+        assert self.debugger.spikes
+        self.debugger.health.add(run)
+        return self.debugger.spikes.may_be_faulty(run)
 
     def _breakpoint_hit(self, execution: Execution) -> str | None:
         for breakpoint in self.debugger.breakpoints:
@@ -238,9 +251,27 @@ class Controller:
         return "The filter raised on every tensor." if search.error and not search.worked else None
 
     def _pause(self, run: Run, stop: Stop, reason: str | None = None, execution: Execution | None = None) -> None:
+        """Take commands until one resumes the program. Raises Rewind if the run must first start again."""
+        self._interact(run, stop, reason, execution)
+        debugger = self.debugger
+        if debugger.must_rewind:
+            debugger.must_rewind = False
+            state = self._active_runs[run]
+            state.level, state.stepping = Level.VALUES, True
+            state.replay_until = sum(not done.error for done in run.executions) - 1
+            if run.pending:
+                run.pending.on_restart = partial(self._restarted, run) if debugger.stop_condition.retries else None
+            raise Rewind
+
+    def _restarted(self, run: Run) -> None:
+        """Stop at the start of a retried step, whose state has been put back."""
+        with self._lock:
+            self._pause(run, Stop.RUN_START, f"Step {run.step} is back at its start. Its update will use this pass.")
+
+    def _interact(self, run: Run, stop: Stop, reason: str | None, execution: Execution | None) -> None:
         debugger = self.debugger
         if run is not debugger.live_run:
-            debugger.injections = []
+            debugger.injections, debugger.skipped_run = [], None
         debugger.live_run = None if stop is Stop.NO_PROGRAM else run
         debugger.stop, debugger.reason, debugger.execution = stop, reason, execution
         debugger.show(run)
@@ -254,9 +285,3 @@ class Controller:
         finally:
             if debugger.stop_condition.level is Level.UNWATCHED:
                 self.release_terminal()
-        if debugger.must_rewind:
-            debugger.must_rewind = False
-            state = self._active_runs[run]
-            state.level, state.stepping = Level.VALUES, True
-            state.replay_until = sum(not done.error for done in run.executions) - 1
-            raise Rewind

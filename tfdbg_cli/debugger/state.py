@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.findings import Finding
+from tfdbg_cli.analysis.health.spikes import SpikeDetector
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import did_you_mean
 from tfdbg_cli.debugger.breakpoints import Breakpoint
@@ -16,8 +18,9 @@ from tfdbg_cli.debugger.stop_condition import Stop, StopCondition
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.trace import edits
 from tfdbg_cli.trace.control import Observer
+from tfdbg_cli.trace.health import HealthLog
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.run import Capability, Run
+from tfdbg_cli.trace.run import Capability, PendingUpdate, Run, RunKind
 from tfdbg_cli.trace.values import Value
 
 if TYPE_CHECKING:
@@ -45,12 +48,18 @@ class Debugger:
     """
 
     def __init__(
-        self, stop_condition: StopCondition | None = None, watcher: Watcher | None = None, ignore: Sequence[str] = ()
+        self,
+        stop_condition: StopCondition | None = None,
+        watcher: Watcher | None = None,
+        ignore: Sequence[str] = (),
+        stops_at_spikes: bool = False,
     ) -> None:
         self.stop_condition = stop_condition or StopCondition(at_start=True)
         self.watcher = watcher or Watcher(None)
         self.observers: list[Observer] = [self.watcher]  # the controller passes every run on to these
-        self.detectors = Detectors(ignore)
+        self.health = HealthLog()
+        self.spikes = SpikeDetector(self.health) if stops_at_spikes else None
+        self.detectors = Detectors(ignore, [self.spikes] if self.spikes else [])
         self.filters: dict[str, TensorFilter] = {"has_inf_or_nan": has_inf_or_nan}
         self.breakpoints: list[Breakpoint] = []
         self.runs: Sequence[Run] = []  # oldest first
@@ -62,6 +71,8 @@ class Debugger:
         self.execution: Execution | None = None  # the node that has just run, in the stepper
         self.injections: list[edits.Edit] = []
         self.must_rewind = False  # the runtime is past the place shown, or past an edit, and must run again
+        self.skipped_run: Run | None = None  # the live run, if `skip` has dropped its update
+        self.user_commands: set[str] = set()  # the names and aliases that the program has registered
         self.exiting = False
         self.sees_whole_program = False  # every runtime is watched, so later runs may be of other graphs
         self.comparison: Comparison | None = None  # the result of the last `diff`
@@ -158,6 +169,35 @@ class Debugger:
         self.stop = Stop.NODE if self.execution else Stop.RUN_START
         self.reason, self.must_rewind = None, True
 
+    def held_run(self, command: str) -> Run:
+        """The live run, if it is held before its update. Otherwise raise Unsupported, with the reason."""
+        run = self.return_to_live_run()
+        if run.pending is None:
+            raise Unsupported(f"{command} needs a step that is held before its update. {_why_not_held(run)}")
+        return run
+
+    def pending_update(self, command: str) -> PendingUpdate:
+        """The held step's update, unless it has been dropped."""
+        run = self.held_run(command)
+        if run is self.skipped_run:
+            raise Unsupported(f"Step {run.step} is skipped already. (continue goes on to the next)")
+        assert run.pending
+        return run.pending
+
+    def retry(self) -> None:
+        """Have the held step run again, with a stop at its start."""
+        if refusal := self.pending_update("retry").retry_refusal:
+            raise Unsupported(f"retry is not available here. {refusal}")
+        self.go_back_to(-1)
+        self.resume(StopCondition(retries=True))
+
+    def skip(self) -> None:
+        self.pending_update("skip").drop()
+        run = self.skipped_run = self.run
+        run.runtime = replace(run.runtime, capabilities=run.runtime.capabilities & ~Capability.REVERSE)
+        if run.health:
+            run.health.skipped = True
+
     def inject(self, tensor: Tensor, value: Value) -> None:
         if self.run is not self.live_run:
             raise Unsupported(f"Run #{self.run.number} is over; only the run that is stopped can be changed.")
@@ -174,3 +214,16 @@ class Debugger:
         failed = self.execution is not None and self.execution.error is not None
         if Capability.REVERSE in run.runtime.capabilities and (run.finished or failed or edits.stale_tensors(run)):
             self.must_rewind = True
+
+
+def _why_not_held(run: Run) -> str:
+    if not run.finished:
+        return "This run has not ended yet."
+    if run.kind is not RunKind.TRAINING:
+        return "This run makes no update."
+    if not run.light:
+        return "This step's update is made. In PyTorch, --light --stop fault and --stop spike stop before it."
+    return (
+        "This step's update is made. A PyTorch step is held only if its fault shows before the update, and it can be "
+        "replayed."
+    )

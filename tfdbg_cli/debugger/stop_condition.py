@@ -43,6 +43,8 @@ class StopCondition:
     search: FilterSearch | None = None
     selects: Callable[[Node, Tensor], bool] | None = None  # the tensors to keep; None keeps all
     profile: bool = False
+    retries: bool = False  # stop at the start of the held step, once it has been put back
+    skips: bool = False  # go to the end of the held step, past any breakpoint, and drop its update
 
     @classmethod
     def until_fault(cls) -> "StopCondition":
