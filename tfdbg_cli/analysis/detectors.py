@@ -43,9 +43,9 @@ class Detectors:
         for detector in self._detectors:
             for finding in detector.findings(run):
                 if finding.is_fault:
-                    return finding
+                    return finding.with_unseen(run.unseen)
                 healthy = healthy or finding
-        return healthy or Finding(Verdict.HEALTHY, notes=run.caveats)
+        return (healthy or Finding(Verdict.HEALTHY, notes=run.caveats)).with_unseen(run.unseen)
 
     def is_faulty(self, run: Run) -> bool:
         """Judges the run only if the cheap test gives a reason to."""

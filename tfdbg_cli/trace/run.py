@@ -14,6 +14,7 @@ from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.model import Execution, Iteration, Node, Tensor
 from tfdbg_cli.trace.profile import Profile
+from tfdbg_cli.trace.samples import HeldBatch
 from tfdbg_cli.trace.store import ValueStore
 from tfdbg_cli.trace.values import Value
 
@@ -146,6 +147,7 @@ class Run:
     profile: Profile | None = None
     replay: Replayer | None = None
     pending: PendingUpdate | None = None  # set while the program is held before this step's update
+    batch: HeldBatch | None = None  # the held step's rows, while `pending` is set
     subject: Any = None  # the adapter's own object for the call, which only that adapter reads
     sources: dict[str, Sequence[str]] = field(default_factory=dict)  # the lines of each file, in a recorded run
     indexes: dict[object, Any] = field(default_factory=dict)  # commands' caches, which `truncate` clears
