@@ -32,7 +32,7 @@ class Figure:
 
 _FIGURES = (
     Figure("loss", "loss", CauseCode.LOSS_SPIKE, 1.75),
-    Figure("grad_norm", "gradient norm", CauseCode.GRADIENT_SPIKE, 4.0),
+    Figure("grad_norm", "gradient norm", CauseCode.GRADIENT_SPIKE, 5.0),
 )
 
 
@@ -92,11 +92,13 @@ def band(earlier: Sequence[float], start: float, least_factor: float) -> Band:
 def _deviation(values: Sequence[float]) -> float:
     """Estimate the noise's standard deviation from the changes between neighbours.
 
-    The median change suits normal noise. The 95th percentile also allows for outliers that come regularly, such as
-    each epoch's small last batch, and still leaves out a spike or two.
+    The median change suits normal noise, and that of the last steps allows for noise that grows, as in a warm-up. The
+    95th percentile allows for outliers that come regularly, such as each epoch's small last batch, and still leaves
+    out a spike or two. The divisors are what these give for normal noise with a deviation of 1.
     """
-    changes = sorted(abs(after - before) for before, after in pairwise(values))
-    return max(median(changes) / 0.954, changes[int(0.95 * (len(changes) - 1))] / 2.77)
+    changes = [abs(after - before) for before, after in pairwise(values)]
+    typical = max(median(changes), median(changes[-2 * _LEVEL_STEPS :]))
+    return max(typical / 0.954, sorted(changes)[int(0.95 * (len(changes) - 1))] / 2.77)
 
 
 def spikes_in(entries: Sequence[HealthEntry], position: int) -> list[Spike]:
