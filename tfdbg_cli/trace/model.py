@@ -69,6 +69,7 @@ class Node:
     forward: Node | None = None  # for a backward op, the op that it differentiates
     scope_entries: Callable[[], Sequence[tuple[str, Frame]]] | None = None  # its scopes, and the line of each
     transposed: tuple[bool, bool] = (False, False)  # for a MATMUL, whether it transposes each operand first
+    former_name: str | None = field(default=None, kw_only=True)  # what counting this run's ops alone would call it
     meaning: InitVar[OpKind | None] = None  # the name that released plug-ins use for `kind`
 
     def __post_init__(self, meaning: OpKind | None) -> None:
@@ -145,6 +146,7 @@ class Tensor:
     cached_value: Value | None = None  # the value, while it is in memory; never written to
     load: Callable[[Tensor], Value] | None = None  # gets a value that is not in memory, or raises ValueMissing
     write: Callable[[Value], None] | None = None  # changes the native tensor, in a runtime that cannot rewind
+    read_in_part: bool = False  # a large buffer of which ops touched little, so it was neither checked nor kept
 
     @classmethod
     def of(cls, name: str, value: Value, role: Role = Role.COMPUTED) -> Tensor:

@@ -106,10 +106,12 @@ def _along_matmul(execution: Execution, slot: int, nonfinite: Mask, wanted: Mask
     if min(len(left), len(right)) < 2 or left[-1] != right[-2] or wanted.shape[-2:] != (left[-2], right[-1]):
         return None
     summed = -1 if slot == 0 else -2
-    nonfinite_lanes = np.asarray((nonfinite.mT if swapped[slot] else nonfinite).any(axis=summed, keepdims=True))
+    nonfinite_lanes = np.asarray(
+        (nonfinite.swapaxes(-1, -2) if swapped[slot] else nonfinite).any(axis=summed, keepdims=True)
+    )
     explained = np.broadcast_to(nonfinite_lanes, wanted.shape) & wanted
     used_lanes = _unbroadcast(explained, nonfinite_lanes.shape)
-    return nonfinite & (used_lanes.mT if swapped[slot] else used_lanes), explained
+    return nonfinite & (used_lanes.swapaxes(-1, -2) if swapped[slot] else used_lanes), explained
 
 
 def _unbroadcast(mask: Mask, shape: tuple[int, ...]) -> Mask:
