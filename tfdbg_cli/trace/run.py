@@ -148,6 +148,7 @@ class Run:
     replay: Replayer | None = None
     pending: PendingUpdate | None = None  # set while the program is held before this step's update
     batch: HeldBatch | None = None  # the held step's rows, while `pending` is set
+    variables: dict[str, Tensor] = field(default_factory=dict)  # the program's own names for some of its tensors
     subject: Any = None  # the adapter's own object for the call, which only that adapter reads
     sources: dict[str, Sequence[str]] = field(default_factory=dict)  # the lines of each file, in a recorded run
     indexes: dict[object, Any] = field(default_factory=dict)  # commands' caches, which `truncate` clears
