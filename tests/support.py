@@ -32,7 +32,7 @@ def check(*argv):
     done = run_tfdbg("check", "--json", *argv)
     assert done.stdout, done.stderr
     finding = json.loads(done.stdout)
-    assert done.returncode == (finding["verdict"] != "healthy"), done.stderr
+    assert done.returncode == {"healthy": 0, "unchecked": 2}.get(finding["verdict"], 1), done.stderr
     return finding
 
 

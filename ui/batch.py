@@ -8,7 +8,7 @@ from typing import NamedTuple, TextIO
 from tfdbg_cli.service.protocol import Answer, Client, Screen, State
 from tfdbg_cli.shell.text import RichLine, Span, Style
 from tfdbg_cli.ui.frontend import PROMPT, Frontend, answer_lines, command_lines
-from tfdbg_cli.ui.plain import print_lines, screen_of
+from tfdbg_cli.ui.plain import is_terminal, print_lines, screen_of
 
 
 class Batch(Frontend):
@@ -23,6 +23,11 @@ class Batch(Frontend):
     @property
     def _stream(self) -> TextIO:
         return self._given_stream or sys.stdout
+
+    @property
+    def can_take_commands(self) -> bool:
+        # A pipe that nobody writes to, as a scheduler may leave for standard input, would hold the job for ever.
+        return bool(self._queued) or (self._reads_stdin and is_terminal(sys.stdin))
 
     def _screen(self) -> Screen:
         return screen_of(self._stream)

@@ -4,8 +4,9 @@ import fcntl
 import os
 import selectors
 import sys
-from collections.abc import Hashable
-from contextlib import ExitStack
+import termios
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from typing import Literal, cast
 
@@ -14,6 +15,7 @@ from urwid.display.common import InputClosedError
 from urwid.display.raw import Screen
 
 from tfdbg_cli.shell.text import Rgb, RichLine
+from tfdbg_cli.ui.ascii import terminal_is_utf8, to_ascii
 from tfdbg_cli.ui.frontend import on_main_thread
 from tfdbg_cli.ui.guard import StrayOutput, TerminalGuard
 from tfdbg_cli.ui.theme import TRUE_COLOR, Appearance, appearance_of, bar_appearance_of, color_depth
@@ -37,9 +39,10 @@ class Display:
 
     def __init__(self) -> None:
         self._depth = color_depth()
+        self._printable = str if terminal_is_utf8() else to_ascii
         with ExitStack() as stack:
             # Open our own streams, because the program's may be redirected and `StrayOutput` is about to capture them.
-            terminal = _open_terminal()
+            terminal = self._terminal = _open_terminal()
             reader = stack.enter_context(open(terminal, "rb", buffering=0))
             writer = stack.enter_context(
                 open(terminal, "w", encoding=urwid.util.get_encoding(), errors="replace", closefd=False)
@@ -69,6 +72,22 @@ class Display:
     def take_mouse(self, wanted: bool) -> None:
         self._screen.set_mouse_tracking(wanted)
 
+    @contextmanager
+    def ctrl_c_as_key(self) -> Iterator[None]:
+        """While a line is typed, keep the terminal from sending SIGINT, which would reach child processes too."""
+        try:
+            modes = termios.tcgetattr(self._terminal)
+            keys = list(modes[-1])
+            keys[termios.VINTR] = os.fpathconf(self._terminal, "PC_VDISABLE")
+            termios.tcsetattr(self._terminal, termios.TCSANOW, [*modes[:-1], keys])
+        except termios.error:
+            raise EOFError from None
+        try:
+            yield
+        finally:
+            with suppress(termios.error):
+                termios.tcsetattr(self._terminal, termios.TCSANOW, modes)
+
     def invalidate(self) -> None:
         """Make the next `draw` paint every cell."""
         self._screen.clear()
@@ -80,7 +99,7 @@ class Display:
         runs: list[list[tuple[Hashable, int]]] = []
         for number, row in enumerate(rows):
             style = appearance_of if number else bar_appearance_of
-            pieces = [(span, span.text.encode(encoding, "replace")) for span in row.spans if span.text]
+            pieces = [(span, self._printable(span.text).encode(encoding, "replace")) for span in row.spans if span.text]
             texts.append(b"".join(piece for _, piece in pieces))
             runs.append([(_attribute(style(span, self._depth)), len(piece)) for span, piece in pieces])
         # The rows already fit the screen. Going through urwid's widgets and text layout would double the time.

@@ -13,6 +13,7 @@ from traceback import format_exception
 
 from tfdbg_cli.service.protocol import Answer, Client, Screen, State
 from tfdbg_cli.shell.text import RichLine, Span, Style
+from tfdbg_cli.ui.ascii import terminal_is_utf8, to_ascii
 from tfdbg_cli.ui.plain import is_terminal, print_lines, screen_of
 from tfdbg_cli.ui.progress_bar import ProgressClock, progress_line
 
@@ -28,10 +29,16 @@ class Frontend(ABC):
 
     def __init__(self, commands: Sequence[str] | None) -> None:
         self.failed = False  # a batch command failed, or the screen did
+        self.ran_out_of_commands = False  # the last stop ended because its input did
         self._queued = deque(line for text in commands or () for line in command_lines(text))
         self._clock = ProgressClock()
         self._bar_width = 0
         self._process = os.getpid()
+
+    @property
+    def can_take_commands(self) -> bool:
+        """Whether a stop that a signal asks for would be of use to anyone."""
+        return True
 
     def interact(self, client: Client) -> None:
         """Show a stop, and run commands until one resumes the program or ends it."""
@@ -51,6 +58,7 @@ class Frontend(ABC):
 
     def _command_loop(self, client: Client) -> None:
         self._end_progress()
+        self.ran_out_of_commands = False
         self._show_stop(client)
         while (state := client.state()) is State.PAUSED:
             try:
@@ -59,6 +67,7 @@ class Frontend(ABC):
                 if typed:
                     line = self._read(client)
                 if line is None:
+                    self.ran_out_of_commands = True
                     client.execute("detach", self._screen())
                     return
                 self._execute(client, line, typed)
@@ -142,7 +151,7 @@ def on_main_thread() -> bool:
 
 def _overwrite(text: str) -> None:
     with suppress(OSError, ValueError):
-        print(f"\r{text}\r", end="", file=sys.stderr, flush=True)
+        print(f"\r{text if terminal_is_utf8() else to_ascii(text)}\r", end="", file=sys.stderr, flush=True)
 
 
 @contextmanager

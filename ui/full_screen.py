@@ -78,19 +78,23 @@ class FullScreen(Frontend):
             self._view.remarks += [
                 RichLine(Span(line, Style.DIM)) for line in display.stray.new_lines()[-_STRAY_LINES_SHOWN:]
             ]
-            self._paint(display)
-            while True:
-                if not self._events:
-                    self._wait_for_events(display)
-                line = self._handle(display, self._events.popleft())
-                if line and line.strip():
-                    self._view.editor.history.add(line)
-                    return line
-                if not self._events:
-                    self._paint(display)
+            with display.ctrl_c_as_key():
+                return self._edit_line(display)
         except (EOFError, OSError):
             self.release()
             return None
+
+    def _edit_line(self, display: Display) -> str:
+        self._paint(display)
+        while True:
+            if not self._events:
+                self._wait_for_events(display)
+            line = self._handle(display, self._events.popleft())
+            if line and line.strip():
+                self._view.editor.history.add(line)
+                return line
+            if not self._events:
+                self._paint(display)
 
     def _open(self) -> Display:
         """Open the display. This waits for the first prompt, so that commands given in advance do not make it flash."""

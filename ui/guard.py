@@ -4,13 +4,13 @@ import atexit
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import termios
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
+from tfdbg_cli.core.streams import flush_standard_streams
 from tfdbg_cli.ui.frontend import on_main_thread
 
 _FATAL_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -74,21 +74,21 @@ class StrayOutput:
     def __init__(self) -> None:
         self._held = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed by release)
         self._seen = 0
-        _flush_streams()
+        flush_standard_streams()
         self._originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2) if os.isatty(descriptor)}
         for descriptor in self._originals:
             os.dup2(self._held.fileno(), descriptor)
 
     def new_lines(self) -> list[str]:
         """The last lines written since the previous call."""
-        _flush_streams()
+        flush_standard_streams()
         size = os.fstat(self._held.fileno()).st_size
         start, self._seen = max(self._seen, size - 2000), size
         text = os.pread(self._held.fileno(), size - start, start).decode(errors="replace")
         return [line for line in text.splitlines() if line.strip()]
 
     def release(self) -> None:
-        _flush_streams()
+        flush_standard_streams()
         originals, self._originals = self._originals, {}
         for descriptor, original in originals.items():
             os.dup2(original, descriptor)
@@ -98,9 +98,3 @@ class StrayOutput:
                 self._held.seek(0)
                 with open(min(originals), "wb", closefd=False) as terminal:
                     terminal.writelines(iter(lambda: self._held.read(1 << 16), b""))
-
-
-def _flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, RuntimeError, AttributeError):  # closed, mid-write, or None
-            stream.flush()

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TextIO
 
+from tfdbg_cli.core.streams import flush_standard_streams
 from tfdbg_cli.service.protocol import Screen
 from tfdbg_cli.shell.text import Rgb, RichLine, Span
+from tfdbg_cli.ui.ascii import is_utf, terminal_is_utf8, to_ascii
 from tfdbg_cli.ui.theme import appearance_of, color_depth
 
 _SIZE_WITHOUT_TERMINAL = (120, 40)
@@ -29,14 +31,18 @@ def screen_of(stream: TextIO) -> Screen:
     return Screen(width or 80, height or 24, color=color_depth() >= 256)
 
 
-def print_lines(lines: Iterable[RichLine], stream: TextIO) -> bool:
-    """Print the lines. Returns False if the pipe was closed, as it is after `| head`."""
+def print_lines(lines: Iterable[RichLine], stream: TextIO | None) -> bool:
+    """Print the lines. Returns False if the stream is closed, or its pipe is, as after `| head`."""
+    if stream is None or getattr(stream, "closed", False):
+        return False
+    flush_standard_streams()  # what the program has printed comes first
     depth = color_depth() if is_terminal(stream) else 1
     encoding = getattr(stream, "encoding", None) or "utf-8"
+    needs_ascii = not is_utf(encoding) or (is_terminal(stream) and not terminal_is_utf8())
     try:
         for line in lines:
             text = line.text if depth == 1 else "".join(_painted(span, depth) for span in line.spans)
-            stream.write(text.encode(encoding, "replace").decode(encoding) + "\n")
+            stream.write((to_ascii(text) if needs_ascii else text.encode(encoding, "replace").decode(encoding)) + "\n")
         stream.flush()
     except BrokenPipeError:
         with open(os.devnull, "wb") as nowhere:  # what is still buffered must go somewhere, or Python complains at exit

@@ -3,10 +3,15 @@
 import itertools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NoReturn
 
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.findings import Finding, Verdict
+from tfdbg_cli.app.coverage import Coverage
+from tfdbg_cli.app.launcher import interrupts
 from tfdbg_cli.core.errors import causes, describe_exception
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.debugger.controller import plan_in_fork
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
@@ -29,6 +34,7 @@ class Checker:
 
     def __init__(self, strict: bool = False, ignore: Sequence[str] = (), level: Level = Level.CHECK) -> None:
         self.runs = 0
+        self.coverage = Coverage()
         self.last_run: Run | None = None
         self._plan = Plan(level, strict=strict, budget=_WATCHED_BUDGET if level > Level.CHECK else None)
         self._detectors = Detectors(ignore)
@@ -43,9 +49,10 @@ class Checker:
     def run_starting(self, run: Run) -> Plan:
         if os.getpid() != self._process:
             return plan_in_fork(run)
-        if self._fault:  # another thread found it, and this one must end too
-            raise FaultFound(1)
+        if self._fault:  # another thread found it, or the program caught FaultFound
+            _stop_program()
         run.number = self.runs = next(self._numbers)
+        self.coverage.run_starting(run)
         return self._plan
 
     def node_finished(self, run: Run, execution: Execution) -> None:
@@ -58,23 +65,35 @@ class Checker:
             return
         self.last_run = run
         self._notices |= dict.fromkeys(run.notices)
-        if not (self._detectors.may_be_faulty(run) or self._plan.level > Level.CHECK):
+        self.coverage.run_finished(run)
+        try:
+            if not (self._detectors.may_be_faulty(run) or self._plan.level > Level.CHECK):
+                return
+            finding = self._detectors.judge(run)
+        except Exception as error:
+            reason = f"The search for a fault in run #{run.number} failed: {describe_exception(error)}"
+            run.missed(Unseen(f"run #{run.number}", reason, cut_short=True))
+            self.coverage.run_finished(run)
             return
-        finding = self._detectors.judge(run)
         if finding.verdict is Verdict.ERROR:
             self._raised = run, finding  # this is a fault only if the program does not catch the exception
         elif finding.is_fault:
             self._fault = run, finding
-            raise FaultFound(1)
+            _stop_program()
         else:
             self._healthy = run, finding
 
     def conclusion(self, uncaught: BaseException | None) -> tuple[Run | None, Finding]:
         """The run to show, and what was found. `uncaught` is the exception that ended the program, if one did."""
+        run, finding = self._verdict_on_what_was_seen(uncaught)
+        return run, finding.with_unseen(self.coverage.unseen(ran_to_end=not finding.is_fault))
+
+    def _verdict_on_what_was_seen(self, uncaught: BaseException | None) -> tuple[Run | None, Finding]:
         if self._fault:
             return self._fault
         if uncaught is None:
-            return self._healthy or (self.last_run, Finding(Verdict.HEALTHY, notes=list(self._notices)))
+            run, finding = self._healthy or (self.last_run, Finding(Verdict.HEALTHY))
+            return run, replace(finding, notes=list(dict.fromkeys([*finding.notes, *self._notices])))
         if self._raised and self._raised[0].exception in causes(uncaught):
             return self._raised
         if self._healthy and self._healthy[0].exception in causes(uncaught):
@@ -82,3 +101,9 @@ class Checker:
         return None, Finding(
             Verdict.ERROR, notes=[f"The program raised outside any op: {describe_exception(uncaught)}"]
         )
+
+
+def _stop_program() -> NoReturn:
+    request = FaultFound(1)
+    interrupts.stop_program(request)
+    raise request

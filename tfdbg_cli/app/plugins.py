@@ -16,12 +16,14 @@ from importlib.util import find_spec
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.core.errors import Unsupported, describe_exception
 from tfdbg_cli.core.nesting import leaves
 from tfdbg_cli.core.registries import DebuggerStateRegistry, DebugGraphDecoratorRegistry, Factory
+from tfdbg_cli.core.unseen import Unseen, report_unseen
 from tfdbg_cli.runtimes.declaration import Feeder, Plugin
 from tfdbg_cli.runtimes.models import ModelFormat, Variant
 from tfdbg_cli.runtimes.onnx import declaration as onnx
+from tfdbg_cli.runtimes.public_calls import PublicCalls
 from tfdbg_cli.runtimes.torch.feeder import TorchFeeder
 from tfdbg_cli.runtimes.tvm import declaration as tvm
 from tfdbg_cli.runtimes.tvm.feeder import TvmFeeder
@@ -58,6 +60,28 @@ DEFAULT_FORMAT = onnx.ONNX  # of a file whose suffix no plug-in declares
 open_demo = onnx.open_demo
 # The runtimes that a plain function may use.
 _EAGER = ("torch", "jax", "tensorflow")
+# The runtimes whose adapters see every op only on the thread that they were installed on.
+ONE_THREAD_ONLY = ("torch",)
+# Where results are checked if a runtime's adapter cannot load.
+_PUBLIC_CALLS = {
+    "onnxruntime": PublicCalls(["onnxruntime:InferenceSession.run"]),
+    "onnx": PublicCalls(["onnx.reference:ReferenceEvaluator.run"]),
+    "torch": PublicCalls(
+        ["torch.nn:Module.__call__", "torch:Tensor.backward"],
+        to_numpy=lambda native: native.detach().cpu().double().numpy(),
+        is_tracing="torch.compiler:is_compiling",
+    ),
+    "jax": PublicCalls(transforms=["jax:jit", "jax:grad", "jax:value_and_grad"]),
+    "tensorflow": PublicCalls(
+        [
+            "tensorflow:GradientTape.gradient",
+            "tensorflow:compat.v1.Session.run",
+            *(f"keras:Model.{method}" for method in ("__call__", "predict", "evaluate", "train_on_batch")),
+        ],
+        transforms=["tensorflow:function"],
+        is_tracing="tensorflow:inside_function",
+    ),
+}
 # Packages whose objects belong to another package's runtime.
 _PART_OF = {"jaxlib": "jax", "flax": "jax", "tvm_ffi": "tvm", "tf_keras": "tensorflow"}
 
@@ -74,6 +98,28 @@ def _url_schemes() -> dict[str, Factory]:
 
 DebugGraphDecoratorRegistry._built_in = lambda: BUILT_IN
 DebuggerStateRegistry._built_in = _url_schemes
+
+
+def adapter_for(runtime: str, options: object = None) -> RuntimeAdapter:
+    """The runtime's adapter or, if it cannot load with the release that is in use, one that checks results only."""
+    try:
+        adapter: RuntimeAdapter = DebugGraphDecoratorRegistry.create_decorator(options, runtime)
+    except Exception as error:
+        if runtime not in sys.modules:
+            raise
+        return results_only_adapter(runtime, error)
+    return adapter
+
+
+def results_only_adapter(runtime: str, error: Exception) -> RuntimeAdapter:
+    """Tells the user why the runtime's own adapter is not used."""
+    from tfdbg_cli.runtimes.results_only import ResultsOnlyAdapter
+
+    calls = _PUBLIC_CALLS.get(runtime)
+    outcome = f"Only the results of {runtime}'s calls are checked" if calls else f"{runtime} runs unwatched"
+    unseen = Unseen(f"{runtime}'s ops", f"{outcome}. {describe_exception(error)}", cut_short=True)
+    report_unseen(unseen)
+    return ResultsOnlyAdapter(runtime, calls or PublicCalls(), unseen)
 
 
 def formats() -> Iterator[ModelFormat]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tfdbg_cli.app.launcher.script import ProgramExit, run_script
 from tfdbg_cli.app.plugins import DEFAULT_FORMAT, declared_format, format_of_file, formats, open_demo
+from tfdbg_cli.app.script_files import is_script
 from tfdbg_cli.core.errors import BadInput, TfdbgError
 from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
 from tfdbg_cli.runtimes.models import OpenedModel
@@ -17,6 +18,10 @@ _NOT_TARGETS = {
         f"is not {DEFAULT_FORMAT.description}. Give the script that loads it, "
         f"or export it to {DEFAULT_FORMAT.suffixes[0]}."
     ),
+    (".tflite", ".engine", ".plan", ".trt", ".mlmodel", ".pt2", ".pte", ".msgpack", ".joblib"): (
+        f"is a kind of model that tfdbg does not open. Give {DEFAULT_FORMAT.description}, or the script that made it."
+    ),
+    (".sh", ".bash", ".sbatch", ".slurm"): 'is a shell script. In it, put "tfdbg" in the place of "python".',
     (".npy", ".npz"): "holds tensors, not a model. Give the model, and this file after --feed.",
     (".ipynb",): "is a notebook. In it, use tfdbg_cli.wrap(...) or: with tfdbg_cli.debug():",
 }
@@ -38,12 +43,16 @@ def kind_of(target: str | None, is_module: bool = False) -> TargetKind:
     if "://" in target or path.is_dir():
         return TargetKind.RECORDING
     if not path.exists():
-        known = ", ".join(suffix for model_format in formats() for suffix in model_format.suffixes)
-        raise BadInput(f"{target} does not exist. Give a model ({known}), a script (.py) or a recording's folder.")
+        raise BadInput(f"{target} does not exist. {_what_to_give()}")
     for suffixes, advice in _NOT_TARGETS.items():
         if path.suffix.lower() in suffixes and declared_format(target) is None:
             raise BadInput(f"{target} {advice}")
-    return TargetKind.SCRIPT if path.suffix.lower() in (".py", ".pyw") else TargetKind.MODEL
+    return TargetKind.SCRIPT if is_script(target) else TargetKind.MODEL
+
+
+def _what_to_give() -> str:
+    known = ", ".join(suffix for model_format in formats() for suffix in model_format.suffixes)
+    return f"Give a model ({known}), a script (.py) or a recording's folder."
 
 
 def target_kind(arguments: Namespace) -> TargetKind:
@@ -55,12 +64,16 @@ def target_kind(arguments: Namespace) -> TargetKind:
 
 
 def open_model_target(arguments: Namespace) -> OpenedModel:
-
     if arguments.target is None:
         return open_demo()
-    return format_of_file(arguments.target).open(
-        Path(arguments.target), arguments.feed, arguments.shape, _optimizes(arguments)
-    )
+    path = Path(arguments.target)
+    try:
+        return format_of_file(arguments.target).open(path, arguments.feed, arguments.shape, _optimizes(arguments))
+    except BadInput as error:
+        # A model may have any name, so the file was tried. If it is the file that was refused, its kind is the mistake.
+        if declared_format(arguments.target) or path.name not in str(error):
+            raise
+        raise BadInput(f"{path} is not a kind of file that tfdbg opens. {_what_to_give()} ({error})") from None
 
 
 def run_target(arguments: Namespace, attachment: Attachment) -> ProgramExit:
@@ -85,7 +98,7 @@ def call_model(model: OpenedModel, observer: Observer) -> ProgramExit:
 
 def unattended(arguments: Namespace, observer: Observer) -> Attachment:
     """An attachment with no prompt, as for `check` and `record`."""
-    return Attachment(observer, _optimizes(arguments))
+    return Attachment(observer, _optimizes(arguments), light=arguments.light)
 
 
 def _optimizes(arguments: Namespace) -> bool:

@@ -1,10 +1,11 @@
 """The parts of a program that tfdbg did not see. A verdict names them, so that none of them passes as healthy."""
 
-import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+from tfdbg_cli.core.streams import print_to_stderr
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,16 @@ class Unseen:
 _collectors: dict[object, list[Unseen]] = {}
 
 
-def report_unseen(unseen: Unseen) -> None:
-    """Warn of a part that belongs to no run, and add it to the verdict on the whole program."""
+def note_unseen(unseen: Unseen) -> None:
+    """Add a part that belongs to no run to the verdict on the whole program."""
     for collected in list(_collectors.values()):
         if unseen not in collected:
             collected.append(unseen)
+
+
+def report_unseen(unseen: Unseen) -> None:
+    """As `note_unseen`, and warn of it at once."""
+    note_unseen(unseen)
     warn(unseen.reason)
 
 
@@ -32,8 +38,7 @@ def warn(text: str) -> None:
     try:
         warnings.warn(f"tfdbg: {text}", stacklevel=3)
     except UserWarning as warning:
-        with suppress(OSError, ValueError, AttributeError):  # standard error is closed, or is None
-            sys.stderr.write(f"{warning}\n")
+        print_to_stderr(str(warning))
 
 
 @contextmanager

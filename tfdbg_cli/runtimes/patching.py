@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
@@ -11,13 +12,37 @@ Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
 
 
+_ABSENT = object()
+
+
+@dataclass(eq=False)
+class _Patch:
+    original: object
+
+
+_patches: dict[tuple[int, str], list[_Patch]] = {}  # for each attribute, oldest first
+
+
 def patch(undo: ExitStack, owner: object, name: str, replacement: object) -> None:
-    """Set an attribute until `undo` closes."""
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        undo.callback(delattr, owner, name)
+    """Set an attribute until `undo` closes. Several patches of one attribute may be undone in any order."""
+    applied = _Patch(vars(owner).get(name, _ABSENT))
     setattr(owner, name, replacement)
+    _patches.setdefault((id(owner), name), []).append(applied)
+    undo.callback(_restore, owner, name, applied)
+
+
+def _restore(owner: object, name: str, applied: _Patch) -> None:
+    stack = _patches[id(owner), name]
+    position = stack.index(applied)
+    del stack[position]
+    if position < len(stack):  # a later patch is in place, and will restore the original when it goes
+        stack[position].original = applied.original
+    elif applied.original is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, applied.original)
+    if not stack:
+        del _patches[id(owner), name]
 
 
 def patch_function(undo: ExitStack, owner: object, name: str, decorator: Decorator) -> None:

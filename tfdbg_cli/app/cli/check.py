@@ -2,16 +2,18 @@
 
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 from typing import TextIO
 
 from tfdbg_cli.analysis.detectors import Detectors
-from tfdbg_cli.analysis.findings import Finding
+from tfdbg_cli.analysis.findings import Finding, Verdict
 from tfdbg_cli.app.checker import Checker, FaultFound, LoopTooLong
 from tfdbg_cli.app.cli.output import own_stdout
+from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.launcher.script import ProgramExit
 from tfdbg_cli.app.targets import TargetKind, run_target, target_kind, unattended
 from tfdbg_cli.core.names import counted
-from tfdbg_cli.handlers.explain.why import finding_lines
+from tfdbg_cli.handlers.explain.why import finding_lines, not_seen
 from tfdbg_cli.handlers.render.layout import dim, wrapped
 from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.output import Screen
@@ -21,36 +23,50 @@ from tfdbg_cli.trace.run import Run
 from tfdbg_cli.ui.plain import print_lines, screen_of
 
 _MAX_LINES = 20
-_NO_RUN = "Nothing was checked: the program made no run on a runtime that tfdbg knows. Child processes are not watched."
 
 
 def run(arguments: Namespace) -> int:
     kind = target_kind(arguments)
     with own_stdout(arguments.json) as stream:
         if kind is TargetKind.RECORDING:
-            from tfdbg_cli.recording.opening import open_recording
-
-            shown = open_recording(arguments.target).first_shown
-            finding = Detectors(arguments.ignore).judge(shown)
-            _report(finding, shown, f"the results of run #{shown.number}", arguments.json, stream)
-            return int(finding.is_fault)
+            return _check_recording(arguments, stream)
         # A model runs once, so every node can be watched. That also finds harmless NaNs and values close to overflow.
         try:
-            checker, outcome = _check(arguments, Level.VALUES if kind is TargetKind.MODEL else Level.CHECK)
+            return _check(arguments, Level.VALUES if kind is TargetKind.MODEL else Level.CHECK, stream)
         except LoopTooLong:
-            checker, outcome = _check(arguments, Level.CHECK)
-        if isinstance(outcome.exception, KeyboardInterrupt):
-            return outcome.status
-        faulty_run, finding = checker.conclusion(outcome.exception)
-        _report(finding, faulty_run, f"the results of {counted(checker.runs, 'run')}", arguments.json, stream)
-        return 1 if finding.is_fault else 0 if finding.ignored else outcome.status
+            return _check(arguments, Level.CHECK, stream)
 
 
-def _check(arguments: Namespace, level: Level) -> tuple[Checker, ProgramExit]:
+def _check_recording(arguments: Namespace, stream: TextIO) -> int:
+    from tfdbg_cli.recording.opening import open_recording
+
+    shown = open_recording(arguments.target).first_shown
+    finding = Detectors(arguments.ignore).judge(shown).with_unseen(shown.unseen)
+    _report(finding, shown, f"the results of run #{shown.number}", arguments.json, stream)
+    return _status(finding)
+
+
+def _check(arguments: Namespace, level: Level, stream: TextIO) -> int:
     checker, outcome = Checker(arguments.strict, arguments.ignore, level), ProgramExit()
-    with suppress(FaultFound):
+
+    def conclude(status: int, uncaught: BaseException | None = None) -> int:
+        shown, finding = checker.conclusion(uncaught)
+        if status and not (uncaught or finding.is_fault):
+            finding = replace(finding, notes=[f"The program exited with status {status}.", *finding.notes])
+        _report(finding, shown, f"the results of {counted(checker.runs, 'run')}", arguments.json, stream)
+        if finding.is_fault:
+            ending.abandon_program()
+        return _status(finding) or (0 if uncaught else status)  # an uncaught exception that is no fault was ignored
+
+    with suppress(FaultFound), checker.coverage.collecting(), ending.if_cut_off(conclude):
         outcome = run_target(arguments, unattended(arguments, checker))
-    return checker, outcome
+    if isinstance(outcome.exception, KeyboardInterrupt):
+        return outcome.status
+    return conclude(outcome.status, outcome.exception)
+
+
+def _status(finding: Finding) -> int:
+    return 2 if finding.verdict is Verdict.UNCHECKED else int(finding.is_fault)
 
 
 def _report(finding: Finding, run: Run | None, subject: str, json: bool, stream: TextIO) -> None:
@@ -61,8 +77,8 @@ def _report(finding: Finding, run: Run | None, subject: str, json: bool, stream:
 def summary(finding: Finding, run: Run | None, subject: str, screen: Screen) -> list[RichLine]:
     """The finding as `why` shows it, cut to a length that suits a log."""
     if run is None:
-        notes = finding.notes or [_NO_RUN]
-        lines = [line for note in notes for line in wrapped(note, screen)]
+        first, *others = finding.notes if finding.is_fault else ["Unchecked.", *finding.notes]
+        lines = [line for note in (first + not_seen(finding), *others) for line in wrapped(note, screen)]
     else:
         lines = finding_lines(finding, run, screen, subject)
     if len(lines) > _MAX_LINES:

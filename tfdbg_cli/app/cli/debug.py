@@ -4,6 +4,8 @@ from argparse import Namespace
 from contextlib import suppress
 
 from tfdbg_cli.app.cli.output import own_stdout
+from tfdbg_cli.app.coverage import Coverage, names_of
+from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.app.targets import TargetKind, open_model_target, run_target, target_kind
 from tfdbg_cli.core.watches import read_watches
@@ -25,15 +27,21 @@ def run(arguments: Namespace) -> int:
             arguments.budget,
             arguments.json,
             stream,
+            light=arguments.light,
         )
         session = Session(
             options,
             _debugger_for_recording(arguments) if kind is TargetKind.RECORDING else None,
             kind is TargetKind.MODEL,
         )
+
+        def finish(status: int) -> int:
+            session.close()
+            return 2 if session.frontend.failed else 0 if session.debugger.exiting else status
+
         status = 0
         try:
-            with suppress(SystemExit):
+            with suppress(SystemExit), ending.if_cut_off(finish):
                 if kind is TargetKind.RECORDING:
                     session.interact()
                 elif kind is TargetKind.MODEL:
@@ -42,7 +50,7 @@ def run(arguments: Namespace) -> int:
                     status = _debug_script(session, arguments)
         finally:
             session.close()
-        return 2 if session.frontend.failed else status
+        return finish(status)
 
 
 def _debugger_for_recording(arguments: Namespace) -> Debugger:
@@ -52,9 +60,23 @@ def _debugger_for_recording(arguments: Namespace) -> Debugger:
 
 def _debug_script(session: Session, arguments: Namespace) -> int:
     session.debugger.sees_whole_program = True
-    outcome = run_target(arguments, session.attach())
+    coverage = Coverage()
+    session.debugger.observers.append(coverage)
+    with coverage.collecting():
+        outcome = run_target(arguments, session.attach())
     session.program_ended()
     if session.current_run is None and not outcome.status:
-        waited = "had no fault" if arguments.stop == "fault" else "made no run on a runtime that tfdbg knows"
-        session.frontend.notify(f"The program ended, and {waited}.")
+        session.frontend.notify(_closing_words(arguments.stop, coverage))
     return outcome.status
+
+
+def _closing_words(stop: str, coverage: Coverage) -> str:
+    """For a program that ended without a stop."""
+    unseen = coverage.unseen()
+    if not coverage.runs:
+        outcome, unseen = "made no run on a runtime that tfdbg knows", coverage.unseen(ran_to_end=False)
+    elif any(missed.cut_short for missed in unseen):
+        outcome = "is unchecked"
+    else:
+        outcome = "had no fault or spike" if stop == "spike" else "had no fault"
+    return f"The program ended, and {outcome}." + (f" Not seen: {names_of(unseen)}." if unseen else "")

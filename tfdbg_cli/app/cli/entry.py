@@ -1,21 +1,28 @@
 """The command line. It imports little until it knows what was asked, so that --help is quick."""
 
 import argparse
+import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
+from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 
 from tfdbg_cli.app.launcher.forks import ChildEnded
+from tfdbg_cli.app.script_files import is_script
 from tfdbg_cli.core.collector import collector_paused
-from tfdbg_cli.core.errors import TfdbgError
+from tfdbg_cli.core.errors import BadInput, TfdbgError
+from tfdbg_cli.core.streams import print_to_stderr
 
 _SUBCOMMANDS = {
     "check": "find the fault, explain it and exit; status 1 if there is one",
     "record": "run with no prompt, and keep a recording to debug later",
     "diff": "find where two programs part; status 1 if they do",
 }
+_STOP_HELP = "at the first run; only at a fault; or also at a spike in the loss or gradient norm (implies --light)"
 _EPILOG = """\
 TARGET is a model (.onnx), a script (.py) with its arguments, or a recording.
 With none, a demo opens.
@@ -25,16 +32,20 @@ other forms, each with its own --help:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Without `argv`, the process is taken to exist for this command alone, and may be ended by it."""
     words = list(sys.argv[1:] if argv is None else argv)
     name = words.pop(0) if words and words[0] in _SUBCOMMANDS else "debug"
     parser = parser_for(name)
-    arguments = parser.parse_intermixed_args(words) if name == "diff" else _parse_with_target(parser, words)
-    if name in ("check", "record") and arguments.target is None:
-        parser.error("give a TARGET: a model, a script or a recording")
     try:
+        arguments = parser.parse_intermixed_args(words) if name == "diff" else _parse_with_target(parser, name, words)
         with collector_paused():
+            from tfdbg_cli.app.launcher import ending, interrupts
+
             command = import_module(f"tfdbg_cli.app.cli.{name}")
-        status: int = command.run(arguments)
+        with ending.owning_process() if argv is None else nullcontext(), interrupts.command_running():
+            with ending.if_cut_off(_ended_before_comparison) if name == "diff" else nullcontext():
+                status: int = command.run(arguments)
+            ending.leave_if_abandoned(status)
     except ChildEnded as child:
         return child.status
     except KeyboardInterrupt:
@@ -45,6 +56,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _ended_before_comparison(status: int) -> int:
+    print_to_stderr(f"tfdbg: nothing was compared, because a script ended the process with os._exit({status}).")
+    return 2
+
+
 def _report(error: Exception) -> None:
     import traceback
 
@@ -52,19 +68,67 @@ def _report(error: Exception) -> None:
 
     expected = isinstance(error, TfdbgError | OSError)
     text = f"tfdbg: {error}" if expected else "".join(traceback.format_exception(error))
-    print(*map(escape_controls, text.rstrip().split("\n")), sep="\n", file=sys.stderr)
+    print_to_stderr("\n".join(map(escape_controls, text.rstrip().split("\n"))))
 
 
-def _parse_with_target(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    """The words after a script are its own arguments. The words after a model or a recording are tfdbg's flags."""
-    arguments = parser.parse_args(words)
-    target = arguments.target
-    if arguments.arguments and not (arguments.module or target.lower().endswith((".py", ".pyw"))):
-        before = len(words) - len(arguments.arguments)
-        arguments = parser.parse_args([*words[: before - 1], *words[before:], target])
-        if arguments.arguments:
-            parser.error(f"one TARGET at a time, and {arguments.target} is a second")
+def _parse_with_target(parser: argparse.ArgumentParser, name: str, words: list[str]) -> argparse.Namespace:
+    """The words after a script are its own, untouched. The words after a model or a recording are tfdbg's flags."""
+    position = _position_of_target(parser, words)
+    if position is None:
+        arguments = parser.parse_args(words)
+        if name in ("check", "record"):
+            parser.error("give a TARGET: a model, a script or a recording")
+        return arguments
+    before, target, after = words[:position], words[position], words[position + 1 :]
+    if "-m" in before or is_script(target):
+        _reject_late_output(name, before, target, after)
+        arguments = parser.parse_args([*before, target])
+        arguments.arguments = after
+        return arguments
+    _reject_other_command(name, before, target, after)
+    arguments = parser.parse_args([*before, *after, target])
+    if arguments.arguments:
+        parser.error(f"one TARGET at a time, and {arguments.target} is a second")
     return arguments
+
+
+def _position_of_target(parser: argparse.ArgumentParser, words: list[str]) -> int | None:
+    """The first word that is neither a flag nor a flag's value."""
+    takes_value = {flag for action in parser._actions if action.nargs != 0 for flag in action.option_strings}
+    remaining = iter(enumerate(words))
+    for position, word in remaining:
+        if word in takes_value:
+            next(remaining, None)
+        elif not word.startswith("-") or words[position - 1 : position] == ["--"]:
+            return position
+    return None
+
+
+def _reject_late_output(name: str, before: list[str], script: str, after: list[str]) -> None:
+    if name == "record" and not any(word.startswith(("-o", "--output")) for word in before):
+        for flag in {"-o", "--output"} & {word.partition("=")[0] for word in after}:
+            raise BadInput(
+                f"{flag} comes after {script}, so it would go to the script. "
+                f"Put tfdbg's flags first: tfdbg record {flag} DIR {script}"
+            )
+
+
+def _reject_other_command(name: str, before: list[str], target: str, after: list[str]) -> None:
+    """Catch a word in the target's place that is a misspelt or misplaced form of tfdbg, or a program such as python."""
+    form = [] if name == "debug" else [name]
+    if re.fullmatch(r"python[\d.]*(\.exe)?", os.path.basename(target)) and not os.path.isdir(target):
+        script = [word for word in after[:1] if word != "-u"] + after[1:] or ["SCRIPT.py"]
+        meant = shlex.join(["tfdbg", *form, *before, *script])
+        raise BadInput(f'tfdbg runs the script itself, so leave out "{target}": {meant}')
+    if os.path.exists(target):
+        return
+    if target == "torchrun":
+        meant = shlex.join(["torchrun", "--no-python", "...", "tfdbg", *form, *before, "SCRIPT.py"])
+        raise BadInput(f"torchrun must start tfdbg, not the other way round: {meant}")
+    if not form and target in _SUBCOMMANDS:
+        raise BadInput(f'"{target}" must come first: {shlex.join(["tfdbg", target, *before, *after])}')
+    if not form and target.isalpha() and (close := get_close_matches(target.lower(), _SUBCOMMANDS, 1)):
+        raise BadInput(f'"{target}" is neither a file nor a command. Did you mean: tfdbg {close[0]}')
 
 
 def parser_for(name: str) -> argparse.ArgumentParser:
@@ -88,6 +152,7 @@ def add_options(parser: argparse.ArgumentParser, name: str) -> None:
         add("second", metavar="B", nargs="?", help="the same; with none, model A optimised against not")
         add("--rtol", type=float, help="relative tolerance; the default depends on the dtype")
         add("--atol", type=float, help="absolute tolerance")
+        add("--compiled", action="store_true", help="compare a script's compiled code with the same code run eagerly")
         for variant in variants():
             if variant.flag_help:
                 add(f"--{variant.name}", dest=variant.name, action="store_true", help=variant.flag_help)
@@ -95,6 +160,7 @@ def add_options(parser: argparse.ArgumentParser, name: str) -> None:
         add("target", metavar="TARGET", nargs="?", help="a model, a script or a recording")
         add("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="a script's own arguments")
         add("-m", dest="module", action="store_true", help="TARGET is a module, as for python -m")
+        add("--light", action="store_true", help="run at full speed, and replay only the step that goes wrong")
         add("--strict", action="store_true", help="also catch a NaN that a later op swallows")
         add("--ignore", metavar="PATTERN", action="append", default=[], help="a known origin: node, op or FILE:LINE")
     add("--feed", metavar="[NAME=]FILE", action="append", default=[], help=".npy, .npz, .safetensors, .json or .pb")
@@ -109,7 +175,7 @@ def add_options(parser: argparse.ArgumentParser, name: str) -> None:
         add("--watches", metavar="FILE", type=Path, help="DebugOptions in protobuf's text format")
         add("--budget", metavar="SIZE", type=_byte_count, help="bytes of values to keep, such as 500M")
     if name == "debug":
-        add("--stop", choices=["start", "fault"], default="start", help="at the first run, or only at a fault")
+        add("--stop", choices=["start", "fault", "spike"], default="start", help=_STOP_HELP)
         add("--version", action=_Version, nargs=0, help="print the version and exit")
         add("--print-completion", action=_Completion, choices=["bash", "zsh"], help="print a completion script")
     if name == "record":

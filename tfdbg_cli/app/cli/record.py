@@ -3,6 +3,7 @@
 import argparse
 
 from tfdbg_cli.analysis.detectors import Detectors
+from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.targets import run_target, unattended
 from tfdbg_cli.core.watches import read_watches
 from tfdbg_cli.recording.recorder import FlightRecorder
@@ -25,9 +26,16 @@ def run(arguments: argparse.Namespace) -> int:
         Plan(strict=arguments.strict, profile=arguments.profile),
         may_be_faulty=detectors.may_be_faulty,
     )
-    try:
-        status = run_target(arguments, unattended(arguments, recorder)).status
-    finally:
+
+    def finish(status: int) -> int:
         recorder.close()
-    recorder.report()
-    return status
+        recorder.report()
+        return status
+
+    try:
+        with ending.if_cut_off(finish):
+            outcome = run_target(arguments, unattended(arguments, recorder))
+    except BaseException:
+        recorder.close()
+        raise
+    return finish(outcome.status)

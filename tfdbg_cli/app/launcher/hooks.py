@@ -1,23 +1,15 @@
 """Watches every runtime that a program imports, for as long as a block lasts."""
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import TYPE_CHECKING
 
-from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry, watchable_modules
-from tfdbg_cli.core.errors import TfdbgError
+from tfdbg_cli.app.launcher.children import note_children
+from tfdbg_cli.app.plugins import ONE_THREAD_ONLY, adapter_for, results_only_adapter, watchable_modules
 from tfdbg_cli.runtimes.adapter import Attachment
-from tfdbg_cli.runtimes.patching import Function, patch_function
-
-if TYPE_CHECKING:
-    from multiprocessing.process import BaseProcess
-
-_SPAWNED = "tfdbg: a spawned process runs unwatched. Start each worker under tfdbg, or use tfdbg_cli.debug() inside it."
 
 _active: list[Attachment] = []
 
@@ -29,38 +21,25 @@ def active_attachment() -> Attachment | None:
 
 @contextmanager
 def watching_all_runtimes(attachment: Attachment) -> Iterator[None]:
-    from multiprocessing.process import BaseProcess  # imported here, so that a model or a recording opens sooner
-
     modules = watchable_modules()
     with ExitStack() as installed:
 
         def install(module: str) -> None:
             package = modules[module]
             try:
-                installed.enter_context(DebugGraphDecoratorRegistry.create_decorator(None, package).install(attachment))
-            except TfdbgError as error:
-                warnings.warn(f"tfdbg: {package} runs unwatched. {error}", stacklevel=1)
+                installed.enter_context(adapter_for(package).install(attachment))
+            except Exception as error:  # it would otherwise come out of the program's own `import`
+                installed.enter_context(results_only_adapter(package, error).install(attachment))
 
         finder = _PostImportHook({module for module in modules if module not in sys.modules}, install)
         _active.append(attachment)
         installed.callback(_active.remove, attachment)
-        patch_function(installed, BaseProcess, "start", _warn_on_spawn)
+        note_children(installed, lambda: any(package in sys.modules for package in ONE_THREAD_ONLY))
         sys.meta_path.insert(0, finder)
         installed.callback(sys.meta_path.remove, finder)
         for module in [module for module in modules if module not in finder.awaited]:
             install(module)
         yield
-
-
-def _warn_on_spawn(start: Function) -> Function:
-    """Warn that a spawned process is not watched. Daemons, such as a data loader's workers, seldom run the model."""
-
-    def start_and_warn(process: "BaseProcess") -> None:
-        start(process)
-        if not process.daemon and getattr(vars(process)["_popen"], "method", "fork") != "fork":
-            warnings.warn(_SPAWNED, stacklevel=2)
-
-    return start_and_warn
 
 
 class _PostImportHook(MetaPathFinder):

@@ -6,17 +6,20 @@ import os
 import runpy
 import sys
 import threading
-import traceback
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 
+from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.launcher.forks import ChildEnded
 from tfdbg_cli.app.launcher.hooks import watching_all_runtimes
-from tfdbg_cli.core.errors import BadInput
+from tfdbg_cli.core.errors import BadInput, causes
+from tfdbg_cli.core.streams import print_to_stderr
 from tfdbg_cli.runtimes.adapter import Attachment
+from tfdbg_cli.runtimes.patching import patch
 from tfdbg_cli.trace.source import is_own_file
 
 
@@ -62,24 +65,36 @@ def _require_module(name: str) -> None:
 
 
 def _run_to_exit(name: str, attachment: Attachment, is_module: bool) -> ProgramExit:
+    watching, thread = ExitStack(), threading.current_thread()
+
+    def finish_open_runs(status: int) -> int:
+        if threading.current_thread() is thread:  # an adapter must be removed by the thread that installed it
+            with suppress(Exception, SystemExit):
+                watching.close()
+        return status
+
     try:
-        with watching_all_runtimes(attachment):
+        with ending.if_cut_off(finish_open_runs), watching, ending.script_running():
+            watching.enter_context(watching_all_runtimes(attachment))
             try:
                 _execute(name, is_module)
             except SystemExit as request:
-                if type(request) is SystemExit:  # our FaultFound is a subclass, and must not wait for threads
+                if type(request) is SystemExit and not ending.is_stopping():  # our FaultFound is a subclass
                     _join_threads()
                 raise
             _join_threads()
     except SystemExit as request:
-        if request.code is None or isinstance(request.code, int):
-            return ProgramExit(request.code or 0)
-        print(request.code, file=sys.stderr)
-        return ProgramExit(1)
-    except (Exception, KeyboardInterrupt) as error:
-        _print_without_our_frames(error)
-        return ProgramExit(130 if isinstance(error, KeyboardInterrupt) else 1, error)
+        return ProgramExit(_status_of(request))
+    except BaseException as error:
+        return ProgramExit(_report_uncaught(error), error)
     return ProgramExit()
+
+
+def _status_of(request: SystemExit) -> int:
+    if request.code is None or isinstance(request.code, int):
+        return request.code or 0
+    print_to_stderr(str(request.code))
+    return 1
 
 
 def _execute(name: str, is_module: bool) -> None:
@@ -99,19 +114,48 @@ def _join_threads() -> None:
 
     A pool's workers are skipped: they end only when the interpreter shuts down.
     """
-    for thread in threading.enumerate():
-        target = getattr(thread, "_target", None) or thread
-        if not (thread.daemon or thread is threading.current_thread() or _belongs_to_pool(target)):
-            thread.join()
+    with ExitStack() as undo:
+        # By now Python would count the main thread as ended, and some threads wait for just that.
+        patch(undo, threading.current_thread(), "is_alive", lambda: False)
+        patch(undo, threading.current_thread(), "join", lambda timeout=None: None)
+        while awaited := list(filter(_is_awaited, threading.enumerate())):
+            for thread in awaited:
+                thread.join()
+
+
+def _is_awaited(thread: threading.Thread) -> bool:
+    target = getattr(thread, "_target", None) or thread
+    return thread.is_alive() and not (thread.daemon or _belongs_to_pool(target))
 
 
 def _belongs_to_pool(target: object) -> bool:
     return str(getattr(target, "__module__", "")).startswith(("concurrent.futures", "joblib"))
 
 
-def _print_without_our_frames(error: BaseException) -> None:
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [
-        frame for frame in report.stack if not (is_own_file(frame.filename) or "runpy" in frame.filename)
-    ]
-    sys.stderr.writelines(report.format())
+def _report_uncaught(error: BaseException) -> int:
+    """Hand the exception to `sys.excepthook`, as Python would. Returns the exit status."""
+    for cause in causes(error):
+        cause.__traceback__ = _without_our_frames(cause.__traceback__)
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except SystemExit as request:
+        return _status_of(request)
+    except BaseException as hook_error:
+        hook_error.__suppress_context__ = True
+        for heading, shown in ("Error in sys.excepthook:", hook_error), ("\nOriginal exception was:", error):
+            print_to_stderr(heading)
+            shown.__traceback__ = _without_our_frames(shown.__traceback__)
+            sys.__excepthook__(type(shown), shown, shown.__traceback__)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
+    entries = []
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    for original in reversed(entries):
+        file = original.tb_frame.f_code.co_filename
+        if not (is_own_file(file) or file == "<frozen runpy>"):
+            entry = TracebackType(entry, original.tb_frame, original.tb_lasti, original.tb_lineno)
+    return entry

@@ -6,7 +6,7 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest import Config, Parser
+    from pytest import Config, Parser, TerminalReporter
 
 
 def pytest_addoption(parser: Parser) -> None:
@@ -37,5 +37,9 @@ def pytest_configure(config: Config) -> None:
             finally:
                 if debugger.exited:
                     pytest.exit("Left tfdbg with exit.")
+
+        def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+            for line in debugger.summary():
+                terminalreporter.write_line(f"tfdbg: {line}", yellow=True)
 
     config.pluginmanager.register(Hooks(), "tfdbg-watch")

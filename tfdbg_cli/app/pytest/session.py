@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from tfdbg_cli.analysis.diff.comparison import Comparison
+from tfdbg_cli.app.coverage import Coverage, names_of
 from tfdbg_cli.app.diff.prompt import open_comparison, open_run
 from tfdbg_cli.app.launcher.hooks import watching_all_runtimes
 from tfdbg_cli.app.session import Options, Session
@@ -24,6 +25,7 @@ class PytestDebugger:
     def __init__(self, plugins: PytestPluginManager, commands: Sequence[str] | None) -> None:
         self.exited = False
         self._plugins = plugins
+        self._coverage = Coverage()
         self._options = Options(stop="fault", commands=commands)
         self._hooks = ExitStack()
 
@@ -44,8 +46,17 @@ class PytestDebugger:
         with self.terminal():  # choosing a front end looks at standard input, which pytest replaces
             session = _PytestSession(self._options)
         session.owner, session.debugger.sees_whole_program = self, True
+        session.debugger.observers.append(self._coverage)
         self._hooks.callback(session.close)
+        self._hooks.enter_context(self._coverage.collecting())
         self._hooks.enter_context(watching_all_runtimes(session.attach()))
+
+    def summary(self) -> list[str]:
+        """What the tests' passing does not cover. Empty if all was seen."""
+        unseen = self._coverage.unseen(ran_to_end=False)
+        if not (unseen or self._coverage.runs):
+            return ["Nothing was watched: no test made a run on a runtime that tfdbg knows."]
+        return [f"Not seen: {names_of(unseen)}.", *(missed.reason for missed in unseen)] if unseen else []
 
     def stop(self) -> None:
         self._hooks.close()
