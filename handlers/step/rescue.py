@@ -45,7 +45,7 @@ def samples(
     if save and save.suffix != ".npz":
         raise BadArguments(f"The batch is saved as a NumPy archive, so name the file {save.stem}.npz.")
     saved = wrapped(save_values(run.batch.values(), save), screen) if save else []
-    symptom = _symptom(debugger, run)
+    symptom = _symptom(debugger)
     if (samples, symptom) not in run.indexes:  # the trials are slow, and a resize runs this command again
         run.indexes[samples, symptom] = run.batch.rank(symptom)
     ranking: Ranking = run.indexes[samples, symptom]
@@ -60,11 +60,15 @@ def samples(
     return Output(chain_lines(heading, rows), lambda: [asdict(sample) for sample in ranking.samples])
 
 
-def _symptom(debugger: Debugger, run: Run) -> Symptom:
-    finding = debugger.fault(run)
-    if isinstance(finding, SpikeFinding):
-        return Symptom.LOSS if finding.spikes[0].figure.code is CauseCode.LOSS_SPIKE else Symptom.GRAD_NORM
-    return Symptom.NONFINITE if finding else Symptom.LOSS
+def _symptom(debugger: Debugger) -> Symptom:
+    if spikes := _spikes_in(debugger):
+        return Symptom.LOSS if CauseCode.LOSS_SPIKE in spikes else Symptom.GRAD_NORM
+    return Symptom.NONFINITE if debugger.fault() else Symptom.LOSS
+
+
+def _spikes_in(debugger: Debugger) -> list[CauseCode]:
+    finding = debugger.fault()
+    return [spike.figure.code for spike in finding.spikes] if isinstance(finding, SpikeFinding) else []
 
 
 def _summary(ranking: Ranking, symptom: Symptom, run: Run) -> str:
@@ -112,6 +116,11 @@ def skip(debugger: Debugger, shell: Shell) -> Output:
     the update, which `--light` gives.
     """
     debugger.pending_update("skip")
+    if debugger.run.rank is not None and _spikes_in(debugger) == [CauseCode.LOSS_SPIKE]:
+        raise Unsupported(
+            "Only this rank's loss spiked, not the gradient that the ranks share, so the others may not have stopped. "
+            "Skipping here alone would leave the ranks with different weights."
+        )
     if debugger.stop is not Stop.RUN_END or debugger.must_rewind:  # a retry is under way, and must end first
         debugger.resume(StopCondition(skips=True))
         return Output()

@@ -89,7 +89,7 @@ class Session:
     def attach(self) -> Attachment:
         """What an adapter needs to report a program's runs here."""
         self._controller = Controller(self.debugger, self, strict=self.options.strict, same_feed=self._same_feed)
-        interrupts.listen(self._controller)
+        interrupts.listen(self._controller, self.frontend)
         # Only a lightly watched step can be held before its update, which is the point of stopping at a spike.
         light = self.options.light or self.options.stop == "spike"
         return Attachment(self._controller, self.options.optimize and optimization_allowed(), self, light)
@@ -107,15 +107,13 @@ class Session:
 
     def interact(self) -> None:
         debugger, page, self.first_page = self.debugger, self.first_page, None
-        try:
-            with self.service.paused(
+        with (
+            interrupts.at_prompt(debugger, self.frontend),
+            self.service.paused(
                 self.frontend, lambda screen: stops.opening(debugger, screen, page), lambda: stops.title(debugger)
-            ) as client:
-                self.frontend.interact(client)
-        except SystemExit:
-            if debugger.exiting:
-                interrupts.exit_main_thread()
-            raise
+            ) as client,
+        ):
+            self.frontend.interact(client)
         if debugger.stop_condition.level is Level.UNWATCHED:
             interrupts.stop_listening(self._controller)
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tfdbg_cli.app.launcher.hooks import active_attachment, watching_all_runtimes
-from tfdbg_cli.app.plugins import DebugGraphDecoratorRegistry, runtime_of, runtime_of_call
+from tfdbg_cli.app.plugins import adapter_for, runtime_of, runtime_of_call
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
@@ -45,7 +45,7 @@ def decorate(
         target = target._target
     runtime = runtime or runtime_of(target)
     if runtime:
-        return DebugGraphDecoratorRegistry.create_decorator(debug_options, runtime).decorate(target, attachment)
+        return adapter_for(runtime, debug_options).decorate(target, attachment)
     if callable(target):
         return _Function(target, attachment)
     raise Unsupported(

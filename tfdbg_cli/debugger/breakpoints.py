@@ -29,9 +29,9 @@ class Place:
 def parse_place(text: str, known: Sequence[Node]) -> Place:
     """Read text as a node, a tensor, an op type, FILE:LINE or a pattern, tried in that order.
 
-    The first three apply only if they match one of the `known` nodes.
+    All but the last two apply only if they match one of the `known` nodes.
     """
-    for fits in (_named(text), _making(text), _of_type(text)):
+    for fits in (_named(text), _formerly_named(text), _making(text), _of_type(text)):
         if any(map(fits, known)):
             return Place(text, fits)
     if line := re.fullmatch(r"(.+\.\w+):(\d+)", text):
@@ -40,11 +40,16 @@ def parse_place(text: str, known: Sequence[Node]) -> Place:
         return Place(text, lambda node: matches(text, node.name) or matches(text, node.op))
     # The word names a scope, or a node that has not run yet. It must match whole parts of a name, between slashes.
     part = f"/{text.strip('/')}/"
-    return Place(text, lambda node: part in f"/{node.name}/" or _of_type(text)(node) or _making(text)(node))
+    others = (_formerly_named(text), _of_type(text), _making(text))
+    return Place(text, lambda node: part in f"/{node.name}/" or any(fits(node) for fits in others))
 
 
 def _named(name: str) -> Callable[[Node], bool]:
     return lambda node: node.name == name
+
+
+def _formerly_named(name: str) -> Callable[[Node], bool]:
+    return lambda node: node.former_name == name
 
 
 def _making(name: str) -> Callable[[Node], bool]:

@@ -219,13 +219,12 @@ def test_a_bug_of_ours_is_shown_and_the_program_still_gets_its_result(broken, mo
     assert "ZeroDivisionError" in record["text"]
 
 
-def test_ctrl_c_in_a_long_watched_run_stops_at_a_node():
+def test_a_signal_in_a_long_watched_run_stops_at_a_node():
     model = countdown(trips=50)
 
     def call(session):
-        interrupt = signal.getsignal(signal.SIGUSR1)
         session.add_tensor_filter(
-            "x", lambda datum, tensor: datum.node_name == "prepare" and interrupt(signal.SIGINT, None)
+            "x", lambda datum, tensor: datum.node_name == "prepare" and signal.raise_signal(signal.SIGUSR1)
         )
         return model.run(session)
 

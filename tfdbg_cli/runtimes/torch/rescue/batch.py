@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from tfdbg_cli.runtimes.torch.light.pending import PendingStep
 
 _NOT_IN_GRADIENTS = (
-    "The trial's loss and gradients are finite, so it cannot tell which rows set off the fault. "
-    "Rows that hold a NaN or an Inf come first."
+    "In a trial, this batch's own loss and gradients are finite, so the fault lies elsewhere, such as in a buffer or "
+    "on another rank. Rows that hold a NaN or an Inf come first."
 )
 _ESTIMATED = "A part marked ~ is an equal share of a group of rows that were tried together."
 
