@@ -29,7 +29,7 @@ from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
-from tfdbg_cli.trace.op_details import kernel_of
+from tfdbg_cli.trace.op_details import arrival_of, kernel_of
 from tfdbg_cli.trace.run import Capability, Run
 from tfdbg_cli.trace.values import is_inexact, widened
 
@@ -38,6 +38,7 @@ _PATH_ENDS = 3  # nodes shown at each end of a long path
 _MOST_HARMLESS = 4
 _MOST_UNSEEN = 3
 _NAME_WIDTH = 48
+_OVERFLOWS = (CauseCode.OVERFLOW, CauseCode.SWALLOWED_OVERFLOW)
 
 
 @command(family="Explain")
@@ -112,6 +113,8 @@ def symptom(finding: Finding) -> str:
     if finding.verdict is Verdict.ERROR:
         return "raised"
     result = finding.origins[0].path[-1].tensor if finding.origins else finding.untraced[0]
+    if not result.is_nonfinite():
+        return f"an overflow spoiled {result.name}"
     return f"{_kind_in(result)} in {result.name}"
 
 
@@ -153,14 +156,18 @@ def _headline(origin: Origin) -> list[str | Span]:
     assert execution
     node = node_link(execution.node, style=Style.BOLD)
     if tensor is None:
-        return [Span("An exception was raised at", Style.ERROR), node, f"({execution.node.op})"]
-    return [Span(f"{origin.kind} was born at", Style.ERROR), node, f"({execution.node.op}, {tensor.dtype})"]
+        event = "An exception was raised at" if origin.cause.code is CauseCode.EXCEPTION else "The replay raised at"
+        return [Span(event, Style.ERROR), node, f"({execution.node.op})"]
+    if arrival_of(execution.node):
+        return [Span(f"{origin.kind} arrived in", Style.ERROR), tensor_link(tensor, style=Style.BOLD), "from", node]
+    event = f"{origin.kind} was born at" if origin.kind else "An integer wrapped round at"
+    return [Span(event, Style.ERROR), node, f"({execution.node.op}, {tensor.dtype})"]
 
 
 def _whereabouts(execution: Execution, run: Run) -> str:
     node = execution.node
     facts = [
-        "" if node.phase is Phase.FORWARD else f"the {node.phase} {'pass' if node.phase is Phase.BACKWARD else 'hop'}",
+        "" if node.phase is Phase.FORWARD else f"the {node.phase} {'pass' if node.phase is Phase.BACKWARD else 'step'}",
         iteration_label(execution.iteration),
         f"run #{execution.run_number}" if execution.run_number != 1 or run.number != 1 else "",
         "" if execution.rank is None else f"rank {execution.rank}",
@@ -176,9 +183,10 @@ def _with_source(headline: Sequence[str | Span], execution: Execution | None, sc
 
 def _element(origin: Origin) -> list[str | Span]:
     tensor, index = origin.tensor, origin.index
-    if tensor is None or origin.kind is None or index is None:
+    if tensor is None or index is None:
         return []
-    count, stats, value = count_of(tensor, origin.kind), tensor.statistics(), tensor.value_or_none()
+    count = count_of(tensor, origin.kind) if origin.kind else None
+    stats, value = tensor.statistics(), tensor.value_or_none()
     parts: list[str | Span] = []
     if count and stats and index:
         parts.append(f"{count:,} of {counted(stats.size, 'element')} {'is' if count == 1 else 'are'} {origin.kind};")
@@ -226,10 +234,14 @@ def _path(path: Sequence[Hop]) -> list[str | Span | RichLine]:
             skipped += 1
             continue
         parts += [dim(f"{skipped} more →")] if skipped else []
-        remark = " (Inf becomes NaN)" if hop is turn else ""
+        remark = f" ({_form(path[0])} becomes {_form(hop)})" if hop is turn else ""
         parts.append(RichLine(node_link(hop.tensor.producer.node, _NAME_WIDTH), remark, dim(" →")))
         skipped = 0
     return [*parts, tensor_link(result, _NAME_WIDTH, Style.BOLD)]
+
+
+def _form(hop: Hop) -> str:
+    return hop.kind or ("a finite number" if is_inexact(hop.tensor.dtype) else "an integer")
 
 
 def _harmless(found: Sequence[Harmless], run: Run, screen: Screen) -> list[RichLine]:
@@ -265,7 +277,7 @@ def _actions(origin: Origin, run: Run, debugger: Debugger) -> list[Span]:
     actions = []
     if debugger.live_run is run and here and Capability.REVERSE in capabilities:
         actions.append(link("[step here]", f"invoke_stepper {name} -p {execution.position + 1}"))
-    if origin.cause.code is CauseCode.OVERFLOW and origin.tensor and origin.tensor.dtype == "float16":
+    if origin.cause.code in _OVERFLOWS and origin.tensor and origin.tensor.dtype == "float16":
         actions.append(link("[precision]", "precision float16"))
     grown = [source for source in execution.inputs if source.producer and is_inexact(source.dtype)]
     if here and grown and len(debugger.runs) > 1:

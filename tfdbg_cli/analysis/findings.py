@@ -51,6 +51,18 @@ class CauseCode(StrEnum):
     UNEXPLAINED_NAN = auto()
     UNEXPLAINED_INF = auto()
     COMPILED_ONLY = auto()
+    SWALLOWED_OVERFLOW = auto()
+    INTEGER_WRAP = auto()
+    NONFINITE_LEARNING_RATE = auto()
+    NONFINITE_CHECKPOINT = auto()
+    NONFINITE_BATCH = auto()
+    FOREIGN_KERNEL = auto()
+    NO_ALIGNMENT = auto()
+    LABEL_OUT_OF_RANGE = auto()
+    NOT_POSITIVE_DEFINITE = auto()
+    SINGULAR_MATRIX = auto()
+    REPEATED_EIGENVALUES = auto()
+    REPLAY_RAISED = auto()
 
     # Why a step stands out from the steps before it.
     LOSS_SPIKE = auto()
@@ -96,7 +108,7 @@ class Hop(NamedTuple):
     """A tensor on the path from an origin to a result, and the form that the fault has there."""
 
     tensor: Tensor
-    kind: NonFinite
+    kind: NonFinite | None  # None where it is a number that is finite, but wrong
 
 
 @dataclass(frozen=True)
@@ -106,7 +118,7 @@ class Origin:
     execution: Execution | None  # the op that made the fault, or the first op to read a non-finite weight or feed
     tensor: Tensor | None  # None if the op raised
     cause: Cause
-    kind: NonFinite | None = None
+    kind: NonFinite | None = None  # None if the op raised, or if its integer result wrapped round
     index: tuple[int, ...] | None = None  # of the first element at fault
     path: Sequence[Hop] = ()  # from the origin's tensor to a result
 

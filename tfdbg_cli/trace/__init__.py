@@ -12,6 +12,7 @@ The other modules fill in the details:
 - `values`, `statistics` and `tensor_files`: the numpy arrays behind tensors, their statistics, and files of them.
 - `store` and `garbage`: which values stay in memory, and when the others are freed.
 - `source` and `raw_stack`: the lines of code that made a node.
+- `arithmetic`: formulas that compute simple ops again in float64.
 - `edits`: values that the user injects.
 - `faults`: a cheap test of whether a run needs to be searched for a fault.
 - `health`: the loss, gradient norms and other figures of each training step.

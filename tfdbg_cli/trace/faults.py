@@ -2,19 +2,54 @@
 
 from collections.abc import Sequence
 
-from tfdbg_cli.trace.model import Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 
 # These can turn an Inf into a finite number that is wrong. A sigmoid or a softmax treats it as any large number.
 SWALLOWING_KINDS = frozenset(
     {OpKind.DIVIDE, OpKind.RECIPROCAL, OpKind.RSQRT, OpKind.POWER, OpKind.ELEMENTWISE, OpKind.CAST}
 )
+# An Inf that one of these makes from finite inputs was written or is exact, and so is no overflow.
+_NEVER_OVERFLOW = frozenset({*MOVING_KINDS, OpKind.CONSTANT, OpKind.SELECT, OpKind.LOG, OpKind.UNINITIALISED})
 
 
 def may_have_fault(run: Run) -> bool:
     """True does not prove a fault: the Inf may be a deliberate mask, which only the detectors can tell."""
-    return run.error is not None or any(tensor.is_nonfinite() for tensor in tensors_to_judge(run))
+    if run.error is not None or any(tensor.is_nonfinite() for tensor in tensors_to_judge(run)):
+        return True
+    return bool(swallowing_executions(run))
+
+
+def swallowing_executions(run: Run) -> list[Execution]:
+    """The ops that may have turned an overflow into a wrong finite number. Empty unless every op was seen.
+
+    That is so for eager code, which has no graph, and under --strict.
+    """
+    if not run.finished or run.disagreement:
+        return []
+    nonfinite = {tensor for tensor in run.tensors if tensor.finite is False or (run.strict and tensor.is_nonfinite())}
+    if not any(_may_be_overflow(tensor) for tensor in nonfinite) or (run.graph.nodes and not run.strict):
+        return []
+    return [
+        execution
+        for execution in run.executions
+        if execution.node.kind in SWALLOWING_KINDS
+        and not nonfinite.isdisjoint(execution.inputs)
+        and any(tensor.dtype != "bool" and _lost_an_inf(execution, tensor) for tensor in execution.outputs)
+    ]
+
+
+def _may_be_overflow(tensor: Tensor) -> bool:
+    maker = tensor.producer
+    return (
+        maker is not None and maker.node.kind not in _NEVER_OVERFLOW and not any(map(Tensor.is_nonfinite, maker.inputs))
+    )
+
+
+def _lost_an_inf(execution: Execution, output: Tensor) -> bool:
+    """An op may swallow an overflow in some elements, and pass on a mask's -inf in others."""
+    return not output.is_nonfinite() or execution.node.kind not in (OpKind.CAST, OpKind.ELEMENTWISE)
 
 
 def tensors_to_judge(run: Run) -> Sequence[Tensor]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from tests.analysis.origin.support import checked
 from tests.onnx_models import build, countdown, dense, floats, node
 from tests.support import debug
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
@@ -216,3 +217,63 @@ def test_a_result_that_only_the_real_run_spoiled_is_a_fault_with_no_origin(monke
     finding = why(model)
     assert (finding["verdict"], finding["origin"]) == ("nonfinite", None)
     assert "replay disagrees" in finding["text"]
+    assert "The cause is not known: in run #1, add_bias_out comes from add_bias" in " ".join(finding["notes"])
+
+
+@pytest.mark.parametrize(("dtype", "loud"), [(np.int16, 200), (np.int32, 50_000), (np.int64, 3_100_000_000)])
+def test_a_nan_is_followed_back_to_an_integer_that_wrapped_round(dtype, loud):
+    nodes = [
+        node("Mul", "square", ["x", "x"]),
+        node("Cast", "real", ["square_out"], to=TensorProto.FLOAT),
+        node("Transpose", "turn", ["real_out"]),
+        node("ReduceMean", "power", ["turn_out"], axes=[0]),
+        node("Sqrt", "loudness", ["power_out"]),
+    ]
+    origin = why(build(nodes, {"x": np.array([[1, 2], [loud, loud]], dtype)}))["origin"]
+    assert (origin["node"], origin["index"], origin["code"]) == ("square", [1, 0], "integer_wrap")
+    assert "loudness makes NaN: square root of a negative number" in origin["cause"]
+
+
+def test_an_exception_is_followed_back_to_a_nan_that_was_cast_to_an_index():
+    nodes = [
+        node("Log", "size", ["x"]),
+        node("Cast", "bucket", ["size_out"], to=TensorProto.INT64),
+        node("Gather", "embed", ["table", "bucket_out"]),
+    ]
+    model = build(nodes, {"x": floats([3, -4])}, {"table": floats([1, 2])})
+    finding = checked(lambda: model.run(model.session))
+    assert (finding["verdict"], finding["node"]) == ("error", "size")
+    assert "bucket casts the NaN to int64, and with that index embed raises" in finding["cause"]
+
+
+def test_a_loss_whose_labels_are_all_ignored_says_so():
+    loss = node("SoftmaxCrossEntropyLoss", "loss", ["x", "labels"], ignore_index=-1)
+    model = build([loss], {"x": floats([[1, 2]]), "labels": np.array([-1])})
+    assert "every target is ignored" in why(model)["origin"]["cause"]
+
+
+RMS_NORM = [
+    node("Pow", "square", ["x", "two"]),
+    node("ReduceMean", "power", ["square_out"], axes=[-1]),
+    node("Add", "guard", ["power_out", "epsilon"]),
+    node("Sqrt", "size", ["guard_out"]),
+    node("Div", "unit", ["x", "size_out"]),
+    node("Mul", "scaled", ["unit_out", "gain"]),
+]
+
+
+@pytest.mark.parametrize("healthy_calls", [0, 3])
+def test_a_swallowed_overflow_is_a_fault_under_strict(healthy_calls):
+    model = build(
+        RMS_NORM, {"x": floats([[1, 2]])}, {"two": floats(2), "epsilon": floats(1e-6), "gain": floats([1, 2])}
+    )
+
+    def program():
+        session = model.session
+        for x in [*[[1, 2]] * healthy_calls, [1e20, 1]]:
+            session.run(None, {"x": floats([x])})
+
+    assert checked(program)["verdict"] == "healthy"
+    finding = checked(program, strict=True)
+    assert (finding["node"], finding["code"], finding["run"]) == ("square", "swallowed_overflow", healthy_calls + 1)
+    assert "unit gives 0 in place of 1.414" in finding["cause"]

@@ -14,7 +14,7 @@ def explained(function, *arguments):
 
 def test_a_loss_over_no_targets_is_called_0_over_0():
     text = explained(torch.nn.CrossEntropyLoss(), torch.ones(5, 4), torch.full((5,), -100))
-    assert "probably 0/0" in text and "every target is ignored" in text
+    assert "0/0: every target is ignored" in text
 
 
 def test_adam_in_float16_loses_its_epsilon():

@@ -3,6 +3,7 @@
 import math
 
 from tfdbg_cli.trace.model import Mark, Role, Tensor
+from tfdbg_cli.trace.op_details import Routine, arrival_of, routine_of
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.statistics import Statistics
 from tfdbg_cli.trace.values import is_inexact, largest_finite
@@ -22,8 +23,10 @@ def is_deliberate(tensor: Tensor) -> bool:
     stats, execution = tensor.statistics(), tensor.producer
     if tensor.role is Role.CONSTANT or (execution and execution.node.kind is OpKind.CONSTANT):
         return stats is None or stats.size <= _LARGEST_HANDWRITTEN_CONSTANT or not stats.std or _is_mask(tensor, stats)
-    if execution is None:
+    if execution is None or arrival_of(execution.node):
         return stats is not None and _is_mask(tensor, stats)
+    if routine_of(execution.node) is Routine.CTC:
+        return tensor.slot > 0  # its table of scores has -inf for each path that is impossible
     kind = execution.node.kind
     if kind is OpKind.LOG:
         return bool(execution.inputs) and _is_zero_one_mask(execution.inputs[0])

@@ -2,20 +2,31 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import PurePath
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tfdbg_cli.analysis.findings import Cause, CauseCode, Finding, Harmless, Hop, NonFinite, Origin, Verdict, place_json
-from tfdbg_cli.analysis.origin.causes import cause_of
+from tfdbg_cli.analysis.findings import Cause, CauseCode, Finding, Harmless, Hop, NonFinite, Origin, Verdict
+from tfdbg_cli.analysis.origin.causes import cause_of, decomposition_cause, routine_cause
 from tfdbg_cli.analysis.origin.elements import first_index, holds
+from tfdbg_cli.analysis.origin.integers import cast_behind_wild_index, traced_to_wrap, wrap_behind_negative_index
 from tfdbg_cli.analysis.origin.intent import is_deliberate
+from tfdbg_cli.analysis.origin.lineage import name_and_line
+from tfdbg_cli.analysis.origin.stored import setting_cause, with_learning_rate
+from tfdbg_cli.analysis.origin.swallowed import swallowed_overflows
+from tfdbg_cli.analysis.origin.unreproduced import leads, where_replay_raised
 from tfdbg_cli.analysis.origin.walk import Taint, Walk, moment_of, taints_in
 from tfdbg_cli.core.names import matches
 from tfdbg_cli.trace.faults import may_have_fault, tensors_to_judge
 from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
+
+# An optimizer hands its settings to an op as plain numbers, which the op reads as constants or not as inputs at all.
+_MAY_COME_FROM_A_SETTING = {
+    *(CauseCode.NONFINITE_CONSTANT, CauseCode.INF_ARITHMETIC, CauseCode.OVERFLOW),
+    *(CauseCode.UNEXPLAINED_NAN, CauseCode.UNEXPLAINED_INF),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,7 @@ class OriginDetector:
 
 
 def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
-    """Explain the exception that ended a run, or else its non-finite results.
+    """Explain the exception that ended a run, or else its non-finite results, or else an overflow that spoiled one.
 
     `ignore` holds patterns for known origins, which are matched against the node, op, tensor and `file:line`.
     """
@@ -47,7 +58,8 @@ def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
         if tensor in results or taint.kind is NonFinite.NAN or not run.finished
     ]
     walk = Walk(taints)
-    return _finding(run, walk, _harmless(run, walk), ignore)
+    finding = _finding(run, walk, _harmless(run, walk), ignore)
+    return finding if finding.is_fault else _with_swallowed_overflows(run, finding, ignore)
 
 
 def explain_tensor(run: Run, tensor: Tensor, index: object = None) -> Finding:
@@ -69,22 +81,64 @@ def _error_finding(run: Run, failed: Execution | None, ignore: Sequence[str]) ->
     message = run.error or (failed.error if failed else None) or ""
     if failed is None:
         return Finding(Verdict.ERROR, notes=[message, *run.caveats])
-    origin = Origin(
-        failed, None, Cause(CauseCode.EXCEPTION, message, "compare the shapes, dtypes and values of its inputs")
+    operands = _operands_of_call(run, failed)
+    cause = Cause(CauseCode.EXCEPTION, message, "compare the shapes, dtypes and values of its inputs")
+    if known := routine_cause(failed):
+        cause = Cause(CauseCode.EXCEPTION, f"{message} ({known.text})", known.advice)
+    raised = Origin(failed, None, cause)
+    origin = (
+        _behind_wild_index(run, failed, operands, f"raises {message}")
+        or wrap_behind_negative_index(failed, operands, message)
+        or raised
     )
-    if _is_known(origin, ignore):
+    if _is_known(raised, ignore) or _is_known(origin, ignore):
         return Finding(Verdict.HEALTHY, ignored=[origin], notes=run.caveats)
-    return Finding(Verdict.ERROR, [origin], notes=[*_notes_on_nonfinite_inputs(run, failed), *run.caveats])
+    notes = _notes_on_nonfinite_inputs(run, operands) if origin is raised else ()
+    return Finding(Verdict.ERROR, [origin], notes=[*notes, *run.caveats])
 
 
-def _notes_on_nonfinite_inputs(run: Run, failed: Execution) -> Iterator[str]:
+def _operands_of_call(run: Run, failed: Execution) -> list[Tensor]:
+    """A call such as `one_hot` or `cholesky` reads its operand in one op, and raises in a check that follows it."""
+    before = run.executions[failed.position - 1] if failed.position else None
+    line = failed.node.location()
+    is_check = before and line and before.node.location() == line and failed.node.kind is OpKind.OTHER
+    return list(dict.fromkeys([*failed.inputs, *(before.inputs if before and is_check else ())]))
+
+
+def _behind_wild_index(run: Run, reader: Execution, operands: Sequence[Tensor], outcome: str) -> Origin | None:
+    """The origin of a NaN or an Inf that was cast to an integer, which `reader` then took for an index."""
+    cast = cast_behind_wild_index(operands)
+    origins = explain_tensor(run, cast.inputs[0]).origins if cast else ()
+    if cast is None or not origins:
+        return None
+    origin, index = origins[0], cast.outputs[0]
+    text = (
+        f"{origin.cause.text}. {name_and_line(cast)} casts the {origin.path[-1].kind} to {index.dtype}, "
+        f"and with that index {name_and_line(reader)} {outcome}"
+    )
+    return replace(origin, cause=replace(origin.cause, text=text), path=[*origin.path, Hop(index, None)])
+
+
+def _notes_on_nonfinite_inputs(run: Run, operands: Sequence[Tensor]) -> Iterator[str]:
     """Samplers, solvers and assertions often raise because of a NaN that was made long before, so trace that too."""
-    for source in filter(Tensor.is_nonfinite, failed.inputs):
+    for source in filter(Tensor.is_nonfinite, operands):
         for origin in explain_tensor(run, source).origins[:1]:
-            place = place_json(origin.execution, origin.tensor)
-            maker = place["node"] if origin.tensor and origin.tensor.producer else place["tensor"]
-            line = f" ({PurePath(place['file']).name}:{place['line']})" if place["file"] else ""
-            yield f"Its input {source.name} holds {origin.path[-1].kind}, from {maker}{line}: {origin.cause.text}."
+            assert origin.tensor
+            maker = name_and_line(origin.tensor.producer) if origin.tensor.producer else origin.tensor.name
+            yield f"Its input {source.name} holds {origin.path[-1].kind}, from {maker}: {origin.cause.text}."
+
+
+def _with_swallowed_overflows(run: Run, healthy: Finding, ignore: Sequence[str]) -> Finding:
+    found = swallowed_overflows(run)
+    origins = [origin for origin in found if not _is_known(origin, ignore)]
+    blamed = {origin.tensor for origin in found}
+    return replace(
+        healthy,
+        verdict=Verdict.NONFINITE if origins else healthy.verdict,
+        origins=origins,
+        harmless=[harmless for harmless in healthy.harmless if harmless.tensor not in blamed],
+        ignored=[*healthy.ignored, *(origin for origin in found if _is_known(origin, ignore))],
+    )
 
 
 def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequence[str]) -> Finding:
@@ -95,12 +149,37 @@ def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequenc
         earliest.setdefault(
             ((maker.node.forward or maker.node).name, maker.rank) if maker else (taint.tensor.name, None), taint
         )
-    found = [_origin(run, taint) for taint in earliest.values()]
+    found = _without_repeats([_origin(run, taint) for taint in earliest.values()])
+    found = found or list(filter(None, map(_written_for_a_determinant, walk.deliberate)))[:1]
     found = found or list(filter(None, map(_mask_in_a_loss, walk.deliberate)))[:1]
+    untraced = walk.untraced
+    if not found and (raised := where_replay_raised(run, untraced)):
+        found, untraced = [raised], []
     origins = [origin for origin in found if not _is_known(origin, ignore)]
     ignored = [origin for origin in found if _is_known(origin, ignore)]
-    verdict = Verdict.NONFINITE if origins or walk.untraced else Verdict.HEALTHY
-    return Finding(verdict, origins, harmless, walk.untraced, ignored, run.caveats)
+    verdict = Verdict.NONFINITE if origins or untraced else Verdict.HEALTHY
+    notes = [*(leads(run, untraced[0]) if untraced and not origins else ()), *run.caveats]
+    return Finding(verdict, origins, harmless, untraced, ignored, notes)
+
+
+def _without_repeats(origins: Sequence[Origin]) -> list[Origin]:
+    """One learning rate spoils every weight, and one wrap-around may be behind many ops. Each is one origin."""
+    distinct: dict[object, Origin] = {}
+    for origin in origins:
+        is_rate = origin.cause.code is CauseCode.NONFINITE_LEARNING_RATE
+        distinct.setdefault(origin.cause if is_rate else origin.tensor, origin)
+    return list(distinct.values())
+
+
+def _written_for_a_determinant(literal: Taint) -> Origin | None:
+    """A library writes a literal -inf or NaN for a determinant that has no log. The program did not mean it."""
+    path = literal.path()
+    for count, hop in enumerate(path):
+        maker = hop.tensor.producer
+        if maker and maker.node.kind is OpKind.SELECT:
+            cause = decomposition_cause(maker)
+            return cause and Origin(maker, hop.tensor, cause, hop.kind, first_index(hop.tensor, None), path[count:])
+    return None
 
 
 def _mask_in_a_loss(mask: Taint) -> Origin | None:
@@ -128,7 +207,17 @@ def _origin(run: Run, taint: Taint) -> Origin:
     path = taint.path()
     index = first_index(tensor, taint.mask)
     execution = tensor.producer or _first_reader(run, tensor, path)
-    return Origin(execution, tensor, cause_of(tensor, taint.kind, index), taint.kind, index, path)
+    cause = cause_of(tensor, taint.kind, index)
+    if cause.code is CauseCode.NONFINITE_CONSTANT and (written := _written_for_a_determinant(taint)):
+        return written
+    setting = setting_cause(execution) if cause.code in _MAY_COME_FROM_A_SETTING else None
+    cause = setting or with_learning_rate(cause, path)
+    origin = Origin(execution, tensor, cause, taint.kind, index, path)
+    if execution and cause.code in (CauseCode.INDEX_OUT_OF_RANGE, CauseCode.LABEL_OUT_OF_RANGE):
+        behind = _behind_wild_index(run, execution, execution.inputs, f"makes {taint.kind}")
+        if behind:
+            return replace(behind, path=[*behind.path, *path])
+    return traced_to_wrap(origin)
 
 
 def _first_reader(run: Run, tensor: Tensor, path: Sequence[Hop]) -> Execution | None:
