@@ -9,7 +9,8 @@ import numpy as np
 from benchmarks.harness import TFDBG, Figure, process_cost, ratios
 from tests.recording.support import is_fault, recorder_for
 from tests.recording.toy_job import write_job
-from tfdbg_cli.recording.writer import UNLIMITED, Policy, RankInfo, Writer
+from tfdbg_cli.recording.rank_info import RankInfo
+from tfdbg_cli.recording.writer import UNLIMITED, Policy, Writer
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution, Node, Tensor

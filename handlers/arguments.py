@@ -12,10 +12,12 @@ import numpy as np
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted, did_you_mean, format_index
 from tfdbg_cli.handlers.slices import Index, parse_index, split_slice
+from tfdbg_cli.handlers.variable_names import tensors_called
 from tfdbg_cli.recording.runs import find_run
 from tfdbg_cli.shell.kinds import ArgumentKind
 from tfdbg_cli.trace.model import Node, Tensor
 from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.run_names import run_name
 from tfdbg_cli.trace.values import Value
 
 if TYPE_CHECKING:
@@ -66,18 +68,18 @@ class Selection:
         found = self.occurrences()
         if not -len(found) <= number < len(found):
             raise BadArguments(
-                f"{self.tensor.name} has {counted(len(found), 'value')} in run #{self.run.number}, "
+                f"{self.tensor.name} has {counted(len(found), 'value')} in {run_name(self.run)}, "
                 f"so their numbers go from 0 to {len(found) - 1}."
             )
         return replace(self, tensor=found[number])
 
 
 def find_tensor(run: Run, text: str) -> Tensor:
-    """Find a tensor by its name, its node's name or `node:slot`.
+    """Find a tensor by its name, its node's name, `node:slot` or the name of the program's variable that holds it.
 
     If the name has several values this gives the last, unless `@ITERATION` or `#VERSION` follows it.
     """
-    found = _find_in(run, text, _search_run)
+    found = _find_in(run, text, _search_run) or _find_in(run, text, tensors_called)
     if found is None:
         raise _no_tensor_error(run, text)
     return found.tensor
@@ -88,7 +90,7 @@ def select(debugger: Debugger, text: str) -> Selection:
     run, runs = debugger.run, debugger.runs
     name, inside = split_slice(text)
     outer, item = split_slice(name)
-    for lookup in (Run.named, _search_run):  # the quick, indexed lookup first; then the slow search
+    for lookup in (Run.named, _search_run, tensors_called):  # the quick, indexed lookup first; then slow searches
         if whole := _find_in(run, text, lookup, runs):
             return whole
         if inside is not None and (sliced := _find_in(run, name, lookup, runs)):
@@ -114,15 +116,15 @@ def find_node_or_stored(run: Run, text: str) -> Node | Tensor:
     """Find a node as `find_node` does, or else a tensor that no node makes, such as a feed or a weight."""
     if node := _node_named(run, text) or _node_making(run, text):
         return node
-    if found := _find_in(run, text, _search_run):
+    if found := _find_in(run, text, _search_run) or _find_in(run, text, tensors_called):
         return found.tensor.producer.node if found.tensor.producer else found.tensor
     if (slot := _NODE_AND_SLOT.fullmatch(text)) and (node := _node_named(run, slot["node"])):
         return node
     names = [node.name for node in run.nodes()]
     if not names:
-        raise BadArguments(f'No node "{text}": none has run yet in run #{run.number}. (step or run first)')
+        raise BadArguments(f'No node "{text}": none has run yet in {run_name(run)}. (step or run first)')
     near = did_you_mean(text, names)
-    raise BadArguments(f'No node "{text}" in run #{run.number}.{near} (list_sorted_nodes shows all {len(names):,})')
+    raise BadArguments(f'No node "{text}" in {run_name(run)}.{near} (list_sorted_nodes shows all {len(names):,})')
 
 
 def _find_in(
@@ -193,17 +195,17 @@ def _no_tensor_error(run: Run, text: str) -> BadArguments:
         return BadArguments(f"{name} of run #{qualifiers['run']} is not kept. (runs lists the runs that are)")
     if name != text and (found := _search_run(run, name)):
         return BadArguments(
-            f"{name} has no value at {text[len(name) :]} in run #{run.number}. "
+            f"{name} has no value at {text[len(name) :]} in {run_name(run)}. "
             f"(node_info -d lists the {len(found):,} that it has)"
         )
     if _node_making(run, name) or _node_named(run, name):
         if not run.finished:
-            return BadArguments(f"{name} has no value yet in run #{run.number}. (step or run first)")
+            return BadArguments(f"{name} has no value yet in {run_name(run)}. (step or run first)")
         reason = "it was not computed" if run.watched else "the run was not watched"
-        return BadArguments(f"{name} has no value in run #{run.number}: {reason}.")
+        return BadArguments(f"{name} has no value in {run_name(run)}: {reason}.")
     names = run.tensor_names()
-    near = did_you_mean(text, names)
-    return BadArguments(f'No tensor "{text}" in run #{run.number}.{near} (list_tensors -a shows all {len(names):,})')
+    near = did_you_mean(text, [*names, *run.variables])
+    return BadArguments(f'No tensor "{text}" in {run_name(run)}.{near} (list_tensors -a shows all {len(names):,})')
 
 
 def _parse_filter(debugger: Debugger, text: str) -> str:
@@ -212,7 +214,7 @@ def _parse_filter(debugger: Debugger, text: str) -> str:
 
 
 def tensor_names(debugger: Debugger) -> list[str]:
-    return debugger.run.tensor_names()
+    return list(dict.fromkeys([*debugger.run.tensor_names(), *debugger.run.variables]))
 
 
 def node_names(debugger: Debugger) -> list[str]:

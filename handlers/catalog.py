@@ -9,7 +9,7 @@ from tfdbg_cli.handlers.profile import flat_list, profile
 from tfdbg_cli.handlers.run import resume
 from tfdbg_cli.handlers.source import backtrace, source_list, source_print
 from tfdbg_cli.handlers.step import breakpoints, inject, rescue, stepping
-from tfdbg_cli.handlers.watch import history, runs, watches
+from tfdbg_cli.handlers.watch import health, history, runs, watches
 from tfdbg_cli.shell.declare import Command
 
 # A program cannot register a command under one of these names. This list never grows: a program may already have a
@@ -29,7 +29,7 @@ def all_commands() -> list[Command]:
         (stepping, breakpoints, inject, rescue),
         (why, diff, precision, repro),
         (source_list, source_print, backtrace),
-        (watches, history, runs),
+        (health, watches, history, runs),
         (profile, flat_list),
         (shell_commands,),
     ]

@@ -1,4 +1,4 @@
-"""Commands that span several runs: setting watches, plotting a tensor's history, and listing or saving runs.
+"""Commands that span several runs: the health of training, a tensor's history, watches, and listing or saving runs.
 
-Start at `watches.py`.
+Start at `health.py` or `watches.py`.
 """

@@ -8,12 +8,18 @@ from tfdbg_cli.handlers.render.formatting import number
 from tfdbg_cli.handlers.render.layout import dim
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
+from tfdbg_cli.trace.run import RunKind
 
 _LOG_SCALE_RATIO = 1000
 _AXIS_WIDTH = 11
 
 
-def history_chart(points: Sequence[Point], screen: Screen) -> list[RichLine]:
+def command_for(point: Point, is_logged: bool) -> str:
+    """What a click on a point runs. A point from the health log may have no kept run."""
+    return f"health --step {point.step}" if is_logged else f"runs {point.run}"
+
+
+def history_chart(points: Sequence[Point], screen: Screen, is_logged: bool) -> list[RichLine]:
     """Draw the chart. Each mark links to its run. Where several runs share a column, the most severe is drawn."""
     room, height = max(screen.width - _AXIS_WIDTH - 1, 8), min(max(screen.height - 9, 4), 14)
     count = min(len(points), room)
@@ -28,18 +34,22 @@ def history_chart(points: Sequence[Point], screen: Screen) -> list[RichLine]:
             grid[scale.row(point.average)][column] = dim("─" * column_width)
         row = height - 1 if point.is_nonfinite or point.value is None else scale.row(point.value)
         mark, style = _mark(point)
-        grid[row][column] = link(mark.ljust(column_width), f"runs {point.run}", style)
+        grid[row][column] = link(mark.ljust(column_width), command_for(point, is_logged), style)
     labels = scale.labels()
     lines = [
         RichLine(dim(f"{labels.get(row, ''):>{_AXIS_WIDTH - 2}} {'┤' if row in labels else '│'}"), *grid[row])
         for row in reversed(range(height))
     ]
-    first, last = f"#{points[0].run}", f"#{points[-1].run}" if len(points) > 1 else ""
+    first, last = _axis_label(points[0]), _axis_label(points[-1]) if len(points) > 1 else ""
     runs = first + last.rjust(max((count - 1) * column_width + 1 - len(first), len(last) + 1))
     legend = "• value  ─ moving average  ▲▼ outside its band  N NaN  I Inf"
     if scale.is_logarithmic:
         legend += "  log scale"
     return [*lines, RichLine(" " * _AXIS_WIDTH, dim(runs)), RichLine(dim(legend))]
+
+
+def _axis_label(point: Point) -> str:
+    return f"#{point.run}" if point.step is None or point.kind is RunKind.INFERENCE else f"step {point.step}"
 
 
 def _severity(point: Point) -> tuple[bool, bool, float]:

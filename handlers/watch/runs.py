@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from typing import Annotated
 
-from tfdbg_cli.core.errors import BadArguments, Unsupported
+from tfdbg_cli.core.errors import BadArguments, BadInput, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.explain.why import why
@@ -12,16 +12,20 @@ from tfdbg_cli.handlers.inspect.tensor_list import list_tensors
 from tfdbg_cli.handlers.render.layout import dim, spaced, wrapped
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.handlers.run.stops import opening
-from tfdbg_cli.recording.runs import Runs, RunSummary, as_runs, find_run
+from tfdbg_cli.handlers.watch.health import health
+from tfdbg_cli.recording.runs import RunSummary, as_runs, caught_up, find_run, why_unreadable
 from tfdbg_cli.recording.saving import save_runs
 from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.kinds import as_typed
 from tfdbg_cli.shell.lazy_lines import chain_lines
-from tfdbg_cli.shell.output import Output, Screen
+from tfdbg_cli.shell.output import CommandLine, Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
-from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.run import Run, RunKind
+from tfdbg_cli.trace.run_names import run_name
+
+_UNREADABLE = RunSummary("", None, False, None, "", RunKind.INFERENCE, None)
 
 
 @command(family="Watch", needs_pause=False)
@@ -37,19 +41,34 @@ def runs(
 
     Every other command then reads that run. In a job of many ranks, the rank stays the same unless `-r` names another.
     """
+    debugger.runs = caught_up(debugger.runs)
     kept = as_runs(debugger.runs)
     if number is not None:
         shown = _run_numbered(debugger, number, rank)
         debugger.show(shown)
         body = _kept_run_page if shown.finished or shown is not debugger.live_run else None
         page = shell.open_page(lambda screen: opening(debugger, screen, body))
-        return replace(page, data=_run_data(as_runs([shown]), 0, shown))
+        return replace(page, data=_run_data((shown.number, shown.rank), as_runs([shown]).outline(0), shown))
     shown = debugger.run
     positions = [position for position in range(len(kept)) if rank in (None, kept.identity(position)[1])]
     if not positions:
-        whose = "" if rank is None else f" of rank {rank}"
-        return Output(wrapped(f"No run{whose} is kept. A run is kept if it was watched, or went wrong.", screen), [])
+        text = f"No run{_of_rank(rank)} is kept. A run is kept if it was watched, or went wrong."
+        return Output(wrapped(text, screen), [])
     current = (shown.number, shown.rank)
+    unreadable: dict[int, str] = {}  # why, by position
+
+    def outline(index: int) -> RunSummary:
+        """A run is read only when its row is shown. By then a job that still runs may have dropped it."""
+        try:
+            return kept.outline(index)
+        except BadInput as error:
+            unreadable[index] = why_unreadable(error)
+            return _UNREADABLE
+
+    def outcome(index: int) -> Span:
+        summary = outline(index)
+        return Span(f"passed over: {unreadable[index]}", Style.WARNING) if index in unreadable else _outcome(summary)
+
     columns: list[Column[int]] = [
         Column(
             "",
@@ -57,20 +76,32 @@ def runs(
             measure=lambda index: 1,
         ),
         Column("run", lambda index: _run_link(*kept.identity(index))),
-        Column("runtime", lambda index: kept.outline(index).runtime, optional=True),
-        Column("", lambda index: dim(_date_and_time(kept.outline(index).ended)), optional=True),
-        Column("what", lambda index: kept.outline(index).label or "", min_width=12),
-        Column("outcome", lambda index: _outcome(kept.outline(index)), min_width=20),
+        Column("step", lambda index: _step(outline(index)), right=True),
+        Column("runtime", lambda index: outline(index).runtime, optional=True),
+        Column("", lambda index: dim(_date_and_time(outline(index).ended)), optional=True),
+        Column("what", lambda index: outline(index).label or "", min_width=12),
+        Column("outcome", outcome, min_width=20),
     ]
+    if outline(positions[-1]).step is None and shown.step is None:
+        columns = [column for column in columns if column.heading != "step"]
+
+    def data() -> list[dict[str, object]]:
+        outlines = [(index, outline(index)) for index in positions]
+        return [_run_data(kept.identity(index), read, shown) for index, read in outlines if read is not _UNREADABLE]
+
     row = next((row for row, index in enumerate(positions) if kept.identity(index) == current), 0)
-    lines = table(positions, columns, screen)
-    return Output(lines, lambda: [_run_data(kept, index, shown) for index in positions], scroll_to=max(row - 5, 0))
+    return Output(table(positions, columns, screen), data, scroll_to=max(row - 5, 0))
 
 
 def _kept_run_page(debugger: Debugger, screen: Screen) -> Output:
     run = debugger.run
-    page = why.function(debugger, screen) if debugger.fault() else list_tensors.function(debugger, screen)
-    heading = spaced(f"Showing {_run_name(run.number, run.rank)}.", run.label or "", gap="  ")
+    if debugger.fault():
+        page = why.function(debugger, screen)
+    elif run.light and run.kind is RunKind.TRAINING and not run.executions:
+        page = health.function(debugger, screen, CommandLine("health"))
+    else:
+        page = list_tensors.function(debugger, screen)
+    heading = spaced(f"Showing {run_name(run)}{_of_rank(run.rank)}.", run.label or "", gap="  ")
     return replace(page, lines=chain_lines([heading], page.lines))
 
 
@@ -83,11 +114,17 @@ def _run_numbered(debugger: Debugger, number: int, rank: int | None) -> Run:
     found = found or find_run(debugger.runs, number, rank)
     if found:
         return found
-    raise BadArguments(f"{_run_name(number, rank).capitalize()} is not kept. (runs lists those that are)")
+    raise BadArguments(f"Run #{number}{_of_rank(rank)} is not kept. (runs lists those that are)")
 
 
-def _run_name(number: int, rank: int | None) -> str:
-    return f"run #{number}" + ("" if rank is None else f" of rank {rank}")
+def _of_rank(rank: int | None) -> str:
+    return "" if rank is None else f" of rank {rank}"
+
+
+def _step(outline: RunSummary) -> Span:
+    if outline.step is None:
+        return Span("")
+    return Span(str(outline.step)) if outline.kind is RunKind.TRAINING else dim(f"after {outline.step}")
 
 
 def _run_link(number: int, rank: int | None) -> Span:
@@ -106,10 +143,9 @@ def _outcome(outline: RunSummary) -> Span:
     return Span("✓", Style.GOOD) if outline.finished else dim("unfinished")
 
 
-def _run_data(kept: Runs, position: int, shown: Run) -> dict[str, object]:
-    number, rank = identity = kept.identity(position)
-    outline = vars(kept.outline(position))
-    return {"run": number, "rank": rank, **outline, "shown": identity == (shown.number, shown.rank)}
+def _run_data(identity: tuple[int, int | None], outline: RunSummary, shown: Run) -> dict[str, object]:
+    number, rank = identity
+    return {"run": number, "rank": rank, **vars(outline), "shown": identity == (shown.number, shown.rank)}
 
 
 @command(family="Watch")
@@ -139,6 +175,7 @@ def save(
         values=not no_values,
         source=not no_source,
         may_be_faulty=detectors.may_be_faulty,
+        health=debugger.health,
     )
     line = RichLine(f"Saved {counted(count, 'run')}. ", dim(f"To open: tfdbg {quote(folder)}"))
     return Output([line], {"folder": folder, "runs": count})

@@ -6,8 +6,9 @@ from tests.recording.support import is_fault
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.recording.format.layout import seal
 from tfdbg_cli.recording.opening import open_recording
+from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.runs import as_runs
-from tfdbg_cli.recording.writer import Policy, RankInfo, Writer
+from tfdbg_cli.recording.writer import Policy, Writer
 from tfdbg_cli.trace.model import Execution, Node, Phase, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Capability, Run, RunKind, Runtime

@@ -13,8 +13,9 @@ from tests.recording.toy_job import write_job
 from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.recording.opening import open_recording
+from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.runs import find_run
-from tfdbg_cli.recording.writer import Policy, RankInfo, Writer
+from tfdbg_cli.recording.writer import Policy, Writer
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ddp_bad_sample.py"
 

@@ -33,7 +33,8 @@ def train(observer, steps=8):
 def test_origin_in_a_dropped_run_is_still_named_as_it_is_live(tmp_path):
     train(live := Collector())
     expected = next(finding for finding in map(find_fault, live.runs) if finding.is_fault).to_json()
-    train(recorder_for(tmp_path, keep=1, budget=0))
+    train(recorder := recorder_for(tmp_path, keep=1, budget=0))
+    recorder.close()
     assert finding_in(tmp_path) == expected
     assert expected["origin"]["op"].endswith("sqrt")
     assert expected["origin"]["run"] not in [run.number for run in open_recording(str(tmp_path)).runs]

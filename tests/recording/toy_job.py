@@ -3,7 +3,8 @@
 import numpy as np
 
 from tests.recording.support import is_fault
-from tfdbg_cli.recording.writer import Policy, RankInfo, Writer
+from tfdbg_cli.recording.rank_info import RankInfo
+from tfdbg_cli.recording.writer import Policy, Writer
 from tfdbg_cli.trace.model import Execution, Node, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Capability, Run, Runtime

@@ -2,16 +2,19 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
+from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.progress import report_progress
-from tfdbg_cli.recording.runs import as_runs
-from tfdbg_cli.trace.run import Run
+from tfdbg_cli.recording.runs import as_runs, why_unreadable
+from tfdbg_cli.trace.health import HealthEntry, StepHealth
+from tfdbg_cli.trace.run import Run, RunKind
 from tfdbg_cli.trace.statistics import Statistics
 
 Statistic = Literal["absmax", "norm", "mean", "std", "min", "max", "nan", "inf"]
+CURVES = ("loss", "grad_norm", "lr")  # the figures of the health log that can be followed by name
 
 _FEWEST_RUNS_FOR_A_BAND = 3
 _DEVIATIONS = 4
@@ -27,6 +30,8 @@ class Point:
     inf: int
     average: float | None  # of the window that ends here
     band: tuple[float, float] | None  # set by the window before it
+    kind: RunKind
+    step: int | None
 
     @property
     def is_nonfinite(self) -> bool:
@@ -37,20 +42,68 @@ class Point:
         return self.band is not None and self.value is not None and not self.band[0] <= self.value <= self.band[1]
 
 
-def history_of(runs: Sequence[Run], rank: int | None, name: str, statistic: Statistic, window: int) -> list[Point]:
-    """A point for each run of this rank that measured the tensor."""
-    listed = as_runs(runs)
-    recent: deque[float] = deque(maxlen=window)
-    points = []
+class Reading(NamedTuple):
+    """What one run measured."""
+
+    run: int
+    kind: RunKind
+    step: int | None
+    value: float | None
+    nan: int
+    inf: int
+
+
+@dataclass
+class Readings:
+    found: list[Reading] = field(default_factory=list)
+    unreadable: dict[int, str] = field(default_factory=dict)  # why, by the run's number
+
+
+def tensor_readings(runs: Sequence[Run], rank: int | None, name: str, statistic: Statistic) -> Readings:
+    """A reading for each run of this rank that measured the tensor."""
+    listed, readings = as_runs(runs), Readings()
     for position in range(len(listed)):
         number, its_rank = listed.identity(position)
-        if its_rank != rank or (stats := listed.statistics(position, name)) is None:
+        if its_rank != rank:
             continue
         report_progress("Reading runs", position, len(listed))
-        value, band = _figure(stats, statistic), _band(recent, window)
+        try:
+            if stats := listed.statistics(position, name):
+                kind, step = listed.place_in_job(position)
+                readings.found.append(Reading(number, kind, step, _figure(stats, statistic), stats.nan, stats.inf))
+        except BadInput as error:
+            readings.unreadable[number] = why_unreadable(error)
+    return readings
+
+
+def logged_readings(entries: Iterable[HealthEntry], kind: RunKind, name: str, statistic: Statistic) -> list[Reading]:
+    """The readings of one of the CURVES, or of the norm of `WEIGHT.grad`, from a health log."""
+    readings = []
+    for step, run, health, _ in entries:
+        if (figure := _logged_figure(health, name, statistic)) is not None:
+            nan, inf = int(math.isnan(figure)), int(math.isinf(figure))
+            value = {"nan": nan, "inf": inf, "std": 0.0}.get(statistic, None if nan or inf else figure)
+            readings.append(Reading(run, kind, step, value, nan, inf))
+    return readings
+
+
+def _logged_figure(health: StepHealth, name: str, statistic: Statistic) -> float | None:
+    if name in CURVES:
+        figure: float | None = getattr(health, name)
+        return figure
+    weight = name.removesuffix(".grad")
+    is_logged = statistic == "norm" and weight != name and weight in health.names
+    return health.grad_norms[health.names.index(weight)] if is_logged else None
+
+
+def with_bands(readings: Iterable[Reading], window: int) -> list[Point]:
+    recent: deque[float] = deque(maxlen=window)
+    points = []
+    for run, kind, step, value, nan, inf in readings:
+        band = _band(recent, window)
         if value is not None:
             recent.append(value)
-        points.append(Point(number, value, stats.nan, stats.inf, _mean(recent) if recent else None, band))
+        points.append(Point(run, value, nan, inf, _mean(recent) if recent else None, band, kind, step))
     return points
 
 

@@ -8,6 +8,8 @@ from functools import partial
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.names import counted
+from tfdbg_cli.core.unseen import Unseen
+from tfdbg_cli.recording.ending import crash_of, unseen_by
 from tfdbg_cli.recording.format import layout
 from tfdbg_cli.recording.format.folder import Folder, open_folder, reason
 from tfdbg_cli.recording.ranks import link_collectives
@@ -16,11 +18,15 @@ from tfdbg_cli.recording.runs import RecordedRuns
 from tfdbg_cli.recording.tfdbg_v1.dumps import DumpedRuns, is_dump
 from tfdbg_cli.trace.run import Run
 
+_OPENING_ATTEMPTS = 20
+
 
 @dataclass(frozen=True)
 class Recording:
     runs: Sequence[Run]  # oldest first; each is read when it is asked for
-    first_shown: Run  # the faulty run, or else the last whole one
+    first_shown: Run  # the faulty run, or else the last whole one; its `unseen` has what the recording lacks
+    crash: str | None = None  # the exception or the exit status that the job failed with
+    is_light: bool = False  # of most steps it has only the health figures
 
 
 def open_recording(path_or_url: str) -> Recording:
@@ -28,7 +34,13 @@ def open_recording(path_or_url: str) -> Recording:
     folder = open_folder(path_or_url)
     try:
         names = folder.names()
+        if not _is_ours(names) and (restarts := layout.restart_folders(names)):  # the first attempt made no run
+            folder = folder.child(restarts[-1])
+            names = folder.names()
         if _is_ours(names):
+            for _ in range(_OPENING_ATTEMPTS - 1):
+                with suppress(layout.Gone):  # a job that still runs has dropped a run since it was listed
+                    return _open(folder, names)
             return _open(folder, names)
         if is_dump(folder, names):
             runs = DumpedRuns(folder, names)
@@ -54,11 +66,14 @@ def _open(folder: Folder, names: list[str]) -> Recording:
     if not runs:
         raise BadInput(f"The recording {folder.location} holds no run: the job ended before one had finished.")
     shown = _first_shown(runs)
+    for unseen in unseen_by(readers):
+        shown.missed(unseen)
     if (present := sum(bool(reader.files) for reader in readers)) < header.world_size:
-        shown.notice(f"Only {present:,} of the job's {counted(header.world_size, 'rank')} can be seen here.")
-    for name in sorted(filter(layout.RESTART_FOLDER.fullmatch, names)):
+        reason = f"Only {present:,} of the job's {counted(header.world_size, 'rank')} can be seen here."
+        shown.missed(Unseen(counted(header.world_size - present, "rank"), reason))
+    for name in layout.restart_folders(names):
         shown.notice(f"The job was restarted; that attempt is in {folder.child(name).location}.")
-    return Recording(runs, shown)
+    return Recording(runs, shown, crash_of(readers), header.light)
 
 
 def _first_shown(runs: RecordedRuns) -> Run:
@@ -75,7 +90,7 @@ def _first_shown(runs: RecordedRuns) -> Run:
             damage.append(error)
             continue
         if damage:
-            run.notice(f"{damage[0]} This is the last run that is whole.")
+            run.missed(Unseen("a damaged run", f"{damage[0]} This is the last run that is whole.", cut_short=True))
         if run.finished:
             return run
         unfinished = unfinished or run

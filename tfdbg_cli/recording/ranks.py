@@ -29,7 +29,7 @@ def link_collectives(readers: Sequence[RankReader], reader: RankReader, executio
 
     Only non-finite elements are followed across ranks, so only non-finite outputs are linked.
     """
-    if reader.header.world_size <= 1:
+    if reader.header.world_size == 1 or reader.rank is None:
         return
     for execution in executions:
         if execution.node.kind is not OpKind.COLLECTIVE:

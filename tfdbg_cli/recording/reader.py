@@ -53,17 +53,29 @@ class RankReader:
     ) -> None:
         self.folder = folder
         self.rank = rank
-        self.files = {file.number: file for file in layout.run_files(folder.names())}
+        self.list_files()
         self._on_load = on_load
         self._heads: dict[int, pb.RunHead] = {}
         self._runs: WeakValueDictionary[int, Run] = WeakValueDictionary()
         self._latest: deque[Run] = deque(maxlen=4)  # keeps the last few runs read in `_runs`
         self._sources: dict[str, Sequence[str]] = {}
 
+    def list_files(self) -> None:
+        """Call again to catch up with a job that still runs."""
+        self.names = self.folder.names()
+        self.files = {file.number: file for file in layout.run_files(self.names)}
+
+    @cached_property
+    def ending(self) -> pb.Ending | None:
+        name = layout.ENDING_FILE
+        if name not in self.names:
+            return None
+        return layout.parse(pb.Ending, layout.unseal(self.folder, name).head, self.folder, name)
+
     @cached_property
     def header(self) -> pb.Header:
         name = layout.HEADER_FILE
-        if name not in self.folder.names():
+        if name not in self.names:
             raise layout.Damaged(self.folder, name, "is missing")
         return layout.parse(pb.Header, layout.unseal(self.folder, name).head, self.folder, name)
 

@@ -6,9 +6,12 @@ from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.recording.evidence import FaultTest
 from tfdbg_cli.recording.format.folder import reason
+from tfdbg_cli.recording.health_files import HealthWriter
+from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.runs import as_runs
-from tfdbg_cli.recording.writer import UNLIMITED, Policy, RankInfo, Writer, available_values
+from tfdbg_cli.recording.writer import UNLIMITED, Policy, Writer, available_values
 from tfdbg_cli.trace.faults import may_have_fault
+from tfdbg_cli.trace.health import HealthLog
 from tfdbg_cli.trace.run import Capability, Run
 
 
@@ -21,14 +24,17 @@ def save_runs(
     values: bool,
     source: bool,
     may_be_faulty: FaultTest = may_have_fault,
+    health: HealthLog | None = None,
 ) -> int:
-    """Write the runs, and return how many. In a live program, dropped values are recomputed only for `shown`."""
+    """Write the runs, and return how many. In a live program, dropped values are recomputed only for `shown`.
+
+    `health` is a live program's log. The runs of a recording bring their own.
+    """
     kept = as_runs(runs)
     identities = [kept.identity(position) for position in range(len(kept))]
     if (shown.number, shown.rank) not in identities:  # the program is stopped inside it
-        return save_runs(
-            location, [*runs, shown], shown, is_fault, values=values, source=source, may_be_faulty=may_be_faulty
-        )
+        kept = as_runs([*runs, shown])
+        identities.append((shown.number, shown.rank))
     ranks = dict.fromkeys(rank for _, rank in identities)
     policy = Policy(values, source, budget=UNLIMITED, keep=UNLIMITED)
     writers = {
@@ -42,4 +48,11 @@ def save_runs(
             writers[run.rank].write(run, available_values(run, recompute=recompute))
         except OSError as error:
             raise BadInput(f"Saving to {location} stopped at run #{run.number}: {reason(error)}.") from None
+    for rank, writer in writers.items():
+        recorded = kept.recorded_health(rank)
+        if log := recorded.log if recorded else health:
+            try:
+                HealthWriter(writer.folder, values, log).write_whole_log()
+            except OSError as error:
+                raise BadInput(f"Saving to {location} stopped at the health figures: {reason(error)}.") from None
     return len(kept)

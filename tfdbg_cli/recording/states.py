@@ -25,7 +25,8 @@ class _RecordingState:
     def __init__(self, url: str) -> None:
         # Imported here because every debugger loads this module, and few publish.
         from tfdbg_cli.recording.evidence import has_nan_or_error
-        from tfdbg_cli.recording.writer import UNLIMITED, Policy, RankInfo, Writer
+        from tfdbg_cli.recording.rank_info import RankInfo
+        from tfdbg_cli.recording.writer import UNLIMITED, Policy, Writer
 
         policy = Policy(budget=_MOST_BYTES, keep=UNLIMITED)
         self._writer = Writer(url, policy, has_nan_or_error, RankInfo.of_this_process())

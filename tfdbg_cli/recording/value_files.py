@@ -68,8 +68,12 @@ class ValueFiles:
         if budgeted:
             self._count(name, evidence.values, run)
 
-    def store(self, run: Run, encoded: EncodedRun, wanted: Sequence[Tensor], watched: Sequence[Tensor]) -> None:
+    def store(
+        self, run: Run, encoded: EncodedRun, wanted: Sequence[Tensor], watched: Sequence[Tensor], whole_budget: bool
+    ) -> None:
         """Write as many values as there is room for, preferring the watched ones and then the earlier in `wanted`."""
+        if not (wanted or watched):
+            return
         done = {encoded.tensors.items[stored.tensor_id - 1] for stored in encoded.body.values}
         weights = set(run.graph.weights.values()) if run.graph.nodes else set()
         fresh = [
@@ -81,7 +85,8 @@ class ValueFiles:
         ]
         in_use = takewhile(lambda file: file.last_run == run.number, reversed(self._files.values()))
         room = self._budget - sum(file.size for file in in_use)
-        chosen = fit_within(fresh, min(room, self._share(run) + sum(map(bytes_on_disk, watched))))
+        share = self._budget if whole_budget else self._share(run)
+        chosen = fit_within(fresh, min(room, share + sum(map(bytes_on_disk, watched))))
         self.shrink_to(self._budget - sum(map(bytes_on_disk, chosen)), sparing=run.number)
         self._write(run, encoded, "weights", [tensor for tensor in chosen if tensor in weights])
         self._write(run, encoded, "values", [tensor for tensor in chosen if tensor not in weights])

@@ -2,7 +2,6 @@
 
 import errno
 import hashlib
-import os
 import weakref
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -13,11 +12,13 @@ from importlib.metadata import version
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.protos import recording_pb2 as pb
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.recording.evidence import FaultEvidence, FaultTest, gather_evidence, suspects, trouble_of
 from tfdbg_cli.recording.format import layout
-from tfdbg_cli.recording.format.encoding import EncodedRun, source_lines, valid_utf8
+from tfdbg_cli.recording.format.encoding import EncodedRun, encode_unseen, source_lines, valid_utf8
 from tfdbg_cli.recording.format.folder import Folder, open_folder, reason
-from tfdbg_cli.recording.format.privacy import withhold_source, withhold_values
+from tfdbg_cli.recording.format.privacy import withhold_errors, withhold_source, withhold_values
+from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.value_files import ValueFiles, fit_within
 from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.model import Tensor
@@ -42,30 +43,14 @@ class Policy:
     source: bool = True
     budget: int = DEFAULT_BUDGET  # bytes of values, besides the evidence of the first fault
     keep: int | None = None  # how many recent runs stay
-
-
-@dataclass(frozen=True)
-class RankInfo:
-    """A process's rank in its job, and how often the job has been restarted."""
-
-    rank: int | None = None
-    world_size: int = 1
-    restarts: int = 0
-
-    @classmethod
-    def of_this_process(cls) -> "RankInfo":
-        """Read from the environment variables that torchrun and similar launchers set."""
-        rank, world_size, restarts = (
-            int(text) if (text := os.environ.get(name, "")).isdecimal() else None
-            for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT")
-        )
-        return cls() if rank is None or not world_size else cls(rank, world_size, restarts or 0)
+    light: bool = False  # only a faulty run is written with its tensors
 
 
 class Writer:
     """Writes runs to one rank's folder. It has no lock, so the caller writes one run at a time.
 
     `may_be_faulty` is a cheap test that every run gets, and `is_fault` is the full analysis of those that pass it.
+    A `live` writer records a job as it runs, and promises the reader to `write_ending`.
     The constructor raises BadInput if the location is taken or cannot be written to.
     """
 
@@ -77,8 +62,13 @@ class Writer:
         rank_info: RankInfo,
         *,
         may_be_faulty: FaultTest = may_have_fault,
+        live: bool = False,
     ) -> None:
-        self.folder = _claim(open_folder(location), policy, rank_info)
+        job = open_folder(location)
+        if rank_info.attempt:  # or a restarted job would fail on finding its first attempt's recording
+            job = job.child(f"restart-{rank_info.attempt}")
+        self.job_location = job.location
+        self.folder = _claim(job, policy, rank_info, live)
         self.values = ValueFiles(self.folder, policy.budget)
         self.first_fault: int | None = None
         self._policy = policy
@@ -100,7 +90,13 @@ class Writer:
         evidence = gather_evidence(run, self._is_fault) if suspect else FaultEvidence()
         if evidence.is_fault and self._policy.values:
             extras = [tensor for tensor in suspects(run) if tensor not in evidence.values]
-            for tensor in fit_within(extras, _SUSPECTS_BYTES):
+            extras = fit_within(extras, _SUSPECTS_BYTES)
+            if self._policy.light:
+                # No other run has values, so this one must be enough to repeat the step: its feeds hold the batch and
+                # the random state, and its weights come first in the budget.
+                extras += run.feeds.values()
+                wanted = [*run.graph.weights.values(), *available_values(run)]
+            for tensor in extras:
                 if (value := tensor.value_or_none()) is not None:
                     evidence.values[tensor] = value
         try:
@@ -119,9 +115,39 @@ class Writer:
                 self._commit(run, head, FaultEvidence(evidence.is_fault))
             raise
 
+    def write_outline(self, run: Run, ended: float) -> None:
+        """Write a run without its tensors, whose values the program may have changed since."""
+        outline = Run(run.runtime, run.fetches, label=run.label, number=run.number, rank=run.rank, kind=run.kind)
+        outline.step, outline.light, outline.finished = run.step, True, run.finished
+        outline.notices, outline.unseen = run.notices, run.unseen
+        # A non-finite result is listed, so that the run does not pass as healthy.
+        outline.results = [
+            Tensor(result.name, result.dtype, result.shape, result.role, finite=False, stats=result.stats)
+            for result in run.results
+            if self.first_fault is not None and result.is_nonfinite()
+        ]
+        self._commit(outline, self._head(outline, ended), FaultEvidence())
+
+    def write_ending(self, status: int, error: str | None, unseen: Sequence[Unseen], runs: int) -> None:
+        if self._is_empty():
+            return
+        ending = pb.Ending(
+            status=status,
+            error=error and valid_utf8(error),
+            first_fault=self.first_fault,
+            unseen=map(encode_unseen, unseen),
+            runs=runs,
+        )
+        if not (self._policy.values and self._policy.source):
+            withhold_errors([ending], ending.unseen)
+        self.folder.write(layout.ENDING_FILE, layout.seal(ending))
+
+    def _is_empty(self) -> bool:
+        return not self._recent and self.first_fault is None
+
     def close(self) -> None:
         """Give the folder back if no run was written, so that a corrected command can use it."""
-        if not self._recent and self.first_fault is None:
+        if self._is_empty():
             with suppress(OSError):
                 self.folder.remove(layout.HEADER_FILE)
 
@@ -136,7 +162,7 @@ class Writer:
         encoded = EncodedRun(run, history=evidence.is_fault or bool(evidence.values))
         if self._policy.values:
             self.values.store_evidence(run, encoded, evidence, budgeted=not evidence.is_fault)
-            self.values.store(run, encoded, wanted, watched)
+            self.values.store(run, encoded, wanted, watched, whole_budget=self._policy.light and evidence.is_fault)
         else:
             withhold_values(head, encoded.body)
         if self._policy.source:
@@ -195,7 +221,8 @@ class Writer:
     def _measure(self, run: Run) -> None:
         """Take the statistics that a live run would take on demand, since a recording may lack the values."""
         for tensor in (*run.feeds.values(), *run.results):
-            tensor.statistics()
+            if not tensor.read_in_part:
+                tensor.statistics()
         for tensor in run.tensors:
             if tensor.stats is None and tensor.listed and tensor.cached_value is not None:
                 tensor.statistics()
@@ -222,10 +249,8 @@ class Writer:
                 body.sources.add(path=path, file=name)
 
 
-def _claim(root: Folder, policy: Policy, rank_info: RankInfo) -> Folder:
+def _claim(job: Folder, policy: Policy, rank_info: RankInfo, live: bool) -> Folder:
     """Make this rank's folder and write its header. Raises BadInput if that would mix two recordings."""
-    # A restarted job gets a folder of its own. Otherwise it would fail on finding its first attempt's recording.
-    job = root.child(f"restart-{rank_info.restarts}") if rank_info.restarts else root
     folder = job if rank_info.rank is None else job.child(layout.rank_folder(rank_info.rank))
     header = pb.Header(
         writer=f"tfdbg {version('tfdbg-cli')}",
@@ -233,6 +258,8 @@ def _claim(root: Folder, policy: Policy, rank_info: RankInfo) -> Folder:
         world_size=rank_info.world_size,
         values_withheld=not policy.values,
         source_withheld=not policy.source,
+        writes_ending=live,
+        light=policy.light,
     )
     try:
         others = [name for name in job.names() if rank_info.rank is None or not layout.RANK_FOLDER.fullmatch(name)]
@@ -266,6 +293,11 @@ def available_values(run: Run, *, recompute: bool = False) -> list[Tensor]:
     others += [tensor for execution in run.executions for tensor in execution.inputs if not tensor.producer]
     kept = [tensor for tensor in others if tensor.cached_value is not None]
     if recompute:
-        kept += [tensor for tensor in others if tensor.cached_value is None and tensor.load]
-    feeds_and_results = (*run.feeds.values(), *run.results)
-    return [*(tensor for tensor in feeds_and_results if tensor.cached_value is not None or tensor.load), *kept]
+        kept += [tensor for tensor in others if tensor.cached_value is None and _is_worth_loading(tensor)]
+    edges = (*run.feeds.values(), *run.results)
+    return [*(tensor for tensor in edges if tensor.cached_value is not None or _is_worth_loading(tensor)), *kept]
+
+
+def _is_worth_loading(tensor: Tensor) -> bool:
+    """A large buffer of which the run touched only a part is left alone, so that the cost follows that part."""
+    return tensor.load is not None and not tensor.read_in_part

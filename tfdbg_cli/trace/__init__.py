@@ -16,5 +16,6 @@ The other modules fill in the details:
 - `edits`: values that the user injects.
 - `faults`: a cheap test of whether a run needs to be searched for a fault.
 - `health`: the loss, gradient norms and other figures of each training step.
+- `run_names`: what screens call a run, such as `step 7`.
 - `profile`: the times that a runtime's own profiler measured.
 """

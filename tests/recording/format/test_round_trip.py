@@ -181,7 +181,9 @@ def test_damaged_bytes_give_a_message_or_the_right_value(tmp_path):
         at = rng.randrange(len(whole))
         path.write_bytes(whole[:at] + rng.choice([b"", bytes([whole[at] ^ 0x40]) + whole[at + 1 :]]))
         try:
-            assert [tensor.value().tobytes() for tensor in open_recording(str(tmp_path)).first_shown.tensors] == truth
+            shown = open_recording(str(tmp_path)).first_shown
+            assert [tensor.value().tobytes() for tensor in shown.tensors] == truth
+            refused += bool(shown.unseen)  # without its ending, a recording opens and says so
         except TfdbgError:
             refused += 1
         path.write_bytes(whole)

@@ -19,18 +19,102 @@ class Envelope(_message.Message):
     def __init__(self, format_version: _Optional[int] = ..., head: _Optional[bytes] = ..., body: _Optional[bytes] = ..., crc32: _Optional[int] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("writer", "rank", "world_size", "values_withheld", "source_withheld")
+    __slots__ = ("writer", "rank", "world_size", "values_withheld", "source_withheld", "writes_ending", "light")
     WRITER_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     VALUES_WITHHELD_FIELD_NUMBER: _ClassVar[int]
     SOURCE_WITHHELD_FIELD_NUMBER: _ClassVar[int]
+    WRITES_ENDING_FIELD_NUMBER: _ClassVar[int]
+    LIGHT_FIELD_NUMBER: _ClassVar[int]
     writer: str
     rank: int
     world_size: int
     values_withheld: bool
     source_withheld: bool
-    def __init__(self, writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., values_withheld: _Optional[bool] = ..., source_withheld: _Optional[bool] = ...) -> None: ...
+    writes_ending: bool
+    light: bool
+    def __init__(self, writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., values_withheld: _Optional[bool] = ..., source_withheld: _Optional[bool] = ..., writes_ending: _Optional[bool] = ..., light: _Optional[bool] = ...) -> None: ...
+
+class Ending(_message.Message):
+    __slots__ = ("status", "error", "first_fault", "unseen", "runs")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FAULT_FIELD_NUMBER: _ClassVar[int]
+    UNSEEN_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    status: int
+    error: str
+    first_fault: int
+    unseen: _containers.RepeatedCompositeFieldContainer[Unseen]
+    runs: int
+    def __init__(self, status: _Optional[int] = ..., error: _Optional[str] = ..., first_fault: _Optional[int] = ..., unseen: _Optional[_Iterable[_Union[Unseen, _Mapping]]] = ..., runs: _Optional[int] = ...) -> None: ...
+
+class Unseen(_message.Message):
+    __slots__ = ("part", "reason", "cut_short")
+    PART_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    CUT_SHORT_FIELD_NUMBER: _ClassVar[int]
+    part: str
+    reason: str
+    cut_short: bool
+    def __init__(self, part: _Optional[str] = ..., reason: _Optional[str] = ..., cut_short: _Optional[bool] = ...) -> None: ...
+
+class HealthBatch(_message.Message):
+    __slots__ = ("replaces_earlier", "stride", "name_lists", "training", "evaluation")
+    REPLACES_EARLIER_FIELD_NUMBER: _ClassVar[int]
+    STRIDE_FIELD_NUMBER: _ClassVar[int]
+    NAME_LISTS_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
+    EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    replaces_earlier: bool
+    stride: int
+    name_lists: _containers.RepeatedCompositeFieldContainer[NameList]
+    training: _containers.RepeatedCompositeFieldContainer[HealthEntry]
+    evaluation: _containers.RepeatedCompositeFieldContainer[HealthEntry]
+    def __init__(self, replaces_earlier: _Optional[bool] = ..., stride: _Optional[int] = ..., name_lists: _Optional[_Iterable[_Union[NameList, _Mapping]]] = ..., training: _Optional[_Iterable[_Union[HealthEntry, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[HealthEntry, _Mapping]]] = ...) -> None: ...
+
+class NameList(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class HealthEntry(_message.Message):
+    __slots__ = ("step", "run_number", "loss", "lr", "grad_norm", "skipped", "more_batches", "grad_norms", "weight_norms", "update_ratios", "dead_units", "recomputed")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    RUN_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    GRAD_NORM_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    MORE_BATCHES_FIELD_NUMBER: _ClassVar[int]
+    GRAD_NORMS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_NORMS_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_RATIOS_FIELD_NUMBER: _ClassVar[int]
+    DEAD_UNITS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTED_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    run_number: int
+    loss: float
+    lr: float
+    grad_norm: float
+    skipped: bool
+    more_batches: int
+    grad_norms: ByWeight
+    weight_norms: ByWeight
+    update_ratios: ByWeight
+    dead_units: ByWeight
+    recomputed: bool
+    def __init__(self, step: _Optional[int] = ..., run_number: _Optional[int] = ..., loss: _Optional[float] = ..., lr: _Optional[float] = ..., grad_norm: _Optional[float] = ..., skipped: _Optional[bool] = ..., more_batches: _Optional[int] = ..., grad_norms: _Optional[_Union[ByWeight, _Mapping]] = ..., weight_norms: _Optional[_Union[ByWeight, _Mapping]] = ..., update_ratios: _Optional[_Union[ByWeight, _Mapping]] = ..., dead_units: _Optional[_Union[ByWeight, _Mapping]] = ..., recomputed: _Optional[bool] = ...) -> None: ...
+
+class ByWeight(_message.Message):
+    __slots__ = ("name_list_id", "figures")
+    NAME_LIST_ID_FIELD_NUMBER: _ClassVar[int]
+    FIGURES_FIELD_NUMBER: _ClassVar[int]
+    name_list_id: int
+    figures: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name_list_id: _Optional[int] = ..., figures: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class RunHead(_message.Message):
     __slots__ = ("number", "runtime", "label", "finished", "error", "trouble", "collectives", "ended", "kind", "step")
@@ -69,7 +153,7 @@ class Collective(_message.Message):
     def __init__(self, group: _Optional[str] = ..., sequence: _Optional[int] = ..., execution_id: _Optional[int] = ..., sent_nonfinite: _Optional[bool] = ...) -> None: ...
 
 class RunBody(_message.Message):
-    __slots__ = ("frames", "stacks", "nodes", "executions", "tensors", "own_executions", "own_tensors", "graph_node_ids", "feeds", "weights", "result_ids", "fetches_json", "is_callable_runner", "watched", "strict", "disagreement", "notices", "sources", "profile", "values", "reruns")
+    __slots__ = ("frames", "stacks", "nodes", "executions", "tensors", "own_executions", "own_tensors", "graph_node_ids", "feeds", "weights", "result_ids", "fetches_json", "is_callable_runner", "watched", "strict", "disagreement", "notices", "sources", "profile", "values", "reruns", "unseen", "variables", "light", "replayed")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +175,10 @@ class RunBody(_message.Message):
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     RERUNS_FIELD_NUMBER: _ClassVar[int]
+    UNSEEN_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    LIGHT_FIELD_NUMBER: _ClassVar[int]
+    REPLAYED_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[Frame]
     stacks: _containers.RepeatedCompositeFieldContainer[Stack]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
@@ -112,7 +200,11 @@ class RunBody(_message.Message):
     profile: Profile
     values: _containers.RepeatedCompositeFieldContainer[StoredValue]
     reruns: _containers.RepeatedCompositeFieldContainer[Rerun]
-    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., own_executions: _Optional[int] = ..., own_tensors: _Optional[int] = ..., graph_node_ids: _Optional[_Iterable[int]] = ..., feeds: _Optional[_Iterable[_Union[Named, _Mapping]]] = ..., weights: _Optional[_Iterable[_Union[Named, _Mapping]]] = ..., result_ids: _Optional[_Iterable[int]] = ..., fetches_json: _Optional[str] = ..., is_callable_runner: _Optional[bool] = ..., watched: _Optional[bool] = ..., strict: _Optional[bool] = ..., disagreement: _Optional[str] = ..., notices: _Optional[_Iterable[str]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., values: _Optional[_Iterable[_Union[StoredValue, _Mapping]]] = ..., reruns: _Optional[_Iterable[_Union[Rerun, _Mapping]]] = ...) -> None: ...
+    unseen: _containers.RepeatedCompositeFieldContainer[Unseen]
+    variables: _containers.RepeatedCompositeFieldContainer[Named]
+    light: bool
+    replayed: bool
+    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., own_executions: _Optional[int] = ..., own_tensors: _Optional[int] = ..., graph_node_ids: _Optional[_Iterable[int]] = ..., feeds: _Optional[_Iterable[_Union[Named, _Mapping]]] = ..., weights: _Optional[_Iterable[_Union[Named, _Mapping]]] = ..., result_ids: _Optional[_Iterable[int]] = ..., fetches_json: _Optional[str] = ..., is_callable_runner: _Optional[bool] = ..., watched: _Optional[bool] = ..., strict: _Optional[bool] = ..., disagreement: _Optional[str] = ..., notices: _Optional[_Iterable[str]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., values: _Optional[_Iterable[_Union[StoredValue, _Mapping]]] = ..., reruns: _Optional[_Iterable[_Union[Rerun, _Mapping]]] = ..., unseen: _Optional[_Iterable[_Union[Unseen, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[Named, _Mapping]]] = ..., light: _Optional[bool] = ..., replayed: _Optional[bool] = ...) -> None: ...
 
 class Named(_message.Message):
     __slots__ = ("name", "tensor_id")

@@ -9,6 +9,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from tfdbg_cli.core.protos import recording_pb2 as pb
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.recording.format.arrays import numeric_dtype
 from tfdbg_cli.trace.model import Alias, Execution, Mark, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
@@ -60,6 +61,8 @@ class DecodedRun:
             kind=run_kind(head.kind or kind_from_phases(body)),
             step=optional(head, "step"),
             watched=body.watched,
+            light=body.light,
+            replayed=body.replayed,
             finished=head.finished,
             executions=self.executions[: body.own_executions],
             tensors=self.tensors[: body.own_tensors],
@@ -68,6 +71,8 @@ class DecodedRun:
             strict=body.strict,
             disagreement=optional(body, "disagreement"),
             notices=list(body.notices),
+            unseen=list(map(decode_unseen, body.unseen)),
+            variables=self._named(body.variables),
             profile=_profile(body.profile) if body.HasField("profile") else None,
         )
         if any(execution.position != position for position, execution in enumerate(self.run.executions)):
@@ -100,6 +105,10 @@ class DecodedRun:
                 Alias(by_id(self.tensors, alias.tensor_id), _index(alias.take), _index(alias.put), alias.exact)
                 for alias in message.aliases
             ]
+
+
+def decode_unseen(message: pb.Unseen) -> Unseen:
+    return Unseen(message.part, message.reason, message.cut_short)
 
 
 def run_kind(word: str) -> RunKind:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 from tfdbg_cli.core.protos import recording_pb2 as pb
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.recording.format.arrays import little_endian_bytes
 from tfdbg_cli.trace.model import Alias, Execution, Mark, Node, Tensor
 from tfdbg_cli.trace.profile import Profile
@@ -51,6 +52,9 @@ class EncodedRun:
             fetches_json=_json(run.fetches),
             is_callable_runner=run.is_callable_runner,
             watched=run.watched,
+            light=run.light,
+            replayed=run.replayed,
+            unseen=map(encode_unseen, run.unseen),
             strict=run.strict,
             disagreement=run.disagreement and valid_utf8(run.disagreement),
             notices=map(valid_utf8, run.notices),
@@ -81,6 +85,9 @@ class EncodedRun:
                 self._add_execution(execution)
             for tensor in self.tensors.items[len(body.tensors) :]:
                 self._add_tensor(tensor, follow=len(self.tensors.items) < limit)
+        for name, tensor in run.variables.items():
+            if tensor in self.tensors.ids:
+                body.variables.add(name=valid_utf8(name), tensor_id=self.tensors.ids[tensor])
         for node in self._nodes.items:  # a backward op adds its forward op to this list
             self._add_node(node)
         for frame in self._frames.items:
@@ -173,6 +180,10 @@ class EncodedRun:
         self.body.stacks.add(frame_ids=map(self._frames.id_of, frames), scopes=scopes)
         self._stack_ids[key] = len(self.body.stacks)
         return len(self.body.stacks)
+
+
+def encode_unseen(unseen: Unseen) -> pb.Unseen:
+    return pb.Unseen(part=valid_utf8(unseen.part), reason=valid_utf8(unseen.reason), cut_short=unseen.cut_short)
 
 
 def valid_utf8(text: str) -> str:

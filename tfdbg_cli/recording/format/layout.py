@@ -12,11 +12,14 @@ from tfdbg_cli.recording.format.folder import Folder, reason
 
 FORMAT_VERSION = 1
 HEADER_FILE = "recording.pb"
+ENDING_FILE = "ending.pb"
 RANK_FOLDER = re.compile(r"rank-([0-9]{1,9})")
-RESTART_FOLDER = re.compile(r"restart-[0-9]+")
+RESTART_FOLDER = re.compile(r"restart-[0-9]{1,9}(\.[0-9]{1,9})?")
 # The only file names that a recording's messages may refer to. Any other could lead out of its folder.
 DATA_FILE = re.compile(r"(values|weights|evidence)-[0-9]+\.npz|source-[0-9a-f]+\.txt")
 _RUN_FILE = re.compile(r"run-([0-9]{1,18})(\.fault)?\.pb")
+_HEALTH_FILE = re.compile(r"health-([0-9]{1,18})\.pb")
+_EVIDENCE_FILE = re.compile(r"evidence-([0-9]{1,18})\.npz")
 
 MessageType = TypeVar("MessageType", bound=Message)
 
@@ -26,6 +29,11 @@ class Damaged(BadInput):
 
     def __init__(self, folder: Folder, name: str, problem: str) -> None:
         super().__init__(f"The recording {folder.location} is damaged: {name} {problem}. Copy or record it again.")
+        self.brief = f"{name} {problem}"
+
+
+class Gone(BadInput):
+    """A file that was listed is no longer there, most likely because the job that still runs has dropped it."""
 
 
 class RunFile(NamedTuple):
@@ -44,6 +52,26 @@ def run_files(names: list[str]) -> list[RunFile]:
     return sorted(RunFile(int(match[1]), bool(match[2]), match[0]) for match in matches)
 
 
+def runs_with_evidence(names: list[str]) -> list[int]:
+    return sorted(int(match[1]) for match in map(_EVIDENCE_FILE.fullmatch, names) if match)
+
+
+def health_file(number: int) -> str:
+    return f"health-{number:08d}.pb"
+
+
+def health_files(names: list[str]) -> list[str]:
+    """The batches of health figures among a folder's files, oldest first."""
+    matches = filter(None, map(_HEALTH_FILE.fullmatch, names))
+    return [match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+
+
+def restart_folders(names: list[str]) -> list[str]:
+    """The later attempts at a job, in the order in which they were made."""
+    found = filter(RESTART_FOLDER.fullmatch, names)
+    return sorted(found, key=lambda name: ("." in name, [int(count) for count in re.findall("[0-9]+", name)]))
+
+
 def rank_folder(rank: int) -> str:
     return f"rank-{rank:05d}"
 
@@ -60,7 +88,7 @@ def unseal(folder: Folder, name: str) -> pb.Envelope:
     try:
         content = folder.read(name)
     except FileNotFoundError:
-        raise BadInput(f"{name} is gone from {folder.location}. If the job still runs, open it again.") from None
+        raise Gone(f"{name} is gone from {folder.location}. If the job still runs, open it again.") from None
     except OSError as error:
         raise BadInput(f"Cannot read {name} in {folder.location}: {reason(error)}.") from None
     envelope = parse(pb.Envelope, content, folder, name)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Final
 
 import ml_dtypes
@@ -35,7 +36,7 @@ def withhold_values(head: pb.RunHead, body: pb.RunBody) -> None:
 
 def withhold_source(head: pb.RunHead, body: pb.RunBody) -> None:
     _withhold_messages(head, body)
-    for table in (body.frames, body.stacks, body.sources):
+    for table in (body.frames, body.stacks, body.sources, body.variables):
         del table[:]
     for node in body.nodes:
         node.stack_id = node.scope_stack_id = 0
@@ -75,12 +76,18 @@ def _round_statistics(stats: pb.Statistics, dtype: str, is_loss: bool) -> None:
 
 def _withhold_messages(head: pb.RunHead, body: pb.RunBody) -> None:
     """Remove every error's text. A runtime's messages quote elements, paths and lines in too many ways to filter."""
-    fallible: list[pb.RunHead | pb.Execution] = [head, *body.executions]
-    for failed in fallible:
-        if failed.error:
-            name = _EXCEPTION_CLASS.match(failed.error)
-            failed.error = f"{name[0]}: {_WITHHELD}" if name else _WITHHELD
+    withhold_errors([head, *body.executions], body.unseen)
     if body.disagreement:
         body.disagreement = f"The watched run differed from the program's own {_WITHHELD}."
     if body.notices:
         body.notices[:] = [f"Part of this run may not have been watched {_WITHHELD}."]
+
+
+def withhold_errors(fallible: Iterable[pb.RunHead | pb.Execution | pb.Ending], unseen: Iterable[pb.Unseen]) -> None:
+    """Cut each error down to its exception's class. Why a part was not seen goes too, since it may quote an error."""
+    for failed in fallible:
+        if failed.error:
+            name = _EXCEPTION_CLASS.match(failed.error)
+            failed.error = f"{name[0]}: {_WITHHELD}" if name else _WITHHELD
+    for missed in unseen:
+        missed.reason = f"Part of the program was not checked {_WITHHELD}."

@@ -72,12 +72,13 @@ class HealthMeter:
                 health.lr = float(rate)
             return
 
-    def updated(self) -> None:
-        """End the step. If it was sampled, see how far its weights have moved."""
+    def updated(self, *, seen: bool = True) -> None:
+        """End the step. If it was sampled, see how far its weights have moved, unless the update was not `seen`."""
         self._updates += 1
-        if self._sampled is None:
+        sampled, self._sampled = self._sampled, None
+        if sampled is None or not seen:
             return
-        (health, samples), self._sampled = self._sampled, None
+        health, samples = sampled
         with torch.no_grad():
             ratios = {
                 sample.name: torch.dist(_elements_of(sample.weight), sample.elements) / sample.norm

@@ -29,6 +29,7 @@ from tfdbg_cli.runtimes.torch.capture.special import current_rank
 from tfdbg_cli.runtimes.torch.internals import is_profiler_enabled
 from tfdbg_cli.runtimes.torch.profiler import Profiler
 from tfdbg_cli.runtimes.torch.training.backward import BackwardTracer
+from tfdbg_cli.runtimes.torch.training.figures import StepFigures
 from tfdbg_cli.runtimes.torch.training.optimizer_step import OptimizerStep
 from tfdbg_cli.runtimes.torch.training.reporter import StepReporter
 from tfdbg_cli.runtimes.torch.training.results import Results
@@ -68,6 +69,7 @@ class ThreadTracer:
         self.reporter: StepReporter = StepReporter(self.operands, self.backward, self.results)
         self.blame = Blame(self.operands, self.backward, self.results)
         self.names = ModuleNames()
+        self.figures = StepFigures(self.operands, self.names)
         self.sites = CallSites()
         self.profiler: Profiler | None = None
         self.busy = False  # while true, the hooks ignore what they see
@@ -164,6 +166,7 @@ class ThreadTracer:
             raised = isinstance(error, Exception)
             self.results.use_replaced(self._all_weights())
             self.results.end_run(self.in_script, last, raised)
+            self.figures.end_run()
             if not builder.started and self._is_worth_a_run(last):
                 self.start(self._later_backward or "top-level code")
             if self.in_script and self.segmenter.stage in (Stage.BACKWARD, Stage.UPDATED):
@@ -227,7 +230,7 @@ class ThreadTracer:
             self.module_depth -= is_model
             self.names.leave(scoped)
         if root and self.in_script:
-            self.safely(self._after_outermost, result, is_model)
+            self.safely(self._after_outermost, module, result, is_model)
         return result
 
     def _before_outermost(self, module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Root | None, bool]:
@@ -263,8 +266,10 @@ class ThreadTracer:
         self.start("training step" if is_training else f"{root.name}()", feeds, weights)
         return root, True
 
-    def _after_outermost(self, result: object, is_model: bool) -> None:
-        outputs = [native for _, native in named_tensors("output", result)]
+    def _after_outermost(self, module: torch.nn.Module, result: object, is_model: bool) -> None:
+        named_outputs = list(named_tensors("output", result))
+        self.figures.outputs_seen(module, named_outputs)
+        outputs = [native for _, native in named_outputs]
         self.results.use_all(outputs)
         self.results.use_replaced(self._all_weights())
         if is_model and not self.optimizer_step.in_closure:
@@ -277,6 +282,7 @@ class ThreadTracer:
         if self.optimizer_step.optimizer is None or self.optimizer_step.in_closure:
             if not self.module_depth:
                 self.segmenter.report(events.ValueRead())
+                self.figures.value_read(native)
             if is_readable(native) and (native.is_floating_point() or native.is_complex()):
                 self.results.use_all([native])
 
@@ -295,6 +301,8 @@ class ThreadTracer:
             self.backward.end()
         if outermost:
             self.safely(self._use_gradients)
+            if not (creates_graph or self.module_depth):
+                self.safely(self.figures.backward_ended, roots, self.backward.leaves.values())
 
     def _before_backward(self, roots: Sequence[object], creates_graph: bool) -> None:
         # Under create_graph=True the gradient feeds a later loss, as in a gradient penalty, so this is still forward.
@@ -333,6 +341,7 @@ class ThreadTracer:
             self.start("training step")
         if self.segmenter.stage is not Stage.UPDATED and self.results.met_nonfinite:
             self._use_gradients()
+        self.figures.optimizer_starts(optimizer)
         self.optimizer_step.begin(optimizer)
 
     def optimizer_ends(self) -> None:

@@ -1,0 +1,176 @@
+"""Takes the health figures of steps that are not watched lightly, and notes what the program calls its tensors."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeGuard
+from weakref import ref
+
+import torch
+
+from tfdbg_cli.runtimes.torch.capture.names import ModuleNames, NamedNatives, is_readable
+from tfdbg_cli.runtimes.torch.capture.operands import Operands
+from tfdbg_cli.runtimes.torch.health import HealthMeter
+from tfdbg_cli.runtimes.torch.internals import unobserved
+from tfdbg_cli.runtimes.user_variables import user_variables
+from tfdbg_cli.trace.health import StepHealth
+from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.run import RunKind
+
+_MOST_MEMBERS = 32  # of a variable that is searched for tensors; a larger one is a data set, not a batch
+
+
+class StepFigures:
+    """Fills in the open run's `health` and `variables`. The tracer calls every method through its `safely`."""
+
+    def __init__(self, operands: Operands, module_names: ModuleNames) -> None:
+        self._operands, self._builder = operands, operands.builder
+        self._module_names = module_names
+        self._meter = HealthMeter(self._models)
+        self._names: tuple[str, ...] = ()
+        self._scaler: ref[torch.amp.GradScaler] | None = None
+        self._optimizer: ref[torch.optim.Optimizer] | None = None  # the one whose learning rate is shown
+        self._begin_run()
+
+    def _begin_run(self) -> None:
+        self._loss: float | None = None
+        self._norms: dict[int, tuple[str, torch.Tensor, float]] = {}  # by the identity of the weight
+        self._consumed: set[int] = set()  # the weights whose gradients an optimizer has taken
+
+    def scaler_seen(self, scaler: torch.amp.GradScaler) -> None:
+        self._scaler = ref(scaler)
+
+    def backward_ended(self, roots: Sequence[object], leaves: Iterable[torch.Tensor]) -> None:
+        """Measure now, since the program may go on to clip the gradients. A step's losses add up, as they do."""
+        weights = [entry for entry in self._weights(leaves) if id(entry[1]) not in self._consumed]
+        losses = [root for root in roots if _is_scalar(root)]
+        with unobserved(), torch.no_grad():
+            scaler = self._scaler and self._scaler()
+            scale = (scaler.get_scale() if scaler else 1.0) or math.nan
+            norms = _on_host([_norm(weight.grad) for _, weight in weights if weight.grad is not None])
+            if losses:
+                self._loss = (self._loss or 0.0) + sum(loss.item() for loss in losses) / scale
+            for (name, weight), norm in zip(weights, norms, strict=True):
+                self._norms[id(weight)] = name, weight, norm / scale
+            self._measure(skips_overflow=scaler is not None)
+        self._builder.run.variables = self._variables()
+
+    def _measure(self, skips_overflow: bool) -> None:
+        entries = self._norms.values()
+        if (names := tuple(name for name, _, _ in entries)) != self._names:
+            self._names = names
+        optimizer = self._optimizer and self._optimizer()
+        health = self._builder.run.health = self._meter.measure(
+            self._names,
+            [weight for _, weight, _ in entries],
+            [norm for _, _, norm in entries],
+            loss=self._loss,
+            optimizers=[optimizer] if optimizer else [],
+            always_sample=self._builder.reporting,
+        )
+        health.skipped = skips_overflow and not math.isfinite(health.grad_norm or 0)
+
+    def optimizer_starts(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._consumed:
+            self._optimizer = ref(optimizer)
+            if health := self._builder.run.health:
+                with unobserved():
+                    self._meter.read_learning_rate(health, [optimizer])
+        self._consumed.update(self._norms.keys() & {id(weight) for weight in _parameters(optimizer)})
+
+    def outputs_seen(self, module: torch.nn.Module, outputs: NamedNatives) -> None:
+        """An evaluation's loss is what a loss module returns, or a model's output of that name."""
+        for name, native in outputs:
+            if name.endswith(".loss") or type(module).__name__.endswith("Loss"):
+                self._note_evaluation_loss(native)
+
+    def value_read(self, native: torch.Tensor) -> None:
+        """Failing that, it is a scalar that the program reads, if a loss op made it or a variable calls it a loss."""
+        if self._builder.run.health or not self._evaluates() or not _is_scalar(native):
+            return
+        known = self._operands.storages.known(native)
+        made_by_loss = known is not None and known.producer is not None and "loss" in known.producer.node.op
+        if made_by_loss or any("loss" in name and held is native for name, held in _tensor_variables()):
+            self._note_evaluation_loss(native)
+
+    def _note_evaluation_loss(self, native: torch.Tensor) -> None:
+        if self._evaluates() and _is_scalar(native):
+            with unobserved():
+                self._builder.run.health = StepHealth(loss=native.item())
+
+    def _evaluates(self) -> bool:
+        return self._builder.segmenter.position[0] is RunKind.EVALUATION
+
+    def end_run(self) -> None:
+        """Call before the segmenter hears that the run is over."""
+        try:
+            if self._norms:
+                with unobserved():
+                    self._meter.updated(seen=self._builder.segmenter.is_past_update)
+            # By now a variable may hold the next step's batch, so what it held at the backward pass comes first.
+            run = self._builder.run
+            run.variables = self._variables() | run.variables
+        finally:
+            self._begin_run()
+
+    def _variables(self) -> dict[str, Tensor]:
+        """Only a run that somebody may look at is worth the search."""
+        found: dict[str, Tensor] = {}
+        if self._builder.reporting or not math.isfinite(sum(norm for _, _, norm in self._norms.values())):
+            for name, native in _tensor_variables():
+                if name not in found and (tensor := self._operands.storages.known(native)):
+                    found[name] = tensor
+        return found
+
+    def _models(self) -> list[torch.nn.Module]:
+        return [module for root in self._module_names.roots.values() if (module := root.module()) is not None]
+
+    def _weights(self, leaves: Iterable[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+        """The weights that have a gradient, by name. A run that is not traced shows no `leaves`."""
+        reached = {id(leaf): leaf for leaf in leaves}
+        roots = list(self._module_names.roots.values())
+        weights = {
+            id(weight): (name, weight)
+            for root in reversed(roots)
+            for name, weight in self._module_names.scan_weights(root)
+            if weight.requires_grad and weight.is_leaf and (id(weight) in reached or not reached)
+        }
+        # Beside a model, a plain tensor that gets a gradient is an input, not a weight.
+        others = [leaf for key, leaf in reached.items() if key not in weights]
+        for count, leaf in enumerate(leaf for leaf in others if not roots or isinstance(leaf, torch.nn.Parameter)):
+            name = self._operands.name_of(leaf)
+            weights[id(leaf)] = name if all(name != taken for taken, _ in weights.values()) else f"{name}_{count}", leaf
+        return [(name, weight) for name, weight in weights.values() if is_readable(weight.grad)]
+
+
+def _is_scalar(native: object) -> TypeGuard[torch.Tensor]:
+    return is_readable(native) and native.numel() == 1 and native.is_floating_point()
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def _norm(gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.layout is not torch.strided:
+        gradient = (gradient.coalesce() if gradient.is_sparse else gradient).values()
+    # A half-precision sum of squares would overflow, or lose most of its digits.
+    norm: torch.Tensor = torch.linalg.vector_norm(gradient, dtype=torch.float32 if gradient.itemsize < 4 else None)
+    return norm
+
+
+def _on_host(scalars: Sequence[torch.Tensor]) -> list[float]:
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
+
+
+def _tensor_variables() -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in the user's variables, innermost first. One in a dict or a model's output is `name.key`."""
+    for variables in user_variables():
+        for name, variable in list(variables.items()):
+            # `isinstance` would run the code of a lazy module or a proxy.
+            is_small_dict = issubclass(type(variable), dict) and dict.__len__(variable) <= _MOST_MEMBERS
+            members: Mapping[object, object] = dict(dict.items(variable)) if is_small_dict else {}
+            if is_readable(variable):
+                yield name, variable
+            for key, member in members.items():
+                if isinstance(key, str) and is_readable(member):
+                    yield f"{name}.{key}", member
