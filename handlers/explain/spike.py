@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from tfdbg_cli.analysis.health.spikes import Spike, SpikeFinding
 from tfdbg_cli.handlers.render.formatting import number
 from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
+from tfdbg_cli.handlers.watch.health_curves import trend_line
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.run import Run
 
-_BARS = "▁▂▃▄▅▆▇█"
 _MOST_STEPS = 40
 _MOST_WEIGHTS = 3
 
@@ -34,8 +34,8 @@ def spike_lines(finding: SpikeFinding, run: Run, screen: Screen) -> list[RichLin
 def _curve(spike: Spike, screen: Screen) -> RichLine:
     """The last steps and the spike. The scale ends at the band's limit, or else a tall spike would flatten the rest."""
     earlier = spike.earlier[-max(min(_MOST_STEPS, screen.width - 40), 5) :]
-    low, high = min(earlier), max(spike.band.limit, *earlier)
-    bars = "".join(_BARS[round((value - low) / ((high - low) or 1) * (len(_BARS) - 2))] for value in earlier)
+    lowest = min(0, *earlier)
+    bars = trend_line([value - lowest for value in (*earlier, spike.band.limit)], len(earlier) + 1)[:-1]
     return RichLine("  ", dim(f"last {len(earlier)} steps "), bars, Span(f"█ {number(spike.value)}", Style.ERROR))
 
 

@@ -13,10 +13,11 @@ from tfdbg_cli.handlers.run.held_step import update_lines
 from tfdbg_cli.handlers.run.intro import get_run_short_description
 from tfdbg_cli.handlers.run.resume import run_info
 from tfdbg_cli.handlers.step.stepper_screen import stepper_screen
+from tfdbg_cli.handlers.watch.health import health
 from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import CommandLine, Output, Screen
 from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, Span, Style
-from tfdbg_cli.trace.run import Capability
+from tfdbg_cli.trace.run import Capability, RunKind
 
 _MENUS = {
     Stop.RUN_START: "run step run_info help exit",
@@ -45,6 +46,8 @@ def _status(debugger: Debugger) -> Span:
             return dim("run-start")
         position = debugger.execution.position + 1 if debugger.execution else len(run.executions)
         return dim(f"node {position:,}")
+    if run is debugger.skipped_run:
+        return Span("skipped", Style.WARNING)
     if finding := debugger.fault():
         return Span(f"✗ {symptom(finding)}", Style.ERROR)
     return Span("✓ run-end", Style.GOOD)
@@ -53,10 +56,8 @@ def _status(debugger: Debugger) -> Span:
 def opening(debugger: Debugger, screen: Screen, body: Callable[[Debugger, Screen], Output] | None = None) -> Output:
     """The page for the current stop: its reason, then `body` or else the screen that suits it, with the stop's menu."""
     output = (body or _default_body)(debugger, screen)
-    reason = wrapped(debugger.reason or "", screen, style=Style.HIGHLIGHT)
-    return replace(
-        output, lines=chain_lines([*reason, *update_lines(debugger, screen)], output.lines), menu=_menu(debugger)
-    )
+    heading = [*wrapped(debugger.reason or "", screen, style=Style.HIGHLIGHT), *update_lines(debugger, screen)]
+    return replace(output, lines=chain_lines(heading, output.lines), menu=_menu(debugger))
 
 
 def _default_body(debugger: Debugger, screen: Screen) -> Output:
@@ -66,6 +67,8 @@ def _default_body(debugger: Debugger, screen: Screen) -> Output:
         return stepper_screen(debugger, screen)
     if debugger.fault():
         return why.function(debugger, screen)
+    if debugger.run.light and debugger.run.kind is RunKind.TRAINING and not debugger.run.executions:
+        return health.function(debugger, screen, CommandLine("health"))  # a healthy light step has no tensors to list
     if debugger.stop_condition.profile and debugger.run.profile:
         return profile.function(debugger, screen, CommandLine("profile"))
     search = debugger.stop_condition.search
@@ -76,6 +79,8 @@ def _menu(debugger: Debugger) -> Menu:
     run = debugger.run
     capabilities = run.runtime.capabilities
     items = [MenuItem(_CAPTIONS.get(name, name), name) for name in _MENUS[debugger.stop].split()]
+    if items[0].content == "why" and run.kind is not RunKind.INFERENCE:
+        items.insert(1, MenuItem("health", "health"))
     if debugger.comparison and debugger.stop is not Stop.NODE:
         items.insert(0, MenuItem("diff", "diff"))
     for item in items:

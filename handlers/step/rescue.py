@@ -50,10 +50,11 @@ def samples(
         run.indexes[samples, symptom] = run.batch.rank(symptom)
     ranking: Ranking = run.indexes[samples, symptom]
     links = [span for span in action_links(debugger) if span.command != "samples"]
+    notes = [*ranking.notes, *(["The trials leave out what you injected."] if run.edits else [])]
     heading = [
         *saved,
-        *wrapped(_summary(ranking, symptom, run), screen, style=Style.BOLD),
-        *(line for note in ranking.notes for line in wrapped(note, screen, style=Style.WARNING)),
+        *wrapped(_summary(ranking, run), screen, style=Style.BOLD),
+        *(line for note in notes for line in wrapped(note, screen, style=Style.WARNING)),
         *pack_lines([link("[save the batch]", f"samples -w batch-{run.step}.npz"), *links], screen),
     ]
     rows = table(ranking.samples, _columns(ranking), screen)
@@ -71,7 +72,8 @@ def _spikes_in(debugger: Debugger) -> list[CauseCode]:
     return [spike.figure.code for spike in finding.spikes] if isinstance(finding, SpikeFinding) else []
 
 
-def _summary(ranking: Ranking, symptom: Symptom, run: Run) -> str:
+def _summary(ranking: Ranking, run: Run) -> str:
+    symptom = ranking.symptom
     rows = f"{counted(len(ranking.samples), 'row')} of step {run.step}"
     if symptom is not Symptom.NONFINITE:
         return f"The {rows}, by the share of the {_FIGURE_WORDS[symptom]} that goes if an ordinary row replaces it."

@@ -32,6 +32,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Ranking:
+    symptom: Symptom  # the one asked for, unless the trials were non-finite
     samples: Sequence[Sample]  # largest part first
     notes: Sequence[str] = ()  # what the trials could not settle
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tfdbg_cli.core.errors import Unsupported, describe_exception
+from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.runtimes.torch.capture.values import to_value
 from tfdbg_cli.runtimes.torch.internals import unobserved
@@ -104,6 +104,8 @@ class TorchBatch:
             indices = [self._loaders.indices_of(list(batch.tables().values())) for batch in batches]
         self._trials = 0
         outcomes = self._trial(batches, {})
+        if not all(outcome.is_finite for outcome in outcomes):
+            symptom = Symptom.NONFINITE
         searches: dict[int, Search] = {}
         for position, (batch, outcome) in enumerate(zip(batches, outcomes, strict=True)):
             if symptom is not Symptom.NONFINITE:
@@ -129,7 +131,7 @@ class TorchBatch:
             notes.append(_NOT_IN_GRADIENTS)
         if any(sample.estimated for sample in samples):
             notes.append(_ESTIMATED)
-        return Ranking(samples, list(dict.fromkeys(notes)))
+        return Ranking(symptom, samples, list(dict.fromkeys(notes)))
 
     def _micro_batches(self) -> list[MicroBatch]:
         natives: dict[int, dict[str, torch.Tensor]] = {}
@@ -168,13 +170,7 @@ class TorchBatch:
 
         self._trials += 1
         report_progress("Trying rows", self._trials)
-        try:
-            trial = self._step.trial(change)
-        except Exception as error:
-            what = "with some of its rows replaced" if wanted else "when it was run again"
-            raise Unsupported(
-                f"The step raised {what}, so they cannot be ranked. {describe_exception(error)}"
-            ) from None
+        trial = self._step.trial(change)
         with unobserved():
             losses = [float(loss.double().sum()) for loss in trial.losses]
         ends = [*(batch.number for batch in batches[1:]), len(losses)]
