@@ -18,6 +18,7 @@ from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import CommandLine, Output, Screen
 from tfdbg_cli.shell.text import Menu, MenuItem, RichLine, Span, Style
 from tfdbg_cli.trace.run import Capability, RunKind
+from tfdbg_cli.trace.run_names import run_name
 
 _MENUS = {
     Stop.RUN_START: "run step run_info help exit",
@@ -30,10 +31,8 @@ _CAPTIONS = {"invoke_stepper": "step", "reverse_step": "back"}
 
 def title(debugger: Debugger) -> RichLine:
     run = debugger.run
-    if run.label:
-        description = f"run #{run.number}: {run.label}"
-    else:
-        description = get_run_short_description(run.number, run.fetches, run.feeds, run.is_callable_runner)
+    short = get_run_short_description(run.number, run.fetches, run.feeds, run.is_callable_runner)
+    description = f"{run_name(run)}: {run.label or short.partition(': ')[2]}"
     rank = "" if run.rank is None else f"rank {run.rank}"
     return spaced(Span("tfdbg", Style.BOLD), description, rank, run.runtime.name, _status(debugger), gap=" │ ")
 

@@ -184,6 +184,11 @@ class RecordedRuns(Runs):
             raise Damaged(reader.folder, file.name, "contradicts itself") from None
         return None
 
+    @property
+    def is_light(self) -> bool:
+        """Whether most steps left only their health figures."""
+        return self.entries[0][0].header.light
+
     def recorded_health(self, rank: int | None) -> RecordedHealth:
         reader = next((reader for reader in self.readers if reader.rank == rank), self.readers[0])
         log, notes = read_health(reader.folder)
