@@ -20,6 +20,7 @@ from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Style
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Reproduction, Run
+from tfdbg_cli.trace.run_names import run_name
 
 Writer = Callable[[Path], Reproduction]
 NodeOrFolder = Annotated[str, ArgumentKind("[NODE] DIR", as_typed, node_names)]
@@ -70,10 +71,10 @@ def _subject(debugger: Debugger, name: str | None) -> tuple[Execution, Writer]:
     if here and node in (None, here.node):
         return _node_writer(run, here)
     if node is None:
-        raise BadArguments(f"Run #{run.number} has no fault to write out. Name a node: repro NODE DIR")
+        raise BadArguments(f"{run_name(run).capitalize()} has no fault to write out. Name a node: repro NODE DIR")
     executions = run.executions_of(node)
     if not executions:
-        raise BadArguments(f"{node.name} has not run in run #{run.number}. (step or run first)")
+        raise BadArguments(f"{node.name} has not run in {run_name(run)}. (step or run first)")
     faulty = (
         execution
         for execution in executions

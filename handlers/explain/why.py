@@ -31,6 +31,7 @@ from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
 from tfdbg_cli.trace.op_details import arrival_of, kernel_of
 from tfdbg_cli.trace.run import Capability, Run
+from tfdbg_cli.trace.run_names import run_name, run_name_of
 from tfdbg_cli.trace.values import is_inexact, widened
 
 _MOST_OPERANDS = 5
@@ -57,7 +58,7 @@ def why(debugger: Debugger, screen: Screen, tensor: LastTensorSlice | None = Non
         run, finding = debugger.run, debugger.finding()
         subject = "the results" if run.finished else "this node's outputs" if run.executions else "the feeds"
         if not (run.results or run.executions or run.error or finding.is_fault or finding.unseen):
-            raise Unsupported(f"Nothing of run #{run.number} has been watched yet. (run first)")
+            raise Unsupported(f"Nothing of {run_name(run)} has been watched yet. (run first)")
     return Output(finding_lines(finding, run, screen, subject, debugger), finding.to_json())
 
 
@@ -79,10 +80,11 @@ def finding_lines(
     elif finding.unseen:
         lines.append(RichLine(Span(not_seen(finding).strip(), Style.WARNING)))
     if finding.verdict is Verdict.ERROR and not finding.origins:
-        lines.append(RichLine(Span(f"Run #{run.number} raised, at no node that was watched.", Style.ERROR)))
+        lines.append(RichLine(Span(f"{run_name(run).capitalize()} raised, at no node that was watched.", Style.ERROR)))
     for tensor in finding.untraced[:_MOST_HARMLESS]:
         kind = _kind_in(tensor)
-        lines.append(RichLine(Span(f"{kind} in ", Style.ERROR), tensor_link(tensor), ", whose making was not seen."))
+        ending = f" of {run_name(run)}, whose making was not seen."
+        lines.append(RichLine(Span(f"{kind} in ", Style.ERROR), tensor_link(tensor), ending))
     if len(finding.origins) > 1:
         heading = Span(f"{len(finding.origins)} independent origins:", Style.ERROR)
         lines += pack_lines([heading, *map(_origin_link, finding.origins)], screen)
@@ -169,7 +171,7 @@ def _whereabouts(execution: Execution, run: Run) -> str:
     facts = [
         "" if node.phase is Phase.FORWARD else f"the {node.phase} {'pass' if node.phase is Phase.BACKWARD else 'step'}",
         iteration_label(execution.iteration),
-        f"run #{execution.run_number}" if execution.run_number != 1 or run.number != 1 else "",
+        run_name_of(execution, run) if execution.run_number != 1 or run.number != 1 or run.step else "",
         "" if execution.rank is None else f"rank {execution.rank}",
     ]
     return "in " + ", ".join(filter(None, facts)) if any(facts) else ""

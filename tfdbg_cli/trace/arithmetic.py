@@ -10,13 +10,14 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.op_details import plain_name
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import Value, is_inexact
 
-Formula = Callable[..., Value]  # takes the op's inputs as float64 arrays
+Formula = Callable[..., ArrayLike]  # takes the op's inputs as float64 arrays
 
 
 def _by_name(formulas: dict[str, list[Formula]]) -> dict[str, list[Formula]]:
@@ -69,7 +70,7 @@ _ELEMENTWISE = _by_name(
         "where select selectv2 selectn maskedfill": [lambda condition, x, y: np.where(condition, x, y)],
     }
 )
-_REDUCTIONS = _by_name(
+_REDUCTIONS: dict[str, list[Formula]] = _by_name(
     {
         "sum": [np.sum],
         "mean globalaveragepool": [np.mean],
@@ -109,7 +110,7 @@ def _product(transposed: tuple[bool, bool], left: Value, right: Value, bias: Val
 
 
 def _reduced(formula: Formula, axes: tuple[int, ...], shape: tuple[int, ...], data: Value, *_: Value) -> Value:
-    return np.reshape(formula(data, axis=axes), shape)
+    return np.asarray(formula(data, axis=axes)).reshape(shape)
 
 
 def _possible_axes(execution: Execution) -> list[tuple[int, ...]]:

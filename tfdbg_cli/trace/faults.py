@@ -18,18 +18,25 @@ def may_have_fault(run: Run) -> bool:
     """True does not prove a fault: the Inf may be a deliberate mask, which only the detectors can tell."""
     if run.error is not None or any(tensor.is_nonfinite() for tensor in tensors_to_judge(run)):
         return True
-    return bool(swallowing_executions(run))
+    return sees_every_op(run) and bool(swallowing_executions(run))
+
+
+def sees_every_op(run: Run) -> bool:
+    """Whether each run of this job is checked op by op. That is so under --strict, and for eager code."""
+    return bool(run.executions) and (run.strict or not run.graph.nodes)
 
 
 def swallowing_executions(run: Run) -> list[Execution]:
-    """The ops that may have turned an overflow into a wrong finite number. Empty unless every op was seen.
-
-    That is so for eager code, which has no graph, and under --strict.
-    """
+    """The ops that may have turned an overflow into a wrong finite number."""
     if not run.finished or run.disagreement:
         return []
-    nonfinite = {tensor for tensor in run.tensors if tensor.finite is False or (run.strict and tensor.is_nonfinite())}
-    if not any(_may_be_overflow(tensor) for tensor in nonfinite) or (run.graph.nodes and not run.strict):
+    # Under --strict, finding out is worth a replay. Otherwise, go by what is known already.
+    nonfinite = {
+        tensor
+        for tensor in run.tensors
+        if tensor.finite is False or ((run.strict or tensor.stats) and tensor.is_nonfinite())
+    }
+    if not any(map(_may_be_overflow, nonfinite)):
         return []
     return [
         execution

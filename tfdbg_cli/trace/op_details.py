@@ -170,6 +170,6 @@ def ctc_samples(execution: Execution) -> list[tuple[list[int], int]]:
     if not execution.node.op.startswith("aten."):  # TensorFlow's labels are sparse
         places, labels, frames = values
         return [(labels[places[:, 0] == row].tolist(), count) for row, count in enumerate(frames.tolist())]
-    labels, frames, lengths = values[0], values[1].ravel().tolist(), values[2].ravel().tolist()
+    labels, frames, lengths = values[0], values[1].ravel(), values[2].ravel()
     rows = list(labels) if labels.ndim == 2 else np.split(labels, np.cumsum(lengths)[:-1])
-    return [(row[:length].tolist(), count) for row, length, count in zip(rows, lengths, frames, strict=False)]
+    return [(row[:length].tolist(), int(count)) for row, length, count in zip(rows, lengths, frames, strict=False)]

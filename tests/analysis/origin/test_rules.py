@@ -6,8 +6,9 @@ from onnx import TensorProto
 
 from tests.analysis.origin.support import checked
 from tests.onnx_models import build, countdown, dense, floats, node
-from tests.support import debug
+from tests.support import check, debug, run_tfdbg
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
+from tfdbg_cli.trace.control import Level
 
 INF, NAN = np.inf, np.nan
 
@@ -274,6 +275,23 @@ def test_a_swallowed_overflow_is_a_fault_under_strict(healthy_calls):
             session.run(None, {"x": floats([x])})
 
     assert checked(program)["verdict"] == "healthy"
+    watched = checked(program, level=Level.VALUES)
+    assert (watched["verdict"], watched["harmless"]) == ("healthy", []) and "With --strict" in watched["text"]
     finding = checked(program, strict=True)
     assert (finding["node"], finding["code"], finding["run"]) == ("square", "swallowed_overflow", healthy_calls + 1)
     assert "unit gives 0 in place of 1.414" in finding["cause"]
+
+
+def test_a_clean_replay_points_out_an_op_at_the_edge_of_its_domain(monkeypatch):
+    model = build([node("Sub", "gap", ["x", "x"]), node("Sqrt", "root", ["gap_out"])], {"x": floats([1, 2])})
+    monkeypatch.setattr(OnnxCall, "run", lambda call: [floats([0, NAN])])
+    lead, advice = why(model)["notes"][1:3]
+    assert "root reads 0, at the edge of its domain" in lead and "--no-optimize" in advice
+
+
+def test_a_swallowed_overflow_stops_the_debugger_and_is_explained_from_a_recording(tmp_path):
+    weights = {"two": floats(2), "epsilon": floats(1e-6), "gain": floats([1, 2])}
+    model = build(RMS_NORM, {"x": floats([[1e20, 1]])}, weights)
+    assert "size → unit (Inf becomes a finite number)" in " ".join(why(model, strict=True)["text"].split())
+    run_tfdbg("record", "--strict", "-o", tmp_path / "job", *model.save(tmp_path))
+    assert check(tmp_path / "job")["origin"]["code"] == "swallowed_overflow"

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from tfdbg_cli.analysis.findings import Cause, CauseCode, Hop, Origin
-from tfdbg_cli.analysis.origin.exact import ExactValues, beyond_range, is_integer
+from tfdbg_cli.analysis.origin.exact import ExactValues, behind_aliases, beyond_range, is_integer
 from tfdbg_cli.analysis.origin.lineage import ancestors, name_and_line
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
@@ -52,61 +52,68 @@ def traced_to_wrap(origin: Origin) -> Origin:
     execution = origin.execution
     if not (execution and origin.tensor and origin.tensor.producer and origin.index is not None):
         return origin
-    wraps, values, is_complete = _recomputed(execution.inputs)
-    if not wraps:
+    trail = _Trail(execution.inputs)
+    wrap = trail.wrap_behind(execution.inputs)
+    if wrap is None:
         return origin
-    is_complete = values.recompute(execution) and is_complete
-    exact = values.exact(origin.tensor)
+    is_recomputed = trail.values.recompute(execution)
+    exact = trail.values.exact(origin.tensor)
     if exact is not None and np.isfinite(exact[origin.index]):
-        outcome = f"{name_and_line(execution)} makes {origin.kind}: {origin.cause.text}"
-        return _at_wrap(wraps[0], outcome, origin.path)
-    if is_complete:
+        return _at_wrap(wrap, f"{name_and_line(execution)} makes {origin.kind}: {origin.cause.text}", origin.path)
+    if is_recomputed and trail.is_complete:
         return origin
-    return replace(origin, cause=replace(origin.cause, text=f"{origin.cause.text}. {_mention(wraps[0])}"))
+    return replace(origin, cause=replace(origin.cause, text=f"{origin.cause.text}. {_mention(wrap)}"))
 
 
-def wrap_behind_negative_index(failed: Execution, operands: Sequence[Tensor], message: str) -> Origin | None:
+def wrap_behind_negative_index(failed: Execution, operands: Sequence[Tensor], outcome: str) -> Origin | None:
     """For an op that raised: the wrap-around that made one of its integers negative."""
     integers = [operand for operand in operands if is_integer(operand.dtype)]
-    wraps, values, _ = _recomputed(integers)
+    trail = _Trail(integers)
     for operand in integers:
-        exact, real = values.exact(operand), values.real(operand)
-        if wraps and exact is not None and real is not None and ((real < 0) & (exact >= 0)).any():
-            lowest = real[exact >= 0].min()
-            return _at_wrap(wraps[0], f"{name_and_line(failed)} is given {lowest:.0f}, and raises {message}", ())
+        wrap, exact = trail.wrap_behind([operand]), trail.values.exact(operand)
+        real = trail.values.real(operand) if wrap else None
+        if wrap and exact is not None and real is not None and (lowest := real[exact >= 0].min(initial=0)) < 0:
+            return _at_wrap(wrap, f"{name_and_line(failed)} is given {lowest:.0f}, and {outcome}", ())
     return None
 
 
-def _recomputed(operands: Sequence[Tensor]) -> tuple[list[_Wrap], ExactValues, bool]:
-    """The wrap-arounds behind the operands, the exact values since, and whether all of those could be worked out."""
-    tensors = islice(ancestors(operands, _is_data), _MOST_ANCESTORS)
-    makers = {tensor.producer for tensor in tensors if tensor.producer and not tensor.aliases}
-    values, is_complete = ExactValues(), True
-    wraps: list[_Wrap] = []
-    affected: set[Tensor] = set()
-    for execution in sorted(makers, key=lambda maker: (maker.run_number, maker.position)):
-        output = execution.outputs[0]
-        if not any(source in affected or values.exact(source) is not None for source in execution.inputs):
-            if wrap := _wrap_in(execution, values):
-                wraps.append(wrap)
-        elif values.recompute(execution):
-            continue
-        elif _carries_magnitude(execution):
-            affected.add(output)
-            is_complete = False
-    reaches = any(operand in affected or values.exact(operand) is not None for operand in operands)
-    return wraps if reaches else [], values, is_complete
+class _Trail:
+    """Finds the wrap-arounds behind some operands, and the exact values of what was computed from them."""
+
+    def __init__(self, operands: Sequence[Tensor]) -> None:
+        self.values = ExactValues()
+        self.is_complete = True  # false if some op after a wrap-around could not be computed again
+        self._wraps: dict[Tensor, _Wrap] = {}  # for each tensor that one has changed, or may have
+        tensors = islice(ancestors(operands, _is_data), _MOST_ANCESTORS)
+        makers = {tensor.producer for tensor in tensors if tensor.producer and not tensor.aliases}
+        for execution in sorted(makers, key=lambda maker: (maker.run_number, maker.position)):
+            if wrap := self._wrap_in_output(execution):
+                self._wraps[execution.outputs[0]] = wrap
+
+    def wrap_behind(self, tensors: Sequence[Tensor]) -> _Wrap | None:
+        return next(filter(None, (self._wraps.get(behind_aliases(tensor)) for tensor in tensors)), None)
+
+    def _wrap_in_output(self, execution: Execution) -> _Wrap | None:
+        wrap = self.wrap_behind(execution.inputs)
+        if wrap is None:
+            return _wrap_in(execution, self.values)
+        if self.values.recompute(execution):
+            return wrap if self.values.exact(execution.outputs[0]) is not None or not self.is_complete else None
+        if not _carries_magnitude(execution, [source for source in execution.inputs if self.wrap_behind([source])]):
+            return None
+        self.is_complete = False
+        return wrap
 
 
 def _is_data(tensor: Tensor) -> bool:
     return tensor.dtype != "bool"
 
 
-def _carries_magnitude(execution: Execution) -> bool:
+def _carries_magnitude(execution: Execution, changed: Sequence[Tensor]) -> bool:
     """False for a lookup, a remainder or an op on bits. Hashes and random generators end so, and wrap on purpose."""
     kind, dtype = execution.node.kind, execution.outputs[0].dtype
     if kind in MOVING_KINDS:
-        return is_integer(dtype)
+        return any(source.dtype == dtype for source in changed)
     return not (is_integer(dtype) and kind in (OpKind.DIVIDE, OpKind.ELEMENTWISE, OpKind.OTHER))
 
 

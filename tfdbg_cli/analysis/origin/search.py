@@ -1,6 +1,7 @@
 """Finds the origins of the NaN, Inf or exception in a run, or of the non-finite elements of one tensor."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,11 +18,13 @@ from tfdbg_cli.analysis.origin.swallowed import swallowed_overflows
 from tfdbg_cli.analysis.origin.unreproduced import leads, where_replay_raised
 from tfdbg_cli.analysis.origin.walk import Taint, Walk, moment_of, taints_in
 from tfdbg_cli.core.names import matches
-from tfdbg_cli.trace.faults import may_have_fault, tensors_to_judge
+from tfdbg_cli.trace.faults import may_have_fault, sees_every_op, tensors_to_judge
 from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
 
+# An op may raise for another reason while it holds a wild index, so its message must speak of one.
+_ABOUT_AN_INDEX = re.compile(r"index|indices|range|bound|label|target|class|negative|device-side", re.IGNORECASE)
 # An optimizer hands its settings to an op as plain numbers, which the op reads as constants or not as inputs at all.
 _MAY_COME_FROM_A_SETTING = {
     *(CauseCode.NONFINITE_CONSTANT, CauseCode.INF_ARITHMETIC, CauseCode.OVERFLOW),
@@ -59,7 +62,7 @@ def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
     ]
     walk = Walk(taints)
     finding = _finding(run, walk, _harmless(run, walk), ignore)
-    return finding if finding.is_fault else _with_swallowed_overflows(run, finding, ignore)
+    return _with_swallowed_overflows(run, finding, ignore)
 
 
 def explain_tensor(run: Run, tensor: Tensor, index: object = None) -> Finding:
@@ -85,12 +88,11 @@ def _error_finding(run: Run, failed: Execution | None, ignore: Sequence[str]) ->
     cause = Cause(CauseCode.EXCEPTION, message, "compare the shapes, dtypes and values of its inputs")
     if known := routine_cause(failed):
         cause = Cause(CauseCode.EXCEPTION, f"{message} ({known.text})", known.advice)
-    raised = Origin(failed, None, cause)
-    origin = (
-        _behind_wild_index(run, failed, operands, f"raises {message}")
-        or wrap_behind_negative_index(failed, operands, message)
-        or raised
-    )
+    origin = raised = Origin(failed, None, cause)
+    if _ABOUT_AN_INDEX.search(message):
+        outcome = f"raises {message.splitlines()[0]}"
+        wild = _behind_wild_index(run, failed, operands, outcome)
+        origin = wild or wrap_behind_negative_index(failed, operands, outcome) or raised
     if _is_known(raised, ignore) or _is_known(origin, ignore):
         return Finding(Verdict.HEALTHY, ignored=[origin], notes=run.caveats)
     notes = _notes_on_nonfinite_inputs(run, operands) if origin is raised else ()
@@ -128,17 +130,28 @@ def _notes_on_nonfinite_inputs(run: Run, operands: Sequence[Tensor]) -> Iterator
             yield f"Its input {source.name} holds {origin.path[-1].kind}, from {maker}: {origin.cause.text}."
 
 
-def _with_swallowed_overflows(run: Run, healthy: Finding, ignore: Sequence[str]) -> Finding:
+def _with_swallowed_overflows(run: Run, finding: Finding, ignore: Sequence[str]) -> Finding:
+    """They are the fault if there is no other, and if every op was seen. Otherwise they are notes."""
     found = swallowed_overflows(run)
+    if not found:
+        return finding
     origins = [origin for origin in found if not _is_known(origin, ignore)]
     blamed = {origin.tensor for origin in found}
-    return replace(
-        healthy,
-        verdict=Verdict.NONFINITE if origins else healthy.verdict,
-        origins=origins,
-        harmless=[harmless for harmless in healthy.harmless if harmless.tensor not in blamed],
-        ignored=[*healthy.ignored, *(origin for origin in found if _is_known(origin, ignore))],
+    finding = replace(
+        finding,
+        harmless=[harmless for harmless in finding.harmless if harmless.tensor not in blamed],
+        ignored=[*finding.ignored, *(origin for origin in found if _is_known(origin, ignore))],
     )
+    if origins and not finding.is_fault and sees_every_op(run):
+        return replace(finding, verdict=Verdict.NONFINITE, origins=origins)
+    already = {origin.tensor for origin in finding.origins}
+    ending = "" if finding.is_fault else " With --strict, this is a fault."
+    notes = [
+        f"At {name_and_line(origin.execution)}, {origin.cause.text}.{ending}"
+        for origin in origins
+        if origin.execution and origin.tensor not in already
+    ]
+    return replace(finding, notes=[*notes[:1], *finding.notes])
 
 
 def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequence[str]) -> Finding:
@@ -178,7 +191,8 @@ def _written_for_a_determinant(literal: Taint) -> Origin | None:
         maker = hop.tensor.producer
         if maker and maker.node.kind is OpKind.SELECT:
             cause = decomposition_cause(maker)
-            return cause and Origin(maker, hop.tensor, cause, hop.kind, first_index(hop.tensor, None), path[count:])
+            index = first_index(hop.tensor, None)
+            return Origin(maker, hop.tensor, cause, hop.kind, index, path[count:]) if cause else None
     return None
 
 

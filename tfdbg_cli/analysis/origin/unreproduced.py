@@ -1,5 +1,6 @@
 """Says what can be said when the real run has a NaN or an Inf, and its replay is clean or raises."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -11,11 +12,14 @@ from tfdbg_cli.analysis.origin.walk import Taint
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.run_names import run_name
 from tfdbg_cli.trace.values import largest_finite
 
 _MOST_ANCESTORS = 2000  # tensors
 _NEAR = 1e-6  # to the edge of an op's domain
-_UNDEFINED_BELOW_ZERO = (OpKind.SQRT, OpKind.RSQRT, OpKind.LOG)
+_EDGE_AT_ZERO = (OpKind.SQRT, OpKind.RSQRT, OpKind.LOG, OpKind.DIVIDE, OpKind.RECIPROCAL)
+_PRODUCTS = (OpKind.MULTIPLY, OpKind.MATMUL)
+_FRAGILE = (*_EDGE_AT_ZERO, *_PRODUCTS, OpKind.UNIT_DOMAIN)
 
 
 def where_replay_raised(run: Run, untraced: Sequence[Tensor]) -> Origin | None:
@@ -39,12 +43,12 @@ def leads(run: Run, result: Tensor) -> Iterator[str]:
     if not (run.disagreement and makers):
         return
     yield (
-        f"The cause is not known: in run #{run.number}, {result.name} comes from {name_and_line(makers[0])}, "
+        f"The cause is not known: in {run_name(run)}, {result.name} comes from {name_and_line(makers[0])}, "
         "and is finite when the ops run one by one."
     )
     for maker in sorted(makers, key=lambda execution: execution.position):
         if closeness := _near_miss(maker):
-            yield f"A lead: {name_and_line(maker)} {closeness}, and a fused kernel rounds differently."
+            yield f"A lead: {name_and_line(maker)} {closeness}, and a fused kernel may round differently."
             break
     yield "Try: run it with --no-optimize, which turns fusion off. If the fault goes, keep that line out of the fusion."
 
@@ -53,13 +57,15 @@ def _near_miss(execution: Execution) -> str | None:
     kind = execution.node.kind
     slot = 1 if kind is OpKind.DIVIDE else 0
     source = execution.inputs[slot] if slot < len(execution.inputs) else None
-    stats = source.stats if source and source.producer and source.dtype.startswith(("float", "bfloat")) else None
+    stats = (
+        source.statistics() if source and kind in _FRAGILE and source.dtype.startswith(("float", "bfloat")) else None
+    )
     if source is None or stats is None or stats.min is None or stats.absmax is None:
         return None
-    if kind in (*_UNDEFINED_BELOW_ZERO, OpKind.DIVIDE, OpKind.RECIPROCAL) and abs(stats.min) < _NEAR:
+    if kind in _EDGE_AT_ZERO and abs(stats.min) < _NEAR:
         return f"reads {stats.min:.3g}, at the edge of its domain"
     if kind is OpKind.UNIT_DOMAIN and stats.absmax > 1 - _NEAR:
         return f"reads a number of size {stats.absmax:.9g}, at the edge of its domain"
-    if stats.absmax > largest_finite(source.dtype) ** 0.5 and kind in (OpKind.MULTIPLY, OpKind.MATMUL):
+    if kind in _PRODUCTS and stats.absmax > math.sqrt(largest_finite(source.dtype)):
         return f"multiplies numbers as large as {stats.absmax:.3g}"
     return None
