@@ -1,4 +1,4 @@
-"""What recording costs a training step, and how fast large recordings open. Needs 11 GB of free disk."""
+"""What recording costs a step, how large a light recording gets, and how fast one opens. Needs 11 GB of free disk."""
 
 import tempfile
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import TFDBG, Figure, process_cost, ratios
+from tests.recording.light_job import light_steps
 from tests.recording.support import is_fault, recorder_for
 from tests.recording.toy_job import write_job
 from tfdbg_cli.recording.rank_info import RankInfo
@@ -19,7 +20,7 @@ from tfdbg_cli.trace.statistics import measure as statistics_of
 
 
 def measure() -> Iterator[Figure]:
-    for part in (training_step, many_ranks, ten_gigabytes):
+    for part in (training_step, long_light_job, many_ranks, ten_gigabytes):
         with tempfile.TemporaryDirectory() as folder:
             yield from part(Path(folder))
 
@@ -75,6 +76,18 @@ def _seconds(*arguments: object, status: int = 0) -> float:
     cost = process_cost([*TFDBG, *map(str, arguments)])
     assert cost.status == status, arguments
     return cost.seconds
+
+
+def long_light_job(folder: Path) -> Iterator[Figure]:
+    """The figures are made up, with no model behind them. They are of 300 weights, as many as a 7B Llama has."""
+    recorder = recorder_for(folder, light=True)
+    megabytes = 0.0
+    for first in range(1, 100_001, 1000):  # the size goes up and down, as batches are replaced by the thinned log
+        light_steps(recorder, range(first, first + 1000), weights=300)
+        megabytes = max(megabytes, sum(path.stat().st_size for path in folder.iterdir()) / 1e6)
+    recorder.close()
+    yield Figure("a light recording of 100,000 steps, at its largest", megabytes, "MB", at_most=100)
+    yield Figure("open it and show its health", _seconds(folder, "--json", "-x", "health"), "s")
 
 
 def many_ranks(folder: Path) -> Iterator[Figure]:

@@ -182,7 +182,7 @@ def _curves(job: JobHealth, spikes: dict[int, list[Spike]], chosen: int, screen:
         Curve("loss", points(job.training, lambda figures: figures.loss), height, marked("loss")),
         Curve("eval loss", points(job.evaluation, lambda figures: figures.loss), height // 2),
         Curve("grad norm", points(job.training, applied_norm), (height + 1) // 2, marked("grad_norm")),
-        Curve("lr", points(job.training, lambda figures: figures.lr), height // 2),
+        Curve("lr", points(job.training, lambda figures: figures.lr), height // 2, is_linear=True),
     ]
     steps = [entry.step for entry in job.training]
     axis = StepAxis(min(steps), max(steps), screen)

@@ -12,7 +12,7 @@ from tfdbg_cli.shell.text import RichLine, Span, Style, link
 _LABEL_WIDTH, _SCALE_WIDTH = 10, 8
 _MARGIN = _LABEL_WIDTH + _SCALE_WIDTH + 2
 _WIDEST_BAR = 6
-_LOG_SCALE_RATIO = 100
+_LOG_SCALE_RATIO = 30
 
 
 class Curve(NamedTuple):
@@ -20,6 +20,7 @@ class Curve(NamedTuple):
     points: Sequence[tuple[int, float]]  # steps and figures
     height: int
     outliers: Collection[int] = ()  # the steps to mark
+    is_linear: bool = False  # even if its figures span orders of magnitude
 
 
 class _Bar(NamedTuple):
@@ -59,7 +60,7 @@ def curve_lines(curve: Curve, axis: StepAxis) -> list[RichLine]:
     bars = _bars(curve, axis)
     usual = [bar.figure for bar in bars if bar and not bar.is_outlier and math.isfinite(bar.figure)]
     low, high = min(usual, default=0.0), max(usual, default=0.0)
-    is_logarithmic = curve.height > 1 and 0 < low < high / _LOG_SCALE_RATIO
+    is_logarithmic = curve.height > 1 and not curve.is_linear and 0 < low < high / _LOG_SCALE_RATIO
     lines = []
     for row in reversed(range(curve.height)):
         is_top = row == curve.height - 1

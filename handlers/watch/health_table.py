@@ -72,7 +72,7 @@ def weight_lines(weights: WeightTable, order: Order, command: str, screen: Scree
             command=sorting("grad_norm"),
         ),
         Column(
-            counted(len(weights.trend_steps), "step"),
+            f"since {weights.trend_steps[0]:,}",
             lambda weight: Span(trend_line(weight.trend, trend_width), Style.NUMBER),
         ),
         Column("~norm", lambda weight: number(weight.weight_norm), right=True, command=sorting("weight_norm")),

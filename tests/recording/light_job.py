@@ -9,14 +9,14 @@ RUNTIME = Runtime("toy", Capability.NONE)
 def light_steps(observer, steps, weights=2, loss=lambda step: 1 / step):
     """Weight i's gradient norm at step s is i + s / 1000. Runs are numbered from 1, whatever the first step is."""
     names = tuple(f"layers.{index}.weight" for index in range(weights))
-    for seen, step in enumerate(steps, 1):
+    for step in steps:
         run = Run(RUNTIME, label="training step", kind=RunKind.TRAINING, step=step, light=True)
         observer.run_starting(run)
         norms = [index + step / 1000 for index in range(weights)]
         run.health = StepHealth(loss(step), 0.01, total_norm(norms), names, norms)
-        if is_sampled_step(seen):
+        if is_sampled_step(step):
             run.health.weight_norms = dict.fromkeys(names, 2.0)
         run.finished = True
         observer.run_finished(run)
-        if is_sampled_step(seen):  # as on an accelerator, this figure comes late
+        if is_sampled_step(step):  # as on an accelerator, this figure comes late
             run.health.update_ratios = dict.fromkeys(names, 0.001)

@@ -17,7 +17,7 @@ from tfdbg_cli.trace.run import Run, RunKind
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0  # seconds between batches
 _PAUSE_OVER_WRITING = 50  # so a slow store takes 2% of the job's time
 _SHARE_AT_RISK = 8  # a young job writes sooner, and so never has more than an eighth of its steps unwritten
-_MOST_FILES = 128
+_MOST_FILES, _MOST_BYTES = 128, 16 << 20  # of batches, before the whole log replaces them
 _READING_ATTEMPTS = 5
 
 
@@ -33,6 +33,7 @@ class HealthWriter:
         self._training: list[HealthEntry] = []  # not yet written
         self._evaluation: list[HealthEntry] = []
         self._oldest_file = self._next_file = 1
+        self._bytes_in_batches = 0
         self._added = self._added_at_last_write = 0
         self._is_slow_store = False
         self._next_write = 0.0
@@ -63,7 +64,8 @@ class HealthWriter:
             pause = (now - began) * _PAUSE_OVER_WRITING
             self._is_slow_store = pause > 10 * _SHORTEST_PAUSE
             self._next_write = now + min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        if self._next_file - self._oldest_file >= _MOST_FILES:
+        self._bytes_in_batches += len(content)
+        if self._next_file - self._oldest_file >= _MOST_FILES or self._bytes_in_batches >= _MOST_BYTES:
             self.write_whole_log()
 
     def write_whole_log(self) -> None:
@@ -71,6 +73,7 @@ class HealthWriter:
             return
         self._write(self._encode(self.log.training, self.log.evaluation, replaces_earlier=True))
         replaced, self._oldest_file = range(self._oldest_file, self._next_file - 1), self._next_file - 1
+        self._bytes_in_batches = 0
         for number in replaced:
             self._folder.remove(layout.health_file(number))
 

@@ -52,7 +52,9 @@ class StepFigures:
             for (name, weight), norm in zip(weights, norms, strict=True):
                 self._norms[id(weight)] = name, weight, norm / scale
             self._measure(skips_overflow=scaler is not None)
-        self._builder.run.variables = self._variables()
+        # Inside a trainer the user has no variable for the loss, but will still ask for it by that name.
+        differentiated = self._operands.storages.known(losses[0]) if losses and scale == 1 else None
+        self._builder.run.variables = ({"loss": differentiated} if differentiated else {}) | self._variables()
 
     def _measure(self, skips_overflow: bool) -> None:
         entries = self._norms.values()
