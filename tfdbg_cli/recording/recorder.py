@@ -109,9 +109,11 @@ class FlightRecorder:
         self._unwritten = None
         try:
             watched = self._watcher.finish(run)
-            # In a run that cannot be replayed, loading a value is cheap: it reads a view or the program's memory.
-            cheap = run.replay is None and not self._writer.values.outgrown
-            wanted = () if self._policy.light else available_values(run, recompute=cheap)
+            if self._policy.light:
+                wanted = available_values(run) if may_have_fault(run) else []
+            else:
+                # In a run that cannot be replayed, a value is cheap to load: it is a view, or the program's memory.
+                wanted = available_values(run, recompute=run.replay is None and not self._writer.values.outgrown)
             self._writer.write(run, wanted, watched, time.time())
         finally:
             self._dropped_runs.add(run)
