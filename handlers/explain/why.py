@@ -158,7 +158,8 @@ def _headline(origin: Origin) -> list[str | Span]:
     assert execution
     node = node_link(execution.node, style=Style.BOLD)
     if tensor is None:
-        event = "An exception was raised at" if origin.cause.code is CauseCode.EXCEPTION else "The replay raised at"
+        events = {CauseCode.EXCEPTION: "An exception was raised at", CauseCode.NOT_REPRODUCED: "Look first at"}
+        event = events.get(origin.cause.code, "The replay raised at")
         return [Span(event, Style.ERROR), node, f"({execution.node.op})"]
     if arrival_of(execution.node):
         return [Span(f"{origin.kind} arrived in", Style.ERROR), tensor_link(tensor, style=Style.BOLD), "from", node]

@@ -63,6 +63,7 @@ class CauseCode(StrEnum):
     SINGULAR_MATRIX = auto()
     REPEATED_EIGENVALUES = auto()
     REPLAY_RAISED = auto()
+    NOT_REPRODUCED = auto()
 
     # Why a step stands out from the steps before it.
     LOSS_SPIKE = auto()
@@ -116,7 +117,7 @@ class Origin:
     """Where a fault began, and why."""
 
     execution: Execution | None  # the op that made the fault, or the first op to read a non-finite weight or feed
-    tensor: Tensor | None  # None if the op raised
+    tensor: Tensor | None  # None if the op raised, or if only the real run has the fault
     cause: Cause
     kind: NonFinite | None = None  # None if the op raised, or if its integer result wrapped round
     index: tuple[int, ...] | None = None  # of the first element at fault

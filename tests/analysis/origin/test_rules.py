@@ -212,13 +212,13 @@ def test_an_op_that_raises_on_a_nan_says_where_that_came_from():
     assert "Its input root_out holds NaN, from root: square root of a negative number" in record["text"]
 
 
-def test_a_result_that_only_the_real_run_spoiled_is_a_fault_with_no_origin(monkeypatch):
+def test_a_result_that_only_the_real_run_spoiled_is_a_fault_whose_cause_is_not_known(monkeypatch):
     model = dense()
     monkeypatch.setattr(OnnxCall, "run", lambda call: [floats(np.full((2, 3), NAN))])
     finding = why(model)
-    assert (finding["verdict"], finding["origin"]) == ("nonfinite", None)
+    assert (finding["verdict"], finding["origin"]["code"]) == ("nonfinite", "not_reproduced")
     assert "replay disagrees" in finding["text"]
-    assert "The cause is not known: in run #1, add_bias_out comes from add_bias" in " ".join(finding["notes"])
+    assert "the cause is not known: add_bias_out has NaN in run #1" in finding["origin"]["cause"]
 
 
 @pytest.mark.parametrize(("dtype", "loud"), [(np.int16, 200), (np.int32, 50_000), (np.int64, 3_100_000_000)])
@@ -285,8 +285,9 @@ def test_a_swallowed_overflow_is_a_fault_under_strict(healthy_calls):
 def test_a_clean_replay_points_out_an_op_at_the_edge_of_its_domain(monkeypatch):
     model = build([node("Sub", "gap", ["x", "x"]), node("Sqrt", "root", ["gap_out"])], {"x": floats([1, 2])})
     monkeypatch.setattr(OnnxCall, "run", lambda call: [floats([0, NAN])])
-    lead, advice = why(model)["notes"][1:3]
-    assert "root reads 0, at the edge of its domain" in lead and "--no-optimize" in advice
+    finding = why(model)
+    assert "a lead: it reads 0, at the edge of its domain" in finding["origin"]["cause"]
+    assert "Look first at root" in finding["text"] and "--no-optimize" in finding["text"]
 
 
 def test_a_swallowed_overflow_stops_the_debugger_and_is_explained_from_a_recording(tmp_path):

@@ -15,7 +15,7 @@ from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.analysis.origin.lineage import name_and_line
 from tfdbg_cli.analysis.origin.stored import setting_cause, with_learning_rate
 from tfdbg_cli.analysis.origin.swallowed import swallowed_overflows
-from tfdbg_cli.analysis.origin.unreproduced import leads, where_replay_raised
+from tfdbg_cli.analysis.origin.unreproduced import where_replay_raised, where_to_look
 from tfdbg_cli.analysis.origin.walk import Taint, Walk, moment_of, taints_in
 from tfdbg_cli.core.names import matches
 from tfdbg_cli.trace.faults import may_have_fault, sees_every_op, tensors_to_judge
@@ -168,11 +168,12 @@ def _finding(run: Run, walk: Walk, harmless: Sequence[Harmless], ignore: Sequenc
     untraced = walk.untraced
     if not found and (raised := where_replay_raised(run, untraced)):
         found, untraced = [raised], []
+    elif not found and (lead := where_to_look(run, untraced)):
+        found = [lead]
     origins = [origin for origin in found if not _is_known(origin, ignore)]
     ignored = [origin for origin in found if _is_known(origin, ignore)]
     verdict = Verdict.NONFINITE if origins or untraced else Verdict.HEALTHY
-    notes = [*(leads(run, untraced[0]) if untraced and not origins else ()), *run.caveats]
-    return Finding(verdict, origins, harmless, untraced, ignored, notes)
+    return Finding(verdict, origins, harmless, untraced, ignored, run.caveats)
 
 
 def _without_repeats(origins: Sequence[Origin]) -> list[Origin]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfdbg_cli.analysis.findings import Cause, CauseCode, Hop, NonFinite, Origin
 from tfdbg_cli.analysis.origin.causes import cause_of
+from tfdbg_cli.analysis.origin.elements import holds
 from tfdbg_cli.analysis.origin.exact import ExactValues, behind_aliases
 from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.analysis.origin.lineage import ancestors, name_and_line
@@ -94,7 +95,11 @@ class _Search:
     def _follow(self, execution: Execution, effects: list[_Effect]) -> bool:
         """Work out the effect on an op's output. False if that cannot be done, or is not worth doing."""
         output = execution.outputs[0] if execution.outputs else None
-        if output is None or not (effects or (output in self._suspects and not is_deliberate(output))):
+        if output is None or not (effects or output in self._suspects):
+            return False
+        if holds(output, NonFinite.NAN):  # the search for NaN takes over, and the whole model need not be recomputed
+            return False
+        if not effects and is_deliberate(output):
             return False
         if not output.is_nonfinite():
             self._finite_ops += 1

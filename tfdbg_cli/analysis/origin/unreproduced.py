@@ -1,14 +1,13 @@
 """Says what can be said when the real run has a NaN or an Inf, and its replay is clean or raises."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
-from tfdbg_cli.analysis.findings import Cause, CauseCode, NonFinite, Origin
+from tfdbg_cli.analysis.findings import Cause, CauseCode, Hop, NonFinite, Origin
 from tfdbg_cli.analysis.origin.causes import routine_cause
 from tfdbg_cli.analysis.origin.elements import holds
-from tfdbg_cli.analysis.origin.lineage import ancestors, name_and_line
-from tfdbg_cli.analysis.origin.walk import Taint
+from tfdbg_cli.analysis.origin.lineage import ancestors
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
@@ -27,30 +26,37 @@ def where_replay_raised(run: Run, untraced: Sequence[Tensor]) -> Origin | None:
     failed = run.executions[-1] if run.executions else None
     if not (untraced and run.disagreement and failed and failed.error):
         return None
-    kind = NonFinite.NAN if holds(untraced[0], NonFinite.NAN) else NonFinite.INF
+    kind = _kind_in(untraced[0])
     outcome = f"real run went on, and has {kind} in {untraced[0].name}"
     if known := routine_cause(failed):
         cause = Cause(known.code, f"{known.text}. By itself this op raises, but the {outcome}", known.advice)
     else:
         text = f"by itself this op raises {failed.error.rstrip('.')}. The {outcome}"
         cause = Cause(CauseCode.REPLAY_RAISED, text, "mend what it raises first, since compiled code skips such checks")
-    return Origin(failed, None, cause, path=Taint(untraced[0], kind, None).path())
+    return Origin(failed, None, cause, path=[Hop(untraced[0], kind)])
 
 
-def leads(run: Run, result: Tensor) -> Iterator[str]:
-    """For a result that is finite in the replay: the run, the line, and what to try next."""
-    makers = [tensor.producer for tensor in islice(ancestors([result]), _MOST_ANCESTORS) if tensor.producer]
-    if not (run.disagreement and makers):
-        return
-    yield (
-        f"The cause is not known: in {run_name(run)}, {result.name} comes from {name_and_line(makers[0])}, "
-        "and is finite when the ops run one by one."
+def where_to_look(run: Run, untraced: Sequence[Tensor]) -> Origin | None:
+    """For a result that is finite in the replay: the op that came nearest to failing, or else the result's own."""
+    tensors = islice(ancestors(untraced[:1]), _MOST_ANCESTORS) if run.disagreement else ()
+    makers = [tensor.producer for tensor in tensors if tensor.producer]
+    if not makers:
+        return None
+    result = untraced[0]
+    near_misses = ((maker, _near_miss(maker)) for maker in sorted(makers, key=lambda maker: maker.position))
+    lead, closeness = next((pair for pair in near_misses if pair[1]), (makers[0], None))
+    reason = f"This op is a lead: it {closeness}" if closeness else "This op makes that result"
+    cause = Cause(
+        CauseCode.NOT_REPRODUCED,
+        f"the cause is not known: {result.name} has {_kind_in(result)} in {run_name(run)}, but is finite when the ops "
+        f"run one by one, without the fusion that may round or reorder them. {reason}",
+        "run it with --no-optimize, which turns fusion off; if the fault goes, clamp or widen this op's input",
     )
-    for maker in sorted(makers, key=lambda execution: execution.position):
-        if closeness := _near_miss(maker):
-            yield f"A lead: {name_and_line(maker)} {closeness}, and a fused kernel may round differently."
-            break
-    yield "Try: run it with --no-optimize, which turns fusion off. If the fault goes, keep that line out of the fusion."
+    return Origin(lead, None, cause, path=[Hop(result, _kind_in(result))])
+
+
+def _kind_in(result: Tensor) -> NonFinite:
+    return NonFinite.NAN if holds(result, NonFinite.NAN) else NonFinite.INF
 
 
 def _near_miss(execution: Execution) -> str | None:
