@@ -4,24 +4,36 @@ from contextlib import ExitStack
 from typing import Any
 
 from tfdbg_cli.analysis.detectors import Detectors
+from tfdbg_cli.analysis.diff.comparison import Comparison
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
 from tfdbg_cli.analysis.findings import Verdict
 from tfdbg_cli.app.cli.check import summary
 from tfdbg_cli.app.diff.comparison import PLAIN_SCREEN, compared, explanation
 from tfdbg_cli.app.diff.objects import run_side
 from tfdbg_cli.app.pytest.session import pytest_debugger_suspended
+from tfdbg_cli.core.names import first_few
+from tfdbg_cli.core.unseen import Unseen, collecting_unseen
+from tfdbg_cli.runtimes.compiled.graph import COMPILED_CODE
 
 __all__ = ["assert_healthy", "assert_same"]
 
+_MOST_NAMED = 5
+
 
 def assert_same(a: Any, b: Any, feed: Any = None, *, rtol: float | None = None, atol: float | None = None) -> None:
-    """Fail unless both give the same results, naming the node where they diverge. The arguments are as for `diff`."""
+    """Fail unless both give the same results, naming the node where they diverge. The arguments are as for `diff`.
+
+    It also fails if a result could not be compared, as when only one side gives it.
+    """
     __tracebackhide__ = True
-    with pytest_debugger_suspended() as pytest_debugger, compared(a, b, feed, Tolerance(rtol, atol)) as comparison:
-        if comparison.verdict is Verdict.SAME:
+    tolerance, gaps = Tolerance(rtol, atol), list[str]()
+    with pytest_debugger_suspended() as pytest_debugger, compared(a, b, feed, tolerance, gaps) as comparison:
+        if comparison.verdict is Verdict.SAME and not gaps:
             return
         message = explanation(comparison)
-        if pytest_debugger:
+        if comparison.verdict is Verdict.SAME:
+            message = f"Not compared: {first_few(list(dict.fromkeys(gaps)), _MOST_NAMED)}. For the rest:\n{message}"
+        if pytest_debugger and isinstance(comparison, Comparison):
             pytest_debugger.show_comparison(comparison)
     raise AssertionError(message)
 
@@ -29,16 +41,25 @@ def assert_same(a: Any, b: Any, feed: Any = None, *, rtol: float | None = None, 
 def assert_healthy(target: Any, feed: Any = None) -> None:
     """Fail, naming the origin, if a result holds a NaN or an accidental Inf, or if an op raises.
 
-    `target` and `feed` are as for `diff`.
+    It also fails if some results could not be checked. `target` and `feed` are as for `diff`.
     """
     __tracebackhide__ = True
     with pytest_debugger_suspended() as pytest_debugger, ExitStack() as cleanup:
+        unseen: list[Unseen] = []
+        with collecting_unseen(unseen):
+            side = run_side(target, feed, None, cleanup)
         detectors = Detectors()
-        for run in run_side(target, feed, None, cleanup).runs:
+        unseen += side.unseen
+        for run in side.runs:
             if (finding := detectors.judge(run)).is_fault:
                 break
+            unseen += run.unseen
         else:
-            return
+            # Compiled code that did not run is more than an unseen inside: nothing is known of its results.
+            unchecked = [missed.reason for missed in unseen if missed.cut_short or missed.part == COMPILED_CODE]
+            if not unchecked:
+                return
+            raise AssertionError("Unchecked: " + " ".join(dict.fromkeys(unchecked)))
         message = "\n".join(line.text.rstrip() for line in summary(finding, run, "the results", PLAIN_SCREEN))
         if pytest_debugger:
             pytest_debugger.show_run(run)

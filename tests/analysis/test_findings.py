@@ -30,7 +30,7 @@ def codes_given_by(package):
 
 def test_each_page_lists_exactly_the_codes_that_its_command_gives():
     assert documented_codes("why.md") == codes_given_by("origin") | codes_given_by("health")
-    assert documented_codes("diff.md") | {"exception"} == codes_given_by("diff")
+    assert documented_codes("diff.md") | {"exception"} == codes_given_by("diff") | codes_given_by("../app/diff")
     assert documented_codes("why.md") | documented_codes("diff.md") == set(CauseCode)
 
 

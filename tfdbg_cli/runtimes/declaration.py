@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,14 @@ class Feeder:
 
     def can_call(self, target: object) -> bool:
         return callable(target)
+
+    def uncompiled(self, target: object) -> object:
+        """The module or function that `target` is the compiled form of, or None."""
+        return None if inspect.isfunction(target) else getattr(target, "__wrapped__", None)  # not any decorator
+
+    def randomness_restored(self) -> AbstractContextManager[None]:
+        """Puts the runtime's random state back after the block, so that a second side draws the same numbers."""
+        return nullcontext()
 
     def to_argument(self, data: object, target: object) -> object:
         """One item of a feed, as `target` takes it. Other runtimes' tensors have already become numpy arrays."""

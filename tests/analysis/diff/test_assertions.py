@@ -77,3 +77,9 @@ def test_pytest_shows_its_progress_after_a_stop(tmp_path):
     assert "NaN was born at sqrt" in done.stdout
     assert "FAILED" in done.stdout.partition("= FAILURES =")[0]
     assert "Captured stdout" not in done.stdout
+
+
+def test_assert_same_fails_on_a_result_that_only_one_side_gives():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(AssertionError, match=r"Not compared: \S+ of B"):
+        assert_same(lambda x: x.sin(), lambda x: (x.sin(), x.cumsum(0)[:2]), torch.randn(5))

@@ -175,10 +175,11 @@ def test_compiled_code_is_watched_eagerly_and_compiles_afterwards():
     )
     wrapped, runs = watched(compiled)
     wrapped(torch.ones(2))
-    assert ([node.op for node in runs[0].nodes()], graphs) == (["aten.sin", "aten.add"], [])
+    wrapped(torch.ones(2))
+    assert ([node.op for node in runs[0].nodes()], len(graphs)) == (["aten.sin", "aten.add"], 1)
     assert "torch.compile" in runs[0].notices[0]
     compiled(torch.ones(2))
-    assert len(graphs) == 1
+    assert len(graphs) == 2
 
 
 def test_threads_have_their_own_runs():

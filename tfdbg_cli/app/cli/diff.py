@@ -4,17 +4,20 @@ import sys
 from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TextIO
 
+from tfdbg_cli.analysis.diff.comparison import Comparison
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
-from tfdbg_cli.analysis.findings import Verdict
+from tfdbg_cli.analysis.findings import Finding, Verdict
 from tfdbg_cli.app.cli.output import own_stdout
 from tfdbg_cli.app.diff import sides
-from tfdbg_cli.app.diff.comparison import compare_sides
+from tfdbg_cli.app.diff.comparison import compare_sides, lines_of
+from tfdbg_cli.app.diff.light import LightComparison, compare_lightly
 from tfdbg_cli.app.diff.sides import SideRuns
 from tfdbg_cli.app.plugins import format_of_file, variants
 from tfdbg_cli.app.targets import TargetKind
 from tfdbg_cli.core.errors import BadArguments, BadInput
-from tfdbg_cli.handlers.explain.diff_screen import comparison_lines
+from tfdbg_cli.handlers.render.layout import wrapped
 from tfdbg_cli.runtimes.adapter import optimization_allowed
 from tfdbg_cli.runtimes.models import OPTIMIZED, RunnableModel, Variant
 from tfdbg_cli.service.json_output import dumps
@@ -26,10 +29,18 @@ from tfdbg_cli.ui.plain import is_terminal, print_lines, screen_of
 def run(arguments: Namespace) -> int:
     tolerance = Tolerance(arguments.rtol, arguments.atol)
     with own_stdout(arguments.json) as stream, ExitStack() as cleanup:
-        first, second = _run_sides(arguments, cleanup)
-        comparison = compare_sides(first, second, tolerance)
+        comparison: Comparison | LightComparison
+        if not arguments.compiled:
+            first, second = _run_sides(arguments, cleanup)
+            comparison = compare_lightly(first, second, tolerance) or compare_sides(first, second, tolerance)
+        elif found := _compare_compiled(arguments, tolerance, stream):
+            comparison = found
+        else:
+            return 2
         status = int(comparison.verdict is not Verdict.SAME)
         if arguments.commands or (arguments.ui != "auto" and not arguments.json):
+            if not isinstance(comparison, Comparison):
+                raise BadArguments("A light recording has no ops to look at. Leave out --ui and -x.")
             from tfdbg_cli.app.diff.prompt import open_comparison
             from tfdbg_cli.app.session import Options
 
@@ -38,10 +49,29 @@ def run(arguments: Namespace) -> int:
         if arguments.json:
             print_lines([RichLine(dumps(comparison.to_json()))], stream)
             return status
-        print_lines(comparison_lines(comparison, screen_of(stream)), stream)
-        if status and is_terminal(sys.stdin) and is_terminal(stream):
+        print_lines(lines_of(comparison, screen_of(stream)), stream)
+        if status and isinstance(comparison, Comparison) and is_terminal(sys.stdin) and is_terminal(stream):
             print("To look closer, or to step from there, add --ui curses.", file=stream)
         return status
+
+
+def _compare_compiled(arguments: Namespace, tolerance: Tolerance, stream: TextIO) -> Comparison | None:
+    """If nothing could be compared, prints why and returns None."""
+    from tfdbg_cli.app.diff.compiled import compare_script
+
+    if arguments.second or sides.kind_of_side(arguments.first) is not TargetKind.SCRIPT:
+        raise BadArguments('--compiled takes one script. Put its arguments with it, as in "train.py --steps 3".')
+    given = [variant for variant in variants() if variant.flag_help and getattr(arguments, variant.name)]
+    if given or arguments.feed or arguments.shape or arguments.no_optimize:
+        raise BadArguments("--compiled runs the script as it is, so it takes no flag that feeds or changes a model.")
+    comparer = compare_script(arguments.first, tolerance)
+    if found := comparer.conclusion():
+        return found
+    notes = comparer.why_unchecked(arguments.first)
+    finding = Finding(Verdict.UNCHECKED, notes=notes, unseen=comparer.unseen)
+    lines = [line for note in notes for line in wrapped(f"Unchecked: {note}", screen_of(stream))]
+    print_lines([RichLine(dumps(finding.to_json()))] if arguments.json else lines, stream)
+    return None
 
 
 def _run_sides(arguments: Namespace, cleanup: ExitStack) -> tuple[SideRuns, SideRuns]:

@@ -1,7 +1,7 @@
 """`tfdbg_cli.diff`, and the comparison of two sides' runs that it shares with the command line."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,17 @@ from tfdbg_cli.analysis.diff.comparison import Comparison, Side
 from tfdbg_cli.analysis.diff.search import compare
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
 from tfdbg_cli.analysis.findings import Verdict
+from tfdbg_cli.app.diff.light import LightComparison, compare_lightly
 from tfdbg_cli.app.diff.sides import SideRuns, live_model, run_model
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.explain.diff_screen import comparison_lines
-from tfdbg_cli.recording.runs import as_runs
+from tfdbg_cli.recording.runs import as_runs, pairs_by_step
+from tfdbg_cli.runtimes.compiled.graph import listening
 from tfdbg_cli.shell.output import Screen
+from tfdbg_cli.shell.text import RichLine
 from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.run_names import run_name
 
 PLAIN_SCREEN = Screen(110, 40, color=False)
 
@@ -42,64 +46,113 @@ def diff(a: Any, b: Any, feed: Any = None, *, rtol: float | None = None, atol: f
     Each of `a` and `b` is an ONNX model (a path, a ModelProto, a session or a reference evaluator), a PyTorch module,
     a Keras model, a function, a TVM virtual machine, a run, or the path of a recording or a script. `feed` is a dict
     by input name, a tuple of arguments or one array. With no tolerance, ordinary rounding for the dtypes is the same.
+    Compiled code is really run, and compared with the same code run eagerly, forward and backward.
     """
     with compared(a, b, feed, Tolerance(rtol, atol)) as comparison:
         finding: dict[str, Any] = comparison.to_json()
         return Difference(finding["verdict"], finding["origin"], finding, explanation(comparison))
 
 
-def explanation(comparison: Comparison) -> str:
-    return "\n".join(line.text.rstrip() for line in comparison_lines(comparison, PLAIN_SCREEN))
+def explanation(comparison: Comparison | LightComparison) -> str:
+    return "\n".join(line.text.rstrip() for line in lines_of(comparison, PLAIN_SCREEN))
+
+
+def lines_of(comparison: Comparison | LightComparison, screen: Screen) -> list[RichLine]:
+    return comparison_lines(comparison, screen) if isinstance(comparison, Comparison) else comparison.lines(screen)
 
 
 @contextmanager
-def compared(a: Any, b: Any, feed: Any, tolerance: Tolerance) -> Iterator[Comparison]:
-    """Run both sides and compare them. A script's values can be read only while the block lasts."""
-    from tfdbg_cli.app.diff.objects import is_model, run_side
+def compared(
+    a: Any, b: Any, feed: Any, tolerance: Tolerance, gaps: list[str] | None = None
+) -> Iterator[Comparison | LightComparison]:
+    """Run both sides and compare them. A script's values can be read only while the block lasts.
 
+    `gaps` gains a few words for each part of the two programs that was not compared.
+    """
+    from tfdbg_cli.app.diff.compiled import CompiledComparer
+    from tfdbg_cli.app.diff.objects import call_object, compiled_twin, is_model, run_side, same_randomness
+
+    comparer, gaps = CompiledComparer(tolerance), [] if gaps is None else gaps
+    if (twin := compiled_twin(a, b)) is not None:
+        with listening(comparer):
+            call_object(twin, feed, comparer)
+        gaps += (unseen.part for unseen in comparer.unseen)
+        if found := comparer.conclusion():
+            yield found
+            return
+        if comparer.unseen:
+            raise Unsupported(" ".join(unseen.reason for unseen in comparer.unseen))
     targets = [a, b]
     finished: dict[int, SideRuns] = {}
     with ExitStack() as cleanup:
         # A model goes last, so that with no feed it can take the other side's.
         for index in sorted((0, 1), key=lambda index: is_model(targets[index])):
             other = finished.get(1 - index)
-            finished[index] = run_side(targets[index], feed, other, cleanup)
-        yield compare_sides(finished[0], finished[1], tolerance)
+            with listening(comparer), same_randomness(targets[index]) if other is None else nullcontext():
+                finished[index] = run_side(targets[index], feed, other, cleanup)
+        compiled = comparer.conclusion()
+        gaps += (unseen.part for unseen in comparer.unseen)
+        if compiled and comparer.has_diverged:
+            yield compiled
+        elif cut_short := [unseen.reason for unseen in comparer.unseen if unseen.cut_short]:
+            raise Unsupported(" ".join(cut_short))
+        elif light := compare_lightly(finished[0], finished[1], tolerance):
+            gaps.append("the tensors, which a light recording does not hold")
+            yield light
+        else:
+            yield compare_sides(finished[0], finished[1], tolerance, gaps)
 
 
-def compare_sides(first: SideRuns, second: SideRuns, tolerance: Tolerance) -> Comparison:
+def compare_sides(first: SideRuns, second: SideRuns, tolerance: Tolerance, gaps: list[str] | None = None) -> Comparison:
     """Compare the runs pair by pair. Returns the first comparison that is not "same", or else the last one."""
     found: Comparison | None = None
     refusal: Unsupported | None = None
-    count = 0
+    count, gaps = 0, [] if gaps is None else gaps
+    gaps += (unseen.part for side in (first, second) for unseen in side.unseen if unseen.cut_short)
     for ours, theirs in _run_pairs(first, second):
         try:
             found = compare(Side("A", _named(first, ours), ours), Side("B", _named(second, theirs), theirs), tolerance)
         except Unsupported as error:
             refusal = error
+            if ours.results or theirs.results:
+                gaps.append(f"run #{ours.number}")
             continue
         if found.verdict is not Verdict.SAME:
             break
         count += 1
+        gaps += _not_compared(found)
     if found is None:
         raise refusal or Unsupported("The two sides have no run with the same number. Record the same steps of each.")
     if count > (found.verdict is Verdict.SAME):
         found.notes.append(f"{counted(count, 'pair')} of runs {'was' if count == 1 else 'were'} the same.")
     if len(first.runs) != len(second.runs):
         found.notes.append(f"A has {counted(len(first.runs), 'run')}, and B has {len(second.runs):,}.")
+        if min(len(first.runs), len(second.runs)) > 1 or first.runs[0].runtime.name == second.runs[0].runtime.name:
+            gaps.append("the runs that only one side has")
     return _inside_the_optimiser(found, first, second) or found
+
+
+def _not_compared(comparison: Comparison) -> Iterator[str]:
+    measured = [pair for pair in comparison.results if pair.metrics and not pair.metrics.sampled]
+    covered = {tensor for pair in measured for tensor in (pair.subject, pair.reference)}
+    for side in comparison.sides:
+        yield from (f"{result.name} of {side.label}" for result in side.run.results if result not in covered)
+        yield from (unseen.part for unseen in side.run.unseen if unseen.cut_short)
 
 
 def _named(side: SideRuns, run: Run) -> str:
     rank = "" if run.rank is None else f", rank {run.rank}"
-    return f"{side.description}, run #{run.number}{rank}" if len(side.runs) > 1 else side.description
+    return f"{side.description}, {run_name(run)}{rank}" if len(side.runs) > 1 else side.description
 
 
 def _run_pairs(first: SideRuns, second: SideRuns) -> Iterator[tuple[Run, Run]]:
-    if min(len(first.runs), len(second.runs)) == 1:
+    ours, theirs = as_runs(first.runs), as_runs(second.runs)
+    if not (first.is_model or second.is_model) and (aligned := pairs_by_step(ours, theirs)):
+        yield from ((ours[a], theirs[b]) for a, b in aligned)
+        return
+    if min(len(ours), len(theirs)) == 1:
         yield first.last_fed, second.last_fed
         return
-    ours, theirs = as_runs(first.runs), as_runs(second.runs)
     indices = {theirs.identity(index): index for index in range(len(theirs))}
     for index in range(len(ours)):
         if ours.identity(index) in indices:

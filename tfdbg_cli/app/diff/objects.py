@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 from tfdbg_cli.app.diff.sides import Collector, SideRuns, kind_of_side, read_recording, record_script, run_model
@@ -11,8 +11,9 @@ from tfdbg_cli.app.targets import TargetKind
 from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
-from tfdbg_cli.runtimes.declaration import Arguments
+from tfdbg_cli.runtimes.declaration import Arguments, Feeder
 from tfdbg_cli.runtimes.models import ModelFormat, RunnableModel
+from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value
 
@@ -34,7 +35,7 @@ def run_side(target: object, feed: object, other: SideRuns | None, cleanup: Exit
         return record_script(target, cleanup) if is_script else read_recording(target)
     collector = Collector()
     try:
-        _call(target, feed, Attachment(collector))
+        call_object(target, feed, collector)
     except Exception:
         if not any(execution.error for run in collector.runs[-1:] for execution in run.executions):
             raise
@@ -42,6 +43,28 @@ def run_side(target: object, feed: object, other: SideRuns | None, cleanup: Exit
     if not collector.runs:
         raise Unsupported(f"{description} ran no tensor op that tfdbg can watch.")
     return SideRuns(description, collector.runs)
+
+
+def compiled_twin(a: object, b: object) -> object:
+    """The side that is the other side compiled, or None. One call of it gives both sides, and updates buffers once."""
+    a, b = _unwrapped(a), _unwrapped(b)
+    for plain, compiled in ((a, b), (b, a)):
+        if callable(compiled) and _feeder_of(compiled).uncompiled(compiled) is plain:
+            return compiled
+    return None
+
+
+def same_randomness(target: object) -> AbstractContextManager[None]:
+    """For the side that runs first: afterwards the other side draws the same random numbers."""
+    return _feeder_of(_unwrapped(target)).randomness_restored()
+
+
+def _feeder_of(target: object) -> Feeder:
+    runtime = runtime_of(target)
+    if runtime is None and callable(target):
+        with suppress(Unsupported):
+            runtime = runtime_of_call(target, ())
+    return feeder_for(runtime)
 
 
 def _unwrapped(target: object) -> object:
@@ -81,7 +104,8 @@ def _to_value(data: object) -> Value:
     return feeder_for(runtime_of(data)).to_value(data)
 
 
-def _call(target: Any, feed: object, attachment: Attachment) -> None:
+def call_object(target: Any, feed: object, observer: Observer) -> None:
+    """Call a module or a function once."""
     runtime = runtime_of(target)
     if not feeder_for(runtime).can_call(target):
         raise Unsupported(
@@ -98,4 +122,4 @@ def _call(target: Any, feed: object, attachment: Attachment) -> None:
         arguments = {name: converted(data) for name, data in feed.items()}
     else:
         arguments = [converted(data) for data in _positional(feed)]
-    feeder_for(runtime).call(target, decorate(target, attachment, runtime), arguments)
+    feeder_for(runtime).call(target, decorate(target, Attachment(observer), runtime), arguments)

@@ -13,6 +13,7 @@ from tfdbg_cli.analysis.diff.search import BUDGET
 from tfdbg_cli.app.plugins import format_of_file, formats, variants
 from tfdbg_cli.app.targets import TargetKind, call_model, kind_of
 from tfdbg_cli.core.errors import BadInput, Unsupported
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.runtimes.models import OpenedModel, RunnableModel, Variant
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
@@ -49,6 +50,7 @@ class SideRuns:
     description: str
     runs: Sequence[Run]
     is_model: bool = False  # whether tfdbg ran it by itself, and so may run it again in another way
+    unseen: Sequence[Unseen] = ()  # what a recording as a whole lacks
 
     @property
     def feed(self) -> dict[str, Value]:
@@ -79,7 +81,8 @@ def kind_of_side(target: str) -> TargetKind:
 def read_recording(location: str) -> SideRuns:
     from tfdbg_cli.recording.opening import open_recording
 
-    return SideRuns(location, open_recording(location).runs)
+    recording = open_recording(location)
+    return SideRuns(location, recording.runs, unseen=recording.first_shown.unseen)
 
 
 def record_script(target: str, cleanup: ExitStack, optimize: bool = True) -> SideRuns:
@@ -129,10 +132,10 @@ def counterpart(run: Run, what: str) -> Run:
         raise Unsupported(f"A script cannot be run from the prompt. Record it first: tfdbg record -o DIR {what}")
     if kind is TargetKind.MODEL:
         return run_model(what, format_of_file(what).load(what), feed).runs[-1]
-    from tfdbg_cli.recording.runs import find_run
+    from tfdbg_cli.recording.runs import counterpart_in
 
     runs = read_recording(what).runs
-    return find_run(runs, run.number, run.rank) or runs[-1]
+    return counterpart_in(runs, run) or runs[-1]
 
 
 def _run_variant(run: Run, named: Sequence[Variant], feed: Mapping[str, Value]) -> SideRuns:

@@ -146,8 +146,6 @@ class _Calls(threading.local):
     def _start(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         tracer = self._tracer
         tracer.reporter.catch_up()
-        if internals.is_compiled(target):
-            tracer.builder.run.notice(patches.COMPILE_NOTICE)
         if isinstance(target, torch.nn.Module):
             tracer.reporter.module_called_in_wrapper(target)
             weights = tracer.names.scan_weights(tracer.names.root(target, ""))

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from tfdbg_cli.runtimes.declaration import Feeder
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     import torch
 
     from tfdbg_cli.trace.values import Value
@@ -17,6 +19,16 @@ class TorchFeeder(Feeder):
         from tfdbg_cli.runtimes.torch.capture.values import to_value
 
         return to_value(native.detach())
+
+    def uncompiled(self, target: object) -> object:
+        from tfdbg_cli.runtimes.torch.internals import uncompiled
+
+        return uncompiled(target)
+
+    def randomness_restored(self) -> AbstractContextManager[None]:
+        from tfdbg_cli.runtimes.torch.compiled.snapshot import randomness_restored
+
+        return randomness_restored()
 
     def to_argument(self, data: object, target: object) -> object:
         """A tensor is copied, since the target may write to it. A module gets floats in the dtype of its weights."""

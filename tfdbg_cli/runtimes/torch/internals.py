@@ -198,6 +198,13 @@ def is_compiled(target: object) -> bool:
     return hasattr(target, "_torchdynamo_orig_callable") or bool(getattr(target, "_compiled_call_impl", None))
 
 
+def uncompiled(target: object) -> object:
+    """What torch.compile() was given, or None. A module whose compile() was called is its own uncompiled form."""
+    if getattr(target, "_compiled_call_impl", None):
+        return target
+    return getattr(target, "_orig_mod", getattr(target, "_torchdynamo_orig_callable", None))
+
+
 def is_compiled_wrapper(module: Module) -> bool:
     return type(module).__name__ == "OptimizedModule"
 

@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from tfdbg_cli.core.unseen import Unseen, report_unseen
+from tfdbg_cli.runtimes.compiled.graph import COMPILED_CODE
 from tfdbg_cli.runtimes.patching import Decorator, Function, SharedPatches, decorated, patch, patch_function
 from tfdbg_cli.runtimes.torch import internals
 from tfdbg_cli.runtimes.torch.hooks.mode import HIGHER_ORDER_NOTICE, mode_suspended
 from tfdbg_cli.runtimes.torch.internals import caller_of_module, is_tracing
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.runtimes.torch.training.untraced_step import try_untraced_step
-
-COMPILE_NOTICE = "Code under torch.compile runs eagerly while it is watched, and compiles again afterwards."
-
 
 Replacement = tuple[object, str, Decorator]  # an owner, the name of its function, and the decorator for that
 ModuleRunner = Callable[[torch.nn.Module, Any, Any], Any]
@@ -78,7 +77,7 @@ def _install(undo: ExitStack) -> None:
         patch(undo, owner, name, _hook_for(getattr(owner, name), decorator))
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
-    if internals.is_compiler_loaded():
+    if internals.is_compiler_loaded() and not internals.is_compiler_forced_eager():
         _stop_compiling()
 
 
@@ -86,8 +85,18 @@ _patches = SharedPatches(_install)
 
 
 def _stop_compiling() -> None:
+    """Give the program the eager result of compiled code, and run the compiled code on the side."""
     # Otherwise the compiler would meet our dispatch mode, give up, and leave that code eager even after we have gone.
     _patches.undo.enter_context(torch.compiler.set_stance("force_eager"))
+    try:
+        from tfdbg_cli.runtimes.torch.compiled.calls import run_compiled_code_too  # it imports the compiler
+    except (AttributeError, ImportError) as error:
+        report_unseen(
+            Unseen(COMPILED_CODE, f"With torch {torch.__version__}, compiled code runs only eagerly: {error}")
+        )
+        return
+    patched = [(owner, name) for owner, name, _ in (*_REPLACEMENTS, *_SCRIPT_REPLACEMENTS)]
+    run_compiled_code_too(_patches.undo, _tracer, patched)
 
 
 def _with_compiler(original: Function) -> Function:
@@ -108,9 +117,8 @@ def _compiling(original: Function) -> Function:
         if args and caller.startswith(internals.HIGHER_ORDER_MODULES):
             # These compile their functions to find the weights in them, which otherwise would get no gradients.
             return _with_compiler(original(*args, **kwargs))
-        if tracer := _tracer():
-            tracer.notice_from_now_on(COMPILE_NOTICE)
-            if not internals.is_compiler_forced_eager():
+        if (tracer := _tracer()) and not internals.is_compiler_forced_eager():
+            with mode_suspended(tracer):
                 _stop_compiling()
         return original(*args, **kwargs)
 
@@ -138,8 +146,6 @@ def _calling_module(original: Function) -> Function:
             return _on_other_threads[-1](module, args, kwargs)
         if tracer is None or tracer.busy or is_tracing():
             return original(module, *args, **kwargs)
-        if internals.is_compiled_wrapper(module):
-            tracer.builder.run.notice(COMPILE_NOTICE)
         return tracer.call_module(original, module, args, kwargs, caller_of_module(sys._getframe(1)))
 
     return call_module

@@ -56,6 +56,10 @@ class Results:
             for native in natives:
                 self.use(native)
 
+    def use_compiled(self, tensor: Tensor) -> None:
+        """Use a value of the compiled code's, which has no native in the program."""
+        self._used[tensor] = None
+
     def use_last_nonfinite(self) -> bool:
         """Use the newest non-finite tensor, which has stopped the pass. Returns whether there is one."""
         self._operands.checks.flush()
