@@ -32,7 +32,7 @@ ONES, EYE = [[1.0, 1], [1, 1]], [[1.0, 0], [0, 1]]
     [
         (jnp.linalg.cholesky, [[1.0, 2], [2, 1]], "not_positive_definite", "from -1 to 3"),
         (lambda x: jnp.linalg.solve(x, jnp.arange(2.0)), ONES, "singular_matrix", "its rank is 1, not 2"),
-        (lambda x: jnp.linalg.slogdet(x)[1], ONES, "singular_matrix", "its rank is 1, not 2"),
+        (lambda x: jnp.linalg.slogdet(x)[1], [[1.0] * 4] * 4, "singular_matrix", "its rank is 1, not 4"),
         (lambda x: jax.scipy.linalg.solve_triangular(x - 1, x), EYE, "singular_matrix", "diagonal is 0"),
         (gradient_of(lambda x: jnp.linalg.eigh(x)[1]), EYE, "repeated_eigenvalues", "repeated eigenvalue"),
         (gradient_of(lambda x: jnp.linalg.svd(x)[0]), EYE, "repeated_eigenvalues", "repeated singular value"),
