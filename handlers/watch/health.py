@@ -25,6 +25,7 @@ from tfdbg_cli.trace.health import HealthEntry, StepHealth
 from tfdbg_cli.trace.run import RunKind
 
 _MOST_SPIKES_NAMED = 2
+_UNMEASURED = StepHealth()
 _NO_FIGURES = "There are no health figures: no training step has been seen."
 _FROM_STATISTICS = (
     "These were worked out from the statistics of the last kept runs, so the gradient norms include any loss scale, "
@@ -41,12 +42,17 @@ class JobHealth:
     notes: Sequence[str]
 
 
+def shown_rank(debugger: Debugger) -> int | None:
+    return debugger.current_run.rank if debugger.current_run else None
+
+
 def job_health(debugger: Debugger) -> JobHealth:
-    run = debugger.current_run
-    log, notes = as_runs(debugger.runs).recorded_health(run and run.rank) or (debugger.health, [])
+    log, notes = as_runs(debugger.runs).recorded_health(shown_rank(debugger)) or (debugger.health, [])
     if log.stride > 1:
         notes.append(f"Of the older steps, one in {log.stride:,} is kept, and the worst of each stretch.")
-    return JobHealth(log.training.copy(), log.evaluation.copy(), notes)
+    # A wrapped call is logged before its backward pass has given it any figures.
+    measured = [entry for entry in log.training.copy() if entry.health != _UNMEASURED]
+    return JobHealth(measured, log.evaluation.copy(), notes)
 
 
 @command(family="Watch", needs_pause=False)
@@ -63,7 +69,7 @@ def health(
     Gradient norms are exact, and are taken before clipping. Figures marked ~ are sampled. Click a bar for its step.
     """
     job = job_health(debugger)
-    rank = debugger.current_run and debugger.current_run.rank
+    rank = shown_rank(debugger)
     if not job.training and (derived := entries_from_statistics(debugger.runs, rank)):
         job = JobHealth(derived, job.evaluation, [*job.notes, _FROM_STATISTICS])
     if not job.training:

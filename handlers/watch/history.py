@@ -20,7 +20,7 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import find_tensor, tensor_names
 from tfdbg_cli.handlers.render.formatting import number
 from tfdbg_cli.handlers.render.layout import dim, wrapped
-from tfdbg_cli.handlers.watch.health import job_health
+from tfdbg_cli.handlers.watch.health import job_health, shown_rank
 from tfdbg_cli.handlers.watch.history_chart import command_for, history_chart
 from tfdbg_cli.recording.runs import caught_up
 from tfdbg_cli.shell.declare import ArgumentKind, Flag, command
@@ -56,8 +56,7 @@ def history(
     """
     if window < 1:
         raise BadArguments("The window must hold at least 1 run.")
-    run = debugger.current_run
-    rank = run and run.rank
+    run, rank = debugger.current_run, shown_rank(debugger)
     debugger.runs = caught_up(debugger.runs)
     logged = _from_log(debugger, tensor, statistic, evaluation)
     # A graph may have a tensor of its own by such a name. An eager program's `loss` is the one in the log.

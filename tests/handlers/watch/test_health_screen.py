@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.recording.support import commands_on, recorder_for
+from tests.support import debug
 from tfdbg_cli.recording.opening import open_recording
 from tfdbg_cli.recording.runs import as_runs, counterpart_in, pairs_by_step
 from tfdbg_cli.runtimes.adapter import Attachment
@@ -78,6 +79,26 @@ def test_figures_are_those_of_the_program_before_clipping_and_unscaled(job):
     assert weights["second.weight"]["weight_norm"] == pytest.approx(before.norm().item())
     assert weights["second.weight"]["update_ratio"] == pytest.approx(((after - before).norm() / before.norm()).item())
     assert weights["first.weight"]["dead_units"] == 0.25
+
+
+def test_wrapped_module_gets_its_figures_from_the_backward_pass_after_each_call():
+    torch.manual_seed(0)
+    model, norms = Net(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+
+    def loop(wrapped):
+        for _ in range(4):
+            for _ in range(2):
+                wrapped(torch.rand(4, 6)).square().mean().backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01).item())
+            optimizer.step()
+            optimizer.zero_grad()
+
+    _, records = debug(model, [*["run"] * 7, "health --step 2"], loop)
+    data = records[-1]["data"]
+    assert [entry["grad_norm"] for entry in data["steps"]] == pytest.approx(norms[:3])
+    assert {entry["lr"] for entry in data["steps"]} == {0.05}
+    assert all(weight["update_ratio"] > 0 for weight in data["weights"])
 
 
 def test_spike_and_its_weights_are_marked(job):

@@ -56,9 +56,10 @@ def weight_table(entries: Sequence[HealthEntry], position: int) -> WeightTable:
     recent = [entry for entry in entries[max(position + 1 - TREND_STEPS, 0) : position + 1] if entry.health.names]
     norms_by_step = [dict(zip(entry.health.names, entry.health.grad_norms, strict=True)) for entry in recent]
     samples = {figure: _latest_sample(entries, position, figure) for figure in get_args(SampledFigure)}
-    weight_norms, update_ratios, dead_units = (
+    sampled: list[Mapping[str, float]] = [
         getattr(entry.health, figure) if entry else {} for figure, entry in samples.items()
-    )
+    ]
+    weight_norms, update_ratios, dead_units = sampled
     typical = _usual(health.grad_norms)
     updating = samples["update_ratios"]
     was_to_move = updating is not None and updating.health.lr != 0 and not updating.health.skipped

@@ -45,16 +45,20 @@ class HealthMeter:
         loss_scale: float = 1.0,
         optimizers: Iterable[torch.optim.Optimizer] = (),
         always_sample: bool = False,
+        health: StepHealth | None = None,
     ) -> StepHealth:
         """The step's figures, from the norms of its weights' gradients, which the caller has just waited for.
 
         `loss_scale` is divided out of the norms, not out of the loss. A later call in the same step replaces this one.
+        The figures go into `health`, if a run that is already over holds one for them.
         """
         if self._in_transit:
             self._receive()
         if loss_scale != 1.0:
             norms = [norm / loss_scale if loss_scale else math.nan for norm in norms]
-        health = StepHealth(loss, None, total_norm(norms) if norms else None, names, norms)
+        health = health or StepHealth()
+        health.loss, health.grad_norm = loss, total_norm(norms) if norms else None
+        health.names, health.grad_norms = names, norms
         self.read_learning_rate(health, optimizers)
         self._sampled = None
         if always_sample or is_sampled_step(self._updates + 1):

@@ -166,7 +166,7 @@ class ThreadTracer:
             raised = isinstance(error, Exception)
             self.results.use_replaced(self._all_weights())
             self.results.end_run(self.in_script, last, raised)
-            self.figures.end_run()
+            self.figures.end_run(awaits_backward=not self.in_script and builder.watching)
             if not builder.started and self._is_worth_a_run(last):
                 self.start(self._later_backward or "top-level code")
             if self.in_script and self.segmenter.stage in (Stage.BACKWARD, Stage.UPDATED):

@@ -29,18 +29,35 @@ class StepFigures:
         self._names: tuple[str, ...] = ()
         self._scaler: ref[torch.amp.GradScaler] | None = None
         self._optimizer: ref[torch.optim.Optimizer] | None = None  # the one whose learning rate is shown
-        self._begin_run()
+        self._looked_for_optimizer = False
+        self._begin_step(None)
 
-    def _begin_run(self) -> None:
+    def _begin_step(self, step: int | None) -> None:
+        self._step = step
+        self._health = StepHealth()
         self._loss: float | None = None
         self._norms: dict[int, tuple[str, torch.Tensor, float]] = {}  # by the identity of the weight
         self._consumed: set[int] = set()  # the weights whose gradients an optimizer has taken
+
+    def _end_step(self, next_step: int | None) -> None:
+        try:
+            if self._norms:
+                with unobserved():
+                    self._meter.updated()
+        finally:
+            self._begin_step(next_step)
+
+    def _catch_up(self) -> None:
+        """End the last step, if its update was made where no run saw it, as between the calls of a wrapped module."""
+        if (step := self._builder.segmenter.position[1]) != self._step:
+            self._end_step(step)
 
     def scaler_seen(self, scaler: torch.amp.GradScaler) -> None:
         self._scaler = ref(scaler)
 
     def backward_ended(self, roots: Sequence[object], leaves: Iterable[torch.Tensor]) -> None:
         """Measure now, since the program may go on to clip the gradients. A step's losses add up, as they do."""
+        self._catch_up()
         weights = [entry for entry in self._weights(leaves) if id(entry[1]) not in self._consumed]
         losses = [root for root in roots if _is_scalar(root)]
         with unobserved(), torch.no_grad():
@@ -60,6 +77,9 @@ class StepFigures:
         entries = self._norms.values()
         if (names := tuple(name for name, _, _ in entries)) != self._names:
             self._names = names
+        if self._optimizer is None and not self._looked_for_optimizer:
+            self._looked_for_optimizer = True
+            self._optimizer = next(map(ref, self._optimizers_in_variables()), None)
         optimizer = self._optimizer and self._optimizer()
         health = self._builder.run.health = self._meter.measure(
             self._names,
@@ -68,8 +88,17 @@ class StepFigures:
             loss=self._loss,
             optimizers=[optimizer] if optimizer else [],
             always_sample=self._builder.reporting,
+            health=self._health,
         )
         health.skipped = skips_overflow and not math.isfinite(health.grad_norm or 0)
+
+    def _optimizers_in_variables(self) -> Iterator[torch.optim.Optimizer]:
+        """Those that train this step's weights. Outside a wrapped call, no hook tells of their updates."""
+        for variables in user_variables():
+            for variable in list(variables.values()):
+                is_optimizer = issubclass(type(variable), torch.optim.Optimizer)
+                if is_optimizer and any(id(weight) in self._norms for weight in _parameters(variable)):
+                    yield variable
 
     def optimizer_starts(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._consumed:
@@ -102,17 +131,16 @@ class StepFigures:
     def _evaluates(self) -> bool:
         return self._builder.segmenter.position[0] is RunKind.EVALUATION
 
-    def end_run(self) -> None:
-        """Call before the segmenter hears that the run is over."""
-        try:
-            if self._norms:
-                with unobserved():
-                    self._meter.updated(seen=self._builder.segmenter.is_past_update)
-            # By now a variable may hold the next step's batch, so what it held at the backward pass comes first.
-            run = self._builder.run
-            run.variables = self._variables() | run.variables
-        finally:
-            self._begin_run()
+    def end_run(self, awaits_backward: bool) -> None:
+        """Call before the segmenter hears that the run is over. `awaits_backward` is for a wrapped call's."""
+        run, segmenter = self._builder.run, self._builder.segmenter
+        # By now a variable may hold the next step's batch, so what it held at the backward pass comes first.
+        run.variables = self._variables() | run.variables
+        if segmenter.is_past_update:
+            self._end_step(None)
+        elif awaits_backward and segmenter.position[0] is RunKind.TRAINING:
+            self._catch_up()
+            run.health = self._health  # the backward pass fills it in
 
     def _variables(self) -> dict[str, Tensor]:
         """Only a run that somebody may look at is worth the search."""
