@@ -29,7 +29,7 @@ _UNMEASURED = StepHealth()
 _NO_FIGURES = "There are no health figures: no training step has been seen."
 _FROM_STATISTICS = (
     "These were worked out from the statistics of the last kept runs, so the gradient norms include any loss scale, "
-    "and a run with no step counts by its number. The learning rate, update ratios and dead units are missing."
+    "and the steps may be miscounted. The learning rate, update ratios and dead units are missing."
 )
 
 
@@ -100,7 +100,8 @@ def _shown_position(debugger: Debugger, entries: Sequence[HealthEntry]) -> int:
         return newest
     if run.number >= kept.identity(len(kept) - 1)[0] and not debugger.detectors.may_be_faulty(run):
         return newest
-    return next((index for index, entry in enumerate(entries) if entry.step == (run.step or run.number)), newest)
+    own = (index for index, entry in enumerate(entries) if entry.step == run.step or entry.run == run.number)
+    return next(own, newest)
 
 
 def _position_of(step: int, entries: Sequence[HealthEntry]) -> int:

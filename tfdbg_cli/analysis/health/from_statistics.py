@@ -15,22 +15,28 @@ _MOST_RUNS = 100  # each has to be read whole
 
 
 def entries_from_statistics(runs: Sequence[Run], rank: int | None) -> list[HealthEntry]:
-    """An entry for each of the last training runs that can be read. A run with no step counts by its number."""
+    """An entry for each of the last training runs that can be read.
+
+    A run that was recorded without its step gets its own number, less the runs read before it that did not train.
+    """
     listed = as_runs(runs)
     positions = [position for position in range(len(listed)) if listed.identity(position)[1] == rank][-_MOST_RUNS:]
     entries: list[HealthEntry] = []
+    other_runs = 0
     for done, position in enumerate(positions):
         report_progress("Reading runs", done, len(positions))
         with suppress(BadInput):
-            run = listed[position]
-            if run.kind is RunKind.TRAINING and (health := _figures(run)):
-                put(entries, HealthEntry(run.step or run.number, run.number, health))
+            if listed.place_in_job(position)[0] is not RunKind.TRAINING:
+                other_runs += 1
+            elif health := _figures(run := listed[position]):
+                put(entries, HealthEntry(run.step or run.number - other_runs, run.number, health))
     return entries
 
 
 def _figures(run: Run) -> StepHealth | None:
-    gradients = (tensor for tensor in run.results if tensor.role is Role.GRADIENT and tensor.gradient_of)
-    norms = _norms({tensor.gradient_of.name: tensor for tensor in gradients if tensor.gradient_of})
+    results = (tensor for tensor in run.results if tensor.role is Role.GRADIENT)
+    gradients = {tensor.gradient_of.name: tensor for tensor in results if tensor.gradient_of}
+    norms = _norms({name: gradients[name] for name in (*run.graph.weights, *gradients) if name in gradients})
     weights = {name: weight for name, weight in run.graph.weights.items() if name in norms}
     loss = _loss(run)
     if loss is None and not norms:
