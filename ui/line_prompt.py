@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
@@ -21,6 +22,7 @@ from tfdbg_cli.ui.frontend import PROMPT
 from tfdbg_cli.ui.history import History
 
 _MAX_CANDIDATES = 2000
+_STOP_SECONDS = 2
 # Bracketed paste off, line wrapping on, cursor shown, colours reset.
 _RESTORE_SEQUENCE = "\x1b[?2004l\x1b[?7h\x1b[?25h\x1b[0m\r\n"
 
@@ -60,6 +62,15 @@ class LinePrompt:
 
                 stack.callback(TerminalGuard(self._stream.fileno(), _RESTORE_SEQUENCE).dismiss)
             # In a thread of its own, the prompt leaves the program's event loop and signal handlers alone.
+            stack.callback(self._stop_prompt)
             line = self._session.prompt(in_thread=True, set_exception_handler=False)
         self._history.add(line)
         return line
+
+    def _stop_prompt(self) -> None:
+        """If a signal handler has raised in this thread, the prompt's own thread still holds the terminal."""
+        app, deadline = self._session.app, time.monotonic() + _STOP_SECONDS
+        if app.is_running and app.loop:
+            app.loop.call_soon_threadsafe(app.exit, "")
+        while app.loop and time.monotonic() < deadline:
+            time.sleep(0.01)

@@ -176,3 +176,33 @@ def test_a_reader_that_leaves_early_changes_neither_the_status_nor_standard_erro
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
     os.close(writing)
     assert (done.returncode, done.stderr) == (1, "")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("python train.py --lr 1", 'leave out "python": tfdbg train.py --lr 1'),
+        ("check python3 -m train", 'leave out "python3": tfdbg check -m train'),
+        ("chek train.py", "Did you mean: tfdbg check"),
+        ("chek", "Did you mean: tfdbg check"),
+        ("--json check train.py", "must come first: tfdbg check --json train.py"),
+        ("record train.py -o out", "-o comes after train.py"),
+        ("notes.txt", "notes.txt is not a kind of file that tfdbg opens"),
+        ("job.sh", "is a shell script"),
+        ("model.tflite", "a kind of model that tfdbg does not open"),
+    ],
+)
+def test_a_mistake_on_the_command_line_is_named(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in "train.py", "notes.txt", "job.sh", "model.tflite":
+        (tmp_path / name).write_text("some text")
+    assert main(words.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [["--"], ["--", "-x"], ["a", "--", "--", "b"], ["-h", "--version"]])
+@pytest.mark.parametrize("name", ["program.py", "program"])
+def test_a_script_gets_its_arguments_word_for_word(name, arguments, tmp_path, capsys):
+    (tmp_path / name).write_text("#!/usr/bin/env python\nimport sys; print(sys.argv[1:])")
+    main(["--ignore", "x.py", "--", str(tmp_path / name), *arguments])
+    assert capsys.readouterr().out == f"{arguments}\n"

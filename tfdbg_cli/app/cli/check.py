@@ -40,9 +40,16 @@ def run(arguments: Namespace) -> int:
 def _check_recording(arguments: Namespace, stream: TextIO) -> int:
     from tfdbg_cli.recording.opening import open_recording
 
-    shown = open_recording(arguments.target).first_shown
-    finding = Detectors(arguments.ignore).judge(shown).with_unseen(shown.unseen)
-    _report(finding, shown, f"the results of run #{shown.number}", arguments.json, stream)
+    recording = open_recording(arguments.target)
+    shown = recording.first_shown
+    finding = Detectors(arguments.ignore).judge(shown)
+    crashed_at_known_fault = finding.ignored and shown.error
+    if recording.crash and not (finding.is_fault or crashed_at_known_fault):
+        crash = Finding(Verdict.ERROR, notes=[f"The job crashed outside any op: {recording.crash}"])
+        _report(crash.with_unseen(shown.unseen), None, "", arguments.json, stream)
+        return 1
+    runs = counted(shown.number, "run") if recording.is_light else f"run #{shown.number}"
+    _report(finding, shown, f"the results of {runs}", arguments.json, stream)
     return _status(finding)
 
 

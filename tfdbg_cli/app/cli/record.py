@@ -5,6 +5,8 @@ import argparse
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.targets import run_target, unattended
+from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.core.unseen import Unseen, collecting_unseen
 from tfdbg_cli.core.watches import read_watches
 from tfdbg_cli.recording.recorder import FlightRecorder
 from tfdbg_cli.recording.watcher import Watcher
@@ -15,7 +17,7 @@ from tfdbg_cli.trace.control import Plan
 def run(arguments: argparse.Namespace) -> int:
     """Returns the target's own exit status."""
     budget = DEFAULT_BUDGET if arguments.budget is None else arguments.budget
-    policy = Policy(not arguments.no_values, not arguments.no_source, budget, arguments.keep)
+    policy = Policy(not arguments.no_values, not arguments.no_source, budget, arguments.keep, light=arguments.light)
     watcher = Watcher(read_watches(arguments.watches) if arguments.watches else None)
     detectors = Detectors(arguments.ignore)
     recorder = FlightRecorder(
@@ -26,16 +28,21 @@ def run(arguments: argparse.Namespace) -> int:
         Plan(strict=arguments.strict, profile=arguments.profile),
         may_be_faulty=detectors.may_be_faulty,
     )
+    unseen: list[Unseen] = []
 
-    def finish(status: int) -> int:
+    def close(status: int, error: BaseException | None) -> None:
+        recorder.program_ended(status, describe_exception(error) if error else None, unseen)
         recorder.close()
+
+    def finish(status: int, error: BaseException | None = None) -> int:
+        close(status, error)
         recorder.report()
         return status
 
     try:
-        with ending.if_cut_off(finish):
+        with collecting_unseen(unseen), ending.if_cut_off(finish):
             outcome = run_target(arguments, unattended(arguments, recorder))
-    except BaseException:
-        recorder.close()
+    except BaseException as error:
+        close(2, error)
         raise
-    return finish(outcome.status)
+    return finish(outcome.status, outcome.exception)

@@ -38,7 +38,10 @@ def note_children(undo: ExitStack, misses_threads: Callable[[], bool]) -> None:
         patch_function(undo, owner, name, decorate)
 
     def note_thread(thread: threading.Thread) -> None:
-        if misses_threads() and _is_asked_by_user():
+        # A pool or a queue of processes starts threads too, which only carry messages.
+        starter = str(sys._getframe(2).f_globals.get("__name__"))
+        is_courier = starter.startswith(("multiprocessing", "concurrent.futures.process"))
+        if misses_threads() and not is_courier and _is_asked_by_user():
             note_unseen(_THREAD)
 
     after(BaseProcess, "start", _note_process)

@@ -108,7 +108,7 @@ def leave_if_abandoned(status: int) -> None:
     command = _command()
     if not (command and command.abandoned):
         return
-    _end_children()
+    _end_children(daemons_too=False)  # multiprocessing's own atexit hook ends those
     if any(not thread.daemon and thread is not threading.current_thread() for thread in threading.enumerate()):
         atexit._run_exitfuncs()
         flush_standard_streams()
@@ -122,7 +122,7 @@ def _exit_after_last_steps(status: int, /) -> NoReturn:
                 while command.last_steps:
                     status = command.last_steps.pop()(status)
                 if command.abandoned:
-                    _end_children()
+                    _end_children(daemons_too=True)
             finally:
                 _exit_at_once(status)
     _exit_at_once(status)
@@ -155,9 +155,9 @@ def _is_unwinding(thread: int) -> bool:
     return any(isinstance(cause, SystemExit) for cause in causes(error))
 
 
-def _end_children() -> None:
+def _end_children(daemons_too: bool) -> None:
     if multiprocessing := sys.modules.get("multiprocessing"):
-        children = [child for child in multiprocessing.active_children() if not child.daemon]
+        children = [child for child in multiprocessing.active_children() if daemons_too or not child.daemon]
         for child in children:
             child.terminate()
         for child in children:

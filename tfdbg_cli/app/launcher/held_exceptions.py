@@ -63,11 +63,7 @@ class _HeldException:
         self._their_trace = sys.gettrace()
         self._their_frame_trace = resumed.f_trace, resumed.f_trace_opcodes
         resumed.f_trace, resumed.f_trace_opcodes = self._on_resuming, True
-        on_call = partial(self._on_call)
-        # Python drops a trace function that raises. When it does, a debugger or a coverage tool gets its own back.
-        if self._their_trace:
-            weakref.finalize(on_call, sys.settrace, self._their_trace).atexit = False
-        sys.settrace(on_call)
+        sys.settrace(self._on_call)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         if _is_users(frame) and not _guards_around(frame.f_back):
@@ -78,6 +74,11 @@ class _HeldException:
         if event == "exception":  # wait to see where that one is caught
             return self._on_resuming
         self._resumed.f_trace, self._resumed.f_trace_opcodes = self._their_frame_trace
+        if self._their_trace:
+            # When a trace function raises, Python stops tracing and then drops the frame's `f_trace`. That is the
+            # moment at which a debugger or a coverage tool can be given its own function back.
+            frame.f_trace = partial(self._their_trace)
+            weakref.finalize(frame.f_trace, sys.settrace, self._their_trace).atexit = False
         raise self._error
 
 

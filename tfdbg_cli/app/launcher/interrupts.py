@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tfdbg_cli.ui.frontend import Frontend
 
 # Signal handlers belong to the process, so all of its debuggers share them.
-_listeners: weakref.WeakKeyDictionary[Controller, weakref.ref[Frontend] | None] = weakref.WeakKeyDictionary()
+_listeners: weakref.WeakKeyDictionary[Controller, weakref.ref[Frontend]] = weakref.WeakKeyDictionary()
 _commands: list[int] = []  # the process of each `command_running` block
 _shields = ExitStack()
 _shielding = threading.Event()
@@ -45,9 +45,9 @@ def command_running() -> Iterator[None]:
         stop_listening()
 
 
-def listen(controller: Controller, frontend: Frontend | None = None) -> None:
+def listen(controller: Controller, frontend: Frontend) -> None:
     """Let the signals interrupt this controller. A handler that the program sets takes the place of ours."""
-    _listeners[controller] = weakref.ref(frontend) if frontend else None
+    _listeners[controller] = weakref.ref(frontend)
     if on_main_thread():
         _handlers.install()
         if _can_prompt(controller) and not _shielding.is_set():
@@ -88,21 +88,17 @@ def at_prompt(debugger: Debugger, frontend: Frontend) -> Iterator[None]:
 
 def stop_program(request: SystemExit) -> None:
     """Call before raising `request`. By itself, SystemExit ends only the thread that raises it, and can be caught."""
+    is_first_request = not ending.is_stopping()  # a second one must not cut the main thread's clean-up short
     ending.insist_on(request)
-    exit_main_thread()
-
-
-def exit_main_thread() -> None:
     wake = getattr(signal, "SIGUSR1", None)
-    if wake and not on_main_thread() and _handlers.is_standing_in(wake):
+    if wake and is_first_request and not on_main_thread() and _handlers.is_standing_in(wake):
         _exit_requested.set()
         signal.pthread_kill(threading.main_thread().ident or 0, wake)
 
 
 def _can_prompt(controller: Controller) -> bool:
-    reference = _listeners.get(controller)
-    frontend = reference() if reference else None
-    return frontend is None or frontend.can_take_commands
+    frontend = _listeners[controller]()
+    return frontend is not None and frontend.can_take_commands
 
 
 def _controllers() -> list[Controller]:
