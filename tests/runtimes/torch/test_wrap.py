@@ -205,26 +205,6 @@ def test_a_scripts_other_thread_and_own_wrap_are_reported_once(tmp_path):
     assert [sum(node.op == "aten.addmm" for node in run.nodes()) for run in (other, main)] == [1, 1]
 
 
-@pytest.mark.parametrize("level", [Level.CHECK, Level.STATISTICS])
-def test_checks_held_back_for_an_accelerator_find_the_same(level, monkeypatch):
-    """The CPU stands in for a device here, so this shows the batching and not a GPU."""
-    from tfdbg_cli.runtimes.torch.capture import devices
-
-    monkeypatch.setattr(devices, "is_on_accelerator", lambda native: True)
-    model, x, flushes = mlp(), torch.randn(3, 4), []
-    flush = devices.DeferredChecks.flush
-    monkeypatch.setattr(
-        devices.DeferredChecks, "flush", lambda checks: flushes.append(len(checks._waiting)) or flush(checks)
-    )
-    step, runs = watched(lambda x: (model(x) * 0).sqrt().sum().backward(), Plan(level))
-    step(x)
-    assert find_fault(runs[0]).origins[0].execution.node.op == "SqrtBackward0"
-    assert max(flushes) >= 8
-    assert runs[0].named("model/0/addmm")[0].finite
-    if level is Level.STATISTICS:
-        assert runs[0].named("model/0/addmm")[0].stats.std == pytest.approx(model[0](x).std(correction=0).item())
-
-
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     "export",

@@ -14,7 +14,7 @@ from weakref import finalize
 from tfdbg_cli.core.errors import ValueMissing, describe_exception
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.core.traceable import TraceableObject
-from tfdbg_cli.runtimes.eager.evidence import Evidence
+from tfdbg_cli.runtimes.eager.evidence import CAN_WRAP_ROUND, INTEGER_DTYPES, DeviceReader, Evidence
 from tfdbg_cli.runtimes.links import NonfiniteLink, links_for
 from tfdbg_cli.runtimes.steps.events import Update
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter
@@ -81,19 +81,25 @@ class RunBuilder:
     """
 
     def __init__(
-        self, runtime: Runtime, observer: Observer, reader: Reader, segmenter: Segmenter | None = None
+        self,
+        runtime: Runtime,
+        observer: Observer,
+        reader: Reader,
+        segmenter: Segmenter | None = None,
+        device_reader: DeviceReader | None = None,
     ) -> None:
         self.segmenter = segmenter or Segmenter()  # the adapter reports to it, and each run is numbered from it
         self.runtime = runtime
         self.observer = observer
         self.reader = reader
+        self._device_reader = device_reader
         self.plan = _FIRST_PLAN
         self._renew()
 
     def _renew(self) -> None:
         self.run = Run(self.runtime)
         self.started = self._met_nonfinite = False
-        self.evidence = Evidence(self.reader.nbytes, self.reader.copy)
+        self.evidence = Evidence(self.reader.nbytes, self.reader.copy, self._device_reader)
         self.inherited: dict[Tensor, NonfiniteLink] = {}
         self.unique = UniqueNames().claim
         self._adopt(self.plan if self.plan.level else Plan(Level.CHECK))  # the next run may be watched
@@ -141,6 +147,8 @@ class RunBuilder:
             evidence.restore()
             if not (self.reporting or run.error or run.strict):
                 evidence.drop_all_but([*run.results, *(link.tensor for link in links.values())])
+            if run.error or (self._met_nonfinite and any(tensor.finite is False for tensor in run.results)):
+                evidence.fetch()
             if not (self.reporting or links or self._met_nonfinite):
                 finalize(run, _break_cycles, run.executions).atexit = False
             if self.started:
@@ -197,6 +205,10 @@ class RunBuilder:
         if suspect:
             self._met_nonfinite = True
             self.evidence.keep(execution, operands, outputs)
+        if self.evidence.following:
+            self.evidence.follow(execution, operands, outputs)
+        if outputs and execution.outputs[0].dtype in INTEGER_DTYPES and execution.node.kind in CAN_WRAP_ROUND:
+            self.evidence.keep_integers(execution, operands, outputs)
         if self.reporting and self.started:
             self._report(execution, [*operands, *outputs])
         return suspect
@@ -205,7 +217,11 @@ class RunBuilder:
         """Take what the plan asks of a tensor: its health, its statistics, its value."""
         if self.reporting:
             tensor.listed = self._selected(tensor)
-        if native is None or (tensor.marks is not Mark.NONE and Mark.UNINITIALISED in tensor.marks):
+        if (
+            native is None
+            or tensor.read_in_part
+            or (tensor.marks is not Mark.NONE and Mark.UNINITIALISED in tensor.marks)
+        ):
             return
         if self.reporting and tensor.listed:
             try:

@@ -56,7 +56,7 @@ def _through_autograd(run: Run, execution: Execution) -> "_Script | None":
     script = _Script()
     script.call(forward[0], differentiate=True)
     output = "result[0]" if len(forward[0].outputs) > 1 else "result"
-    inputs, incoming = ", ".join(script.differentiated), script.load(gradient, "gradient")
+    inputs, incoming = ", ".join(script.differentiated), script.load(gradient, "gradient", call.device)
     script.lines.append(f"result = torch.autograd.grad({output}, [{inputs}], {incoming}, allow_unused=True)")
     return script
 
@@ -73,9 +73,10 @@ class _Script:
             raise Unsupported(f"{execution.node.name} is not one of torch's own kernels, so it cannot run alone.")
         op = call.op
         positional, named = call.split([_as_list(call, index) for index in range(len(call.args))])
-        shown = [self._source(argument, execution.inputs, differentiate) for argument in positional]
+        shown = [self._source(argument, call, execution.inputs, differentiate) for argument in positional]
         keywords = [
-            f"{name}={self._source(argument, execution.inputs, differentiate)}" for name, argument in named.items()
+            f"{name}={self._source(argument, call, execution.inputs, differentiate)}"
+            for name, argument in named.items()
         ]
         source = f"torch.ops.{op.func}({', '.join([*shown, *keywords])})"
         if op.returns and not (op.is_batch_norm and op.writes):
@@ -83,28 +84,33 @@ class _Script:
         else:
             self.lines += [source, f"result = {shown[op.writes[0] if op.writes else 0]}"]
 
-    def load(self, tensor: Tensor, variable: str) -> str:
+    def load(self, tensor: Tensor, variable: str, device: torch.device | None) -> str:
         value = tensor.value()
         source = f'torch.from_numpy(saved["{variable}"])'
         if value.dtype.kind not in "biufc":  # bfloat16 and float8, which numpy cannot save
             value, source = value.view(f"i{value.itemsize}"), f"{source}.view(torch.{tensor.dtype})"
+        if device:
+            source += f".to({str(device)!r})"
         self._values[variable] = value
         self.lines.append(f"{variable} = {source}  # {tensor.name!r}: {tensor.dtype}{list(tensor.shape)}")
         return variable
 
-    def _source(self, argument: Any, inputs: Sequence[Tensor], differentiate: bool) -> str:
+    def _source(self, argument: Any, call: Call, inputs: Sequence[Tensor], differentiate: bool) -> str:
         if isinstance(argument, NumberSlot):
             argument = inputs[argument].value().item()
         elif isinstance(argument, Slot):
-            variable = self.load(inputs[argument], f"x{int(argument)}")
+            variable = self.load(inputs[argument], f"x{int(argument)}", call.device_of(argument))
             if differentiate and inputs[argument].dtype.startswith(("float", "bfloat")):
                 self.lines.append(f"{variable}.requires_grad_()")
                 self.differentiated.append(variable)
             return variable
         if isinstance(argument, UnreadTensor):
-            return f"torch.zeros({list(argument.shape)}, dtype={argument.dtype})"
+            device = f", device={str(call.device)!r}" if call.device else ""
+            return f"torch.zeros({list(argument.shape)}, dtype={argument.dtype}{device})"
+        if isinstance(argument, torch.device):
+            return f"torch.device({str(argument)!r})"
         if isinstance(argument, list):
-            return f"[{', '.join(self._source(item, inputs, differentiate) for item in argument)}]"
+            return f"[{', '.join(self._source(item, call, inputs, differentiate) for item in argument)}]"
         if isinstance(argument, float) and not math.isfinite(argument):
             return f'float("{argument}")'
         return "None" if isinstance(argument, torch.Generator) else repr(argument)

@@ -13,7 +13,6 @@ from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
 from tfdbg_cli.runtimes.torch.capture.blame import Blame
-from tfdbg_cli.runtimes.torch.capture.devices import DeferredChecks
 from tfdbg_cli.runtimes.torch.capture.names import (
     ModuleNames,
     NamedNatives,
@@ -61,9 +60,10 @@ class ThreadTracer:
     def __init__(self, runtime: Runtime, observer: Observer, in_script: bool, notices: Sequence[str] = ()) -> None:
         self.in_script = in_script
         self.segmenter: Segmenter = Segmenter(lambda: self.reporter.holds_gradients())
-        self.builder = RunBuilder(runtime, observer, TorchReader(), self.segmenter)
+        reader = TorchReader()
+        self.builder = RunBuilder(runtime, observer, reader, self.segmenter, device_reader=reader)
         self.optimizer_step = OptimizerStep()
-        self.operands = Operands(self.builder, DeferredChecks(self.builder), self.optimizer_step)
+        self.operands = Operands(self.builder, self.optimizer_step)
         self.results = Results(self.operands, lambda: self.module_depth > 0)
         self.backward = BackwardTracer(self.operands)
         self.reporter: StepReporter = StepReporter(self.operands, self.backward, self.results)
@@ -132,9 +132,6 @@ class ThreadTracer:
         if builder.started:
             builder.run.label = label
             return
-        if operands.checks.engaged:
-            operands.checks.submit(list(stored.items()), lambda *natives: None)
-        operands.checks.flush()
         builder.run.rank = current_rank()
         builder.run.notices += self._notices
         for tensor in stored:

@@ -58,7 +58,6 @@ class Blame:
         if refusal.grad_node:
             node = self._backward.failed_node(refusal.grad_node)
         inputs = [self._operands.tensor(native) for native in refusal.operands]
-        self._operands.checks.flush()
         self._builder.add(Execution(node, inputs, error=describe_exception(error)), refusal.operands, [])
 
     def end_run(self) -> None:

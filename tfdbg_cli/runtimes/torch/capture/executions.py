@@ -46,7 +46,6 @@ class Capture:
     def __init__(self, operands: Operands, on_nonfinite: Callable[[Execution], None]) -> None:
         self._operands = operands
         self._builder = operands.builder
-        self._checks = operands.checks
         self._locate = operands.storages.locate
         self._on_nonfinite = on_nonfinite
 
@@ -117,7 +116,8 @@ class Capture:
         return self._builder.plan.stepping or self._builder.reader.nbytes(native) <= _LARGEST_SNAPSHOT
 
     def add_failed(self, node: Node, op_inputs: OpInputs, error: BaseException) -> Execution:
-        self._checks.flush()
+        if self._operands.uses_accelerator:
+            self._note_device(op_inputs, ())
         execution = Execution(node, op_inputs.inputs, error=describe_exception(error))
         execution.rerun = op_inputs.call if op_inputs.call.op.repeatable else None
         # An op that raises has not written yet, so the operands that it would overwrite can still be read.
@@ -178,29 +178,33 @@ class Capture:
             elif not inputs_finite and node.kind in _PROPAGATES_UNINITIALISED and _any_uninitialised(inputs):
                 storage.uninitialised = True
                 self._operands.mark_if_uninitialised(tensor, native, inputs)
-            if not native.is_cpu:
-                self._checks.note_device(native)
+            if not (native.is_cpu or native.is_meta):
+                self._operands.uses_accelerator = True
             outputs.append(tensor)
+        if op.pads_logsumexp and len(made) > 1:
+            self._ignore_padding(outputs[1], made[1], length=made[0].shape[op.pads_logsumexp])
         execution.outputs = outputs
+        if self._operands.uses_accelerator:
+            self._note_device(op_inputs, made)
         if self._builder.reporting:
             self._add_in_detail(execution, op_inputs, outputs, made)
-        elif self._checks.engaged:
-            self._add(execution, op_inputs.natives, made)
         elif self._builder.add(execution, op_inputs.natives, made):
             self._met_nonfinite(execution, op_inputs.natives)
         return execution
 
-    def _add(self, execution: Execution, operands: Natives, made: Natives) -> None:
-        if self._checks.engaged:
-            pairs = list(zip((*execution.inputs, *execution.outputs), (*operands, *made), strict=True))
-            count = len(operands)
-            self._checks.submit(pairs, lambda *held: self._add_now(execution, list(held[:count]), held[count:]))
-        else:
-            self._add_now(execution, operands, made)
+    def _ignore_padding(self, logsumexp: TorchTensor, native: torch.Tensor, length: int) -> None:
+        """Judge an attention kernel's logsumexp by its real rows. The kernel pads them with +inf."""
+        with unobserved():
+            stats = self._builder.reader.measure(native[..., :length])
+        if stats.finite:
+            logsumexp.stats, logsumexp.finite, logsumexp.storage.is_padded = stats, True, True
 
-    def _add_now(self, execution: Execution, operands: Natives, made: Natives) -> None:
-        if self._builder.add(execution, operands, made):
-            self._met_nonfinite(execution, operands)
+    def _note_device(self, op_inputs: OpInputs, made: Sequence[torch.Tensor]) -> None:
+        """Remember where the op ran, so that it can be repeated there."""
+        natives = [*tensors_in(op_inputs.args), *made]
+        call = op_inputs.call
+        call.device = next((native.device for native in natives if not native.is_cpu), None)
+        call.on_host = [slot for slot, native in enumerate(op_inputs.natives) if native is not None and native.is_cpu]
 
     def _met_nonfinite(self, execution: Execution, operands: Natives) -> None:
         self._recheck_inputs(execution, operands)
@@ -236,7 +240,8 @@ class Capture:
             if self._builder.plan.stepping and (tensor.repeats_elements() or tensor.storage.is_weight):
                 tensor.write = lambda value, at=slot: self._replace(outputs[at], made, at, value)
         try:
-            self._add(execution, op_inputs.natives, natives)
+            if self._builder.add(execution, op_inputs.natives, natives):
+                self._met_nonfinite(execution, op_inputs.natives)
         finally:
             for tensor in views:
                 tensor.write = tensor.overwrite

@@ -1,14 +1,14 @@
 """The Tensor that each operand stands for: made in this run, changed through a view, or stored before it."""
 
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 import torch
 
 from tfdbg_cli.runtimes.eager.builder import RunBuilder
 from tfdbg_cli.runtimes.links import nonfinite_ancestry
-from tfdbg_cli.runtimes.torch.capture.devices import DeferredChecks
+from tfdbg_cli.runtimes.torch.capture import devices
 from tfdbg_cli.runtimes.torch.capture.names import variable_name
 from tfdbg_cli.runtimes.torch.capture.storage import Layout, StorageState, StorageTable, TorchTensor
 from tfdbg_cli.runtimes.torch.internals import is_view
@@ -23,9 +23,9 @@ _STORING_KINDS = {OpKind.CONSTANT, OpKind.UNINITIALISED, OpKind.CAST, *MOVING_KI
 class Operands:
     """Finds or makes the Tensor that a native holds now, and names those that no op of this run made."""
 
-    def __init__(self, builder: RunBuilder, checks: DeferredChecks, optimizer_step: OptimizerStep) -> None:
+    def __init__(self, builder: RunBuilder, optimizer_step: OptimizerStep) -> None:
         self.builder = builder
-        self.checks = checks
+        self.uses_accelerator = False  # whether any tensor so far was on one
         self.storages = StorageTable()
         self._written_weights: dict[tuple[int, int], TorchTensor] = {}  # the newest version of each
         self.optimizer_step = optimizer_step
@@ -53,7 +53,7 @@ class Operands:
         self.builder.run.tensors.append(tensor)
         if storage.uninitialised:
             self.mark_if_uninitialised(tensor, native, tensor.sources())
-        self.checks.submit([(tensor, native)], partial(self.builder.look, tensor))
+        self.builder.look(tensor, native)
         return tensor
 
     def _store(self, tensor: TorchTensor, native: torch.Tensor, now: bool = True) -> TorchTensor:
@@ -67,15 +67,12 @@ class Operands:
         in_optimizer = self.optimizer_step.optimizer is not None
         if in_optimizer and storage.was_finite and not native.requires_grad and storage.is_weight:
             tensor.finite = True  # an optimizer's state, which nothing else writes to
-        if now or link:
-            self.checks.submit([(tensor, native)], lambda held: self.builder.stored(tensor, held, link))
-        else:
-            self.builder.stored(tensor, None)
+        self.uses_accelerator |= devices.is_on_accelerator(native)
+        self.builder.stored(tensor, native if now or link else None, link)
         return tensor
 
     def mark_if_uninitialised(self, tensor: Tensor, native: torch.Tensor, sources: Iterable[Tensor]) -> None:
         """For memory from `empty` that was only moved, or written in part: a NaN in it may be left-over bytes."""
-        self.checks.flush()
         can_be_nan = native.dtype.is_floating_point or native.dtype.is_complex
         if (
             can_be_nan
@@ -164,7 +161,6 @@ class Operands:
 
     def _rename(self, earlier: TorchTensor, native: torch.Tensor, name: str, role: Role) -> TorchTensor:
         """Turn a tensor that an earlier op of this run made into a feed or a weight."""
-        self.checks.flush()
         tensor = TorchTensor(self.builder.unique(name), role, earlier.storage, earlier.layout)
         tensor.finite, tensor.stats = earlier.finite, earlier.stats
         tensor.cached_value, tensor.marks = earlier.cached_value, earlier.marks
@@ -198,9 +194,9 @@ class Operands:
 
     def recheck(self, tensor: TorchTensor, native: torch.Tensor) -> TorchTensor:
         """The same tensor, or a new one if a write through numpy or on another thread made it non-finite."""
-        if not (tensor.finite and native.is_cpu and native.is_floating_point()) or self.builder.reader.finite(native):
+        if not (tensor.finite and native.is_floating_point()) or self.builder.reader.finite(native):
             return tensor
-        if not tensor.is_current():
+        if not tensor.is_current() or tensor.storage.is_padded:
             return tensor
         tensor.storage.forget()
         return self.add_unseen(native, tensor.storage, tensor.layout)

@@ -21,6 +21,8 @@ _PARTIAL = {OpKind.DIVIDE, OpKind.RECIPROCAL, OpKind.POWER, OpKind.SQRT, OpKind.
 _RISKY = {*_PARTIAL, OpKind.EXP, OpKind.UNIT_DOMAIN}
 # These say something about the program besides their outputs, and some of them are left out of the trace.
 _EVENTS = ("_local_scalar_dense", "detach", "alias", "lift_fresh", "_amp_update_scale_", "zero_", "_foreach_zero_")
+# The memory-efficient attention kernels, each with the axis of its output that runs along the queries.
+_PADDED_ATTENTION = {"_scaled_dot_product_efficient_attention": 2, "_efficient_attention_forward": 1}
 _NOT_REPEATABLE = {OpKind.RANDOM, OpKind.COLLECTIVE, OpKind.UNINITIALISED}
 
 
@@ -50,6 +52,8 @@ class Op:
         )
         self.is_foreach = "foreach" in self.kernel or (self.kernel.startswith("_fused_") and not self.returns)
         self.is_batch_norm = self.kind is OpKind.NORMALIZE and "training" in self.names
+        self.is_fused_dropout = self.kernel in ("native_dropout", "_fused_dropout")
+        self.pads_logsumexp = _PADDED_ATTENTION.get(self.kernel)
         self.is_uninitialised = self.kind is OpKind.UNINITIALISED
         self.is_collective = self.kind is OpKind.COLLECTIVE
         self.is_scaling = self.base_name in ("add", "sub", "mul", "div")
@@ -71,7 +75,9 @@ class Op:
         )
         self.is_event = self.kernel in _EVENTS
         # One flag for the ops that `special` handles, so that all the others pay for a single test.
-        self.is_special = self.is_foreach or self.is_batch_norm or self.namespace in _COLLECTIVE_NAMESPACES
+        self.is_special = (
+            self.is_foreach or self.is_batch_norm or self.is_fused_dropout or self.namespace in _COLLECTIVE_NAMESPACES
+        )
 
     def _find_kind(self) -> OpKind:
         if self.namespace in _COLLECTIVE_NAMESPACES and not self.kernel.startswith(_NOT_COLLECTIVE):
@@ -163,27 +169,41 @@ class UnreadTensor:
 class Call(Mapping[str, Any]):
     """A call's arguments, holding no tensor. It is the node's attributes, and calling it repeats the op."""
 
-    __slots__ = ("args", "extra", "op")
+    __slots__ = ("args", "device", "extra", "on_host", "op")
+
+    device: torch.device | None  # the accelerator that it ran on
+    on_host: Sequence[int]  # if it ran on one, the inputs that were on the CPU all the same
 
     def __init__(self, op: Op, args: list[Any], extra: Mapping[str, Any] | None = None) -> None:
-        self.op, self.args, self.extra = op, args, extra
+        self.op, self.args, self.extra, self.device = op, args, extra, None
+
+    def device_of(self, slot: Slot) -> torch.device | None:
+        """None for the CPU."""
+        return None if self.device is None or slot in self.on_host else self.device
 
     def __call__(self, values: Sequence[Value]) -> list[Value]:
         with unobserved():
-            args = [_filled(argument, values) for argument in self.args]
+            args = [self._filled(argument, values) for argument in self.args]
             positional, named = self.split(args)
             made = self.op.func(*positional, **named)
             outputs = tensors_in(made) if self.op.returns else tensors_in([args[index] for index in self.op.writes])
             return [to_value(output) for output in outputs]
 
+    def _filled(self, argument: Any, values: Sequence[Value]) -> Any:
+        if isinstance(argument, NumberSlot):
+            return values[argument].item()
+        if isinstance(argument, Slot):
+            return to_native(values[argument]).to(self.device_of(argument))
+        if isinstance(argument, UnreadTensor):
+            return torch.zeros(argument.shape, dtype=argument.dtype, device=self.device)
+        return [self._filled(item, values) for item in argument] if isinstance(argument, list) else argument
+
     def split(self, args: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Positional and keyword arguments, for the CPU."""
+        """Positional and keyword arguments."""
         given = [pair for pair in zip(self.op.names, args, strict=False) if pair[1] is not DEFAULT]
         count = min(self.op.positional, len(given))
         count = next((index for index in range(count) if args[index] is DEFAULT), count)
-        return list(args[:count]), {
-            name: value for name, value in given[count:] if name not in ("device", "pin_memory")
-        }
+        return list(args[:count]), {name: value for name, value in given[count:] if name != "pin_memory"}
 
     def _settings(self) -> dict[str, Any]:
         pairs = zip(self.op.names, self.args, strict=False)
@@ -212,14 +232,6 @@ def tensors_in(nested: object) -> list[torch.Tensor]:
             elif isinstance(item, (list, tuple)):
                 found += tensors_in(item)
     return found
-
-
-def _filled(argument: Any, values: Sequence[Value]) -> Any:
-    if isinstance(argument, Slot):
-        return values[argument].item() if isinstance(argument, NumberSlot) else to_native(values[argument])
-    if isinstance(argument, UnreadTensor):
-        return torch.zeros(argument.shape, dtype=argument.dtype)
-    return [_filled(item, values) for item in argument] if isinstance(argument, list) else argument
 
 
 def _is_setting(argument: object) -> bool:

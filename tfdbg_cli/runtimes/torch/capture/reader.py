@@ -1,11 +1,14 @@
 """Checks and measures torch's tensors without copying them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
+from tfdbg_cli.runtimes.torch.capture import devices
 from tfdbg_cli.runtimes.torch.capture.values import (
     CAN_BE_NAN,
     address_of,
@@ -17,9 +20,10 @@ from tfdbg_cli.runtimes.torch.capture.values import (
 )
 from tfdbg_cli.runtimes.torch.internals import sparse_values, unobserved
 from tfdbg_cli.trace.statistics import Statistics, measure, sample_places
-from tfdbg_cli.trace.values import Value
+from tfdbg_cli.trace.values import Value, row_dots
 
 _SUMMABLE = (torch.float32, torch.float64, torch.bfloat16)
+_REDUCIBLE = {*_SUMMABLE, torch.float16, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _SCANNED_BYTES = 16384
 _ROW, _BLOCK = 1 << 10, 1 << 17  # elements; a block stays in the cache
 # Smaller numbers, such as an optimizer's state, are scaled up: subnormal squares take 25 times as long.
@@ -56,8 +60,8 @@ def _measure_in_float32(flat: Value) -> Statistics | None:
                 block = np.multiply(block, scale, out=scaled[: block.size])
             whole = block.size - block.size % _ROW
             for rows in (block[:whole].reshape(-1, _ROW), block[None, whole:])[: 1 + (whole < block.size)]:
-                total += float(np.vecdot(rows, _ONES[: rows.shape[1]]).sum(dtype=np.float64)) / scale
-                squares += float(np.vecdot(rows, rows).sum(dtype=np.float64)) / scale**2
+                total += float(row_dots(rows, _ONES[: rows.shape[1]]).sum(dtype=np.float64)) / scale
+                squares += float(row_dots(rows, rows).sum(dtype=np.float64)) / scale**2
             if total**2 > 0.9 * squares * (start + block.size):  # a mean that dwarfs the spread would cancel
                 return None
     mean = total / flat.size
@@ -78,8 +82,14 @@ def _measure_expanded(view: Value) -> Statistics:
     return replace(stats, size=view.size, nan=nan, posinf=posinf, neginf=neginf, first_nonfinite=first)
 
 
+def _has_plain_elements(native: torch.Tensor) -> bool:
+    """Whether it has elements, and they are real numbers in strided memory."""
+    is_strided = native.layout is torch.strided and not native.is_nested
+    return is_strided and native.dtype in _REDUCIBLE and native.numel() > 0 and not lacks_memory(native)
+
+
 class TorchReader:
-    """The builder's Reader for torch."""
+    """The builder's Reader for torch, and its evidence's DeviceReader."""
 
     def finite(self, native: torch.Tensor) -> bool:
         dtype = native.dtype
@@ -96,14 +106,30 @@ class TorchReader:
                 return all(map(self.finite, numbers.unbind()))
             numbers = sparse_values(numbers) if numbers.is_sparse else dense(numbers)
             # A sum keeps NaN and Inf, but finite values can overflow it: confirm every hit.
-            if dtype in _SUMMABLE and math.isfinite(numbers.sum().item()):
+            if dtype in _SUMMABLE and numbers.is_cpu and math.isfinite(numbers.sum().item()):
                 return True
             if not numbers.numel() or numbers.is_complex():
                 return bool(numbers.isfinite().all())
-            extremes = torch.aminmax(numbers.float() if numbers.itemsize == 1 else numbers)
-            return all(math.isfinite(extreme.item()) for extreme in extremes)
+        extremes = devices.summaries(numbers, devices.extremes)
+        return all(math.isfinite(low) and math.isfinite(high) for low, high in extremes)
+
+    def holds_nan(self, native: torch.Tensor) -> bool:
+        if _has_plain_elements(native):
+            return any(math.isnan(low) for low, _ in devices.summaries(native, devices.extremes))
+        return self.measure(native).nan > 0
+
+    def copy_on_device(self, native: torch.Tensor) -> Callable[[], Value] | None:
+        if not (devices.is_on_accelerator(native) and _has_plain_elements(native)):
+            return None
+        try:
+            with unobserved():
+                return partial(to_value, native.detach().clone())
+        except RuntimeError:  # the device is full, or has failed
+            return None
 
     def measure(self, native: torch.Tensor) -> Statistics:
+        if devices.is_on_accelerator(native) and _has_plain_elements(native):
+            return devices.measure_on_device(native)
         view = in_place(native)
         if view is None:
             return measure(to_value(native))

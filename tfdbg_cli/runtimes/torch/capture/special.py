@@ -1,4 +1,4 @@
-"""Ops that need special handling: foreach ops and batch norm become several executions, and collectives are awaited."""
+"""Ops that need special handling: some become several executions, and collectives are awaited."""
 
 import copy
 from collections.abc import Sequence
@@ -26,12 +26,16 @@ def pieces_of(op: Op, args: Sequence[Any]) -> list[Piece]:
         ]
     if op.is_batch_norm and op.argument(args, "training") and op.argument(args, "running_mean") is not None:
         return [(piece, args) for piece in _training_batch_norm(op)]
+    if op.is_fused_dropout:
+        return [(piece, args) for piece in _fused_dropout(op)]
     return [(op, args)]
 
 
 def outputs_of(op: Op, returned: Any, written: Sequence[torch.Tensor], index: int) -> list[torch.Tensor]:
     if written or not op.returns:
         return list(written)
+    if op.is_fused_dropout:
+        return [returned[1 - index]]  # the op returns its mask last
     return tensors_in(returned[index] if op.is_foreach else returned)
 
 
@@ -56,6 +60,15 @@ def _training_batch_norm(op: Op) -> tuple[Op, Op]:
     update.unread = [index for index in op.reads if index not in update.reads]
     update.short_name, update.kind, update.has_axes, update.repeatable = "running_stats", OpKind.OTHER, False, False
     return normalize, update
+
+
+@cache
+def _fused_dropout(op: Op) -> tuple[Op, Op]:
+    """Only the mask is a random draw. The output is computed from the input and the mask, as on the CPU."""
+    draw, apply = copy.copy(op), copy.copy(op)
+    draw.short_name, draw.kind, draw.reads, draw.unread = "dropout_mask", OpKind.RANDOM, [], [0]
+    apply.kind = OpKind.ELEMENTWISE
+    return draw, apply
 
 
 def await_collective(op: Op, returned: Any) -> None:

@@ -27,6 +27,7 @@ class StorageState(ref[Any]):
     __slots__ = (
         "current",
         "is_guessed",
+        "is_padded",
         "is_weight",
         "key",
         "links",
@@ -45,6 +46,7 @@ class StorageState(ref[Any]):
     links: dict[Layout, NonfiniteLink] | None
     names: dict[Layout, tuple[str, Role]] | None
     is_guessed: bool  # named after a variable, for want of a module that owns it
+    is_padded: bool  # its kernel filled the unused end of each row with Inf
     is_weight: bool
     uninitialised: bool
     was_finite: bool  # all of it, when the last run ended
@@ -195,7 +197,9 @@ class StorageTable:
             storage = self._by_storage[key] = StorageState(untyped, self._freed)
             storage.key, storage.current = key, {}
             storage.writes = storage.outdated = storage.links = storage.names = None
-            storage.is_guessed = storage.is_weight = storage.uninitialised = storage.was_finite = False
+            storage.is_guessed = storage.is_padded = storage.is_weight = storage.uninitialised = storage.was_finite = (
+                False
+            )
         return storage, layout
 
     def known(self, native: torch.Tensor) -> TorchTensor | None:

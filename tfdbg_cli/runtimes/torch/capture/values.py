@@ -40,7 +40,10 @@ def to_value(native: torch.Tensor) -> Value:
         if whole.dtype not in _NUMPY_DTYPES and not whole.is_complex():
             raise ValueMissing(f"The elements of a {DTYPE_NAMES[whole.dtype]} tensor are packed, and cannot be read.")
         dtype = torch.complex64 if whole.dtype is torch.complex32 else whole.dtype
-        copy = torch.empty(whole.shape, dtype=dtype, device="cpu").copy_(whole)
+        try:
+            copy = torch.empty(whole.shape, dtype=dtype, device="cpu").copy_(whole)
+        except RuntimeError as error:  # after a device-side assert, nothing on that device can be read
+            raise ValueMissing(f"This tensor could not be copied from {whole.device}: {error}") from error
         if copy.dtype in _ML_DTYPES:
             bits = unpatched_numpy(copy.view(_INTEGERS[copy.itemsize]))
             return np.asarray(bits.view(_ML_DTYPES[copy.dtype]))

@@ -11,6 +11,7 @@ import torch
 
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.runtimes.steps.events import Update
+from tfdbg_cli.runtimes.torch.capture import devices
 from tfdbg_cli.runtimes.torch.capture.executions import Capture, OpInputs
 from tfdbg_cli.runtimes.torch.capture.names import has_own_dispatch, is_readable
 from tfdbg_cli.runtimes.torch.capture.ops import Op, tensors_in
@@ -93,6 +94,8 @@ class TracingMode(DispatchMode):
         profiler = tracer.profiler
         try:
             returned = profiler.call(op, args, kwargs) if profiler else op.run(*args, **kwargs)
+            if tracer.operands.uses_accelerator:
+                devices.wait_for(tensors_in((args, returned)))
         except Exception as error:
             tracer.safely(self._failed, prepared, error)
             raise
@@ -240,6 +243,9 @@ class TracingMode(DispatchMode):
             op_inputs.call.extra = {**(op_inputs.call.extra or {}), **group_of(op, op_inputs.args)}
         for index, (node, op_inputs, name) in enumerate(prepared):
             made = outputs_of(op_inputs.call.op, returned, op_inputs.written, index)
+            if op.is_fused_dropout and index:
+                op_inputs.inputs.append(self._tracer.operands.tensor(returned[1]))
+                op_inputs.natives.append(returned[1])
             self._add(node, op_inputs, made, name)
 
     def _add(self, node: Node, op_inputs: OpInputs, made: list[torch.Tensor], name: str | None) -> Execution:

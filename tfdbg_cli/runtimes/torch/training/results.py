@@ -47,8 +47,7 @@ class Results:
         if tensor.marks and Mark.UNINITIALISED in tensor.marks and not self._builder.reader.finite(native):
             tensor = Tensor(tensor.name, tensor.dtype, tensor.shape, finite=False, producer=tensor.producer)
         self._used[tensor] = None
-        if not tensor.finite:
-            self._operands.checks.submit([(tensor, native)], lambda held: self._builder.keep_result(tensor, held))
+        self._builder.keep_result(tensor, native)
         return tensor
 
     def use_all(self, natives: Iterable[torch.Tensor]) -> None:
@@ -62,7 +61,6 @@ class Results:
 
     def use_last_nonfinite(self) -> bool:
         """Use the newest non-finite tensor, which has stopped the pass. Returns whether there is one."""
-        self._operands.checks.flush()
         nonfinite = next((tensor for tensor in reversed(self._builder.run.tensors) if tensor.finite is False), None)
         if nonfinite:
             self._used[nonfinite] = None
@@ -95,7 +93,6 @@ class Results:
         return tensor
 
     def any_nonfinite(self) -> bool:
-        self._operands.checks.flush()
         return any(tensor.finite is False for tensor in (*self._used, *self._gradients.values()))
 
     def note(self, execution: Execution) -> None:
@@ -151,7 +148,6 @@ class Results:
 
     def end_run(self, count_unconsumed: bool, last: bool, raised: bool) -> None:
         """Fill in the run's results. `last` says that no later op can consume what is still unconsumed."""
-        self._operands.checks.flush()
         updated = self._updated_weights()
         used = [*self._used, *self._gradients.values()]
         for tensor in list(self._unconsumed_nonfinite):
