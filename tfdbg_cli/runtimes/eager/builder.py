@@ -14,6 +14,7 @@ from weakref import finalize
 from tfdbg_cli.core.errors import ValueMissing, describe_exception
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.core.traceable import TraceableObject
+from tfdbg_cli.core.unseen import Unseen, report_unseen
 from tfdbg_cli.runtimes.eager.evidence import CAN_WRAP_ROUND, INTEGER_DTYPES, DeviceReader, Evidence
 from tfdbg_cli.runtimes.links import NonfiniteLink, links_for
 from tfdbg_cli.runtimes.steps.events import Update
@@ -249,7 +250,11 @@ class RunBuilder:
 
     def give_up(self, error: Exception) -> None:
         """Call with any exception from capture itself: the program goes on, unwatched until the next run."""
-        self.run.notice(f"This run could not be watched to its end: {shorten(describe_exception(error), 200)}")
+        reason = f"This run could not be watched to its end: {shorten(describe_exception(error), 200)}"
+        unseen = Unseen(f"the rest of run #{self.run.number}" if self.started else "a run", reason, cut_short=True)
+        self.run.missed(unseen)
+        if not self.started:  # the observer may never hear of this run
+            report_unseen(unseen)
         self.watching = self.reporting = False
 
     def _selected(self, tensor: Tensor) -> bool:

@@ -173,6 +173,10 @@ SINGLE_TENSOR_UPDATES = [
     for name in ("adadelta", "adagrad", "adam", "adamax", "nadam", "radam", "rmsprop", "sgd")
 ]
 
+# Data loaders.
+
+WORKERS_NEXT_BATCH = _patch_point("_MultiProcessingDataLoaderIter._next_data", "torch.utils.data.dataloader")
+
 # The profiler.
 
 is_profiler_enabled: Callable[[], bool] = _require("autograd._profiler_enabled")

@@ -1,5 +1,6 @@
 """Turns each call of an op into an Execution, with the Tensors that it read and made."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from tfdbg_cli.core.errors import describe_exception
-from tfdbg_cli.runtimes.torch.capture.operands import Operands, constant
+from tfdbg_cli.runtimes.torch.capture.operands import LARGE_BUFFER, Operands, constant
 from tfdbg_cli.runtimes.torch.capture.ops import Call, NumberSlot, Op, Slot, UnreadTensor, tensors_in
 from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
 from tfdbg_cli.runtimes.torch.capture.values import CAN_BE_NAN, lacks_memory, to_native
@@ -21,6 +22,7 @@ _NUMBERS = frozenset({int, float, bool, complex})
 _slot = cache(Slot)  # shared, to spare an object for each input of each op
 _LARGEST_SNAPSHOT = 4 << 20  # bytes
 _SMALLEST_SHARED_VIEW = 1 << 16
+_SMALL_PART = 8  # an op touches a small part of a buffer that has this many times the elements
 _WIDE_RANGE_DTYPES = ("bfloat16", "float32", "float64")
 _SQUARE_ROOT_HEADROOM = 1e18  # a finite square root in those dtypes can be multiplied by this without overflow
 _PROPAGATES_UNINITIALISED = {*MOVING_KINDS, OpKind.CAST}
@@ -60,7 +62,11 @@ class Capture:
             argument = args[index]
             if isinstance(argument, torch.Tensor):
                 storage, layout = self._locate(argument)
+                if storage.allocation:
+                    self._operands.find_foreign_write(argument, storage, layout)
                 tensor = storage.current.get(layout) or self._operands.add_unseen(argument, storage, layout)
+                if tensor.read_in_part and (index or not op.touches_part):
+                    self._operands.read_whole(tensor, argument)
                 if tensor.may_be_weight and argument.requires_grad:
                     tensor = self._operands.as_weight(tensor, argument)
                 template[index] = _slot(len(inputs))
@@ -181,6 +187,8 @@ class Capture:
             if not (native.is_cpu or native.is_meta):
                 self._operands.uses_accelerator = True
             outputs.append(tensor)
+        if op.touches_part and inputs and outputs:
+            self._note_part_touched(op, op_inputs, outputs, made)
         if op.pads_logsumexp and len(made) > 1:
             self._ignore_padding(outputs[1], made[1], length=made[0].shape[op.pads_logsumexp])
         execution.outputs = outputs
@@ -191,6 +199,26 @@ class Capture:
         elif self._builder.add(execution, op_inputs.natives, made):
             self._met_nonfinite(execution, op_inputs.natives)
         return execution
+
+    def _note_part_touched(
+        self, op: Op, op_inputs: OpInputs, outputs: Sequence[TorchTensor], made: Sequence[torch.Tensor]
+    ) -> None:
+        """Leave a large buffer unread while ops only pick rows from it, or put finite rows in it."""
+        buffer, *others = op_inputs.inputs
+        if not (isinstance(buffer, TorchTensor) and math.prod(buffer.shape) >= LARGE_BUFFER):
+            return
+        if not (buffer.read_in_part or (buffer.finite and op.picks_part)) or op.argument(op_inputs.args, "accumulate"):
+            return
+        if op.writes:
+            touched = sum(math.prod(tensor.shape) for tensor in others)
+            if all(tensor.finite for tensor in others) and touched * _SMALL_PART <= math.prod(buffer.shape):
+                outputs[0].finite = buffer.finite
+                outputs[0].read_in_part = buffer.storage.is_read_in_part = True
+        elif made[0].numel() * _SMALL_PART <= math.prod(buffer.shape) and op.picks_part:
+            buffer.storage.is_read_in_part = True
+        if op.is_view and buffer.read_in_part:
+            for tensor, native in zip(outputs, made, strict=True):
+                tensor.read_in_part = native.numel() >= LARGE_BUFFER
 
     def _ignore_padding(self, logsumexp: TorchTensor, native: torch.Tensor, length: int) -> None:
         """Judge an attention kernel's logsumexp by its real rows. The kernel pads them with +inf."""
@@ -212,7 +240,7 @@ class Capture:
 
     def _recheck_inputs(self, execution: Execution, operands: Natives) -> None:
         """Before an op is blamed, check that its inputs did not become non-finite through a write that we missed."""
-        if all(tensor.finite for tensor in execution.inputs):
+        if all(tensor.finite or (tensor.read_in_part and tensor.finite is None) for tensor in execution.inputs):
             execution.inputs = [
                 self._operands.recheck(tensor, native)
                 if isinstance(tensor, TorchTensor) and native is not None
@@ -235,7 +263,13 @@ class Capture:
         for slot, tensor in enumerate(views):
             assert isinstance(source, TorchTensor)
             is_large = self._builder.reader.nbytes(made[slot]) > _SMALLEST_SHARED_VIEW
-            if is_large and tensor.finite and not lacks_memory(made[slot]) and tensor.share_value_of(source):
+            if (
+                is_large
+                and tensor.finite
+                and not tensor.read_in_part
+                and not lacks_memory(made[slot])
+                and tensor.share_value_of(source)
+            ):
                 tensor.stats, natives[slot] = tensor.stats or self._builder.reader.measure(made[slot]), None
             if self._builder.plan.stepping and (tensor.repeats_elements() or tensor.storage.is_weight):
                 tensor.write = lambda value, at=slot: self._replace(outputs[at], made, at, value)

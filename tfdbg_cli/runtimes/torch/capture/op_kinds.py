@@ -71,5 +71,11 @@ BOUNDED = frozenset(
     rand_like randn_like bernoulli""".split()  # noqa: SIM905
 )
 
+# These read only the elements of their first argument that they pick, or write only those in place.
+PICK_PART = frozenset(
+    """select slice narrow index index_select embedding gather take
+    index_put_ _index_put_impl_ index_copy_ index_fill_ scatter_""".split()  # noqa: SIM905
+)
+
 # These only test a tensor, so reading it does not make it a result. isfinite and isclose are made of eq and ne.
 TESTS = frozenset({"isnan", "isinf", "isposinf", "isneginf", "isfinite", "isclose", "allclose", "equal", "eq", "ne"})

@@ -1,7 +1,9 @@
 """The Tensor that each operand stands for: made in this run, changed through a view, or stored before it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
+from types import FrameType
 
 import numpy as np
 import torch
@@ -9,15 +11,18 @@ import torch
 from tfdbg_cli.runtimes.eager.builder import RunBuilder
 from tfdbg_cli.runtimes.links import nonfinite_ancestry
 from tfdbg_cli.runtimes.torch.capture import devices
-from tfdbg_cli.runtimes.torch.capture.names import variable_name
+from tfdbg_cli.runtimes.torch.capture.arrivals import Allocation, Arrival, fingerprint, function_of
+from tfdbg_cli.runtimes.torch.capture.names import is_readable, variable_name
 from tfdbg_cli.runtimes.torch.capture.storage import Layout, StorageState, StorageTable, TorchTensor
 from tfdbg_cli.runtimes.torch.internals import is_view
 from tfdbg_cli.runtimes.torch.training.optimizer_step import OptimizerStep
-from tfdbg_cli.trace.model import Alias, Mark, Role, Tensor
+from tfdbg_cli.runtimes.user_variables import locals_of
+from tfdbg_cli.trace.model import Alias, Execution, Mark, Node, Role, Tensor
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import all_finite
 
 _STORING_KINDS = {OpKind.CONSTANT, OpKind.UNINITIALISED, OpKind.CAST, *MOVING_KINDS}
+LARGE_BUFFER = 1 << 18  # elements
 
 
 class Operands:
@@ -29,10 +34,28 @@ class Operands:
         self.storages = StorageTable()
         self._written_weights: dict[tuple[int, int], TorchTensor] = {}  # the newest version of each
         self.optimizer_step = optimizer_step
+        self._graph_replay: Arrival | None = None  # the last replay of a CUDA graph, which may have written anywhere
 
     def tensor(self, native: torch.Tensor) -> TorchTensor:
         storage, layout = self.storages.locate(native)
-        return storage.current.get(layout) or self.add_unseen(native, storage, layout)
+        if storage.allocation:
+            self.find_foreign_write(native, storage, layout)
+        tensor = storage.current.get(layout) or self.add_unseen(native, storage, layout)
+        if tensor.read_in_part:
+            self.read_whole(tensor, native)
+        return tensor
+
+    def read_whole(self, tensor: TorchTensor, native: torch.Tensor | None) -> None:
+        """Look at all of a buffer that was only read in part so far."""
+        tensor.read_in_part = tensor.storage.is_read_in_part = False
+        self.builder.look(tensor, native)
+        if tensor.finite is False:
+            # Only finite values were put in it on the way here, so the older versions held what it holds.
+            pending = list(tensor.sources())
+            for source in pending:
+                if source.read_in_part:
+                    source.read_in_part, source.finite = False, False
+                    pending += source.sources()
 
     def add_unseen(self, native: torch.Tensor, storage: StorageState, layout: Layout) -> TorchTensor:
         """A Tensor for a layout that has none: it is read for the first time, or was written through a view."""
@@ -51,7 +74,9 @@ class Operands:
             tensor.aliases = [*aliases, link.alias(tensor)]
         storage.current[layout], tensor.write = tensor, tensor.overwrite
         self.builder.run.tensors.append(tensor)
-        if storage.uninitialised:
+        if storage.is_read_in_part and all(alias.tensor.finite is not False for alias in tensor.aliases):
+            tensor.read_in_part = native.numel() >= LARGE_BUFFER
+        if storage.uninitialised and not tensor.read_in_part:
             self.mark_if_uninitialised(tensor, native, tensor.sources())
         self.builder.look(tensor, native)
         return tensor
@@ -62,13 +87,91 @@ class Operands:
         if self.builder.reporting:
             tensor.write = tensor.overwrite
         link = storage.link(tensor.layout) if storage.links else None
-        if storage.uninitialised and not link:
+        if storage.is_read_in_part and not storage.links:
+            tensor.read_in_part = native.numel() >= LARGE_BUFFER
+        if storage.uninitialised and not (link or tensor.read_in_part):
             self.mark_if_uninitialised(tensor, native, ())
         in_optimizer = self.optimizer_step.optimizer is not None
         if in_optimizer and storage.was_finite and not native.requires_grad and storage.is_weight:
             tensor.finite = True  # an optimizer's state, which nothing else writes to
-        self.uses_accelerator |= devices.is_on_accelerator(native)
-        self.builder.stored(tensor, native if now or link else None, link)
+        arrival = storage.arrival
+        if not native.is_cpu and devices.is_on_accelerator(native):
+            self.uses_accelerator, arrival = True, arrival or self._graph_replay
+        self.builder.stored(tensor, native if now or link or arrival else None, link)
+        if arrival and tensor.finite is False and not link:
+            node = arrival.node(self.builder.unique(arrival.op), native)
+            self.builder.add(Execution(node, (), [tensor]), (), [native])
+        elif arrival and storage.is_weight:
+            storage.arrival = None  # an untraced update may write to it from here on
+        return tensor
+
+    def arrived(self, native: torch.Tensor, arrival: Arrival) -> None:
+        """Say where a tensor's elements have just come from. They are checked when an op first reads them."""
+        storage, _ = self.storages.locate(native)
+        storage.forget()
+        storage.arrival, storage.allocation, storage.links = arrival, None, None
+        storage.uninitialised = storage.was_finite = storage.is_read_in_part = False
+
+    def graph_replayed(self, replay: Arrival) -> None:
+        """Any tensor on a device may have been written, so each is checked again when it is next read."""
+        self._graph_replay = replay
+        for storage in self.storages:
+            untyped = storage()
+            if untyped is not None and untyped.device.type != "cpu":
+                storage.forget()
+                storage.uninitialised = storage.was_finite = storage.is_read_in_part = False
+                storage.allocation = None
+
+    def allocated(self, node: Node, native: torch.Tensor, caller: FrameType) -> None:
+        """Begin to look for a foreign kernel's write to new memory. `caller` is the frame that asked for it."""
+        storage, layout = self.storages.locate(native)
+        if layout[1] is None or not native.is_floating_point() or native.is_meta:
+            return
+        untyped, code, inputs = native.untyped_storage(), caller.f_code, []
+        if code.co_argcount:
+            variables = locals_of(caller)
+            arguments = map(variables.get, code.co_varnames[: code.co_argcount])
+            inputs = [self._as_input(argument) for argument in arguments if is_readable(argument)]
+        storage.allocation = Allocation(node, fingerprint(untyped), untyped.nbytes(), function_of(caller), inputs)
+
+    def _as_input(self, native: torch.Tensor) -> TorchTensor:
+        storage, layout = self.storages.locate(native)
+        return storage.current.get(layout) or self.add_unseen(native, storage, layout)
+
+    def find_foreign_write(self, native: torch.Tensor, storage: StorageState, layout: Layout) -> None:
+        """Before an allocation is read, see whether its bytes have changed, and if so add the kernel that did it."""
+        allocation, untyped = storage.allocation, native.untyped_storage()
+        if allocation is None or untyped.nbytes() != allocation.size or storage.is_weight:
+            storage.allocation = None
+        elif (now := fingerprint(untyped)) != allocation.fingerprint:
+            whole = next((tensor for tensor in storage.current.values() if tensor.producer), None)
+            held = whole.native() if whole else None
+            if whole and held is not None:
+                native, layout = held, whole.layout
+            self._add_foreign_write(native, storage, layout, allocation.node, allocation.call, allocation.inputs)
+            # Some other function may make the next write, if the program uses this memory again.
+            storage.allocation = Allocation(allocation.node, now, allocation.size)
+
+    def _add_foreign_write(
+        self,
+        native: torch.Tensor,
+        storage: StorageState,
+        layout: Layout,
+        near: Node,
+        call: str | None,
+        inputs: Sequence[Tensor],
+    ) -> TorchTensor:
+        """`near` is the last op that is known to have touched the memory. It gives the scope and the line."""
+        op = call or "foreign_kernel"
+        name = self.builder.unique(near.name[: near.name.rfind("/") + 1] + op)
+        attributes = {"arrives_from": "kernel", **({"call": call} if call else {})}
+        node = replace(near, name=name, op=op, kind=OpKind.OTHER, attributes=attributes, axes=None, former_name=None)
+        storage.forget()
+        storage.uninitialised = False
+        tensor = storage.current[layout] = TorchTensor(name, Role.COMPUTED, storage, layout)
+        tensor.write = tensor.overwrite
+        held = [source.native() if isinstance(source, TorchTensor) else None for source in inputs]
+        self.builder.add(Execution(node, list(inputs), [tensor]), held, [native])
         return tensor
 
     def mark_if_uninitialised(self, tensor: Tensor, native: torch.Tensor, sources: Iterable[Tensor]) -> None:
@@ -129,6 +232,8 @@ class Operands:
     def declare(self, native: torch.Tensor, name: str, role: Role) -> TorchTensor:
         """Add an argument or a weight of the coming call. It is checked now if the run has started, else at start."""
         storage, layout = self.storages.locate(native)
+        if storage.allocation and role is Role.FEED:
+            self.find_foreign_write(native, storage, layout)
         earlier = storage.current.get(layout)
         is_known = role is Role.WEIGHT and not storage.is_guessed and layout in (storage.names or ())
         if is_known and storage.names:
@@ -162,7 +267,7 @@ class Operands:
     def _rename(self, earlier: TorchTensor, native: torch.Tensor, name: str, role: Role) -> TorchTensor:
         """Turn a tensor that an earlier op of this run made into a feed or a weight."""
         tensor = TorchTensor(self.builder.unique(name), role, earlier.storage, earlier.layout)
-        tensor.finite, tensor.stats = earlier.finite, earlier.stats
+        tensor.finite, tensor.stats, tensor.read_in_part = earlier.finite, earlier.stats, earlier.read_in_part
         tensor.cached_value, tensor.marks = earlier.cached_value, earlier.marks
         # A weight that was only filled or copied is itself to blame for what it holds.
         producers = (ancestor.producer for ancestor in nonfinite_ancestry([earlier]))
@@ -193,11 +298,16 @@ class Operands:
                 storage.forget()
 
     def recheck(self, tensor: TorchTensor, native: torch.Tensor) -> TorchTensor:
-        """The same tensor, or a new one if a write through numpy or on another thread made it non-finite."""
+        """The same tensor, or a new one if a foreign kernel, numpy or another thread made it non-finite."""
+        if tensor.read_in_part:
+            self.read_whole(tensor, native)
+            return tensor
         if not (tensor.finite and native.is_floating_point()) or self.builder.reader.finite(native):
             return tensor
         if not tensor.is_current() or tensor.storage.is_padded:
             return tensor
+        if tensor.producer and not tensor.storage.is_weight:
+            return self._add_foreign_write(native, tensor.storage, tensor.layout, tensor.producer.node, None, ())
         tensor.storage.forget()
         return self.add_unseen(native, tensor.storage, tensor.layout)
 

@@ -20,7 +20,16 @@ _NOT_COLLECTIVE = ("send", "recv", "monitored_barrier", "wait_tensor", "_wrap_te
 _PARTIAL = {OpKind.DIVIDE, OpKind.RECIPROCAL, OpKind.POWER, OpKind.SQRT, OpKind.RSQRT, OpKind.LOG, OpKind.LOG1P}
 _RISKY = {*_PARTIAL, OpKind.EXP, OpKind.UNIT_DOMAIN}
 # These say something about the program besides their outputs, and some of them are left out of the trace.
-_EVENTS = ("_local_scalar_dense", "detach", "alias", "lift_fresh", "_amp_update_scale_", "zero_", "_foreach_zero_")
+_EVENTS = (
+    "_local_scalar_dense",
+    "detach",
+    "alias",
+    "set_",
+    "lift_fresh",
+    "_amp_update_scale_",
+    "zero_",
+    "_foreach_zero_",
+)
 # The memory-efficient attention kernels, each with the axis of its output that runs along the queries.
 _PADDED_ATTENTION = {"_scaled_dot_product_efficient_attention": 2, "_efficient_attention_forward": 1}
 _NOT_REPEATABLE = {OpKind.RANDOM, OpKind.COLLECTIVE, OpKind.UNINITIALISED}
@@ -57,6 +66,10 @@ class Op:
         self.is_uninitialised = self.kind is OpKind.UNINITIALISED
         self.is_collective = self.kind is OpKind.COLLECTIVE
         self.is_scaling = self.base_name in ("add", "sub", "mul", "div")
+        self.picks_part = self.kernel in op_kinds.PICK_PART and not {"reduce", "out"} & set(self.names)
+        self.touches_part = self.picks_part or self.is_view
+        # A foreign kernel's output usually comes from one of these.
+        self.allocates = (self.is_uninitialised and self.base_name != "resize") or "zeros" in self.kernel
         self.is_risky = self.kind in _RISKY
         self.has_axes = self.kind in (OpKind.REDUCE, OpKind.SOFTMAX, OpKind.NORMALIZE)
         self.stays_finite = self.base_name in op_kinds.BOUNDED or (

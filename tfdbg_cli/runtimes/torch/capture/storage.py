@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, cast
 from weakref import ref
 
@@ -12,6 +13,7 @@ import torch
 
 from tfdbg_cli.core.errors import Unsupported, ValueMissing
 from tfdbg_cli.runtimes.links import NonfiniteLink
+from tfdbg_cli.runtimes.torch.capture.arrivals import Allocation, Arrival
 from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_native, to_value
 from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.trace.model import Alias, Role, Tensor
@@ -24,37 +26,30 @@ Layout = tuple[tuple[int, ...], tuple[int, ...] | None, int, torch.dtype]
 class StorageState(ref[Any]):
     """A weak reference to one storage, and the tensors that this run has seen in it."""
 
-    __slots__ = (
-        "current",
-        "is_guessed",
-        "is_padded",
-        "is_weight",
-        "key",
-        "links",
-        "names",
-        "outdated",
-        "uninitialised",
-        "was_finite",
-        "writes",
-    )
+    # Most storages only ever have these two. The rest keep their defaults, and so cost nothing to set up.
+    __slots__ = ("__dict__", "current", "key")
 
     key: int
     current: dict[Layout, TorchTensor]
-    writes: list[TorchTensor] | None  # oldest first
-    outdated: dict[Layout, tuple[TorchTensor, int]] | None  # overwritten tensors, each with the index of that write
+    writes: list[TorchTensor] | None = None  # oldest first
+    outdated: dict[Layout, tuple[TorchTensor, int]] | None = None  # overwritten tensors, each with its write's index
     # These outlive the run.
-    links: dict[Layout, NonfiniteLink] | None
-    names: dict[Layout, tuple[str, Role]] | None
-    is_guessed: bool  # named after a variable, for want of a module that owns it
-    is_padded: bool  # its kernel filled the unused end of each row with Inf
-    is_weight: bool
-    uninitialised: bool
-    was_finite: bool  # all of it, when the last run ended
+    links: dict[Layout, NonfiniteLink] | None = None
+    names: dict[Layout, tuple[str, Role]] | None = None
+    arrival: Arrival | None = None  # where its elements came from, if no op has written them since
+    allocation: Allocation | None = None  # set while no op has written to it, and a foreign kernel may
+    is_guessed = False  # named after a variable, for want of a module that owns it
+    is_padded = False  # its kernel filled the unused end of each row with Inf
+    is_weight = False
+    is_read_in_part = False  # it is large, it was finite, and ops have since touched only a little of it at a time
+    uninitialised = False
+    was_finite = False  # all of it, when the last run ended
 
     def wrote(self, tensor: TorchTensor) -> None:
         """Note that the elements of this tensor were just written."""
         if self.writes is None or self.outdated is None:
             self.writes, self.outdated = [], {}
+            self.arrival = self.allocation = None
         current, layout = self.current, tensor.layout
         current[layout] = tensor
         if len(current) > 1:
@@ -77,7 +72,9 @@ class StorageState(ref[Any]):
         return links.get(layout) or next((NonfiniteLink(link.tensor, False, link.depth) for link in near), None)
 
     def forget(self) -> None:
-        self.current, self.writes, self.outdated = {}, None, None
+        self.current = {}
+        if self.writes is not None:
+            self.writes = self.outdated = None
 
 
 @dataclass(slots=True, eq=False, init=False)
@@ -163,6 +160,7 @@ def _load(tensor: Tensor) -> Value:
     return to_value(native)
 
 
+@lru_cache(maxsize=4096)
 def extent(layout: Layout) -> tuple[int, int]:
     """The first byte, and the one after the last."""
     shape, strides, offset, dtype = layout
@@ -170,6 +168,7 @@ def extent(layout: Layout) -> tuple[int, int]:
     return offset * dtype.itemsize, (offset + (reach + 1 if all(shape) else 0)) * dtype.itemsize
 
 
+@lru_cache(maxsize=4096)
 def overlap(first: Layout, second: Layout) -> bool:
     """Whether they may share an element."""
     (start, end), (other_start, other_end) = extent(first), extent(second)
@@ -196,10 +195,6 @@ class StorageTable:
         if storage is None:
             storage = self._by_storage[key] = StorageState(untyped, self._freed)
             storage.key, storage.current = key, {}
-            storage.writes = storage.outdated = storage.links = storage.names = None
-            storage.is_guessed = storage.is_padded = storage.is_weight = storage.uninitialised = storage.was_finite = (
-                False
-            )
         return storage, layout
 
     def known(self, native: torch.Tensor) -> TorchTensor | None:
@@ -234,7 +229,10 @@ class StorageTable:
                 storage.links = {
                     layout: link for layout, link in storage.links.items() if layout not in storage.current
                 }
-            storage.was_finite = bool(storage.writes) and all(tensor.finite for tensor in storage.current.values())
+            if storage.writes or storage.was_finite:
+                storage.was_finite = bool(storage.writes) and all(tensor.finite for tensor in storage.current.values())
+            if storage.allocation:
+                storage.allocation.inputs = ()
             if storage.current:
                 for held in storage.current.values():
                     held.write = None

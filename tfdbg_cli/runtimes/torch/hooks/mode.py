@@ -1,5 +1,6 @@
 """The dispatch mode, through which every op of the watched thread passes on its way to its kernel."""
 
+import math
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,11 +8,14 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from tfdbg_cli.core.scopes import thread_scopes
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.runtimes.steps.events import Update
 from tfdbg_cli.runtimes.torch.capture import devices
+from tfdbg_cli.runtimes.torch.capture.arrivals import may_launch_kernel
 from tfdbg_cli.runtimes.torch.capture.executions import Capture, OpInputs
 from tfdbg_cli.runtimes.torch.capture.names import has_own_dispatch, is_readable
 from tfdbg_cli.runtimes.torch.capture.ops import Op, tensors_in
@@ -25,6 +29,7 @@ from tfdbg_cli.runtimes.torch.internals import (
     active_mode_count,
     current_autograd_node,
     current_mode,
+    is_inside_custom_function,
     is_tracing,
 )
 from tfdbg_cli.runtimes.torch.profiler import count_flops
@@ -32,8 +37,6 @@ from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.trace.model import Execution, Node, Phase
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
-
-HIGHER_ORDER_NOTICE = "The ops inside {} ran unwatched."
 
 _OPS: dict[int, Op] = {}  # by the overload's identity, which hashes faster than the overload
 _requires_grad = attrgetter("requires_grad")
@@ -43,6 +46,10 @@ _STORING_KINDS = {*MOVING_KINDS, OpKind.CONSTANT, OpKind.UNINITIALISED, OpKind.R
 
 # The executions that an op is about to make: a node, its inputs, and its output's name if that is not the node's.
 Prepared = list[tuple[Node, OpInputs, str | None]]
+
+
+def unseen_inside(higher_order_op: str) -> Unseen:
+    return Unseen(f"the ops inside {higher_order_op}", f"The ops inside {higher_order_op} ran unwatched.")
 
 
 class TracingMode(DispatchMode):
@@ -58,6 +65,8 @@ class TracingMode(DispatchMode):
         self._builder = tracer.builder
         self._capture = Capture(tracer.operands, tracer.results.note)
         self._stacks: dict[Hashable, RawStack] = {}
+        self._settings_read_in: RawStack | None = None  # the optimizer's step in which these were read
+        self._nonfinite_settings: dict[str, str] = {}
         self._is_setup = self._is_top_level = False  # these describe the op in hand
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,7 +76,7 @@ class TracingMode(DispatchMode):
         op = _OPS.get(id(func))
         if op is None:
             if not isinstance(func, OpOverload):
-                self._builder.run.notice(HIGHER_ORDER_NOTICE.format(func.__name__))
+                self._builder.run.missed(unseen_inside(func.__name__))
                 return func(*args, **kwargs)
             op = _OPS[id(func)] = Op(func)
         if types and any(map(has_own_dispatch, types)):
@@ -107,6 +116,14 @@ class TracingMode(DispatchMode):
             single = type(returned) is torch.Tensor
             made = [returned] if single else tensors_in(returned) or list(op_inputs.written)
             execution = self._add(node, op_inputs, made, name)
+            if (
+                op.allocates
+                and single
+                and caller
+                and may_launch_kernel(caller)
+                and (op.is_uninitialised or is_inside_custom_function())
+            ):
+                tracer.operands.allocated(node, returned, caller)
             if profiler:
                 execution.flops = count_flops(op, args, kwargs, returned)
             if op.is_view and made:  # the user may have injected, which replaces a view
@@ -145,7 +162,7 @@ class TracingMode(DispatchMode):
                 node = self._optimizer_node(op_inputs)
             else:
                 stack = self._shared(capture_stack(caller)) if builder.reporting else capture_stack(caller)
-                node = builder.node(piece.short_name, op.name, piece.kind, stack)
+                node = self._scoped_node(piece, stack)
                 node.attributes = op_inputs.call
             prepared.append((node, op_inputs, name))
         return prepared
@@ -159,6 +176,8 @@ class TracingMode(DispatchMode):
         if op.kernel in ("detach", "alias"):
             # The same memory in the same layout is the same tensor, unless it is becoming a weight's gradient.
             return grad_node is not None and grad_node.name().endswith("AccumulateGrad")
+        if op.kernel == "set_":
+            return False  # it only points a tensor at other memory, and what wrote that memory is to blame for it
         if op.kernel == "lift_fresh":
             # torch.tensor() makes a constant. torch.from_numpy() borrows memory, which cannot be resized and is data.
             return bool(args[0].untyped_storage().resizable())
@@ -167,6 +186,13 @@ class TracingMode(DispatchMode):
         else:
             tracer.reporter.zeroing(tensors_in(args[0]))
         return True
+
+    def _scoped_node(self, op: Op, stack: RawStack) -> Node:
+        node = self._builder.node(op.short_name, op.name, op.kind, stack)
+        name = self._tracer.sites.name_in_scope(thread_scopes.prefix, op.short_name, stack, node.name)
+        if name != node.name:
+            node.name, node.former_name = name, node.name
+        return node
 
     def _shared(self, stack: RawStack) -> RawStack:
         """One object for all equal stacks, so that a recording resolves it only once."""
@@ -180,6 +206,10 @@ class TracingMode(DispatchMode):
         stack = step.stack if kind.__module__.startswith("torch.") else capture_stack()
         node = self._builder.node(f"{kind.__name__}/{op.short_name}", op.name, op.kind, stack)
         node.attributes, node.phase = op_inputs.call, Phase.OPTIMIZER
+        if step.stack is not self._settings_read_in and step.optimizer:
+            self._settings_read_in, self._nonfinite_settings = step.stack, _nonfinite_settings(step.optimizer)
+        if self._nonfinite_settings:
+            op_inputs.call.extra = {"nonfinite_settings": self._nonfinite_settings}
         return node
 
     def _prepare_top_level(self, op: Op, args: Sequence[Any], caller: FrameType | None) -> Prepared | None:
@@ -199,14 +229,15 @@ class TracingMode(DispatchMode):
         updates = (
             not builds_graph and tracer.segmenter.is_past_backward and tracer.reporter.is_part_of_update(op, natives)
         )
-        if not builder.watching:
-            return None
+        by_site = tracer.in_script and not thread_scopes.prefix
         prepared: Prepared = []
         for piece, piece_args in pieces_of(op, args) if op.is_special else ((op, args),):
+            # An unwatched run takes its names too, or a later run's would depend on which runs were watched.
+            name = tracer.sites.name(site, piece.short_name) if by_site else None
+            if not builder.watching:
+                continue
             op_inputs = self._capture.read(piece, piece_args)
-            by_site = tracer.in_script and not thread_scopes.prefix
-            name = tracer.sites.name(site, piece.short_name) if by_site else piece.short_name
-            node = builder.node(name, op.name, piece.kind, stack)
+            node = builder.node(name, op.name, piece.kind, stack) if name else self._scoped_node(piece, stack)
             node.attributes, node.phase = op_inputs.call, Phase.OPTIMIZER if updates else Phase.FORWARD
             prepared.append((node, op_inputs, None))
         return prepared
@@ -259,6 +290,17 @@ class TracingMode(DispatchMode):
         if tracer.profiler:
             tracer.profiler.computed(execution)
         return execution
+
+
+def _nonfinite_settings(optimizer: torch.optim.Optimizer) -> dict[str, str]:
+    """The learning rate, or any other Python number among its settings, if it is NaN or Inf."""
+    return {
+        name: str(float(number))
+        for group in optimizer.param_groups
+        for name, setting in group.items()
+        for number in (setting if isinstance(setting, tuple) else (setting,))
+        if isinstance(number, float | np.floating) and not math.isfinite(number)
+    }
 
 
 @contextmanager

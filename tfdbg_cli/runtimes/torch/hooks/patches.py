@@ -15,7 +15,8 @@ from tfdbg_cli.core.unseen import Unseen, report_unseen
 from tfdbg_cli.runtimes.compiled.graph import COMPILED_CODE
 from tfdbg_cli.runtimes.patching import Decorator, Function, SharedPatches, decorated, patch, patch_function
 from tfdbg_cli.runtimes.torch import internals
-from tfdbg_cli.runtimes.torch.hooks.mode import HIGHER_ORDER_NOTICE, mode_suspended
+from tfdbg_cli.runtimes.torch.hooks import outside
+from tfdbg_cli.runtimes.torch.hooks.mode import mode_suspended, unseen_inside
 from tfdbg_cli.runtimes.torch.internals import caller_of_module, is_tracing
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.runtimes.torch.training.untraced_step import try_untraced_step
@@ -130,7 +131,7 @@ def _higher_order(original: Function) -> Function:
         if (tracer := thread.tracer) is None or not type(op).__module__.startswith(internals.HIGHER_ORDER_MODULES):
             return original(op, *args, **kwargs)
         if not is_tracing():
-            tracer.builder.run.notice(HIGHER_ORDER_NOTICE.format(op.__name__))
+            tracer.builder.run.missed(unseen_inside(op.__name__))
         with mode_suspended(tracer):
             return original(op, *args, **kwargs)
 
@@ -267,4 +268,5 @@ _SCRIPT_REPLACEMENTS: list[Replacement] = [
     (torch.nn.Module, "__init__", _module_init),
     (torch.optim.Optimizer, "add_param_group", _noting(_note_optimizer)),
     (torch.optim.Optimizer, "load_state_dict", _loading_state),
+    *outside.replacements(_tracer),
 ]

@@ -1,23 +1,20 @@
 """Decides which of a run's tensors the program used."""
 
-import math
 from collections.abc import Callable, Iterable
 
 import torch
 
-from tfdbg_cli.runtimes.links import nonfinite_ancestry
 from tfdbg_cli.runtimes.torch.capture.op_kinds import TESTS
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
 from tfdbg_cli.runtimes.torch.capture.ops import Call
 from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
-from tfdbg_cli.runtimes.torch.internals import saved_factor
+from tfdbg_cli.runtimes.torch.training.loss_scale import LossScale, is_nonfinite_from_backward
 from tfdbg_cli.trace.model import Execution, Mark, Phase, Tensor
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.raw_stack import RawStack
 
 _MOST_UNCONSUMED = 16
 _LONGEST_TEST = 16  # the most ops that a call such as isclose is taken to be made of
-_SMALLEST_LOSS_SCALE = 128
 
 # Non-finite tensors, each with those that were consumed in making it, by the same Python call.
 Consumed = dict[Tensor, "Consumed"]
@@ -39,15 +36,18 @@ class Results:
         self._replaced: dict[TorchTensor, None] = {}
         self._unconsumed_nonfinite: Consumed = {}
         self._inner: set[Tensor] = set()  # those of them made inside a module, where dropping one is no fault
-        self._scales_loss = False
+        self._loss_scale = LossScale()
+        self._scaled_losses: list[Tensor] = []
         self.met_nonfinite = False  # whether any op of this run met a non-finite value
 
     def use(self, native: torch.Tensor) -> Tensor:
-        tensor: Tensor = self._operands.tensor(native)
+        tensor: Tensor = self._operands.recheck(self._operands.tensor(native), native)
         if tensor.marks and Mark.UNINITIALISED in tensor.marks and not self._builder.reader.finite(native):
             tensor = Tensor(tensor.name, tensor.dtype, tensor.shape, finite=False, producer=tensor.producer)
         self._used[tensor] = None
-        self._builder.keep_result(tensor, native)
+        if tensor.finite is False:
+            self._builder.keep_result(tensor, native)
+            self._loss_scale.note_read(tensor)
         return tensor
 
     def use_all(self, natives: Iterable[torch.Tensor]) -> None:
@@ -67,23 +67,16 @@ class Results:
         return nonfinite is not None
 
     def note_loss_scaler(self) -> None:
-        self._scales_loss = True
+        self._loss_scale.is_known = True
 
     def use_loss(self, native: torch.Tensor) -> None:
-        producer = self._operands.tensor(native).producer
-        if producer and producer.node.kind is OpKind.MULTIPLY and (self._scales_loss or self._has_scale(producer)):
-            # The result is the loss before scaling, since the scale alone may make it overflow.
-            self._scales_loss = True
-            self._used[producer.inputs[0]] = None
+        loss = self._operands.tensor(native)
+        if unscaled := self._loss_scale.loss_before_scaling(loss, native):
+            # A scale alone may make the loss overflow, so the product counts only if its factor proves to be none.
+            self._used[unscaled] = None
+            self._scaled_losses.append(loss)
         else:
-            self._scales_loss |= producer is None and _was_scaled_unseen(native)
             self.use(native)
-
-    def _has_scale(self, product: Execution) -> bool:
-        """A scaler written by hand multiplies the loss by a large power of two."""
-        factor = product.inputs[-1]
-        value = None if factor.shape or factor.producer else factor.value_or_none()
-        return value is not None and float(value) >= _SMALLEST_LOSS_SCALE and math.frexp(float(value))[0] == 0.5
 
     def use_gradient(self, weight: torch.Tensor, gradient: torch.Tensor) -> Tensor:
         """Replaces the weight's earlier gradient, so that what counts is the one that the optimizer gets."""
@@ -100,6 +93,7 @@ class Results:
         self.met_nonfinite = True
         call = execution.node.attributes
         if isinstance(call, Call) and call.op.base_name in TESTS:
+            self._loss_scale.note_test(execution.inputs)
             for tensor in execution.inputs:
                 self._undo_part_of_test(tensor, execution)
             return
@@ -158,7 +152,11 @@ class Results:
                 if raised or (count_unconsumed and tensor not in self._inner):
                     used.append(tensor)
                 self._forget(tensor)
-        if self._scales_loss and all(tensor.finite is not False for tensor in updated):
+        scaled_losses, self._scaled_losses = self._scaled_losses, []
+        is_scaled = self._loss_scale.end_run(self._builder.run.executions, used, goes_on=not last)
+        if not is_scaled:
+            used += [loss for loss in scaled_losses if loss.finite is False]
+        elif all(tensor.finite is not False for tensor in updated):
             used = self._without_scaled_overflow(used)
         self._builder.run.results = list(dict.fromkeys([*used, *updated]))
         self._used, self._gradients, self._replaced, self.met_nonfinite = {}, {}, {}, False
@@ -179,22 +177,14 @@ class Results:
         for tensor in written:
             if tensor.finite is False:
                 self._builder.keep_result(tensor, tensor.native())
-        return [*written, *(tensor for tensor in self._replaced if tensor.is_current())]
+        checked = [tensor for tensor in written if tensor.finite is not None or not tensor.read_in_part]
+        return [*checked, *(tensor for tensor in self._replaced if tensor.is_current())]
 
     def _without_scaled_overflow(self, used: list[Tensor]) -> list[Tensor]:
-        kept = [tensor for tensor in used if not _nonfinite_from_backward(tensor)]
+        kept = [tensor for tensor in used if not is_nonfinite_from_backward(tensor)]
         if len(kept) < len(used):
             self._builder.run.notice("Scaled gradients overflowed and no weight took them, which is no fault.")
         return kept
-
-
-def _was_scaled_unseen(loss: torch.Tensor) -> bool:
-    """Whether a loss was multiplied by a scale outside any wrapped call, where only autograd saw it."""
-    node = loss.grad_fn
-    if node is None or node.name() != "MulBackward0" or node.next_functions[1][0] is not None:
-        return False
-    factor = saved_factor(node)
-    return bool(factor.numel() == 1 and abs(factor.item()) >= _SMALLEST_LOSS_SCALE)
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -203,11 +193,6 @@ def _is_weight(tensor: Tensor) -> bool:
 
 def _depth(consumed: Consumed) -> int:
     return 1 + max(map(_depth, consumed.values()), default=0)
-
-
-def _nonfinite_from_backward(tensor: Tensor) -> bool:
-    producers = (ancestor.producer for ancestor in nonfinite_ancestry([tensor]))
-    return any(producer and producer.node.phase is Phase.BACKWARD for producer in producers)
 
 
 def _made_by_same_call(tensor: Tensor, reader: Execution) -> bool:

@@ -1,4 +1,4 @@
-"""What is known of the places in a script from which ops are called outside any module."""
+"""What is known of the places in a script from which ops are called."""
 
 import inspect
 import os
@@ -28,8 +28,10 @@ class CallSites:
         # A site holds the ids of code objects. Keeping its stack keeps them alive, so that no id is used again.
         self._is_setup: dict[Hashable, tuple[bool, RawStack]] = {}
         self._names: dict[tuple[Hashable, int], str] = {}
-        self._taken: Counter[str] = Counter()
+        self._taken: Counter[Hashable] = Counter()
         self._visits: dict[Hashable, int] = {}
+        self._scoped_names: dict[Hashable, list[str]] = {}  # one for each visit of a run
+        self._given: set[str] = set()
 
     def note_constructors(self, kind: type) -> None:
         for base in kind.__mro__:
@@ -66,6 +68,23 @@ class CallSites:
             )
             self._taken[short_name] += 1
         return name
+
+    def name_in_scope(self, scope: str, short_name: str, stack: RawStack, counted: str) -> str:
+        """The same for an op in a module or a scope. `counted` is the name that counting this run's ops gives it.
+
+        Only the innermost call counts as its site, so that a module's ops are named alike wherever it is called from.
+        """
+        site = (scope, short_name, stack[0].co_filename, stack[0].co_firstlineno, stack[1]) if stack else counted
+        visit = self._visits.get(site, 0)
+        self._visits[site] = visit + 1
+        names = self._scoped_names.get(site) or self._scoped_names.setdefault(site, [])
+        if visit == len(names):
+            while counted in self._given:
+                self._taken[scope, short_name] += 1
+                counted = f"{scope}{short_name}_{self._taken[scope, short_name]}"
+            self._given.add(counted)
+            names.append(counted)
+        return names[visit]
 
     def end_run(self) -> None:
         self._visits = {}
