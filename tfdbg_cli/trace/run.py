@@ -219,7 +219,9 @@ class Run:
         self._indexed = len(self.tensors)
         stored = self.feeds.get(name) or self.graph.weights.get(name)
         found = ([stored] if stored else []) + self._by_name.get(name, [])
-        return found or [result for result in self.results if result.name == name]
+        found = found or [result for result in self.results if result.name == name]
+        renamed = (execution for execution in self.executions if execution.node.former_name == name)
+        return found or [tensor for execution in renamed for tensor in execution.outputs]
 
     def stored(self) -> Iterator[Tensor]:
         """The tensors that existed before the run: its feeds, and the weights that no feed overrides."""

@@ -203,6 +203,8 @@ class TracingMode(DispatchMode):
     def _optimizer_node(self, op_inputs: OpInputs) -> Node:
         step, op = self._tracer.optimizer_step, op_inputs.call.op
         kind = type(step.optimizer)
+        for name in self._tracer.sites.take_untraced_names():
+            self._builder.unique(thread_scopes.prefix + name)
         stack = step.stack if kind.__module__.startswith("torch.") else capture_stack()
         node = self._builder.node(f"{kind.__name__}/{op.short_name}", op.name, op.kind, stack)
         node.attributes, node.phase = op_inputs.call, Phase.OPTIMIZER

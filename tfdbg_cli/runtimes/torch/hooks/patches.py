@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from tfdbg_cli.runtimes.torch.hooks import outside
 from tfdbg_cli.runtimes.torch.hooks.mode import mode_suspended, unseen_inside
 from tfdbg_cli.runtimes.torch.internals import caller_of_module, is_tracing
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
-from tfdbg_cli.runtimes.torch.training.untraced_step import try_untraced_step
+from tfdbg_cli.runtimes.torch.training.untraced_step import op_names, try_untraced_step
 
 Replacement = tuple[object, str, Decorator]  # an owner, the name of its function, and the decorator for that
 ModuleRunner = Callable[[torch.nn.Module, Any, Any], Any]
@@ -190,6 +190,7 @@ def _trying_untraced(original: Callable[..., None]) -> Callable[..., None]:
         tracer = _tracer()
         if tracer and tracer.needs_only_faults() and try_untraced_step(original, args, kwargs):
             tracer.safely(tracer.operands.note_untraced_update, args[0])
+            tracer.sites.note_untraced(type(tracer.optimizer_step.optimizer), partial(op_names, original, args, kwargs))
         else:
             original(*args, **kwargs)
 

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from types import CodeType
 
 import torch
@@ -32,6 +32,7 @@ class CallSites:
         self._visits: dict[Hashable, int] = {}
         self._scoped_names: dict[Hashable, list[str]] = {}  # one for each visit of a run
         self._given: set[str] = set()
+        self._untraced: list[tuple[type, Callable[[], list[str]]]] = []
 
     def note_constructors(self, kind: type) -> None:
         for base in kind.__mro__:
@@ -86,5 +87,15 @@ class CallSites:
             names.append(counted)
         return names[visit]
 
+    def note_untraced(self, optimizer: type, op_names: Callable[[], list[str]]) -> None:
+        """A part of this run's update was not traced. `op_names` finds the names that its ops would have had."""
+        self._untraced.append((optimizer, op_names))
+
+    def take_untraced_names(self) -> Iterator[str]:
+        """The names to pass over, so that a traced part of the update is named as if all of it had been traced."""
+        while self._untraced:
+            optimizer, op_names = self._untraced.pop(0)
+            yield from (f"{optimizer.__name__}/{name}" for name in op_names())
+
     def end_run(self) -> None:
-        self._visits = {}
+        self._visits, self._untraced = {}, []

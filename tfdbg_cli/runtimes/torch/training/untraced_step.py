@@ -12,7 +12,7 @@ import torch
 
 from tfdbg_cli.runtimes.torch.capture.reader import may_be_nonfinite
 from tfdbg_cli.runtimes.torch.capture.values import address_of
-from tfdbg_cli.runtimes.torch.internals import active_mode_count, without_dispatch_modes
+from tfdbg_cli.runtimes.torch.internals import DispatchMode, active_mode_count, schema_of, without_dispatch_modes
 
 _MOST_BYTES = 1 << 20
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -46,3 +46,23 @@ def try_untraced_step(update: Callable[..., None], args: Sequence[Any], kwargs: 
     for (address, size, _), content in zip(regions, saved, strict=True):
         ctypes.memmove(address, content, size)
     return False
+
+
+def op_names(update: Callable[..., None], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """The short names of the ops that an untraced update ran. It runs again, on a single element for each tensor."""
+    names: list[str] = []
+
+    class Listing(DispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.append(schema_of(func).name.partition("::")[2].strip("_"))
+            return func(*args, **(kwargs or {}))
+
+    stand_ins = [
+        [torch.ones((), dtype=native.dtype, device="cpu") for native in argument]
+        if type(argument) is list
+        else argument
+        for argument in args
+    ]
+    with Listing():
+        update(*stand_ins, **kwargs)
+    return names
