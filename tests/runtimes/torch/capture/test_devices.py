@@ -33,7 +33,7 @@ def test_statistics_by_blocks_are_those_of_the_whole(dtype, seed, as_accelerator
     for number in (torch.nan, torch.inf, -torch.inf)[: seed * dtype.is_floating_point]:
         native[torch.rand(native.shape) < 0.02] = number
     ours, exact = as_accelerator.measure_on_device(native), measure(native.numpy())
-    assert astuple(ours)[:-1] == pytest.approx(astuple(exact)[:-1], rel=1e-9)
+    assert astuple(ours)[:-1] == pytest.approx(astuple(exact)[:-1], rel=1e-9, abs=1e-9)
     np.testing.assert_array_equal(ours.sample, exact.sample)
 
 

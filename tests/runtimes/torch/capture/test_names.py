@@ -19,9 +19,9 @@ def test_a_branch_that_runs_once_does_not_rename_later_ops(tmp_path):
                 if self.rates is None:
                     self.rates = torch.ones(2) / 3
                 return super().forward(x).div(self.rates)
-        model = Model(2, 2)
+        model, x = Model(2, 2), torch.ones(2)
         for step in range(3):
-            model(torch.ones(2))
+            model(x)
         """
     runs = runs_of(write(tmp_path, source))
     assert [run.executions[-1].node.name for run in runs] == ["model/div_1"] * 3

@@ -95,7 +95,7 @@ class Operands:
         if in_optimizer and storage.was_finite and not native.requires_grad and storage.is_weight:
             tensor.finite = True  # an optimizer's state, which nothing else writes to
         arrival = storage.arrival
-        if not native.is_cpu and devices.is_on_accelerator(native):
+        if devices.is_on_accelerator(native):
             self.uses_accelerator, arrival = True, arrival or self._graph_replay
         self.builder.stored(tensor, native if now or link or arrival else None, link)
         if arrival and tensor.finite is False and not link:

@@ -105,6 +105,8 @@ class TorchReader:
             if numbers.is_nested:
                 return all(map(self.finite, numbers.unbind()))
             numbers = sparse_values(numbers) if numbers.is_sparse else dense(numbers)
+            if 0 in numbers.stride():  # an expanded view, whose distinct elements are enough
+                numbers = numbers[tuple(slice(None if stride else 1) for stride in numbers.stride())]
             # A sum keeps NaN and Inf, but finite values can overflow it: confirm every hit.
             if dtype in _SUMMABLE and numbers.is_cpu and math.isfinite(numbers.sum().item()):
                 return True
