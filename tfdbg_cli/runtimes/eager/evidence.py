@@ -11,7 +11,7 @@ from tfdbg_cli.runtimes.links import holds_nan, nonfinite_ancestry
 from tfdbg_cli.trace.faults import SWALLOWING_KINDS
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
-from tfdbg_cli.trace.values import Value, is_inexact, widened
+from tfdbg_cli.trace.values import Value, widened
 
 EVIDENCE_BUDGET = 128 << 20  # bytes a run, for each of the three budgets below
 _DEVICE_BUDGET = 32 << 20  # bytes a run that may wait on an accelerator, to be copied to the host only if needed
@@ -67,9 +67,14 @@ class Evidence:
             self._hold([pair for pair in pairs if pair[0].finite is False], "spread")
         if self._origins and execution.node.kind in SWALLOWING_KINDS:
             made = execution.outputs
-            if made and all(tensor.finite and is_inexact(tensor.dtype) for tensor in made):
+            if made and all(tensor.finite and tensor.dtype != "bool" for tensor in made):
                 self._pinned.append(execution)
                 self.following |= dict.fromkeys(made, _HOPS_PAST_OVERFLOW)
+
+    def note_inline(self, execution: Execution) -> None:
+        """Count an op of an inlined graph that made a non-finite value. That graph's tracer keeps its values."""
+        if execution.node.kind not in _WRITES_ON_PURPOSE and not any(map(Tensor.is_nonfinite, execution.inputs)):
+            self._origins = self._origins or 1
 
     def follow(self, execution: Execution, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Keep the first few ops after one that swallowed an Inf. They show whether that changed a result."""

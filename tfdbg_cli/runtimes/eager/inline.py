@@ -14,12 +14,15 @@ class InlineTracer(Tracer):
         """`variables` are their Tensors before the call. The graph's writes go on from those version numbers."""
         is_reported = builder.reporting and builder.started
         super().__init__(builder.run, builder.plan, builder.observer if is_reported else None)
+        self._evidence = builder.evidence
         self._writes.update({name: tensor.version for name, tensor in (variables or {}).items()})
 
     def _made(self, tensor: Tensor) -> None:
         super()._made(tensor)
         tensor.finite = not tensor.is_nonfinite()
         tensor.write = _write_nothing
+        if tensor.producer and not tensor.finite:
+            self._evidence.note_inline(tensor.producer)
 
     def release(self, tensor: Tensor) -> None:
         if tensor.write is _write_nothing:

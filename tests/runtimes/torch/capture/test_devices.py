@@ -1,6 +1,6 @@
 """What capture does for an accelerator, with the CPU standing in for one. The tests in ../gpu need a real one."""
 
-from dataclasses import astuple
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -33,7 +33,8 @@ def test_statistics_by_blocks_are_those_of_the_whole(dtype, seed, as_accelerator
     for number in (torch.nan, torch.inf, -torch.inf)[: seed * dtype.is_floating_point]:
         native[torch.rand(native.shape) < 0.02] = number
     ours, exact = as_accelerator.measure_on_device(native), measure(native.numpy())
-    assert astuple(ours)[:-1] == pytest.approx(astuple(exact)[:-1], rel=1e-9, abs=1e-9)
+    assert replace(ours, mean=exact.mean, std=exact.std) == exact
+    assert (ours.mean, ours.std) == pytest.approx((exact.mean, exact.std), rel=1e-9)
     np.testing.assert_array_equal(ours.sample, exact.sample)
 
 
