@@ -45,7 +45,8 @@ class Feeder:
 
     def call(self, target: Any, wrapped: Any, feed: Arguments) -> None:
         """Call `wrapped`, which is what the adapter's `decorate` made of `target`, once."""
-        if isinstance(feed, Mapping) and _has_parameters(target, feed):
+        plain = self.uncompiled(target)  # a compiled module takes *args and **kwargs
+        if isinstance(feed, Mapping) and _has_parameters(target if plain is None else plain, feed):
             wrapped(**{name: self.to_argument(data, target) for name, data in feed.items()})
         else:
             wrapped(*(self.to_argument(data, target) for data in in_order(feed)))

@@ -148,8 +148,8 @@ def _add_pair(comparison: Comparison, outcome: Outcome, node: Node, operands: Se
 def _blame(comparison: Comparison, graph: CapturedGraph, parting: Parting) -> None:
     outcome = parting.outcome
     pair = _add_pair(comparison, outcome, parting.node, parting.operands)
-    subgraphs = (subgraph_of(tensor, lambda source: True) for tensor in (pair.subject, pair.reference))
-    region = Region(pair, [], *subgraphs)
+    ours, theirs = (subgraph_of(tensor, lambda source: True) for tensor in (pair.subject, pair.reference))
+    region = Region(pair, [], ours, theirs)
     region.added, region.added_metrics, region.share = pair.error, pair.metrics, 1
     code, where = CauseCode.MISCOMPILED, "gradient" if outcome.is_gradient else "result"
     if graph.is_whole_call:

@@ -34,6 +34,8 @@ def bisect(graph: CapturedGraph, seen: Outcome, differing: Judge) -> Parting:
             sound = count
     if found is None:
         return Parting(_in_phase(seen.maker or graph.nodes[-1], seen), (), seen, is_placed=False)
+    if seen.is_gradient:  # a wrong forward op may be too diluted to show in the outputs, and still show in a gradient
+        found = _differences(graph, broken, False, differing) or found
     node = graph.nodes[broken - 1]
     outcome = next((outcome for outcome in found if outcome.maker is node), found[0])
     return Parting(_in_phase(node, outcome), graph.operands(node), outcome, is_placed=True)

@@ -149,7 +149,7 @@ class ReplayedGraph(CapturedGraph):
             return in_float64().get(tensor)
 
         return [
-            (_value(self._eager, tensor), value, partial(exact, tensor), tensor.producer and tensor.producer.node)
+            (_value(self._eager, tensor), value, partial(exact, tensor), _maker(tensor))
             for tensor, value in zip(outputs, compiled, strict=True)
         ]
 
@@ -177,6 +177,10 @@ class ReplayedGraph(CapturedGraph):
 
 def _value(values: Mapping[Tensor, Value], tensor: Tensor) -> Value:
     return values[tensor] if tensor in values else tensor.value()
+
+
+def _maker(tensor: Tensor) -> Node | None:
+    return tensor.producer.node if tensor.producer else None
 
 
 def _is_literal(tensor: Tensor) -> bool:

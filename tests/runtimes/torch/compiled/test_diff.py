@@ -50,6 +50,33 @@ def test_inductor_is_the_same_with_dropout_on():
     assert {"2/gelu", "0.weight.grad"} <= {result["B"] for result in found.json["results"]}
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+def test_a_broken_lowering_inside_inductor_is_placed(monkeypatch):
+    from torch._inductor.codegen.cpp import CppOverrides, CppVecOverrides
+
+    def activate(x):
+        x = torch.nn.functional.dropout(x, 0.5)
+        x = torch.tanh(x)
+        return x + 1
+
+    for overrides in (CppOverrides, CppVecOverrides):
+        monkeypatch.setattr(overrides, "tanh", staticmethod(overrides.log))
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        origin = diff(activate, torch.compile(activate), torch.randn(32)).origin
+    assert (origin["code"], origin["line"]) == ("compiled_only", line_of(activate, "tanh"))
+
+
+def test_a_dict_feeds_a_compiled_module_by_name():
+    class Scaled(torch.nn.Module):
+        def forward(self, x, bias=0, scale=1):
+            return torch.tanh(x * scale + bias).sqrt()
+
+    model = Scaled()
+    found = diff(model, torch.compile(model, backend=wrong_forward()), {"scale": torch.ones(9), "x": torch.rand(9)})
+    assert found.origin["op"] == "aten.tanh"
+    assert found.json["results"][0]["absolute"] < 5e-4 * torch.tanh(torch.tensor(1.0)).sqrt()
+
+
 def test_a_copy_with_dropout_is_the_same_and_one_with_other_weights_is_not():
     model, x = Net(), torch.randn(16, 8)
     twin = copy.deepcopy(model)

@@ -44,13 +44,13 @@ class JaxCompiler(Compiler):
 
     def run_in_float64(self, computation: Computation, inputs: Sequence[Value]) -> Sequence[Value]:
         """Op by op, so that the reference cannot share a fault of the compiler's."""
-        was_enabled = jax.config.read("jax_enable_x64")  # type: ignore[no-untyped-call]
-        jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
+        was_enabled = jax.config.read("jax_enable_x64")
+        jax.config.update("jax_enable_x64", True)
         try:
             with intercepting(False):
                 return [np.asarray(result) for result in computation(*inputs)]
         finally:
-            jax.config.update("jax_enable_x64", was_enabled)  # type: ignore[no-untyped-call]
+            jax.config.update("jax_enable_x64", was_enabled)
 
 
 def _walk(block: Block) -> Iterator[Instruction]:
@@ -67,5 +67,5 @@ def _is_float(dtype: jax.typing.DTypeLike | None) -> bool:
 def _widened(eqn: JaxprEqn) -> JaxprEqn:
     key = _RESULT_DTYPES.get(eqn.primitive.name)
     if key and _is_float(eqn.params[key]):
-        return eqn.replace(params={**eqn.params, key: np.dtype(np.float64)})
+        eqn = eqn.replace(params={**eqn.params, key: np.dtype(np.float64)})
     return eqn

@@ -112,7 +112,7 @@ class GraphCalled:
         for position, output in enumerate(outputs):
             if isinstance(output, torch.Tensor) and output.grad_fn:
                 self.is_differentiable = True
-                output.register_hook(partial(_keep, self.cotangents, position))  # type: ignore[no-untyped-call]
+                output.register_hook(partial(_keep, self.cotangents, position))
 
 
 def _keep(cotangents: dict[int, torch.Tensor], position: int, gradient: torch.Tensor | None) -> None:

@@ -203,7 +203,7 @@ class CompiledCall:
     def _await_backward(self, outputs: Mapping[str, torch.Tensor]) -> None:
         for name, output in outputs.items():
             if output.grad_fn and name in self._outputs and self._outputs[name].grad_fn:
-                output.register_hook(partial(self._note_cotangent, name))  # type: ignore[no-untyped-call]
+                output.register_hook(partial(self._note_cotangent, name))
 
     def _note_cotangent(self, name: str, gradient: torch.Tensor | None) -> None:
         tracer = self._tracer
