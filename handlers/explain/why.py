@@ -161,6 +161,8 @@ def _headline(origin: Origin) -> list[str | Span]:
         events = {CauseCode.EXCEPTION: "An exception was raised at", CauseCode.NOT_REPRODUCED: "Look first at"}
         event = events.get(origin.cause.code, "The replay raised at")
         return [Span(event, Style.ERROR), node, f"({execution.node.op})"]
+    if origin.cause.code is CauseCode.FOREIGN_KERNEL:
+        return [Span(f"{origin.kind} was written inside", Style.ERROR), node]
     if arrival_of(execution.node):
         return [Span(f"{origin.kind} arrived in", Style.ERROR), tensor_link(tensor, style=Style.BOLD), "from", node]
     event = f"{origin.kind} was born at" if origin.kind else "An integer wrapped round at"

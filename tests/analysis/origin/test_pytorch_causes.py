@@ -209,3 +209,23 @@ def test_a_learning_rate_that_is_nan_is_named(name, options):
     found = checked(train)
     assert [origin["code"] for origin in found["origins"]] == ["nonfinite_learning_rate"]
     assert "the learning rate is NaN" in found["text"] and "optimizer.step()" in found["source"]
+
+
+def test_optimizer_state_from_a_checkpoint_is_named_with_the_cast_that_may_have_spoiled_it(tmp_path):
+    def train(model, optimizer):
+        (model(torch.ones(2)) * 1e6).sum().backward()
+        optimizer.step()
+
+    def program():
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        train(model, optimizer)
+        saved = optimizer.state_dict()
+        saved["state"] = {i: {key: value.half() for key, value in state.items()} for i, state in saved["state"].items()}
+        torch.save(saved, tmp_path / "adam.pt")
+        optimizer.load_state_dict(torch.load(tmp_path / "adam.pt"))
+        train(model, optimizer)
+
+    found = checked(program)
+    assert found["code"] == "nonfinite_checkpoint" and "state.0.exp_avg" in found["cause"]
+    assert found["harmless"] == [] and "may be the one that was saved" in found["text"]

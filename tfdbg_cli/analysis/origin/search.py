@@ -20,6 +20,7 @@ from tfdbg_cli.analysis.origin.walk import Taint, Walk, moment_of, taints_in
 from tfdbg_cli.core.names import matches
 from tfdbg_cli.trace.faults import may_have_fault, sees_every_op, tensors_to_judge
 from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
+from tfdbg_cli.trace.op_details import arrival_of
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
 
@@ -62,7 +63,7 @@ def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
     ]
     walk = Walk(taints)
     finding = _finding(run, walk, _harmless(run, walk), ignore)
-    return _with_swallowed_overflows(run, finding, ignore)
+    return _with_swallowed_overflows(run, _with_what_was_saved(finding), ignore)
 
 
 def explain_tensor(run: Run, tensor: Tensor, index: object = None) -> Finding:
@@ -128,6 +129,23 @@ def _notes_on_nonfinite_inputs(run: Run, operands: Sequence[Tensor]) -> Iterator
             assert origin.tensor
             maker = name_and_line(origin.tensor.producer) if origin.tensor.producer else origin.tensor.name
             yield f"Its input {source.name} holds {origin.path[-1].kind}, from {maker}: {origin.cause.text}."
+
+
+def _with_what_was_saved(finding: Finding) -> Finding:
+    """A NaN or Inf that seems to reach no result may have been saved, and have come back in a checkpoint."""
+    loaded = [origin.tensor for origin in finding.origins if origin.cause.code is CauseCode.NONFINITE_CHECKPOINT]
+    if not loaded:
+        return finding
+    shapes = {tensor.shape for tensor in loaded if tensor}
+    accidents = (harmless.tensor for harmless in finding.harmless if not harmless.deliberate)
+    makers = [tensor.producer for tensor in accidents if tensor.producer and tensor.shape in shapes]
+    notes = [
+        f"{name_and_line(maker)} made a non-finite tensor of the same shape, which may be the one that was saved."
+        for maker in makers[:1]
+        if not arrival_of(maker.node)
+    ]
+    deliberate = [harmless for harmless in finding.harmless if harmless.deliberate]
+    return replace(finding, harmless=deliberate, notes=[*notes, *finding.notes])
 
 
 def _with_swallowed_overflows(run: Run, finding: Finding, ignore: Sequence[str]) -> Finding:

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from tfdbg_cli.analysis.origin.dependence import Contribution, contributions
 from tfdbg_cli.analysis.origin.elements import holds, mask_of
 from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.core.progress import report_progress
-from tfdbg_cli.trace.model import Mark, Role, Tensor
+from tfdbg_cli.trace.model import Mark, Phase, Role, Tensor
 from tfdbg_cli.trace.values import Mask
 
 Moment = tuple[int, int]  # a run's number, and a position in it
@@ -124,7 +125,7 @@ class Walk:
             return
         if tensor.producer is None and tensor.role in (Role.COMPUTED, Role.GRADIENT):
             self.untraced.append(tensor)
-        elif kind is NonFinite.INF and is_deliberate(tensor):
+        elif kind is NonFinite.INF and is_deliberate(tensor) and not _is_optimizer_state(taint):
             self.deliberate.append(rest)
         else:
             self.origins.append(rest)
@@ -160,6 +161,13 @@ class Walk:
                 accidental.add(reader)
                 pending.append(reader)
         self.origins += [taint for taint in self._turned_to_nan if taint.tensor not in accidental]
+
+
+def _is_optimizer_state(taint: Taint) -> bool:
+    """A stored lone Inf passes for a bound, but an optimizer keeps none. The moments of a single bias look like one."""
+    reader = next((hop.tensor.producer for hop in taint.downstream or () if hop.tensor.producer), None)
+    is_lone_weight = taint.tensor.role is Role.WEIGHT and math.prod(taint.tensor.shape) == 1
+    return is_lone_weight and reader is not None and reader.node.phase is Phase.OPTIMIZER
 
 
 def moment_of(taint: Taint) -> Moment:
