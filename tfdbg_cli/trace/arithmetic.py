@@ -70,17 +70,17 @@ _ELEMENTWISE = _by_name(
         "where select selectv2 selectn maskedfill": [lambda condition, x, y: np.where(condition, x, y)],
     }
 )
-_REDUCTIONS: dict[str, list[Formula]] = _by_name(
+_REDUCTIONS = _by_name(
     {
-        "sum": [np.sum],
-        "mean globalaveragepool": [np.mean],
-        "prod": [np.prod],
-        "max amax": [np.max],
-        "min amin": [np.min],
+        "sum": [lambda data, axis: data.sum(axis)],
+        "mean globalaveragepool": [lambda data, axis: data.mean(axis)],
+        "prod": [lambda data, axis: data.prod(axis)],
+        "max amax": [lambda data, axis: data.max(axis)],
+        "min amin": [lambda data, axis: data.min(axis)],
         "norm linalgvectornorm l2 euclideannorm": [_norm],
         "sumsquare": [lambda data, axis: np.square(data).sum(axis)],
-        "var": [partial(np.var, ddof=1), np.var],
-        "std": [partial(np.std, ddof=1), np.std],
+        "var": [lambda data, axis: data.var(axis, ddof=1), lambda data, axis: data.var(axis)],
+        "std": [lambda data, axis: data.std(axis, ddof=1), lambda data, axis: data.std(axis)],
     }
 )
 
