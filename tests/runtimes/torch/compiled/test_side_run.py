@@ -75,6 +75,21 @@ def test_a_backward_pass_that_never_runs_is_no_fault():
     assert watched(lambda: compiled(torch.randn(16, 8)))[1:] == (None, [])
 
 
+def test_gradients_and_python_numbers_that_the_compiled_call_makes_are_checked():
+    model, x = Net(), torch.randn(16, 8)
+    differentiate = torch.compile(lambda x: model(x).sum().backward(), backend=nan_backward())
+    assert watched(lambda: differentiate(x))[1]["line"] == TANH_LINE
+    evaluate = torch.compile(lambda x: model(x).sum().tolist(), backend=nan_forward())
+    assert watched(lambda: evaluate(x))[1]["line"] == TANH_LINE
+
+
+def test_a_buffer_that_is_written_and_then_saved_for_backward_is_no_obstacle():
+    weight, count = torch.ones(3, requires_grad=True), torch.zeros(())
+    compiled = torch.compile(lambda x: (x * count.add_(1)).sum(), backend="eager")
+    assert watched(lambda: compiled(weight).backward())[1:] == (None, [])
+    assert (count.item(), count._version, weight.grad.tolist()) == (1, 1, [1, 1, 1])
+
+
 def test_code_that_was_compiled_and_run_before_the_watch_is_checked():
     compiled, x = torch.compile(Net(), backend=nan_forward()), torch.randn(16, 8)
     assert compiled(x).isnan().any()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from textwrap import shorten
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any, TextIO
 
 import numpy as np
@@ -53,6 +53,10 @@ def run_compiled_code_too(
     """
     ours = internals.stance()
 
+    def divert(tracer: ThreadTracer, frame: FrameType, callback: object) -> None:
+        wrapper = internals.CompiledWrapper(frame)
+        wrapper.divert_once(CompiledCall(tracer, wrapper, internals.backend_of(callback), patched).run)
+
     def choosing(original: Function) -> Function:
         def choose(callback: object) -> object:
             if callback in (None, False):  # the wrapper of torch.compiler.disable, or the like
@@ -61,8 +65,7 @@ def run_compiled_code_too(
                 return _thread.callback_for(callback)
             tracer = tracer_of()
             if tracer and internals.stance() is ours and _wants_side_run(tracer):
-                wrapper = internals.CompiledWrapper(sys._getframe(1))
-                wrapper.divert_once(CompiledCall(tracer, wrapper, internals.backend_of(callback), patched).run)
+                tracer.safely(divert, tracer, sys._getframe(1), callback)
             return original(callback)
 
         return choose
@@ -91,6 +94,7 @@ class CompiledCall:
         self._outputs: dict[str, torch.Tensor] = {}  # the side run's, with their autograd graph
         self._values: dict[str, Value] = {}  # of its outputs, and of the tensors that it wrote to
         self._written: dict[str, torch.Tensor] = {}  # the program's tensors that it wrote to
+        self._differentiated: dict[str, torch.Tensor] = {}  # those that a backward pass inside it gave a gradient
         self._leaves: list[torch.Tensor] | None = None
         self._cotangents: dict[str, torch.Tensor] = {}
 
@@ -130,11 +134,12 @@ class CompiledCall:
         args, kwargs = _cut_off(args, detached), _cut_off(kwargs, detached)
         snapshot = Snapshot([("", self._function), ("input", args), ("", kwargs)])
         try:
-            with self._compiler_on(), noting_calls() as calls:
+            with internals.versions_kept(snapshot.natives), self._compiler_on(), noting_calls() as calls:
                 self._outputs = dict(named_tensors("output", self._compiled(*args, **kwargs)))
             stand_ins = set(map(id, detached.values()))
             self._written = {name: native for name, native in snapshot.changed() if id(native) not in stand_ins}
-            self._values = {name: to_value(native) for name, native in (self._outputs | self._written).items()}
+            self._differentiated = dict(snapshot.differentiated())
+            self._values = {name: to_value(native) for name, native in self._effects(self._outputs).items()}
         finally:
             snapshot.restore()
             torch.clear_autocast_cache()
@@ -155,13 +160,17 @@ class CompiledCall:
             _thread.callback_for = callback_for
             yield
 
+    def _effects(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        gradients = {f"{name}.grad": native.grad for name, native in self._differentiated.items()}
+        return {**outputs, **self._written, **{name: grad for name, grad in gradients.items() if grad is not None}}
+
     def _compare(self, outputs: Mapping[str, torch.Tensor]) -> None:
-        natives, run = {**outputs, **self._written}, self._tracer.builder.run
+        natives, run = self._effects(outputs), self._tracer.builder.run
         run.notice(_RAN_TWICE)
         outcomes = [
             Outcome(name, to_value(natives[name]), value) for name, value in self._values.items() if name in natives
         ]
-        self._values, self._written = {}, {}
+        self._values, self._written, self._differentiated = {}, {}, {}
         if self._listener:
             for graph in self._graphs:
                 self._listener.called(graph)
@@ -172,6 +181,8 @@ class CompiledCall:
                 run.notice(_ONLY_EAGER)
         elif wrong := nonfinite_when_compiled(outcomes):
             self._report(self._bisected(False) or self._bisected(True) or self._as_captured(wrong[0]))
+        elif any(graph.gave_nan for graph in self._graphs) and (parting := self._bisected(False)):
+            self._report(parting)  # it left a graph, and became a Python number or an index
         else:
             self._await_backward(outputs)
 
@@ -179,9 +190,8 @@ class CompiledCall:
         return Node(self._label, "torch.compile", stack=ResolvedStack(self._site))
 
     def _bisected(self, backward: bool) -> Parting | None:
-        for graph in (
-            [graph for graph in reversed(self._graphs) if graph.was_differentiated] if backward else self._graphs
-        ):
+        differentiated = [graph for graph in reversed(self._graphs) if graph.was_differentiated]
+        for graph in differentiated if backward else self._graphs:
             outcomes = graph.outcomes(backward)
             is_eager_sound = not (backward and any(not all_finite(outcome.eager) for outcome in outcomes))
             if is_eager_sound and (wrong := nonfinite_when_compiled(outcomes)):

@@ -60,6 +60,10 @@ class FxGraph(CapturedGraph):
     def was_differentiated(self) -> bool:
         return bool(self._call.cotangents)
 
+    @property
+    def gave_nan(self) -> bool:
+        return any(isinstance(output, torch.Tensor) and output.isnan().any() for output in self._call.outputs)
+
     def outcomes(self, backward: bool) -> Sequence[Outcome]:
         call = self._call
         (output,) = call.module.graph.find_nodes(op="output")

@@ -2,8 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from operator import attrgetter
 from types import CellType, FrameType, FunctionType
@@ -19,6 +19,7 @@ _optimizers: Any = import_module("torch.optim.optimizer")
 _extension: Any = torch._C
 _innermost: Callable[[object], Function] = getattr(_frames, "innermost_backend", None) or _frames.innermost_fn
 _convert_frame: Any = import_module("torch._dynamo.convert_frame")
+_preserve_version: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter
 _Hooks: Any = import_module("torch._dynamo.hooks").Hooks
 
 # The wrapper that torch.compile returns calls this to learn whether to compile, just before it calls the user's code.
@@ -66,6 +67,16 @@ def own_saved_tensors() -> Iterator[None]:
     innermost = getattr(_extension._autograd, "_top_saved_tensors_default_hooks", None)
     has_hooks = innermost is None or innermost(True) is not None
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x) if has_hooks else nullcontext():
+        yield
+
+
+@contextmanager
+def versions_kept(natives: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Afterwards autograd does not know of the block's writes to these tensors."""
+    with ExitStack() as undo:
+        for native in natives:
+            if not native.is_inference():
+                undo.enter_context(_preserve_version(native))
         yield
 
 

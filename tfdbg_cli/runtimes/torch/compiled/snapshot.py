@@ -63,9 +63,19 @@ class Snapshot:
                 self._seen[id(found)] = found
                 self._save(name, found, hops)
 
+    @property
+    def natives(self) -> list[torch.Tensor]:
+        return [native for _, native, _ in self._tensors]
+
     def changed(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensors that have been written to."""
         return ((name, native) for name, native, copy in self._tensors if not is_unchanged(native, copy))
+
+    def differentiated(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors that have been given a new gradient."""
+        for name, native, _ in self._tensors:
+            if native.is_leaf and native.grad is not None and id(native.grad) not in self._seen:
+                yield name, native
 
     def restore(self) -> None:
         for _, native, copy in self._tensors:
