@@ -76,11 +76,11 @@ class HealthMeter:
                 health.lr = float(rate)
             return
 
-    def updated(self, *, seen: bool = True) -> None:
-        """End the step. If it was sampled, see how far its weights have moved, unless the update was not `seen`."""
+    def updated(self) -> None:
+        """End the step. If it was sampled, see how far its weights have moved."""
         self._updates += 1
         sampled, self._sampled = self._sampled, None
-        if sampled is None or not seen:
+        if sampled is None:
             return
         health, samples = sampled
         with torch.no_grad():
