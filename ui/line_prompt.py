@@ -71,6 +71,6 @@ class LinePrompt:
         """If a signal handler has raised in this thread, the prompt's own thread still holds the terminal."""
         app, deadline = self._session.app, time.monotonic() + _STOP_SECONDS
         if app.is_running and app.loop:
-            app.loop.call_soon_threadsafe(app.exit, "")
+            app.loop.call_soon_threadsafe(lambda: app.exit(result=""))
         while app.loop and time.monotonic() < deadline:
             time.sleep(0.01)

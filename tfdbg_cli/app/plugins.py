@@ -29,6 +29,7 @@ from tfdbg_cli.runtimes.tvm import declaration as tvm
 from tfdbg_cli.runtimes.tvm.feeder import TvmFeeder
 
 if TYPE_CHECKING:
+    from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
     from tfdbg_cli.runtimes.adapter import RuntimeAdapter
 
 __all__ = ["DebugGraphDecoratorRegistry", "DebuggerStateRegistry"]
@@ -100,7 +101,7 @@ DebugGraphDecoratorRegistry._built_in = lambda: BUILT_IN
 DebuggerStateRegistry._built_in = _url_schemes
 
 
-def adapter_for(runtime: str, options: object = None) -> RuntimeAdapter:
+def adapter_for(runtime: str, options: DebugOptions | None = None) -> RuntimeAdapter:
     """The runtime's adapter or, if it cannot load with the release that is in use, one that checks results only."""
     try:
         adapter: RuntimeAdapter = DebugGraphDecoratorRegistry.create_decorator(options, runtime)

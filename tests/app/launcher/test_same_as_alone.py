@@ -76,6 +76,7 @@ INTERRUPTIONS = [
             step()
             say("lost")
         except {error}:
+            torch.set_grad_enabled(True)  # torch's optimizers turn it off, and an exception can keep it so
             say("caught")
     """,
     """
@@ -87,6 +88,7 @@ INTERRUPTIONS = [
         for _ in range(2000):
             step()
     except {error}:
+        torch.set_grad_enabled(True)
         say("saved")
     """,
 ]

@@ -3,7 +3,9 @@
 import json
 import signal
 import sys
+from functools import partial
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +14,7 @@ from tests.app.scripts import script, training_script
 from tests.onnx_models import dense
 from tests.support import run_tfdbg
 from tests.terminal import Terminal
+from tfdbg_cli.core.streams import print_to_stderr
 
 NAN_AFTER_SIGUSR1 = """
     for number in range(1, 9):
@@ -96,29 +99,38 @@ def test_no_exception_from_a_handler_is_lost_and_the_watch_goes_on(form, forked,
     assert "Preempted" not in done.stdout + done.stderr
 
 
-def test_a_wrapped_session_loses_no_exception_and_gives_back_the_trace_function():
+@pytest.fixture
+def timeouts():
     def time_out(*_):
         raise TimeoutError
 
-    def their_trace(frame, event, argument):
-        return None
+    before = signal.signal(signal.SIGVTALRM, time_out)
+    yield signal.SIGVTALRM
+    assert signal.signal(signal.SIGVTALRM, before) is time_out
 
-    model, before, trace = dense(), signal.signal(signal.SIGVTALRM, time_out), sys.gettrace()
-    try:
-        with tfdbg_cli.debug(stop="fault", commands=[]):
-            model.run(model.session)
-            sys.settrace(their_trace)
-            for _ in range(30):
-                with pytest.raises(TimeoutError):
-                    signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
-                    while signal.getitimer(signal.ITIMER_VIRTUAL)[0]:
-                        model.run(model.session)
+
+def test_a_debug_block_loses_no_exception_from_a_handler_that_was_set_before_it(timeouts):
+    model = dense()
+    with tfdbg_cli.debug(stop="fault", commands=[]):
+        for _ in range(30):
+            with pytest.raises(TimeoutError):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
+                while signal.getitimer(signal.ITIMER_VIRTUAL)[0]:
                     model.run(model.session)
-            assert sys.gettrace() is their_trace
-        assert signal.getsignal(signal.SIGVTALRM) is time_out
-    finally:
-        sys.settrace(trace)
-        signal.signal(signal.SIGVTALRM, before)
+                model.run(model.session)
+
+
+def test_a_held_exception_passes_a_narrow_guard_and_gives_back_the_trace_function(timeouts, monkeypatch):
+    before, theirs = sys.gettrace(), lambda *_: None
+    with tfdbg_cli.debug(stop="fault", commands=[]), monkeypatch.context() as patches:
+        patches.setattr(sys, "stderr", SimpleNamespace(write=len, flush=partial(signal.raise_signal, timeouts)))
+        sys.settrace(theirs)
+        try:
+            with pytest.raises(TimeoutError):
+                print_to_stderr("this suppresses OSError, and so TimeoutError")
+            assert sys.gettrace() is theirs
+        finally:
+            sys.settrace(before)
 
 
 @pytest.mark.parametrize("ui", ["curses", "readline"])

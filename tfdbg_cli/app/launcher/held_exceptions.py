@@ -119,7 +119,8 @@ def _is_plumbing(frame: FrameType) -> bool:
     """Brief code that runs on our behalf: a generated method, a `with`, or a weak reference's callback."""
     code, module = frame.f_code, frame.f_globals.get("__name__")
     is_generated = code.co_filename == "<string>" and (code.co_name.startswith("__") or code.co_name == "<lambda>")
-    is_with = module == "contextlib" and code.co_name in ("__enter__", "__exit__")
+    is_our_call = frame.f_back is not None and is_own_file(frame.f_back.f_code.co_filename)
+    is_with = code.co_name in ("__enter__", "__exit__") and (is_our_call or module == "contextlib")
     return is_generated or is_with or module in ("weakref", "_weakrefset")
 
 

@@ -59,7 +59,7 @@ def listen(controller: Controller, frontend: Frontend) -> None:
 def stop_listening(controller: Controller | None = None) -> None:
     if controller:
         _listeners.pop(controller, None)
-    if on_main_thread() and not (_commands or list(_listeners)):
+    if on_main_thread() and not _commands and not any(_listeners):
         _handlers.remove()
         _shields.close()
 

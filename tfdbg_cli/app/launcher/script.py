@@ -6,8 +6,8 @@ import os
 import runpy
 import sys
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -77,7 +77,8 @@ def _run_to_exit(name: str, attachment: Attachment, is_module: bool) -> ProgramE
         with ending.if_cut_off(finish_open_runs), watching, ending.script_running():
             watching.enter_context(watching_all_runtimes(attachment))
             try:
-                _execute(name, is_module)
+                with _as_main_thread(watching):
+                    _execute(name, is_module)
             except SystemExit as request:
                 if type(request) is SystemExit and not ending.is_stopping():  # our FaultFound is a subclass
                     _join_threads()
@@ -109,18 +110,30 @@ def _execute(name: str, is_module: bool) -> None:
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), scope)
 
 
+@contextmanager
+def _as_main_thread(undo: ExitStack) -> Iterator[None]:
+    """Make this thread seem to end with the block, as it does in a plain run. Some threads wait for just that."""
+    ended = threading.Event()
+
+    def join(timeout: float | None = None) -> None:
+        ended.wait(timeout)
+
+    patch(undo, threading.current_thread(), "join", join)
+    patch(undo, threading.current_thread(), "is_alive", lambda: not ended.is_set())
+    try:
+        yield
+    finally:
+        ended.set()
+
+
 def _join_threads() -> None:
     """Wait for the program's threads, as Python does at exit, since they may still make runs.
 
     A pool's workers are skipped: they end only when the interpreter shuts down.
     """
-    with ExitStack() as undo:
-        # By now Python would count the main thread as ended, and some threads wait for just that.
-        patch(undo, threading.current_thread(), "is_alive", lambda: False)
-        patch(undo, threading.current_thread(), "join", lambda timeout=None: None)
-        while awaited := list(filter(_is_awaited, threading.enumerate())):
-            for thread in awaited:
-                thread.join()
+    while awaited := list(filter(_is_awaited, threading.enumerate())):
+        for thread in awaited:
+            thread.join()
 
 
 def _is_awaited(thread: threading.Thread) -> bool:
