@@ -1,10 +1,10 @@
 """Python stacks, captured as code objects and offsets and turned into lines only when shown."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from types import CodeType, FrameType
-from typing import Any
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any, cast
 
 from tfdbg_cli.trace.source import Frame, is_own_file, is_user_file
 
@@ -31,9 +31,35 @@ def capture_stack(start: FrameType | None = None) -> RawStack:
     frame: FrameType | None = start or sys._getframe().f_back
     stack = RawStack()
     while frame is not None:
-        stack += frame.f_code, frame.f_lasti
+        if (code := frame.f_code) is _CALL_FROM and frame in _stacks_in_use:
+            stack += _stacks_in_use[frame]
+            break
+        stack += code, frame.f_lasti
         frame = frame.f_back
     return stack
+
+
+def call_from(stack: RawStack, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a function as if from another place: the stacks that are captured during the call end in `stack`."""
+    _stacks_in_use[sys._getframe()] = stack
+    try:
+        return function(*args, **kwargs)
+    finally:
+        del _stacks_in_use[sys._getframe()]
+
+
+_CALL_FROM = call_from.__code__
+_stacks_in_use: dict[FrameType, RawStack] = {}
+
+
+def program_frame(frame: FrameType) -> FrameType:
+    """The nearest frame that is not tfdbg's own. For a `call_from`, it is a stand-in with only the code and line."""
+    while frame.f_back and is_own_file(frame.f_code.co_filename):
+        if frame.f_code is _CALL_FROM and (stack := _stacks_in_use[frame]):
+            line = _resolve(stack[0], stack[0].co_filename, stack[1]).line
+            return cast(FrameType, SimpleNamespace(f_code=stack[0], f_lineno=line))
+        frame = frame.f_back
+    return frame
 
 
 def user_frames() -> Iterator[FrameType]:

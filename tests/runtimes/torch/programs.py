@@ -24,16 +24,16 @@ def marked_line(path):
     return next(number for number, line in enumerate(path.read_text().splitlines(), 1) if "# origin" in line)
 
 
-def check(path):
+def check(path, light=False):
     """The run and the finding of `tfdbg check`."""
     checker = Checker()
-    ending = run_script(str(path), [], Attachment(checker))
+    ending = run_script(str(path), [], Attachment(checker, light=light))
     return checker.conclusion(ending.exception)
 
 
-def runs_of(path, plan=None):
+def runs_of(path, plan=None, light=False):
     collector = Collector(plan)
-    assert run_script(str(path), [], Attachment(collector)).exception is None
+    assert run_script(str(path), [], Attachment(collector, light=light)).exception is None
     return collector.runs
 
 

@@ -19,6 +19,7 @@ from tfdbg_cli.runtimes.torch.capture.names import named_arguments, named_tensor
 from tfdbg_cli.runtimes.torch.hooks import patches
 from tfdbg_cli.runtimes.torch.hooks.later_backward import BackwardHook
 from tfdbg_cli.runtimes.torch.hooks.mode import TracingMode
+from tfdbg_cli.runtimes.torch.light.entry_points import LightCalls, is_watching, watching_script
 from tfdbg_cli.runtimes.torch.repro import export
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.trace.run import Capability, Runtime
@@ -59,8 +60,12 @@ class TorchAdapter(RuntimeAdapter):
 
     @contextmanager
     def install(self, attachment: Attachment) -> Iterator[None]:
-        if patches.thread.tracer or patches.is_forked():
+        if is_watching():
             yield
+            return
+        if attachment.light:
+            with watching_script(RUNTIME, attachment):
+                yield
             return
         tracer = ThreadTracer(RUNTIME, attachment.observer, in_script=True)
         tracer.safely(tracer.find_models_and_optimizers)
@@ -99,7 +104,7 @@ class _Calls(threading.local):
         return self._watched(lambda: self._start(target, args, kwargs), functools.partial(call, *args, **kwargs))
 
     def _watched(self, start: Callable[[], None], call: Callable[[], Any]) -> Any:
-        if patches.thread.tracer or patches.is_forked():  # an outer run covers the call, or this is a worker
+        if is_watching():  # an outer run covers the call, or this is a worker
             return call()
         tracer, error = self._tracer, None
         with patches.hooked(tracer), on_step(self._end_run_by_hand):
@@ -161,10 +166,14 @@ class _Calls(threading.local):
             tracer.start(f"{name}()", named_arguments(target, args, kwargs))
 
 
+def _calls_for(attachment: Attachment) -> _Calls | LightCalls:
+    return LightCalls(RUNTIME, attachment) if attachment.light else _Calls(attachment)
+
+
 class _Function(FunctionWrapper):
     def __init__(self, function: Callable[..., Any], attachment: Attachment) -> None:
         super().__init__(function, attachment)
-        self._calls = _Calls(attachment)
+        self._calls = _calls_for(attachment)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _is_being_exported():
@@ -179,7 +188,7 @@ def _is_being_exported() -> bool:
 
 def _wrap_module(target: torch.nn.Module, attachment: Attachment) -> Any:
     """An instance of a subclass that shares the target's attributes, so that the two never differ."""
-    kind, calls = type(target), _Calls(attachment)
+    kind, calls = type(target), _calls_for(attachment)
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _is_being_exported():

@@ -57,9 +57,16 @@ class ThreadTracer:
     looks at tensors through `safely`, so that our ops are not traced and our bugs do not reach the program.
     """
 
-    def __init__(self, runtime: Runtime, observer: Observer, in_script: bool, notices: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        observer: Observer,
+        in_script: bool,
+        notices: Sequence[str] = (),
+        segmenter: Segmenter | None = None,
+    ) -> None:
         self.in_script = in_script
-        self.segmenter: Segmenter = Segmenter(lambda: self.reporter.holds_gradients())
+        self.segmenter: Segmenter = segmenter or Segmenter(lambda: self.reporter.holds_gradients())
         reader = TorchReader()
         self.builder = RunBuilder(runtime, observer, reader, self.segmenter, device_reader=reader)
         self.optimizer_step = OptimizerStep()
@@ -76,7 +83,7 @@ class ThreadTracer:
         self.module_depth: int = 0
         self.backward_depth = 0
         self._notices = list(notices)  # for every run
-        self._has_models = False  # whether the program has made a module with weights
+        self.has_models = False  # whether the program has made a module with weights
         self._runs_finished = 0
         self._later_backward: str | None = None  # the label of a backward pass that came after its wrapped call
 
@@ -109,12 +116,12 @@ class ThreadTracer:
                 profiler.spent(since)
 
     def model_made(self) -> None:
-        self._has_models = True
+        self.has_models = True
 
     def find_models_and_optimizers(self) -> None:
         """Look in the program's variables: a debug() block may begin after the model and its optimizer were made."""
         kinds = {type(variable) for variables in user_variables() for variable in variables.values()}
-        self._has_models = any(issubclass(kind, torch.nn.Module) for kind in kinds)
+        self.has_models = any(issubclass(kind, torch.nn.Module) for kind in kinds)
         self.reporter.find_optimizers()
 
     def notice_from_now_on(self, text: str) -> None:
@@ -208,7 +215,7 @@ class ThreadTracer:
         if not self.optimizer_step.in_closure and self.segmenter.ends_run(event):
             self.finish()
         # Once there is a model, the run starts at its call, whose arguments are then the feeds.
-        if reads_tensors and not (self.builder.started or self._has_models):
+        if reads_tensors and not (self.builder.started or self.has_models):
             self.start("top-level code")
         self.segmenter.report(event)
 
@@ -239,8 +246,8 @@ class ThreadTracer:
         root = self.names.root(module)
         weights = self.names.scan_weights(root) if root.name else []
         if any(type(native) is not torch.Tensor for _, native in weights):  # parameters, not only buffers
-            self._has_models = True
-        elif self._has_models and root.name:
+            self.has_models = True
+        elif self.has_models and root.name:
             for name, native in weights:
                 self.operands.name(native, name, Role.WEIGHT)
             return root, False
@@ -297,7 +304,7 @@ class ThreadTracer:
             self.backward_depth -= 1
             self.backward.end()
         if outermost:
-            self.safely(self._use_gradients)
+            self.safely(self.use_gradients)
             if not (creates_graph or self.module_depth):
                 self.safely(self.figures.backward_ended, roots, self.backward.leaves.values())
 
@@ -316,7 +323,7 @@ class ThreadTracer:
         if self._later_backward and self.results.any_nonfinite():
             self.builder.run.notice(_NONFINITE_LOSS_NOTICE)
 
-    def _use_gradients(self) -> None:
+    def use_gradients(self) -> None:
         if not self.builder.watching:
             return
         for leaf in self.backward.leaves.values():
@@ -337,7 +344,7 @@ class ThreadTracer:
         if not self.builder.started:
             self.start("training step")
         if self.segmenter.stage is not Stage.UPDATED and self.results.met_nonfinite:
-            self._use_gradients()
+            self.use_gradients()
         self.figures.optimizer_starts(optimizer)
         self.optimizer_step.begin(optimizer)
 

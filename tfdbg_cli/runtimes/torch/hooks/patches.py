@@ -20,6 +20,7 @@ from tfdbg_cli.runtimes.torch.hooks.mode import mode_suspended, unseen_inside
 from tfdbg_cli.runtimes.torch.internals import caller_of_module, is_tracing
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.runtimes.torch.training.untraced_step import op_names, try_untraced_step
+from tfdbg_cli.trace.raw_stack import program_frame
 
 Replacement = tuple[object, str, Decorator]  # an owner, the name of its function, and the decorator for that
 ModuleRunner = Callable[[torch.nn.Module, Any, Any], Any]
@@ -76,13 +77,18 @@ _hook_for = lru_cache(maxsize=64)(decorated)  # a wrapped module is patched arou
 def _install(undo: ExitStack) -> None:
     for owner, name, decorator in _REPLACEMENTS:
         patch(undo, owner, name, _hook_for(getattr(owner, name), decorator))
-    undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
-    undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+    undo.enter_context(optimizer_hooks.applied())
     if internals.is_compiler_loaded() and not internals.is_compiler_forced_eager():
         _stop_compiling()
 
 
+def _hook_optimizers(undo: ExitStack) -> None:
+    undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
+    undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+
+
 _patches = SharedPatches(_install)
+optimizer_hooks = SharedPatches(_hook_optimizers)
 
 
 def _stop_compiling() -> None:
@@ -147,7 +153,8 @@ def _calling_module(original: Function) -> Function:
             return _on_other_threads[-1](module, args, kwargs)
         if tracer is None or tracer.busy or is_tracing():
             return original(module, *args, **kwargs)
-        return tracer.call_module(original, module, args, kwargs, caller_of_module(sys._getframe(1)))
+        caller = program_frame(caller_of_module(sys._getframe(1)))
+        return tracer.call_module(original, module, args, kwargs, caller)
 
     return call_module
 
@@ -222,6 +229,7 @@ def _note_optimizer(tracer: ThreadTracer, optimizer: torch.optim.Optimizer) -> N
 def _note_scaler(tracer: ThreadTracer, scaler: torch.amp.GradScaler) -> None:
     if scaler.is_enabled():
         tracer.results.note_loss_scaler()
+        tracer.figures.scaler_seen(scaler)
 
 
 def _loading_state(original: Function) -> Function:
@@ -235,8 +243,7 @@ def _loading_state(original: Function) -> Function:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    tracer = _tracer()
-    if tracer is None:
+    if torch.compiler.is_dynamo_compiling() or (tracer := _tracer()) is None:
         return None
     tracer.safely(tracer.optimizer_starts, optimizer)
     if callable(kwargs.get("closure")):
@@ -247,7 +254,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tu
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if tracer := _tracer():
+    if not torch.compiler.is_dynamo_compiling() and (tracer := _tracer()):
         tracer.optimizer_ends()
 
 

@@ -7,7 +7,7 @@ from weakref import WeakSet, ref
 import torch
 
 from tfdbg_cli.runtimes.steps import events
-from tfdbg_cli.runtimes.steps.segmenter import Stage
+from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
 from tfdbg_cli.runtimes.torch.capture.names import NamedNatives, is_readable
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
 from tfdbg_cli.runtimes.torch.capture.ops import Op, tensors_in
@@ -26,11 +26,13 @@ _STAGES_THAT_MAY_END = (Stage.INFERRED, Stage.UPDATED)  # only here does it matt
 class StepReporter:
     """Makes the events that take knowledge of torch to recognise. It never starts or finishes a run."""
 
-    def __init__(self, operands: Operands, backward: BackwardTracer, results: Results) -> None:
+    def __init__(
+        self, operands: Operands, backward: BackwardTracer, results: Results, segmenter: Segmenter | None = None
+    ) -> None:
         self._builder, self._storages = operands.builder, operands.storages
-        self._segmenter = operands.builder.segmenter
+        self._segmenter = segmenter or operands.builder.segmenter
         self._backward, self._results = backward, results
-        self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
+        self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         self._stepped: WeakSet[torch.optim.Optimizer] = WeakSet()
         # The weights of a step whose update is still to come, each with its write count and whether it has a gradient.
         self._awaiting_update: list[tuple[ref[torch.Tensor], int, bool]] = []
@@ -49,7 +51,7 @@ class StepReporter:
                     self.optimizer_seen(variable)
 
     def optimizer_seen(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizers.add(optimizer)
+        self.optimizers.add(optimizer)
         self._segmenter.report(events.OptimizerSeen(_updates_made(optimizer)))
 
     def optimizer_starts(self, optimizer: torch.optim.Optimizer) -> None:
@@ -111,7 +113,7 @@ class StepReporter:
         run = self._builder.run
         weights: Iterable[torch.Tensor] = self._backward.leaves.values()
         if run.finished and not self._builder.watching:  # an untraced backward pass shows no leaves
-            groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+            groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
             weights = (weight for group in groups for weight in group["params"])
         if not any(weight.grad is not None for weight in weights):
             return False

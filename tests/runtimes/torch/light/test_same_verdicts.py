@@ -1,0 +1,47 @@
+"""Every fault gets the same verdict and origin with and without light watching."""
+
+import textwrap
+
+import pytest
+
+from tests.runtimes.torch.programs import check, write
+from tests.runtimes.torch.test_faults import ERRORS, FAULTS, HEALTHY
+
+SOURCES = {**{name: case[0] for name, case in (FAULTS | ERRORS).items()}, **HEALTHY}
+# Set-up is traced in full, so these steps come first, to have the case itself run natively.
+EARLIER_STEPS = """
+first_model = nn.Linear(2, 2)
+first_optimizer = torch.optim.SGD(first_model.parameters(), lr=0.1)
+for _ in range(2):
+    first_model(torch.ones(1, 2)).sum().backward(); first_optimizer.step(); first_optimizer.zero_grad()
+torch.manual_seed(0)
+"""
+# After the first step, what a constructor or a transform computes is not on the tape.
+NO_REPLAY = ["a table computed in a constructor", "a transform of torch.func"]
+
+
+def answer(path, light):
+    _, finding = check(path, light)
+    if not finding.origins:
+        return finding.verdict, [tensor.name for tensor in finding.untraced]
+    origin = finding.origins[0]
+    execution, node = origin.execution, origin.execution.node
+    return finding.verdict, node.op, node.phase, node.location().line, execution.run_number, execution.step
+
+
+@pytest.mark.parametrize("case", SOURCES)
+def test_case_gets_the_same_answer(case, tmp_path):
+    path = write(tmp_path, SOURCES[case])
+    assert answer(path, light=True) == answer(path, light=False)
+
+
+@pytest.mark.parametrize("case", [case for case in SOURCES if case not in NO_REPLAY])
+def test_case_gets_the_same_answer_later_in_a_job(case, tmp_path):
+    path = write(tmp_path, EARLIER_STEPS + textwrap.dedent(SOURCES[case]))
+    assert answer(path, light=True) == answer(path, light=False)
+
+
+@pytest.mark.parametrize("case", NO_REPLAY)
+def test_fault_that_is_not_on_the_tape_is_still_found(case, tmp_path):
+    _, finding = check(write(tmp_path, EARLIER_STEPS + textwrap.dedent(SOURCES[case])), light=True)
+    assert finding.verdict == "nonfinite"

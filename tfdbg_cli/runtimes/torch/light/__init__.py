@@ -1,0 +1,10 @@
+"""Light watching: the job runs natively, what crosses each step's edges is checked, and a bad step is replayed.
+
+Start at `watcher`, which follows one thread from step to step. Around it:
+
+- `hooks` passes it the calls made outside any module, which `calls` classifies, and `wrapped` does so for `wrap`;
+- `tape` keeps those calls, and `state` and `models` what they began with, so that `replay` can make them again;
+- `edges` checks a step's outputs, loss and gradients, and `updates` its optimizers, loss scalers and weights;
+- `report` shows a suspect step to the observer, through the op-by-op tracer that `full` drives;
+- `pending` is what the debugger can do with a step that is held before its update.
+"""

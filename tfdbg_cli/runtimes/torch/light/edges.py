@@ -1,0 +1,145 @@
+"""Checks what crosses a step's edges. Each tensor becomes one number, and a device's numbers are read together."""
+
+import math
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any
+
+import torch
+
+from tfdbg_cli.runtimes.torch.capture.names import is_readable
+from tfdbg_cli.runtimes.torch.internals import sparse_values, unpatched_tolist
+from tfdbg_cli.runtimes.torch.light.internals import foreach_norm, local_part
+from tfdbg_cli.runtimes.torch.light.tape import Entry, Made
+
+Number = float | torch.Tensor  # a tensor until its device has been waited for
+_WIDE = frozenset({torch.float32, torch.float64})
+_NARROW = frozenset({torch.float16, torch.bfloat16})
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Edge(StrEnum):
+    OUTPUT = "output"  # of a model
+    LOSS = "loss"
+    READ_OUT = "value that the program read"
+    KEPT = "tensor that outlives the step"
+    BUFFER = "buffer"
+
+
+class Probe:
+    """The sum of one tensor's elements, which is finite only if they all are. It also tells a replay that differs."""
+
+    __slots__ = ("dtype", "edge", "entry", "shape", "source", "total")
+
+    def __init__(
+        self, edge: Edge, entry: Entry | None, source: Made | torch.Tensor, native: torch.Tensor, total: Number
+    ) -> None:
+        self.edge, self.entry, self.source, self.total = edge, entry, source, total
+        self.shape, self.dtype = native.shape, native.dtype
+
+    def native(self) -> torch.Tensor | None:
+        return self.source() if isinstance(self.source, Made) else self.source
+
+    def short_name(self) -> str:
+        if self.edge is Edge.OUTPUT and self.entry:
+            return f"{self.entry.callee.name}/output"
+        return "tensor" if self.edge in (Edge.READ_OUT, Edge.KEPT) else self.edge.value
+
+    def describe(self) -> str:
+        return f"an output of {self.entry.callee.name}" if self.edge is Edge.OUTPUT and self.entry else f"a {self.edge}"
+
+    @property
+    def may_be_meant(self) -> bool:
+        """Whether healthy programs have such values at every step: a mask's -inf, or a NaN for missing data."""
+        if self.edge is Edge.OUTPUT:
+            return self.total == -math.inf
+        if self.edge is Edge.KEPT:
+            return self.shape.numel() > 1 or math.isinf(self.total)
+        return self.edge is Edge.READ_OUT and math.isinf(self.total)
+
+
+def total_of(native: torch.Tensor) -> Number | None:
+    """None for a tensor that cannot hold a NaN, or cannot be read."""
+    dtype = native.dtype
+    if not (dtype in _WIDE and type(native) in _PLAIN and native.layout is torch.strided and not native.is_nested):
+        if not (dtype.is_floating_point or dtype.is_complex) or (numbers := _as_real(native)) is None:
+            return None
+        native = numbers if numbers.dtype in _WIDE else numbers.sum(dtype=torch.float32)
+    if native.is_cpu:
+        if native.ndim:
+            native = (native.detach() if native.requires_grad else native).sum()
+        return native.item()
+    return None if native.is_meta else native.detach().sum()
+
+
+def _as_real(native: torch.Tensor) -> torch.Tensor | None:
+    """The elements as a dense, real tensor that the usual reductions accept."""
+    native = local_part(native)
+    if not is_readable(native):
+        return None
+    native = native.detach()
+    if native.layout is not torch.strided:
+        native = sparse_values(native) if native.is_sparse else native.to_dense()
+    if native.is_complex():
+        return torch.view_as_real(native.resolve_conj())
+    return native if native.dtype in _WIDE or native.dtype in _NARROW else native.float()
+
+
+def norms_of(natives: list[torch.Tensor]) -> torch.Tensor:
+    """The L2 norm of each tensor, or of this rank's part of it, as one vector on the first one's device."""
+    if not natives:
+        return torch.zeros(0)
+    first = natives[0]
+    dtype, device = first.dtype, first.device
+    for native in natives:
+        if type(native) not in _PLAIN or native.dtype is not dtype or native.is_sparse or native.device != device:
+            return torch.stack([_norm_of(native).to(device, non_blocking=not first.is_cpu) for native in natives])
+    if dtype in _WIDE:
+        return torch.stack(foreach_norm(natives))
+    return torch.stack(foreach_norm(natives, 2, torch.float32) if dtype in _NARROW else list(map(_norm_of, natives)))
+
+
+def _norm_of(native: torch.Tensor) -> torch.Tensor:
+    numbers = _as_real(native.coalesce() if native.is_sparse else native)
+    if numbers is None:
+        return torch.zeros(())
+    norm: torch.Tensor = torch.linalg.vector_norm(numbers, dtype=None if numbers.dtype in _WIDE else torch.float32)
+    return norm.float()
+
+
+def read_together(natives: Sequence[torch.Tensor]) -> list[list[float]]:
+    """Each tensor's elements as Python numbers, for one wait on each device."""
+    if len(natives) == 1 or all(native.is_cpu for native in natives):
+        return [unpatched_tolist(native if native.ndim else native.reshape(1)) for native in natives]
+    values: list[Any] = [None] * len(natives)
+    for device in {native.device for native in natives}:
+        indices = [index for index, native in enumerate(natives) if native.device == device]
+        numbers = iter(unpatched_tolist(torch.cat([natives[index].reshape(-1) for index in indices])))
+        for index in indices:
+            values[index] = [next(numbers) for _ in range(natives[index].numel())]
+    return values
+
+
+class Gradients:
+    """The norms of the gradients that a step's weights hold at one moment."""
+
+    __slots__ = ("names", "norms", "position", "scale", "vector", "weights")
+
+    def __init__(self, weights: list[torch.Tensor], names: tuple[str, ...], position: int) -> None:
+        gradients: list[Any] = [weight.grad for weight in weights]
+        for gradient in gradients:
+            if gradient is None:
+                present = [index for index, gradient in enumerate(gradients) if gradient is not None]
+                weights, gradients = [weights[index] for index in present], [gradients[index] for index in present]
+                names = tuple(names[index] for index in present)
+                break
+        self.weights, self.names = weights, names
+        self.position = position  # how many calls were on the tape
+        with torch.no_grad():
+            self.vector = norms_of(gradients)
+        self.norms: list[float] | None = None  # once read
+        self.scale: Number = 1.0  # the loss scale that they are still multiplied by
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(sum(self.norms or ()))

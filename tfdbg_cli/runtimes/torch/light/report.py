@@ -1,0 +1,338 @@
+"""Shows a suspect step to the observer: as a traced replay if it can, and else as its non-finite tensors."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tfdbg_cli.runtimes.links import NonfiniteLink
+from tfdbg_cli.runtimes.torch.capture.names import is_readable, named_arguments, variable_name
+from tfdbg_cli.runtimes.torch.capture.operands import constant
+from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_value
+from tfdbg_cli.runtimes.torch.light.calls import CallKind
+from tfdbg_cli.runtimes.torch.light.edges import Edge, Probe
+from tfdbg_cli.runtimes.torch.light.full import FullCapture, with_level
+from tfdbg_cli.runtimes.torch.light.internals import local_part, overflow_flags
+from tfdbg_cli.runtimes.torch.light.models import Weights
+from tfdbg_cli.runtimes.torch.light.pending import PendingStep
+from tfdbg_cli.runtimes.torch.light.replay import Replay
+from tfdbg_cli.runtimes.torch.light.step import Step
+from tfdbg_cli.runtimes.torch.light.tape import thaw
+from tfdbg_cli.trace.control import Level, Plan, Rewind
+from tfdbg_cli.trace.health import total_norm
+from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.raw_stack import RawStack
+from tfdbg_cli.trace.run import Capability, Run
+from tfdbg_cli.trace.samples import HeldBatch
+
+FULL_STEPS_AFTER_NO_REPLAY = 5
+REPLAY_NOTICE = (
+    "This is a replay: the step ran natively, and was then run again op by op. "
+    "Its forward code ran twice, with its prints."
+)
+RUINED = "its weights were non-finite before it began"
+_MATCHES = "The replay matches the real step exactly."
+_RETRY_NOTICE = "This is a retry: the program goes on with its values and gradients."
+_COMPILED = " Compiled code is replayed op by op, which rounds differently and draws other random numbers."
+_RANKS_REFUSAL = "The other ranks have this step's gradients already, so one rank cannot run it again."
+_REPLAY_PLAN = Plan(Level.VALUES, budget=256 << 20)
+_RETRY_PLAN = Plan(Level.VALUES, stepping=True)
+_LARGEST_KEPT_VALUE = 64 << 20
+
+
+@dataclass
+class BadUpdate:
+    """A weight that an update made non-finite."""
+
+    name: str
+    weight: torch.Tensor
+    op: str
+    stack: RawStack
+    step: int | None
+    learning_rate: float | None = None
+
+
+@dataclass
+class Suspect:
+    """A step that is to be reported, and why."""
+
+    step: Step
+    weights: Weights
+    probes: Sequence[Probe] = ()  # the non-finite ones
+    bad_updates: Sequence[BadUpdate] = ()
+    earlier_updates: Sequence[BadUpdate] = ()  # those of earlier steps
+    no_replay: str | None = None  # why there can be none
+    can_hold: bool = False  # its update is still to come
+    optimizer: torch.optim.Optimizer | None = None  # which is about to make it
+    last: bool = False
+    error: BaseException | None = None
+
+
+class StepReports:
+    def __init__(self, full: FullCapture, batch_of: Callable[[PendingStep], HeldBatch | None]) -> None:
+        self.full_steps_left = 0  # to be watched in full, after a step that could not be replayed
+        self._full, self._tracer = full, full.tracer
+        self._batch_of = batch_of
+        self._earlier_weights: list[Tensor] = []  # results of the run in hand, which an earlier update made
+
+    def report(self, suspect: Suspect) -> None:
+        """Finish the step's run. The observer may pause, and may drop the step or have it run again."""
+        step, full = suspect.step, self._full
+        pending = self._hold(suspect)
+        was_traced, is_retry = full.is_on, False
+        runtime = self._tracer.builder.runtime
+        if step.run is None and not was_traced:
+            self._tracer.builder.run.light = True
+        try:
+            while True:
+                try:
+                    if was_traced and not is_retry:
+                        self._finish(suspect, pending, None)
+                    elif suspect.no_replay:
+                        full.turn_on(step)
+                        self._finish(suspect, pending, None)
+                    else:
+                        self._replay(suspect, pending, is_retry)
+                    break
+                except Rewind:
+                    is_retry = True
+                    self._empty(step)
+        finally:
+            full.turn_off()
+            if step.run:
+                step.run.pending, step.run.batch, step.run.runtime = None, None, runtime
+        if pending and pending.is_dropped:
+            pending.undo_step()
+            step.is_dropped = True
+            if step.run and step.run.health:
+                step.run.health.skipped = True
+
+    def _hold(self, suspect: Suspect) -> PendingStep | None:
+        run, tape = suspect.step.run, suspect.step.tape
+        if run is None or not suspect.can_hold:
+            return None
+        refusal = suspect.no_replay and f"This step cannot be run again: {suspect.no_replay}."
+        pending = PendingStep(
+            suspect.step, suspect.weights, refusal or (_RANKS_REFUSAL if _communicates(suspect) else None)
+        )
+        run.pending, run.batch = pending, None if tape.lost else self._batch_of(pending)
+        if not pending.retry_refusal:
+            run.runtime = replace(run.runtime, capabilities=run.runtime.capabilities | Capability.REVERSE)
+        return pending
+
+    def _empty(self, step: Step) -> None:
+        if self._tracer.builder.started:
+            self._full.discard()
+        if step.run:
+            step.run.truncate(0)
+            step.run.notices = [notice for notice in step.run.notices if notice not in (REPLAY_NOTICE, _MATCHES)]
+
+    def _replay(self, suspect: Suspect, pending: PendingStep | None, is_retry: bool) -> None:
+        step, full = suspect.step, self._full
+        with Replay(step, suspect.weights) as replay:
+            full.turn_on(step, with_level(step.plan, _RETRY_PLAN if is_retry else _REPLAY_PLAN))
+            run = self._tracer.builder.run
+            run.replayed = True
+            self._add_earlier_updates(suspect, run)
+            if is_retry or not self._tracer.in_script:
+                self._declare_start(suspect, replay)
+            if pending and is_retry:
+                run.notice(_RETRY_NOTICE)
+                if pending.on_restart:
+                    pending.on_restart()
+            try:
+                if pending:
+                    pending.is_replaying = True
+                replay.run(full.replay)
+            finally:
+                if pending:
+                    pending.is_replaying = False
+            _add_random_state(run, step)
+            if is_retry:
+                self._keep(suspect, replay, run)
+            else:
+                self._compare(suspect, replay, run)
+            full.adopt(replay.pairs(), only_nonfinite=not replay.keep and not is_retry)
+            replay.release_values()
+            self._finish(suspect, pending, replay, is_retry)
+
+    def _declare_start(self, suspect: Suspect, replay: Replay) -> None:
+        """Add the weights, and the arguments that were made before the step, so that they can be seen and edited."""
+        tape, names = suspect.step.tape, self._tracer.names
+        weights = [pair for model in tape.models.values() for pair in names.scan_weights(names.root(model.module))]
+        feeds = list(suspect.step.name_feeds())
+        first = next((entry for entry in tape.entries if entry.callee.kind is CallKind.MODEL), None)
+        if first and first.model and not feeds:
+            args, kwargs = thaw((first.args, first.kwargs), lambda x: x if isinstance(x, torch.Tensor) else None)
+            feeds = named_arguments(first.model.module.forward, args, kwargs)
+        self._full.declare(feeds, weights)
+
+    def _compare(self, suspect: Suspect, replay: Replay, run: Run) -> None:
+        run.notice(REPLAY_NOTICE)
+        tape = suspect.step.tape
+        if replay.failure:
+            run.disagreement = f"The replay stopped early: {replay.failure}."
+        elif difference := replay.difference(compares_gradients=not _communicates(suspect)):
+            is_compiled = tape.has(CallKind.COMPILED) or any(model.is_compiled for model in tape.models.values())
+            run.disagreement = f"The replay differs from the real step: {difference}.{_COMPILED * is_compiled}"
+        elif replay.totals or replay.gradients:
+            run.notice(_MATCHES)
+
+    def _keep(self, suspect: Suspect, replay: Replay, run: Run) -> None:
+        if replay.failure:
+            run.disagreement = f"The retry stopped early, so the program keeps its first pass: {replay.failure}."
+            return
+        replay.keep = True
+        step, gradients = suspect.step, replay.gradients
+        if run.health and gradients and gradients.norms:
+            scale = float(step.gradients.scale) if step.gradients else 1.0
+            norms = [norm / scale for norm in gradients.norms]
+            losses = [total for probe, total in replay.totals.items() if probe.edge is Edge.LOSS]
+            run.health.names, run.health.grad_norms, run.health.grad_norm = gradients.names, norms, total_norm(norms)
+            run.health.loss = sum(losses) if losses else None
+        if step.scaler and gradients:
+            for flag in overflow_flags(step.scaler):
+                flag.fill_(not gradients.finite)
+
+    def _finish(
+        self, suspect: Suspect, pending: PendingStep | None, replay: Replay | None, is_retry: bool = False
+    ) -> None:
+        tracer, step = self._tracer, suspect.step
+        if step.run is None and (suspect.earlier_updates or not all(probe.may_be_meant for probe in suspect.probes)):
+            tracer.start("top-level code")
+        health = step.run and step.run.health
+        if replay is None:
+            self._add_earlier_updates(suspect, tracer.builder.run)
+        if suspect.optimizer is not None:  # what counts is the gradient that the optimizer gets
+            tracer.safely(tracer.use_gradients)
+
+        def before_report(run: Run) -> None:
+            run.health = health or run.health
+            run.results += self._earlier_weights
+            if not (is_retry and replay and replay.keep) and run.light:
+                self._add_unexplained(suspect, replay, run)
+
+        self._full.finish(suspect.last, suspect.error, before_report)
+
+    def _add_unexplained(self, suspect: Suspect, replay: Replay | None, run: Run) -> None:
+        """What was non-finite in the real step must not pass as healthy because the replay lacks it."""
+        if run.error or any(result.is_nonfinite() for result in run.results):
+            return
+        if suspect.bad_updates:
+            run.results.append(_add_update(run, suspect.bad_updates[0]))
+            return
+        step = suspect.step
+        missed = [probe for probe in suspect.probes if not replay or math.isfinite(replay.totals.get(probe, 0.0))]
+        found = [_tensor_of(probe, suspect) for probe in missed if not probe.may_be_meant]
+        is_reproduced = replay is not None and replay.gradients is not None and not replay.gradients.finite
+        if not found and step.has_nonfinite_gradients and not (is_reproduced or step.overflowed):
+            found = list(_nonfinite_gradients(step))[:1]
+            if replay and not replay.failure and not run.disagreement and _communicates(suspect):
+                backward = [entry for entry in step.tape.entries if entry.callee.kind is CallKind.BACKWARD][-1]
+                node = Node("backward/all_reduce", "all_reduce", OpKind.COLLECTIVE, phase=Phase.BACKWARD)
+                node.stack = backward.stack
+                run.add(Execution(node, [], found))
+                run.results += found
+                return
+        if found and suspect.no_replay != RUINED:
+            found[:0] = _nonfinite_batch(step)
+        run.results += found
+        if suspect.no_replay:
+            run.notice(f"This step ran natively, and was not replayed: {suspect.no_replay}.")
+        if (found or missed) and not suspect.last and suspect.no_replay != RUINED:
+            self.full_steps_left = FULL_STEPS_AFTER_NO_REPLAY
+            run.notice(f"The next {FULL_STEPS_AFTER_NO_REPLAY} steps will be watched in full.")
+
+    def _add_earlier_updates(self, suspect: Suspect, run: Run) -> None:
+        """Let the ops that read a weight trace it back to an update that was checked only after its run had ended."""
+        updates = suspect.earlier_updates
+        self._earlier_weights = [_add_update(run, update) for update in updates[:1]]
+        for update in updates:
+            self._link(update.weight, self._earlier_weights[0], exact=update is updates[0])
+
+    def _link(self, weight: torch.Tensor, source: Tensor, exact: bool = False) -> None:
+        if is_readable(weight):
+            storage, layout = self._tracer.operands.storages.locate(weight)
+            storage.links = {layout: NonfiniteLink(source, exact)}
+
+    def link_weights(self, run: Run, updates: Sequence[BadUpdate]) -> None:
+        """The step has been reported, and its bad update made. Let later runs trace the weights back to it."""
+        results = {result.name: result for result in run.results if result.finite is False}
+        for update in updates:
+            own = results.get(update.name) or results.get(f"{update.name}.grad")
+            self._link(update.weight, own or next(iter(results.values())))
+
+
+def _add_update(run: Run, update: BadUpdate) -> Tensor:
+    """An execution that stands for a whole update, whose ops were not seen. Returns the weight that it made."""
+    weight = _tensor(update.name, update.weight, Role.WEIGHT)
+    weight.version = 1
+    node = Node(f"{update.op}/update of {update.name}", update.op, phase=Phase.OPTIMIZER, stack=update.stack)
+    rate = update.learning_rate
+    execution = Execution(node, [] if rate is None else [replace(constant(rate), name="learning rate")], [weight])
+    run.add(execution)
+    execution.step = update.step
+    run.notice(
+        f"The update of step {update.step} made weights non-finite. Its ops were not seen: "
+        "to see them, watch that step in full, or run without --light."
+    )
+    return weight
+
+
+def _communicates(suspect: Suspect) -> bool:
+    tape = suspect.step.tape
+    has_replicas = any(model.replicas for model in tape.models.values())
+    return has_replicas or suspect.weights.is_sharded or tape.has(CallKind.COLLECTIVE)
+
+
+def _tensor(name: str, native: torch.Tensor, role: Role) -> Tensor:
+    native = local_part(native)
+    tensor = Tensor(name, DTYPE_NAMES[native.dtype], tuple(native.shape), role, finite=False)
+    if is_readable(native) and native.numel() * native.element_size() <= _LARGEST_KEPT_VALUE:
+        tensor.cached_value = to_value(native)
+    return tensor
+
+
+def _tensor_of(probe: Probe, suspect: Suspect) -> Tensor:
+    native = probe.native()
+    known = (model.names.get(id(native)) for model in suspect.step.tape.models.values())
+    name = next(filter(None, known), None) or (native is not None and variable_name(native)) or probe.short_name()
+    if native is not None and not local_part(native).isfinite().all():
+        return _tensor(name, native, Role.COMPUTED)
+    if not probe.shape:
+        return _tensor(name, torch.tensor(probe.total, dtype=probe.dtype), Role.COMPUTED)
+    return Tensor(name, DTYPE_NAMES[probe.dtype], tuple(probe.shape), finite=False)
+
+
+def _nonfinite_gradients(step: Step) -> Iterator[Tensor]:
+    gradients = step.edited_gradients or step.gradients
+    if gradients is not None:
+        for name, weight, norm in zip(gradients.names, gradients.weights, gradients.norms or (), strict=False):
+            if not math.isfinite(norm):
+                if weight.grad is not None and not local_part(weight.grad).isfinite().all():
+                    yield _tensor(f"{name}.grad", weight.grad, Role.GRADIENT)
+                else:
+                    yield Tensor(
+                        f"{name}.grad", DTYPE_NAMES[weight.dtype], (*weight.shape,), Role.GRADIENT, finite=False
+                    )
+
+
+def _nonfinite_batch(step: Step) -> list[Tensor]:
+    """The models' arguments that came from outside the step with a NaN in them."""
+    found = []
+    for entry in step.tape.entries:
+        if entry.model and entry.callee.kind is CallKind.MODEL:
+            args, kwargs = thaw((entry.args, entry.kwargs), lambda x: x if isinstance(x, torch.Tensor) else x())
+            arguments = named_arguments(entry.model.module.forward, args, kwargs)
+            found += [_tensor(name, native, Role.COMPUTED) for name, native in arguments if native.isnan().any()]
+    return found
+
+
+def _add_random_state(run: Run, step: Step) -> None:
+    """As feeds, which a recording keeps."""
+    states = next((entry.random for entry in step.tape.entries if entry.random), [])
+    for generator, state in states:
+        name = f"random_state/{generator.device}"
+        run.feeds.setdefault(name, Tensor.of(name, to_value(state), Role.FEED))

@@ -1,0 +1,117 @@
+"""All that is known of the open step: its tape, its probes and its gradients."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+
+from tfdbg_cli.runtimes.torch.capture.names import NamedNatives
+from tfdbg_cli.runtimes.torch.light.edges import Edge, Gradients, Number, Probe, read_together, total_of
+from tfdbg_cli.runtimes.torch.light.internals import base_of
+from tfdbg_cli.runtimes.torch.light.tape import Entry, Made, Tape
+from tfdbg_cli.trace.control import Plan
+from tfdbg_cli.trace.run import Run
+
+_NO_PLAN = Plan()
+
+
+class Step:
+    """One run of the program, which need not be a training step. Its defaults are the class's, for speed."""
+
+    run: Run | None = None  # once the observer has heard of it
+    plan = _NO_PLAN
+    name_feeds: Callable[[], NamedNatives] = tuple  # gives the arguments of a wrapped call
+    is_reported = False  # the observer has been told that it finished
+    is_dropped = False
+    is_updated = False
+    overflowed = False  # its scaled gradients did, which a loss scaler expects
+    has_waited = False  # for a device
+    scaler: torch.amp.GradScaler | None = None
+    unscaled = False
+    has_new_gradients = False  # a backward pass has run since they were last measured
+    gradients_were_read = False  # by the program, since the last backward pass
+    gradients_were_edited = False  # since they were measured, in some way other than clipping
+    gradients: Gradients | None = None  # before clipping
+    edited_gradients: Gradients | None = None
+    saved_before_backward = -1  # how many of the tape's saved tensors; -1 before any backward pass
+    earlier_tape: dict[int, Made] = {}  # noqa: RUF012  # what the step made before its tape was restarted
+
+    def __init__(self) -> None:
+        self.tape = Tape()
+        self.probes: list[Probe] = []
+        self.nonfinite: list[Probe] = []
+        self.unread: list[Probe] = []  # those that are still on a device
+        self.probed: set[int] = set()  # the identities of Mades
+        self.written: list[tuple[Edge, torch.Tensor]] = []  # to be probed at the next check
+
+    def restart_tape(self) -> None:
+        """Forget the calls so far, which were found healthy or have been reported."""
+        self.earlier_tape, self.tape = self.tape.made, Tape()
+        self.probes, self.nonfinite, self.unread, self.probed = [], [], [], set()
+        self.gradients = self.edited_gradients = None
+
+    def probe(self, edge: Edge, entry: Entry | None, native: torch.Tensor) -> None:
+        total = total_of(native)
+        if total is None:
+            return
+        made = self.tape.source_of(native)
+        if made is not None:
+            self.probed.add(id(made))
+        probe = Probe(edge, entry, native if made is None else made, native, total)
+        self.probes.append(probe)
+        if type(total) is not float:
+            self.unread.append(probe)
+        elif not math.isfinite(total):
+            self.nonfinite.append(probe)
+
+    def probe_gradients_of_inputs(self, entry: Entry) -> None:
+        """For the tensors that take a gradient and are not weights, since this step made them."""
+        for made in list(self.tape.made.values()):
+            native = made()
+            if native is not None and native.is_leaf and native.grad is not None and id(native) not in self.tape.leaves:
+                self.probe(Edge.OUTPUT, entry, native.grad)
+
+    def probe_what_remains(self, may_wait: bool) -> None:
+        """Probe the buffers and other tensors that the step wrote, and those that it made and the program holds."""
+        if self.written:
+            written, self.written = self.written, []
+            for edge, native in written:
+                if may_wait or native.is_cpu:
+                    self.probe(edge, None, native)
+        tape, probed = self.tape, self.probed
+        for made in tape.made.values():
+            native = made()
+            if native is None or type(made) is not Made or id(made) in probed:
+                continue
+            base = base_of(native)
+            if (base is None or id(base) in tape.made) and (may_wait or native.is_cpu):
+                self.probe(Edge.KEPT, None, native)
+
+    def read(self, others: Iterable[torch.Tensor] = ()) -> list[list[float]]:
+        """Wait for the probes, and for any other numbers, whose values are returned."""
+        unread, self.unread = self.unread, []
+        natives: list[Number] = [*others, *(probe.total for probe in unread)]
+        values = read_together(natives)  # type: ignore[arg-type]
+        count = len(natives) - len(unread)
+        for probe, (total,) in zip(unread, values[count:], strict=True):
+            probe.total, self.has_waited = total, True
+            if not math.isfinite(total):
+                self.nonfinite.append(probe)
+        return values[:count]
+
+    def loss(self) -> float | None:
+        """The sum over the step's backward passes. Call after `read`."""
+        losses = [float(probe.total) for probe in self.probes if probe.edge is Edge.LOSS]
+        return sum(losses) if losses else None
+
+    def score(self) -> float | None:
+        """The first scalar that a model or a loss function gave, for a run whose backward pass was not seen."""
+        return next(
+            (float(probe.total) for probe in self.probes if probe.edge is Edge.OUTPUT and not probe.shape), None
+        )
+
+    @property
+    def has_nonfinite_gradients(self) -> bool:
+        """As the optimizer gets them."""
+        gradients = self.edited_gradients or self.gradients
+        return gradients is not None and not gradients.finite

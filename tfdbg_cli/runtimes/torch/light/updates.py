@@ -1,0 +1,190 @@
+"""Follows a step from its gradients to its new weights: through an optimizer, a loss scaler, or ops written by hand."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from tfdbg_cli.runtimes.steps import events
+from tfdbg_cli.runtimes.torch.capture.names import is_readable
+from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.edges import norms_of, read_together
+from tfdbg_cli.runtimes.torch.light.internals import foreach_copy
+from tfdbg_cli.runtimes.torch.light.models import Weights
+from tfdbg_cli.runtimes.torch.light.report import BadUpdate
+from tfdbg_cli.runtimes.torch.light.runs import LateCheck, LightRuns
+from tfdbg_cli.runtimes.torch.light.tape import Made, tensors_within
+from tfdbg_cli.trace.raw_stack import RawStack
+
+# An update can be replayed only from a copy of the weights and the optimizer's state. A larger one is not worth that.
+_MOST_COPIED_BYTES = 2 << 20
+_STEP = Callee("step", CallKind.UPDATE)
+_TOO_LARGE = "the update has been made, and the weights are too large to copy at every step"
+_EVALUATED_AGAIN = "the optimizer changed the weights between calls of its closure"
+
+
+class Updates:
+    def __init__(self, runs: LightRuns) -> None:
+        self._runs = runs
+        self._copies: tuple[list[int], list[torch.Tensor]] = [], []  # the identities of some tensors, and room for them
+        self._by_hand: dict[int, tuple[str, RawStack]] = {}  # the last write to each weight's memory
+        self._addresses: tuple[Weights | None, frozenset[int]] = None, frozenset()
+
+    def optimizer_seen(self, optimizer: torch.optim.Optimizer) -> None:
+        self._runs.reporter.optimizer_seen(optimizer)
+        self._runs.models.clear()
+
+    def before_optimizer(self, optimizer: torch.optim.Optimizer, stack: RawStack, evaluations: int) -> None:
+        """The gradients are final. `evaluations` counts the calls of the closure so far, if there is one."""
+        runs = self._runs
+        step = runs.step
+        if step.gradients is None and not step.is_updated:  # the backward pass was inside a call that is taped whole
+            step.has_new_gradients = True
+        runs.check_before_update(optimizer)
+        if step.is_dropped:  # an optimizer leaves a weight that has no gradient alone, and its state too
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    weight.grad = None
+        if evaluations > 1 or isinstance(optimizer, torch.optim.LBFGS):
+            step.tape.lose(_EVALUATED_AGAIN)
+        elif not (step.tape.lost or runs.full.is_on):
+            self._tape_update(optimizer, stack)
+
+    def before_closure(self, evaluations: int) -> None:
+        if evaluations and not self._runs.step.is_reported:
+            self._runs.step.restart_tape()
+
+    def _tape_update(self, optimizer: torch.optim.Optimizer, stack: RawStack) -> None:
+        tape = self._runs.step.tape
+        states = [state for state in optimizer.state.values() if type(state) is dict]
+        natives = [weight for group in optimizer.param_groups for weight in group["params"]]
+        natives += [member for state in states for member in state.values() if isinstance(member, torch.Tensor)]
+        identities, copies = list(map(id, natives)), self._copies[1]
+        with torch.no_grad():
+            if identities != self._copies[0] or (copies and copies[0].dtype is not natives[0].dtype):
+                size = sum(native.numel() * native.element_size() for native in natives)
+                is_small = size <= _MOST_COPIED_BYTES and all(map(is_readable, natives))
+                copies = [native.detach().clone() for native in natives] if is_small else []
+                self._copies = identities, copies
+            elif copies:
+                try:
+                    foreach_copy(copies, natives)
+                except RuntimeError:  # a weight has changed its shape
+                    copies, self._copies = [], ([], [])
+        if not copies:
+            tape.lose(_TOO_LARGE)
+            return
+        tape.saved += zip(natives, copies, strict=True)
+        tape.save_holders([optimizer.state, *states])
+        tape.returned(tape.add(_STEP, type(optimizer).step, (optimizer,), {}, stack), ())
+
+    def after_optimizer(self, optimizer: torch.optim.Optimizer, stack: RawStack) -> None:
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        rate = next((rate for rate in rates if isinstance(rate, float) and not math.isfinite(rate)), None)
+        self.check_weights(optimizer, {}, (type(optimizer).__name__, stack), rate)
+
+    def check_weights(
+        self,
+        optimizer: torch.optim.Optimizer | None,
+        writes: dict[int, tuple[str, RawStack]],
+        other_write: tuple[str, RawStack],
+        rate: float | None = None,
+    ) -> None:
+        """After the update. On an accelerator the answer comes with the next step's wait."""
+        runs = self._runs
+        step, weights = runs.step, runs.weights(optimizer)
+        runs.segmenter.report(events.Update())
+        if not step.is_updated:
+            runs.meter.updated()
+        step.is_updated = True
+        with torch.no_grad():
+            norms = norms_of(weights.natives)
+        judge = partial(self._bad_updates, weights, writes, other_write, rate, runs.segmenter.position[1])
+        if not norms.is_cpu:
+            earlier = runs.late_check
+            runs.late_check = (norms, judge) if earlier is None else _joined(earlier, (norms, judge))
+        elif updates := judge(read_together([norms])[0]):
+            runs.report_update(optimizer, updates)
+        if not step.is_reported:
+            step.restart_tape()
+
+    def _bad_updates(
+        self,
+        weights: Weights,
+        writes: dict[int, tuple[str, RawStack]],
+        other_write: tuple[str, RawStack],
+        rate: float | None,
+        step_number: int | None,
+        norms: Sequence[float],
+    ) -> list[BadUpdate]:
+        if math.isfinite(sum(norms)):
+            self._runs.is_ruined = False
+            return []
+        known, updates = self._runs.nonfinite_state, []
+        for name, weight, norm in zip(weights.names, weights.natives, norms, strict=True):
+            if math.isfinite(norm):
+                known.discard(id(weight))
+            # The norm of a finite weight can overflow.
+            elif id(weight) not in known and not (is_readable(weight) and weight.isfinite().all()):
+                known.add(id(weight))
+                op, stack = writes.get(_address(weight), other_write)
+                updates.append(BadUpdate(name, weight, op, stack, step_number, rate))
+        return updates
+
+    def holds_weight(self, native: torch.Tensor) -> bool:
+        """Whether it is a weight of this step, or shares the memory of one, as `weight.data` does."""
+        weights = self._runs.weights()
+        if id(native) in weights.identities:
+            return True
+        if self._addresses[0] is not weights or not self._by_hand:
+            self._addresses = weights, frozenset(map(_address, weights.natives))
+        return _address(native) in self._addresses[1]
+
+    def by_hand(self, name: str, weight: torch.Tensor, operands: object, stack: RawStack) -> None:
+        """An op is about to compute a weight's new value from these operands."""
+        runs = self._runs
+        if not self._by_hand:
+            tape = runs.step.tape
+            runs.use([native for native in tensors_within(operands) if type(tape.source_of(native)) is Made], stack)
+            runs.check_before_update(None)
+            runs.segmenter.report(events.Update())
+        self._by_hand[_address(weight)] = name, stack
+
+    def end_update_by_hand(self) -> None:
+        """Call before the run ends, since only then is such an update known to be complete."""
+        if self._by_hand:
+            writes, self._by_hand = self._by_hand, {}
+            self.check_weights(None, writes, next(reversed(writes.values())))
+
+    def is_dropped_write(self, targets: object) -> bool:
+        """In a dropped step, whether an op would write a weight, or the state that belongs to one."""
+        shapes = {weight.shape for weight in self._runs.weights().natives}
+        return any(
+            self.holds_weight(target) or (target.ndim and target.shape in shapes) for target in tensors_within(targets)
+        )
+
+    def scaler_updated(self) -> None:
+        """A loss scaler ends each step, even one whose update it has skipped."""
+        runs = self._runs
+        step = runs.step
+        runs.segmenter.report(events.Update())
+        if not step.is_updated:
+            step.is_updated = True
+            runs.meter.updated()
+            if step.run and step.run.health:
+                step.run.health.skipped = True
+            if not step.is_reported:
+                step.restart_tape()
+
+
+def _address(native: torch.Tensor) -> int:
+    is_plain = is_readable(native) and native.layout is torch.strided
+    return native.untyped_storage().data_ptr() if is_plain else id(native)
+
+
+def _joined(first: LateCheck, second: LateCheck) -> LateCheck:
+    """For a step with two optimizers."""
+    count = len(first[0])
+    norms = torch.cat([first[0], second[0].to(first[0].device)])
+    return norms, lambda values: first[1](values[:count]) + second[1](values[count:])

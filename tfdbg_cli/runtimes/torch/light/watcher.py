@@ -1,0 +1,344 @@
+"""Follows one thread through the calls that it makes outside any module: it tapes each, and probes what it returns."""
+
+from collections.abc import Sequence
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from tfdbg_cli.runtimes.adapter import Attachment
+from tfdbg_cli.runtimes.patching import Function
+from tfdbg_cli.runtimes.steps import events
+from tfdbg_cli.runtimes.steps.segmenter import Stage
+from tfdbg_cli.runtimes.torch.capture.names import named_arguments, named_tensors
+from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
+from tfdbg_cli.runtimes.torch.internals import is_tracing, write_count
+from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.edges import Edge
+from tfdbg_cli.runtimes.torch.light.internals import base_of, is_transforming
+from tfdbg_cli.runtimes.torch.light.models import Model
+from tfdbg_cli.runtimes.torch.light.runs import LightRuns
+from tfdbg_cli.runtimes.torch.light.state import random_state
+from tfdbg_cli.runtimes.torch.light.tape import Alias, Entry, Gradient, Made, tensors_within
+from tfdbg_cli.runtimes.torch.light.updates import Updates
+from tfdbg_cli.trace.raw_stack import RawStack, call_from, capture_stack
+from tfdbg_cli.trace.run import Runtime
+
+MODULE = Callee("module", CallKind.MODEL)
+
+_LEAVE_OUT = Entry()  # the call belongs to an update that was dropped
+_STAGES_THAT_MAY_END = (Stage.INFERRED, Stage.UPDATED)  # only here does it matter what a call reads
+_SUMS = frozenset({"add", "sub", "__add__", "__sub__", "subtract"})
+_OUTPUTS: dict[CallKind, type[Made]] = {CallKind.WRITES: Alias}  # such a call returns its target
+_ZEROING = frozenset({"zero_", "_foreach_zero_"})
+_LARGEST_PROBED_TARGET = 1 << 16  # elements; of a larger one, only what is written to it is checked
+_OPS_OF_A_LAYER = 10  # roughly, forward and backward; the segmenter bounds a run by its ops
+_WEIGHT_WRITTEN = "the step wrote to a weight that is too large to copy"
+_TRANSFORMED = "it used a transform of torch.func outside any module"
+_UPDATE_INSIDE = "its compiled code updated the weights"
+
+
+class Watcher:
+    """The hooks call `call` with the function mode lifted. While `inside` is true, they pass everything through."""
+
+    def __init__(self, runtime: Runtime, attachment: Attachment, in_script: bool) -> None:
+        self.runs = LightRuns(runtime, attachment, in_script)
+        self.updates = Updates(self.runs)
+        self.tracer = self.runs.tracer
+        self.inside = False
+        self.in_closure = False  # of an optimizer, where no run can end
+        self._in_script = in_script
+        self._segmenter, self._full = self.runs.segmenter, self.runs.full
+        self._weight_writes: list[int] = []  # before a compiled function
+
+    def call(self, callee: Callee, function: Function, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
+        """Make the program's call exactly once. For a module, `function` takes it as its first argument."""
+        runs, stack = self.runs, capture_stack(caller)
+        self.inside = True
+        try:
+            entry = runs.safely(self._before, callee, function, args, kwargs, stack)
+            if entry is _LEAVE_OUT:
+                return args[0]
+            result = self._full.call(stack, function, args, kwargs) if self._full.is_on else function(*args, **kwargs)
+            if entry is not None:
+                runs.safely(self._after, entry, args, result)
+            return result
+        finally:
+            self.inside = False
+
+    def finish(self, last: bool = False, error: BaseException | None = None) -> None:
+        try:
+            self.updates.end_update_by_hand()
+        except BaseException:
+            self.runs.step.is_reported = True
+            raise
+        finally:
+            self.runs.finish(last, error)
+
+    def _before(self, callee: Callee, function: Function, args: Any, kwargs: Any, stack: RawStack) -> Entry | None:
+        kind, site = callee.kind, stack.site()
+        if is_tracing() or self.tracer.sites.is_setup(site, stack):
+            return None
+        if is_transforming():
+            self.runs.step.tape.lose(_TRANSFORMED)
+            return None
+        if kind is CallKind.MODEL:
+            return self._before_module(function, args, kwargs, stack, site)
+        if kind is CallKind.COMPUTES or kind is CallKind.WRITES:
+            writes = kind is CallKind.WRITES or bool(
+                kwargs and (kwargs.get("out") is not None or kwargs.get("inplace"))
+            )
+            self._before_op(args, kwargs, site, writes)
+            if (writes or callee.name in _SUMS) and not self._before_write(callee, args, kwargs, stack, writes):
+                return _LEAVE_OUT
+        elif kind is CallKind.COMPILED:
+            return self._before_compiled(callee, function, args, kwargs, stack, site)
+        elif kind is CallKind.BACKWARD:
+            self._before_backward(callee, args, kwargs)
+        elif kind is CallKind.READS_OUT:
+            self._segmenter.report(events.ValueRead())
+        elif kind is CallKind.SCALES_GRADIENTS or kind is CallKind.CLEARS_GRADIENTS:
+            self.runs.measure_gradients()
+            if kind is CallKind.CLEARS_GRADIENTS:
+                self._gradients_cleared()
+        tape = self.runs.step.tape
+        entry = tape.add(callee, function, args, kwargs, stack)
+        if len(tape.entries) == 1 and entry.random is None and not self._segmenter.is_past_backward:
+            entry.random = random_state()
+        return entry
+
+    def _before_op(self, args: Any, kwargs: Any, site: object, writes: bool) -> None:
+        segmenter, runs = self._segmenter, self.runs
+        segmenter.ops += 1
+        if not self._in_script:
+            return
+        continues = writes or segmenter.stage not in _STAGES_THAT_MAY_END or self._continues_run(args, kwargs)
+        event = events.TopLevelOp(site, continues)
+        if not self.in_closure and segmenter.ends_run(event):
+            self.finish()
+        # Once there is a model, the run starts at its call, whose arguments are then the feeds.
+        if runs.step.run is None and not self.tracer.has_models and tensors_in(args):
+            runs.start("top-level code")
+        segmenter.report(event)
+
+    def _continues_run(self, args: Any, kwargs: Any) -> bool:
+        """Whether a call reads a weight, or what this run made, other than to begin a new forward pass."""
+        step, continues = self.runs.step, False
+        for native in tensors_in([*args, *kwargs.values()] if kwargs else args):
+            if native.requires_grad and native.is_leaf:
+                if torch.is_grad_enabled():
+                    return False
+                continues = True
+            made = step.tape.made.get(id(native)) or step.earlier_tape.get(id(native))
+            continues |= made is not None and made() is native
+        return continues
+
+    def _before_write(self, callee: Callee, args: Any, kwargs: Any, stack: RawStack, writes: bool) -> bool:
+        """For a call that writes in place, or that may compute a new weight. Returns whether to make it."""
+        runs, updates = self.runs, self.updates
+        step, past_backward = runs.step, self._segmenter.is_past_backward
+        if not writes:
+            weight = args[0] if args and isinstance(args[0], torch.Tensor) else None
+            builds_graph = weight is None or (weight.requires_grad and torch.is_grad_enabled())
+            if weight is None or builds_graph or not past_backward or not updates.holds_weight(weight):
+                return True
+            updates.by_hand(callee.name, weight, args[1:], stack)
+            return not step.is_dropped
+        if callee.name == "grad":
+            self._gradient_written(cleared=len(args) < 2 or args[1] is None)
+            return True
+        targets = tensors_in(kwargs["out"] if kwargs.get("out") is not None else args[0] if args else ())
+        for target in targets:
+            made = step.tape.source_of(target)
+            if type(made) is Gradient:
+                self._gradient_written(cleared=callee.name in _ZEROING)
+                continue
+            is_weight = past_backward and not callee.name.startswith("requires_grad") and updates.holds_weight(target)
+            if is_weight:
+                updates.by_hand(callee.name, target, args[1:], stack)
+            if step.is_dropped and updates.is_dropped_write(target):
+                return False
+            step.probed.discard(id(made))
+            is_own = type(made) is Made and ((base := base_of(target)) is None or id(base) in step.tape.made)
+            if not (is_own or step.tape.lost):
+                self._save(target, is_weight, args)
+        return True
+
+    def _save(self, target: torch.Tensor, is_weight: bool, args: Any) -> None:
+        """The call writes to a tensor that outlives the step."""
+        step = self.runs.step
+        if is_weight:
+            if not step.tape.save(target):
+                step.tape.lose(_WEIGHT_WRITTEN)
+        elif target.numel() <= _LARGEST_PROBED_TARGET:
+            step.tape.save(target)
+            step.written.append((Edge.KEPT, target))
+        else:
+            for operand in tensors_in(args[1:]):
+                if type(step.tape.source_of(operand)) is Made:
+                    step.probe(Edge.KEPT, None, operand)
+
+    def _gradient_written(self, cleared: bool) -> None:
+        self.runs.measure_gradients()
+        if cleared:
+            self._gradients_cleared()
+        else:
+            self.runs.step.gradients_were_edited = True
+
+    def _gradients_cleared(self) -> None:
+        if self._segmenter.stage is Stage.BACKWARD:
+            self._segmenter.report(events.GradientsCleared())
+
+    def _before_backward(self, callee: Callee, args: Any, kwargs: Any) -> None:
+        runs = self.runs
+        # Under create_graph=True the gradient feeds a later loss, as in a gradient penalty, so this is still forward.
+        if not kwargs.get("create_graph"):
+            self._segmenter.report(events.Backward())
+        runs.start("training step")
+        step = runs.step
+        if callee.name == "backward":
+            step.has_new_gradients, step.gradients_were_read = True, False
+            step.saved_before_backward = len(step.tape.saved)
+
+    def _before_module(self, function: Function, args: Any, kwargs: Any, stack: RawStack, site: object) -> Entry:
+        runs, module = self.runs, args[0]
+        model = runs.models.known.get(id(module)) or runs.models.add(module)
+        if model.parameters:
+            self.tracer.model_made()
+        if model.parameters or not (self.tracer.has_models and model.name):
+            callee, feeds = model.callee, partial(named_arguments, module.forward, args[1:], kwargs)
+            if self._in_script:
+                self._model_called(id(module), site, module.training, args, kwargs, model, feeds)
+            else:
+                runs.reporter.module_called_in_wrapper(module)
+        else:  # a loss or a transform is treated as top-level code
+            callee = model.callee_without_weights
+            self._before_op(args[1:], kwargs, site, writes=False)
+        entry = self._tape_with_state(callee, function, args, kwargs, stack, (model,))
+        entry.model, entry.training = model, module.training
+        return entry
+
+    def _model_called(
+        self, key: int, site: object, training: bool, args: Any, kwargs: Any, model: Model | Callee, feeds: Any
+    ) -> None:
+        runs, segmenter = self.runs, self._segmenter
+        records_graph = torch.is_grad_enabled()
+        takes_graph = records_graph and any(native.grad_fn for native in tensors_within((args, kwargs)))
+        event = events.ModuleCall(key, site, takes_graph, records_graph, training)
+        if not self.in_closure and segmenter.ends_run(event):
+            self.finish()
+        is_training = records_graph and training and runs.reporter.trains
+        segmenter.report(event)
+        weights = model.named_weights if isinstance(model, Model) else tuple
+        runs.start("training step" if is_training else f"{model.name}()", feeds, weights, ends_setup=True)
+
+    def _tape_with_state(
+        self, callee: Callee, function: Function, args: Any, kwargs: Any, stack: RawStack, models: Sequence[Model]
+    ) -> Entry:
+        step = self.runs.step
+        for model in models:
+            self._segmenter.ops += _OPS_OF_A_LAYER * len(model.holders)
+            if id(model.module) not in step.tape.models:
+                for buffer in step.tape.add_model(model):
+                    step.written.append((Edge.BUFFER, buffer))
+        entry = step.tape.add(callee, function, args, kwargs, stack)
+        entry.random = random_state()
+        return entry
+
+    def _before_compiled(
+        self, callee: Callee, function: Function, args: Any, kwargs: Any, stack: RawStack, site: object
+    ) -> Entry:
+        """It may be anything from one activation to a whole step, and the modules that it calls are not seen."""
+        runs, natives = self.runs, tensors_within((args, kwargs))
+        is_part = any(native.grad_fn for native in natives) or (self._segmenter.stage is Stage.BACKWARD and not natives)
+        models = runs.models.in_program()
+        if is_part or not self._in_script:
+            self._before_op(args, kwargs, site, writes=not natives)
+            if not natives and self._segmenter.stage is Stage.BACKWARD:  # it can only be the update
+                runs.check_before_update(None)
+        else:
+            feeds, training = partial(named_arguments, function, args, kwargs), any(m.module.training for m in models)
+            self._model_called(id(function), site, training, args, kwargs, callee, feeds)
+        if runs.step.is_dropped and not natives:
+            for optimizer in runs.optimizers:
+                optimizer.zero_grad()
+        self._weight_writes = self._count_weight_writes()
+        return self._tape_with_state(callee, function, args, kwargs, stack, models)
+
+    def _count_weight_writes(self) -> list[int]:
+        groups = (group["params"] for optimizer in self.runs.optimizers for group in optimizer.param_groups)
+        return [write_count(weights[-1]) for weights in groups if weights]
+
+    def _after(self, entry: Entry, args: Any, result: Any) -> None:
+        step, callee = self.runs.step, entry.callee
+        tape, kind = step.tape, callee.kind
+        if kind is CallKind.COMPUTES:
+            natives = (result,) if type(result) is torch.Tensor else tensors_within(result)
+            tape.returned(entry, natives, args)
+            if entry.model:
+                tape.note_stored(entry, entry.model)
+                for native in natives:
+                    step.probe(Edge.OUTPUT, entry, native)
+            elif callee.is_test and args and type(tape.source_of(args[0])) is Made and args[0].numel() == 1:
+                step.probe(Edge.KEPT, entry, args[0])
+            elif callee.is_loss and natives and not (natives[0].requires_grad or natives[0].ndim):
+                step.probe(Edge.OUTPUT, entry, natives[0])
+        elif kind is CallKind.MODEL or kind is CallKind.COMPILED:
+            self._after_model(entry, args, result)
+        elif kind is CallKind.ALIAS:
+            self._after_alias(entry, args[0], result)
+        else:
+            tape.returned(
+                entry, () if kind is CallKind.READS_OUT else tensors_within(result), (), _OUTPUTS.get(kind, Made)
+            )
+            if kind is CallKind.READS_OUT and args:
+                step.probe(Edge.READ_OUT, entry, args[0])
+            elif kind is CallKind.BACKWARD and callee.name == "grad":
+                for gradient in tensors_in(result):
+                    step.probe(Edge.OUTPUT, entry, gradient)
+            if kind is CallKind.BACKWARD and step.scaler is None and args:
+                for root in tensors_in(args[0]):
+                    is_loss = root.numel() == 1 and (callee.name == "backward" or not entry.kwargs.get("create_graph"))
+                    step.probe(Edge.LOSS if is_loss else Edge.OUTPUT, entry, root)
+                step.probe_gradients_of_inputs(entry)
+
+    def _after_alias(self, entry: Entry, owner: torch.Tensor, result: Any) -> None:
+        step = self.runs.step
+        source = type(step.tape.source_of(owner))
+        if entry.callee.name == "grad":
+            step.gradients_were_read = True
+        kind = Gradient if entry.callee.name == "grad" or source is Gradient else Made if source is Made else Alias
+        step.tape.returned(entry, tensors_within(result), (), kind)
+
+    def _after_model(self, entry: Entry, args: Any, result: Any) -> None:
+        runs, segmenter = self.runs, self._segmenter
+        step = runs.step
+        is_single = type(result) is torch.Tensor
+        outputs = (result,) if is_single else [native for _, native in named_tensors("output", result)]
+        step.tape.returned(entry, outputs if is_single else tensors_within(result), args)
+        if entry.model:
+            step.tape.note_stored(entry, entry.model)
+        differentiable = False
+        for output in outputs:
+            step.probe(Edge.OUTPUT, entry, output)
+            differentiable |= output.requires_grad
+        if entry.callee.kind is CallKind.COMPILED and self._weight_writes != self._count_weight_writes():
+            step.tape.lose(_UPDATE_INSIDE)
+            segmenter.report(events.Backward())
+            step.has_new_gradients = True
+            runs.check_before_update(None, can_hold=False)
+            self.updates.check_weights(None, {}, (entry.callee.name, entry.stack))
+        elif self._in_script and not self.in_closure and segmenter.stage is not Stage.BACKWARD:
+            segmenter.report(events.ModuleReturn(differentiable))
+            if step.nonfinite and segmenter.stage is Stage.INFERRED:
+                self.finish()
+
+    def call_untaped(self, function: Function, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        """For a call that no replay should repeat."""
+        self.inside = True
+        try:
+            call = self._full.call if self._full.is_on else call_from
+            return call(capture_stack(caller), function, args, kwargs)
+        finally:
+            self.inside = False
