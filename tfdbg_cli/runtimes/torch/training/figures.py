@@ -1,6 +1,8 @@
 """Takes the health figures of steps that are not watched lightly, and notes what the program calls its tensors."""
 
+import linecache
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeGuard
 from weakref import ref
@@ -14,9 +16,11 @@ from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.raw_stack import user_frames
 from tfdbg_cli.trace.run import RunKind
 
 _MOST_MEMBERS = 32  # of a variable that is searched for tensors; a larger one is a data set, not a batch
+_STORES_A_LOSS = re.compile(r"\s*[\w.]*loss\w*(\s*\+?=|\.append\()", re.IGNORECASE)
 
 
 class StepFigures:
@@ -120,7 +124,7 @@ class StepFigures:
             return
         known = self._operands.storages.known(native)
         made_by_loss = known is not None and known.producer is not None and "loss" in known.producer.node.op
-        if made_by_loss or any("loss" in name and held is native for name, held in _tensor_variables()):
+        if made_by_loss or _is_called_a_loss(native):
             self._note_evaluation_loss(native)
 
     def _note_evaluation_loss(self, native: torch.Tensor) -> None:
@@ -174,6 +178,14 @@ class StepFigures:
 
 def _is_scalar(native: object) -> TypeGuard[torch.Tensor]:
     return is_readable(native) and native.numel() == 1 and native.is_floating_point()
+
+
+def _is_called_a_loss(native: torch.Tensor) -> bool:
+    """By the variable that holds it, or by the one that its number is going into, as in `val_loss += error.item()`."""
+    frame = next(iter(user_frames()), None)
+    if frame and _STORES_A_LOSS.match(linecache.getline(frame.f_code.co_filename, frame.f_lineno)):
+        return True
+    return any("loss" in name and held is native for name, held in _tensor_variables())
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
