@@ -13,12 +13,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tfdbg_cli.runtimes.patching import Decorator, Function, SharedPatches, patch, patch_function
-from tfdbg_cli.runtimes.torch.hooks import patches
+from tfdbg_cli.runtimes.torch.hooks import outside, patches
 from tfdbg_cli.runtimes.torch.internals import current_autograd_node, is_compiler_loaded
 from tfdbg_cli.runtimes.torch.light import internals, scalers
 from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
 from tfdbg_cli.runtimes.torch.light.mode import OptimizerCall, TapingMode, listening_mode, thread
 from tfdbg_cli.runtimes.torch.light.watcher import MODULE
+from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 
 ThreadRunner = Callable[[torch.nn.Module, Function, Any, Any], Any]  # given a module, its `__call__` and its arguments
 
@@ -204,6 +205,12 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
         mode.update.end()
 
 
+def _untraced_tracer() -> ThreadTracer | None:
+    """A replay must know which data came from a checkpoint or a loader. While the tracer is on, it notes that."""
+    mode = listening_mode()
+    return None if mode is None or mode.watcher.runs.full.is_on else mode.watcher.tracer
+
+
 _REPLACEMENTS: list[patches.Replacement] = [
     (*internals.MODULE_DUNDER_CALL, _calling_module),
     (torch.nn.Module, "__init__", _module_init),
@@ -216,4 +223,5 @@ _REPLACEMENTS: list[patches.Replacement] = [
     (torch, "compile", _compiling),
     (torch.export, "export", _hidden),
     *scalers.REPLACEMENTS,
+    *outside.replacements(_untraced_tracer),
 ]

@@ -401,6 +401,8 @@ class LightRuns:
         elif run:
             step.is_reported = run.finished = True
             run.kind, run.step = kind, number
+            for unseen in self.tracer.builder.run.unseen:  # a CUDA graph has been replayed
+                run.missed(unseen)
             if self._in_script and self.segmenter.is_past_backward:
                 run.label = "training step"
             self._observer.run_finished(run)

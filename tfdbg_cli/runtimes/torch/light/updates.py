@@ -77,7 +77,7 @@ class Updates:
             return
         tape.saved += zip(natives, copies, strict=True)
         tape.save_holders([optimizer.state, *states])
-        tape.returned(tape.add(_STEP, type(optimizer).step, (optimizer,), {}, stack), ())
+        tape.add(_STEP, type(optimizer).step, (optimizer,), {}, stack)
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer, stack: RawStack) -> None:
         rates = (group.get("lr") for group in optimizer.param_groups)

@@ -31,6 +31,7 @@ _LEAVE_OUT = Entry()  # the call belongs to an update that was dropped
 _STAGES_THAT_MAY_END = (Stage.INFERRED, Stage.UPDATED)  # only here does it matter what a call reads
 _SUMS = frozenset({"add", "sub", "__add__", "__sub__", "subtract"})
 _OUTPUTS: dict[CallKind, type[Made]] = {CallKind.WRITES: Alias}  # such a call returns its target
+_UNPICKLING = frozenset({"empty", "tensor"})
 _ZEROING = frozenset({"zero_", "_foreach_zero_"})
 _LARGEST_PROBED_TARGET = 1 << 16  # elements; of a larger one, only what is written to it is checked
 _OPS_OF_A_LAYER = 10  # roughly, forward and backward; the segmenter bounds a run by its ops
@@ -275,6 +276,8 @@ class Watcher:
         tape, kind = step.tape, callee.kind
         if kind is CallKind.COMPUTES:
             natives = (result,) if type(result) is torch.Tensor else tensors_within(result)
+            if callee.name in _UNPICKLING and natives and not natives[0].numel():
+                natives = ()  # it gets its elements from `set_`, which no function mode sees, so it is outside data
             tape.returned(entry, natives, args)
             if entry.model:
                 tape.note_stored(entry, entry.model)
