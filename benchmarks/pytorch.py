@@ -1,6 +1,7 @@
 """The cost of watching PyTorch train, beside plain training and torch's own anomaly detection."""
 
 import gc
+import itertools
 import statistics
 import sys
 import threading
@@ -9,8 +10,10 @@ import timeit
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import Figure, Latest, ratios
 from tfdbg_cli.app.checker import Checker
@@ -22,10 +25,14 @@ from tfdbg_cli.trace.raw_stack import capture_stack
 Step = Callable[[], None]
 Setting = Callable[[], AbstractContextManager[object]]
 
+_DETECT_ANOMALY = partial(torch.autograd.set_detect_anomaly, True)
+
 
 def measure() -> Iterator[Figure]:
     torch.set_num_threads(1)
     yield from tiny_mlp()
+    yield from ordinary_loops()
+    yield from large_buffer()
     yield from distilgpt2()
     yield memory_growth()
     yield stack_capture()
@@ -33,10 +40,39 @@ def measure() -> Iterator[Figure]:
 
 def tiny_mlp() -> Iterator[Figure]:
     step = _mlp_step()
-    contenders = {"check": _as_script(step, Checker(), 200), "anomaly": _with_anomaly_detection(_repeated(step, 200))}
+    contenders = {"check": _as_script(step, Checker(), 200), "anomaly": _under(_DETECT_ANOMALY, _repeated(step, 200))}
     found = ratios(_repeated(step, 200), contenders, rounds=15)
     yield Figure("tiny MLP step under check", found["check"], "x plain", at_most=4)
     yield Figure("tiny MLP step under detect_anomaly", found["anomaly"], "x plain")
+
+
+def ordinary_loops() -> Iterator[Figure]:
+    loops = {
+        "tiny MLP step": (_mlp_step(), 100),
+        "LSTM cell unrolled 200 times": (_recurrent_step(), 2),
+        "tiny MLP inference": (_inference_step(), 500),
+        "one row of a buffer of a million": (_buffer_step(1_000_000), 100),
+    }
+    for name, (step, count) in loops.items():
+        steps = _repeated(step, count)
+        found = ratios(_under(_IdleMode, steps), {"check": _as_script(step, Checker(), count)}, rounds=7)
+        yield Figure(f"{name} under check", found["check"], "x an idle dispatch mode", at_most=2)
+
+
+def large_buffer() -> Iterator[Figure]:
+    """A script's first step reads all of the buffer once, so only later steps are timed."""
+    for name, observer in {"check": Checker(), "values": Latest(Plan(Level.VALUES))}.items():
+        seconds = []
+        for rows in (1_000_000, 100):
+            step = _buffer_step(rows)
+            with TorchAdapter().install(Attachment(observer)):
+                seconds.append(min(timeit.repeat(step, timer=time.process_time, number=20, repeat=5)))
+        yield Figure(f"a buffer of a million rows with {name}", seconds[0] / seconds[1], "x 100 rows", at_most=1.2)
+
+
+class _IdleMode(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
 
 
 def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
@@ -51,7 +87,7 @@ def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
         "values": Latest(Plan(Level.VALUES, budget=1 << 30)),
     }
     settings = {name: partial(TorchAdapter().install, Attachment(observer)) for name, observer in observers.items()}
-    found = _steady_ratios(step, {**settings, "anomaly": partial(torch.autograd.set_detect_anomaly, True)}, rounds)
+    found = _steady_ratios(step, {**settings, "anomaly": _DETECT_ANOMALY}, rounds)
     yield Figure("distilgpt2 step under check", found["check"], "x plain", at_most=1.15)
     yield Figure("distilgpt2 step under detect_anomaly", found["anomaly"], "x plain")
     yield Figure("distilgpt2 step with statistics", found["statistics"], "x plain", at_most=2)
@@ -87,11 +123,57 @@ def stack_capture() -> Figure:
     return Figure("capturing a stack of 16 frames", found["ours"] / found["theirs"], "x tf_stack", at_most=1)
 
 
-def _mlp_step() -> Step:
+def _mlp() -> torch.nn.Module:
     torch.manual_seed(0)
     layers = torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10)
-    model, x, y = torch.nn.Sequential(*layers), torch.randn(32, 32), torch.randint(10, (32,))
-    return _training_step(torch.optim.AdamW(model.parameters()), lambda: torch.nn.functional.cross_entropy(model(x), y))
+    return torch.nn.Sequential(*layers)
+
+
+def _classifying(model: torch.nn.Module, batch: Callable[[], torch.Tensor], size: int) -> Step:
+    labels, optimizer = torch.randint(10, (size,)), torch.optim.AdamW(model.parameters())
+    return _training_step(optimizer, lambda: torch.nn.functional.cross_entropy(model(batch()), labels))
+
+
+def _mlp_step() -> Step:
+    model, x = _mlp(), torch.randn(32, 32)
+    return _classifying(model, lambda: x, 32)
+
+
+def _recurrent_step() -> Step:
+    class Recurrent(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.cell, self.head = torch.nn.LSTMCell(32, 32), torch.nn.Linear(32, 10)
+
+        def forward(self, x: torch.Tensor) -> object:
+            state = self.cell(x)
+            for _ in range(199):
+                state = self.cell(x, state)
+            return self.head(state[0])
+
+    x = torch.randn(16, 32)
+    return _classifying(Recurrent(), lambda: x, 16)
+
+
+def _inference_step() -> Step:
+    model, x = _mlp(), torch.randn(16, 32)
+
+    def step() -> None:
+        with torch.no_grad():
+            model(x).sum()
+
+    return step
+
+
+def _buffer_step(rows: int) -> Step:
+    buffer, places = torch.zeros(rows, 32), itertools.cycle(range(100))
+
+    def batch() -> torch.Tensor:
+        place = next(places)
+        buffer[place] = torch.randn(32)
+        return buffer[torch.randint(place + 1, (16,))]
+
+    return _classifying(_mlp(), batch, 16)
 
 
 def _training_step(optimizer: torch.optim.Optimizer, loss: Callable[[], torch.Tensor]) -> Step:
@@ -141,9 +223,9 @@ def _steady_ratios(step: Step, settings: Mapping[str, Setting], rounds: int) -> 
     return {name: statistics.median(each) for name, each in found.items()}
 
 
-def _with_anomaly_detection(step: Step) -> Step:
-    def detecting() -> None:
-        with torch.autograd.set_detect_anomaly(True):
+def _under(setting: Setting, step: Step) -> Step:
+    def run() -> None:
+        with setting():
             step()
 
-    return detecting
+    return run

@@ -95,6 +95,7 @@ class RunBuilder:
         self.reader = reader
         self._device_reader = device_reader
         self.plan = _FIRST_PLAN
+        self._scope_entries: tuple[object, Callable[[], list[tuple[str, Frame]]]] = None, list
         self._renew()
 
     def _renew(self) -> None:
@@ -170,8 +171,10 @@ class RunBuilder:
         """A node under the thread's scopes."""
         scopes = thread_scopes
         node = Node(self.unique(scopes.prefix + name), op, kind, stack=stack)
-        if scopes.entries:
-            node.scope_entries = partial(_resolve_entries, scopes.entries)
+        if entries := scopes.entries:
+            if entries is not self._scope_entries[0]:  # the ops of one call of a module share the function
+                self._scope_entries = entries, partial(_resolve_entries, entries)
+            node.scope_entries = self._scope_entries[1]
         return node
 
     def stored(self, tensor: Tensor, native: Any, link: NonfiniteLink | None = None) -> Tensor:
@@ -196,10 +199,9 @@ class RunBuilder:
         self.run.add(execution)
         suspect = execution.error is not None
         for tensor in execution.outputs:
-            if self.reporting or tensor.finite is None:
+            if self.reporting or not tensor.finite:
                 self.look(tensor, outputs[tensor.slot])
-            if tensor.finite is False:
-                suspect = True
+                suspect = suspect or tensor.finite is False
         for tensor in execution.inputs:
             if tensor.finite is False:
                 suspect = True

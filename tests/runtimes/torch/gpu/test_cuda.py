@@ -129,10 +129,11 @@ def test_an_op_is_repeated_on_its_device(tmp_path):
     assert any("cuda" in file.read_text() for file in reproduction.files if file.suffix == ".py")
 
 
-def test_the_benchmark_of_light_watching_runs(capsys):
+def test_light_watching_costs_less_than_a_full_check(capsys):
     from benchmarks.gpu import measure
 
     figures = list(measure())
     with capsys.disabled():
         print("", *(figure.row() for figure in figures), sep="\n")
-    assert all(0 < figure.value < 1000 for figure in figures)
+    light, full = figures
+    assert light.value < full.value

@@ -10,6 +10,7 @@ import torch
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.runtimes.torch.capture.operands import LARGE_BUFFER, Operands, constant
 from tfdbg_cli.runtimes.torch.capture.ops import Call, NumberSlot, Op, Slot, UnreadTensor, tensors_in
+from tfdbg_cli.runtimes.torch.capture.reader import is_plainly_finite
 from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
 from tfdbg_cli.runtimes.torch.capture.values import CAN_BE_NAN, lacks_memory, to_native
 from tfdbg_cli.runtimes.torch.internals import unobserved
@@ -19,6 +20,7 @@ from tfdbg_cli.trace.values import Value
 
 _COMPUTED = Role.COMPUTED  # looked up once, since an enum's attributes are slow to read
 _NUMBERS = frozenset({int, float, bool, complex})
+_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})  # quicker to test for than their base class
 _slot = cache(Slot)  # shared, to spare an object for each input of each op
 _LARGEST_SNAPSHOT = 4 << 20  # bytes
 _SMALLEST_SHARED_VIEW = 1 << 16
@@ -60,7 +62,7 @@ class Capture:
             if index >= count:
                 continue
             argument = args[index]
-            if isinstance(argument, torch.Tensor):
+            if type(argument) in _PLAIN_TENSORS or isinstance(argument, torch.Tensor):
                 storage, layout = self._locate(argument)
                 if storage.allocation:
                     self._operands.find_foreign_write(argument, storage, layout)
@@ -175,8 +177,12 @@ class Capture:
                 existing.successor = storage.current[layout] = tensor
             if gradient_of is not None:
                 tensor.role, tensor.gradient_of = Role.GRADIENT, self._operands.tensor(gradient_of)
-            if layout[3] not in CAN_BE_NAN or (
-                inputs_finite and (op.stays_finite or (op.is_scaling and _cannot_overflow(op, op_inputs)))
+            on_cpu = native.is_cpu
+            if (
+                (inputs_finite and op.stays_finite)
+                or layout[3] not in CAN_BE_NAN
+                or (on_cpu and not op.is_uninitialised and is_plainly_finite(native, layout))
+                or (inputs_finite and op.is_scaling and _cannot_overflow(op, op_inputs))
             ):
                 tensor.finite = True
             if op.is_uninitialised:
@@ -184,14 +190,14 @@ class Capture:
             elif not inputs_finite and node.kind in _PROPAGATES_UNINITIALISED and _any_uninitialised(inputs):
                 storage.uninitialised = True
                 self._operands.mark_if_uninitialised(tensor, native, inputs)
-            if not (native.is_cpu or native.is_meta):
+            if not (on_cpu or native.is_meta):
                 self._operands.uses_accelerator = True
             outputs.append(tensor)
-        if op.touches_part and inputs and outputs:
+        if op.touches_part and inputs and outputs and math.prod(inputs[0].shape) >= LARGE_BUFFER:
             self._note_part_touched(op, op_inputs, outputs, made)
         if op.pads_logsumexp and len(made) > 1:
             self._ignore_padding(outputs[1], made[1], length=made[0].shape[op.pads_logsumexp])
-        execution.outputs = outputs
+        execution.outputs = tuple(outputs)
         if self._operands.uses_accelerator:
             self._note_device(op_inputs, made)
         if self._builder.reporting:
@@ -205,7 +211,7 @@ class Capture:
     ) -> None:
         """Leave a large buffer unread while ops only pick rows from it, or put finite rows in it."""
         buffer, *others = op_inputs.inputs
-        if not (isinstance(buffer, TorchTensor) and math.prod(buffer.shape) >= LARGE_BUFFER):
+        if not isinstance(buffer, TorchTensor):
             return
         if not (buffer.read_in_part or (buffer.finite and op.picks_part)) or op.argument(op_inputs.args, "accumulate"):
             return

@@ -21,6 +21,7 @@ from tfdbg_cli.runtimes.torch.internals import (
 from tfdbg_cli.runtimes.user_variables import name_in, user_variables
 
 _DEEPEST_NESTING = 6
+_PARAMETER = torch.nn.Parameter
 
 NamedNatives = Sequence[tuple[str, torch.Tensor]]
 
@@ -66,9 +67,10 @@ class ModuleNames:
         if module is None:
             return []
         weights: dict[int, tuple[str, torch.Tensor]] = {}
+        qualifier = f"{root.name}." if root.qualifies_weights else ""
         for path, child in module.named_modules():
             self._paths[id(child)] = path
-            prefix = f"{root.name}." * root.qualifies_weights + f"{path}." * bool(path)
+            prefix = f"{qualifier}{path}." if path else qualifier
             for stored in own_weights(child):
                 for key, native in stored.items():
                     if id(native) not in weights and is_readable(native):
@@ -104,7 +106,9 @@ def _weight_keys(module: torch.nn.Module | None) -> list[str]:
 def is_readable(native: Any) -> TypeGuard[torch.Tensor]:
     """Whether it is a tensor that the dispatcher hands over as it is: not lazy, sharded or inside a transform."""
     kind = type(native)
-    if kind is not torch.nn.Parameter and kind is not torch.Tensor:
+    if kind is _PARAMETER:  # a transform wraps a tensor in a plain one
+        return not (native.is_meta or native.is_nested)
+    if kind is not torch.Tensor:
         is_lazy = issubclass(kind, LazyTensor)
         if is_lazy or not issubclass(kind, torch.Tensor) or has_own_dispatch(kind):
             return False

@@ -13,6 +13,7 @@ from tfdbg_cli.runtimes.links import nonfinite_ancestry
 from tfdbg_cli.runtimes.torch.capture import devices
 from tfdbg_cli.runtimes.torch.capture.arrivals import Allocation, Arrival, fingerprint, function_of
 from tfdbg_cli.runtimes.torch.capture.names import is_readable, variable_name
+from tfdbg_cli.runtimes.torch.capture.reader import is_plainly_finite
 from tfdbg_cli.runtimes.torch.capture.storage import Layout, StorageState, StorageTable, TorchTensor
 from tfdbg_cli.runtimes.torch.internals import is_view
 from tfdbg_cli.runtimes.torch.training.optimizer_step import OptimizerStep
@@ -76,7 +77,9 @@ class Operands:
         self.builder.run.tensors.append(tensor)
         if storage.is_read_in_part and all(alias.tensor.finite is not False for alias in tensor.aliases):
             tensor.read_in_part = native.numel() >= LARGE_BUFFER
-        if storage.uninitialised and not tensor.read_in_part:
+        if native.is_cpu and is_plainly_finite(native, layout):
+            tensor.finite = True
+        elif storage.uninitialised and not tensor.read_in_part:
             self.mark_if_uninitialised(tensor, native, tensor.sources())
         self.builder.look(tensor, native)
         return tensor

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 
 from tfdbg_cli.runtimes.torch.capture import devices
+from tfdbg_cli.runtimes.torch.capture.storage import Layout, extent
 from tfdbg_cli.runtimes.torch.capture.values import (
     CAN_BE_NAN,
-    address_of,
     bytes_at,
     dense,
     in_place,
@@ -38,6 +38,25 @@ def may_be_nonfinite(address: int, size: int, width: int) -> bool:
     """
     tops = bytes_at(address)[width - 1 : size : width]
     return 0x7F in tops or 0xFF in tops
+
+
+@lru_cache(maxsize=4096)
+def _scan_of(layout: Layout) -> tuple[int, slice] | None:
+    """Its offset in bytes, and the top bytes from its first element to its last. None if a scan will not do."""
+    _, strides, _, dtype = layout
+    start, end = extent(layout)
+    if strides is None or dtype not in _SUMMABLE or end - start > _SCANNED_BYTES:
+        return None
+    return start, slice(dtype.itemsize - 1, end - start, dtype.itemsize)
+
+
+def is_plainly_finite(native: torch.Tensor, layout: Layout) -> bool:
+    """The quickest check, for a small tensor on the CPU. False means only that a full check is needed."""
+    scan = _scan_of(layout)
+    if scan is None or (address := native.data_ptr()) == scan[0]:  # the second means that it has no memory
+        return False
+    tops = bytes_at(address)[scan[1]]
+    return 0x7F not in tops and 0xFF not in tops
 
 
 def _measure_in_float32(flat: Value) -> Statistics | None:
@@ -95,9 +114,11 @@ class TorchReader:
         dtype = native.dtype
         if dtype in _SUMMABLE and native.is_cpu and native.layout is torch.strided:
             size = native.nbytes
-            is_small = size <= _SCANNED_BYTES and native.is_contiguous() and (address := address_of(native))
-            if is_small and not may_be_nonfinite(address, size, dtype.itemsize):
-                return True
+            if size <= _SCANNED_BYTES and native.is_contiguous():
+                address, width = native.data_ptr(), dtype.itemsize
+                has_memory = address != native.storage_offset() * width
+                if has_memory and not may_be_nonfinite(address, size, width):
+                    return True
         if dtype not in CAN_BE_NAN or lacks_memory(native):
             return True
         with unobserved():

@@ -181,6 +181,7 @@ class StorageTable:
     def __init__(self) -> None:
         self._by_storage: dict[int, StorageState] = {}
         self._gone: list[StorageState] = []  # freed in this run; `end_run` breaks their cycles with their tensors
+        self._on_freed = self._freed  # one bound method, not one for each storage
 
     def locate(self, native: torch.Tensor) -> tuple[StorageState, Layout]:
         layout: Any  # torch types an offset as symbolic, which it never is here
@@ -190,10 +191,10 @@ class StorageTable:
             layout = (*native.shape,), native.stride(), native.storage_offset(), native.dtype
         except RuntimeError:
             untyped, layout = native, (() if native.is_nested else (*native.shape,), None, 0, native.dtype)
-        key = id(untyped)
-        storage = self._by_storage.get(key)
+        storage = self._by_storage.get(id(untyped))
         if storage is None:
-            storage = self._by_storage[key] = StorageState(untyped, self._freed)
+            key = id(untyped)
+            storage = self._by_storage[key] = StorageState(untyped, self._on_freed)
             storage.key, storage.current = key, {}
         return storage, layout
 
@@ -211,12 +212,14 @@ class StorageTable:
 
     def nonfinite(self) -> list[TorchTensor]:
         """The non-finite tensors that live memory may still hold."""
-        return [
-            tensor
-            for storage in self
-            for tensor in (*(old for old, _ in (storage.outdated or {}).values()), *storage.current.values())
-            if tensor.finite is False
-        ]
+        found = []
+        for storage in self:
+            if storage.outdated:
+                found += [old for old, _ in storage.outdated.values() if old.finite is False]
+            for tensor in storage.current.values():
+                if tensor.finite is False:
+                    found.append(tensor)
+        return found
 
     def drop_links(self) -> None:
         for storage in self:

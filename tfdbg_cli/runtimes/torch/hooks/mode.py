@@ -83,8 +83,14 @@ class TracingMode(DispatchMode):
             return NotImplemented  # the subclass turns this into plain ops, which we do see
         if op.is_ignored:
             return op.run(*args, **kwargs)
-        # No Python frame lies above us when one of torch's own threads calls the op.
-        return tracer.while_busy(self._dispatch, op, args, kwargs, sys._getframe().f_back)
+        caller = sys._getframe().f_back  # None when one of torch's own threads calls the op
+        if tracer.profiler:
+            return tracer.while_busy(self._dispatch, op, args, kwargs, caller)
+        tracer.busy = True  # as `while_busy` does, but with no call, since every op pays for it
+        try:
+            return self._dispatch(op, args, kwargs, caller)
+        finally:
+            tracer.busy = False
 
     def _dispatch(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType | None) -> Any:
         tracer, builder = self._tracer, self._builder

@@ -75,7 +75,7 @@ class CallSites:
 
         Only the innermost call counts as its site, so that a module's ops are named alike wherever it is called from.
         """
-        site = (scope, short_name, stack[0].co_filename, stack[0].co_firstlineno, stack[1]) if stack else counted
+        site = (scope, short_name, stack[0].co_qualname, stack[1]) if stack else counted
         visit = self._visits.get(site, 0)
         self._visits[site] = visit + 1
         names = self._scoped_names.get(site) or self._scoped_names.setdefault(site, [])
