@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runtimes.torch.programs import check, marked_line, write
+from tests.runtimes.torch.programs import check, marked_line, runs_of, write
 
 RAW = """
 import ctypes
@@ -99,3 +99,21 @@ def test_a_learning_rate_that_is_nan_is_on_the_optimizers_nodes(tmp_path):
         """
     execution = check(write(tmp_path, source))[1].origins[0].execution
     assert (execution.step, execution.node.attributes["nonfinite_settings"]) == (2, {"lr": "nan"})
+
+
+def test_a_loaded_nan_that_reaches_no_result_is_no_fault(tmp_path):
+    source = """
+        class Model(nn.Linear):
+            def forward(self, x):
+                return super().forward(x) + self.known.nan_to_num()
+        model = Model(2, 2)
+        model.register_buffer("known", torch.zeros(2))
+        model.load_state_dict({"known": torch.from_numpy(np.float32([1, np.nan]))}, strict=False)
+        model(torch.ones(2))
+        """
+    assert check(write(tmp_path, source))[1].verdict == "healthy"
+
+
+def test_initialising_new_memory_is_no_foreign_write(tmp_path):
+    (run,) = runs_of(write(tmp_path, "x = torch.empty(4)\nnn.init.normal_(x)\nprint(x.exp())"))
+    assert not [node for node in run.nodes() if "arrives_from" in node.attributes]

@@ -25,7 +25,7 @@ def test_a_branch_that_runs_once_does_not_rename_later_ops(tmp_path):
         """
     runs = runs_of(write(tmp_path, source))
     assert [run.executions[-1].node.name for run in runs] == ["model/div_1"] * 3
-    assert runs[2].named("model/div") == runs[2].executions[-1].outputs
+    assert runs[2].named("model/div") == list(runs[2].executions[-1].outputs)
 
 
 def test_unwatched_runs_do_not_change_a_name(tmp_path):

@@ -54,7 +54,7 @@ def _blocks(native: torch.Tensor) -> Iterator[torch.Tensor]:
     elif len(native) == 1:
         yield from _blocks(native[0])
     else:
-        for rows in native.split(max(1, _BLOCK * len(native) // native.numel())):  # type: ignore[no-untyped-call]
+        for rows in native.split(max(1, _BLOCK * len(native) // native.numel())):
             yield from _blocks(rows)
 
 
@@ -70,7 +70,7 @@ def measure_on_device(native: torch.Tensor) -> Statistics:
         total = _merged(total, other)
     with unobserved():
         places = np.unravel_index(sample_places(total.size), native.shape or (1,))
-        sample = to_value(torch.atleast_1d(native.detach())[tuple(map(torch.tensor, places))])  # type: ignore[no-untyped-call]
+        sample = to_value(torch.atleast_1d(native.detach())[tuple(map(torch.tensor, places))])
     return replace(total, sample=sample.astype(np.float32) if sample.dtype.kind not in "iuf" else sample)
 
 

@@ -90,15 +90,20 @@ def _measure_in_float32(flat: Value) -> Statistics | None:
     )
 
 
-def _measure_expanded(view: Value) -> Statistics:
-    """Reads each distinct element once, since a copy of an expanded view may not fit in memory."""
-    distinct = view[tuple(slice(None if stride else 1) for stride in view.strides)]
-    stats, times = measure(distinct), view.size // distinct.size
+def _distinct(native: torch.Tensor) -> torch.Tensor:
+    """Each element of an expanded view once. All of them may be too many to read."""
+    with unobserved():
+        return native.detach()[tuple(slice(None if stride else 1) for stride in native.stride())]
+
+
+def _expanded(stats: Statistics, distinct: torch.Tensor, view: torch.Tensor) -> Statistics:
+    """The statistics of an expanded view, from those of its distinct elements."""
+    times = view.numel() // distinct.numel()
     first = stats.first_nonfinite
     if first is not None:
         first = int(np.ravel_multi_index(np.unravel_index(first, distinct.shape), view.shape))
     nan, posinf, neginf = stats.nan * times, stats.posinf * times, stats.neginf * times
-    return replace(stats, size=view.size, nan=nan, posinf=posinf, neginf=neginf, first_nonfinite=first)
+    return replace(stats, size=view.numel(), nan=nan, posinf=posinf, neginf=neginf, first_nonfinite=first)
 
 
 def _has_plain_elements(native: torch.Tensor) -> bool:
@@ -126,8 +131,8 @@ class TorchReader:
             if numbers.is_nested:
                 return all(map(self.finite, numbers.unbind()))
             numbers = sparse_values(numbers) if numbers.is_sparse else dense(numbers)
-            if 0 in numbers.stride():  # an expanded view, whose distinct elements are enough
-                numbers = numbers[tuple(slice(None if stride else 1) for stride in numbers.stride())]
+            if 0 in numbers.stride():
+                numbers = _distinct(numbers)
             # A sum keeps NaN and Inf, but finite values can overflow it: confirm every hit.
             if dtype in _SUMMABLE and numbers.is_cpu and math.isfinite(numbers.sum().item()):
                 return True
@@ -138,7 +143,7 @@ class TorchReader:
 
     def holds_nan(self, native: torch.Tensor) -> bool:
         if _has_plain_elements(native):
-            return any(math.isnan(low) for low, _ in devices.summaries(native, devices.extremes))
+            return any(math.isnan(low) for low, _ in devices.summaries(_distinct(native), devices.extremes))
         return self.measure(native).nan > 0
 
     def copy_on_device(self, native: torch.Tensor) -> Callable[[], Value] | None:
@@ -151,13 +156,15 @@ class TorchReader:
             return None
 
     def measure(self, native: torch.Tensor) -> Statistics:
+        if native.layout is torch.strided and not native.is_nested and native.numel() > _BLOCK:
+            distinct = _distinct(native) if 0 in native.stride() else native
+            if distinct.numel() < native.numel():
+                return _expanded(self.measure(distinct), distinct, native)
         if devices.is_on_accelerator(native) and _has_plain_elements(native):
             return devices.measure_on_device(native)
         view = in_place(native)
         if view is None:
             return measure(to_value(native))
-        if 0 in view.strides and view.size > _BLOCK:
-            return _measure_expanded(view)
         # Read in memory order, which needs no copy. Only the index of a non-finite element depends on the order.
         flat = (view if view.flags.c_contiguous else view.transpose(np.argsort(view.strides)[::-1])).reshape(-1)
         if flat.size >= _BLOCK and flat.dtype == np.float32 and (stats := _measure_in_float32(flat)):

@@ -222,8 +222,10 @@ class StorageTable:
         return found
 
     def drop_links(self) -> None:
+        """Call after a run that was not traced, since its ops may have written anywhere."""
         for storage in self:
-            storage.links = None
+            if storage.links or storage.allocation:
+                storage.links = storage.allocation = None
 
     def end_run(self, links: dict[Tensor, NonfiniteLink]) -> None:
         gone, self._gone = self._gone, []

@@ -268,7 +268,9 @@ class TracingMode(DispatchMode):
         if any((known := storages.known(native)) and known.finite is False for native in natives):
             return True
         for native in tensors_in([args[index] for index in op.writes if index < len(args)]):
-            storages.locate(native)[0].forget()
+            storage, _ = storages.locate(native)
+            storage.forget()
+            storage.allocation = None
         return False
 
     def _failed(self, prepared: Prepared, error: Exception) -> None:

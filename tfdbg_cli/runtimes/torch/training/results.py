@@ -9,7 +9,7 @@ from tfdbg_cli.runtimes.torch.capture.operands import Operands
 from tfdbg_cli.runtimes.torch.capture.ops import Call
 from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
 from tfdbg_cli.runtimes.torch.training.loss_scale import LossScale, is_nonfinite_from_backward
-from tfdbg_cli.trace.model import Execution, Mark, Phase, Tensor
+from tfdbg_cli.trace.model import Execution, Mark, Phase, Role, Tensor
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.raw_stack import RawStack
 
@@ -168,7 +168,8 @@ class Results:
         for native in weights:
             if self._operands.storages.locate(native)[0].current:
                 tensor = self._operands.tensor(native)
-                if tensor.finite is False and (tensor.producer or tensor.version):
+                was_computed = tensor.producer and tensor.role is not Role.WEIGHT  # a checkpoint's weight was not
+                if tensor.finite is False and (was_computed or tensor.version):
                     self._replaced[tensor] = None
                     self._builder.keep_result(tensor, native)
 
