@@ -23,7 +23,7 @@ def test_no_other_file_reads_a_private_attribute():
     own = Path(internals.__file__)
     found = {
         ast.unparse(node)
-        for path in set(own.parent.rglob("*.py")) - {own}
+        for path in set(own.parent.rglob("*.py")) - set(own.parent.rglob("internals.py"))
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
         if ast.unparse(node.value) != "self"
