@@ -20,7 +20,7 @@ from tfdbg_cli.trace.raw_stack import user_frames
 from tfdbg_cli.trace.run import RunKind
 
 _MOST_MEMBERS = 32  # of a variable that is searched for tensors; a larger one is a data set, not a batch
-_STORES_A_LOSS = re.compile(r"\s*[\w.]*loss\w*(\s*\+?=|\.append\()", re.IGNORECASE)
+_STORES_A_LOSS = re.compile(r"loss\w*(\s*\+?=(?!=)|\.append\()", re.IGNORECASE)
 
 
 class StepFigures:
@@ -183,7 +183,7 @@ def _is_scalar(native: object) -> TypeGuard[torch.Tensor]:
 def _is_called_a_loss(native: torch.Tensor) -> bool:
     """By the variable that holds it, or by the one that its number is going into, as in `val_loss += error.item()`."""
     frame = next(iter(user_frames()), None)
-    if frame and _STORES_A_LOSS.match(linecache.getline(frame.f_code.co_filename, frame.f_lineno)):
+    if frame and _STORES_A_LOSS.search(linecache.getline(frame.f_code.co_filename, frame.f_lineno)):
         return True
     return any("loss" in name and held is native for name, held in _tensor_variables())
 
