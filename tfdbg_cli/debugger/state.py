@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.findings import Finding
@@ -26,6 +26,7 @@ from tfdbg_cli.trace.values import Value
 if TYPE_CHECKING:
     from tfdbg_cli.analysis.diff.comparison import Comparison
 
+_Result = TypeVar("_Result")
 _NEEDS_PROGRAM = Capability.LIVE | Capability.STEP | Capability.INJECT | Capability.REVERSE
 _WHY_UNAVAILABLE = {
     Capability.VALUES: "keeps no values",
@@ -201,13 +202,28 @@ class Debugger:
     def inject(self, tensor: Tensor, value: Value) -> None:
         if self.run is not self.live_run:
             raise Unsupported(f"Run #{self.run.number} is over; only the run that is stopped can be changed.")
-        self.injections.append(edits.inject(self.run, tensor, value))
+        self.injections.append(self._edit(tensor, lambda: edits.inject(self.run, tensor, value)))
         self._after_edit()
 
     def undo_injection(self, edit: edits.Edit) -> None:
-        edits.undo(self.return_to_live_run(), edit)
+        run = self.return_to_live_run()
+        self._edit(edit.tensor, lambda: edits.undo(run, edit))
         self.injections.remove(edit)
         self._after_edit()
+
+    def _edit(self, tensor: Tensor, change: Callable[[], _Result]) -> _Result:
+        """A held step can be run again, so an edit that cannot be written now is made in the next pass."""
+        try:
+            return change()
+        except Unsupported:
+            run = self.run
+            if run.pending is None or Capability.REVERSE not in run.runtime.capabilities:
+                raise
+        for version in run.named(tensor.name):
+            if version.key == tensor.key:
+                version.write = None
+        tensor.write, self.must_rewind = None, True
+        return change()
 
     def _after_edit(self) -> None:
         run, self._cached_finding = self.run, None
