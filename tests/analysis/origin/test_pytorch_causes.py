@@ -213,16 +213,22 @@ def test_a_learning_rate_that_is_nan_is_named(name, options):
 
 def test_optimizer_state_from_a_checkpoint_is_named_with_the_cast_that_may_have_spoiled_it(tmp_path):
     def train(model, optimizer):
-        (model(torch.ones(2)) * 1e6).sum().backward()
+        loss = (model(torch.ones(2)) * 1e6).sum()
+        optimizer.zero_grad()
+        loss.backward()
         optimizer.step()
+        return loss.item()
 
     def program():
         model = torch.nn.Linear(2, 1)
         optimizer = torch.optim.Adam(model.parameters())
-        train(model, optimizer)
+        for _ in range(3):
+            train(model, optimizer)
         saved = optimizer.state_dict()
         saved["state"] = {i: {key: value.half() for key, value in state.items()} for i, state in saved["state"].items()}
         torch.save(saved, tmp_path / "adam.pt")
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(model.parameters())
         optimizer.load_state_dict(torch.load(tmp_path / "adam.pt"))
         train(model, optimizer)
 
