@@ -1,6 +1,7 @@
 """Rich text printed to a stream, in colour if that is a terminal."""
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TextIO
@@ -32,8 +33,8 @@ def screen_of(stream: TextIO) -> Screen:
 
 
 def print_lines(lines: Iterable[RichLine], stream: TextIO | None) -> bool:
-    """Print the lines. Returns False if the stream is closed, or its pipe is, as after `| head`."""
-    if stream is None or getattr(stream, "closed", False):
+    """Print the lines. Returns False if the program has closed the stream, or a reader such as `head` its pipe."""
+    if stream is None or (stream in (sys.stdout, sys.stderr) and getattr(stream, "closed", False)):
         return False
     flush_standard_streams()  # what the program has printed comes first
     depth = color_depth() if is_terminal(stream) else 1

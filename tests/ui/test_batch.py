@@ -88,7 +88,7 @@ def test_reader_that_leaves_early_does_not_end_the_program():
 def test_stream_that_cannot_encode_a_name_gets_a_placeholder():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     stop_twice(open_frontend("batch", ["show 層"], stream=stream))
-    assert b"showing <?>" in stream.buffer.getvalue()
+    assert b"showing <??>" in stream.buffer.getvalue()
 
 
 def test_stream_that_fails_detaches_and_says_why(capsys):
