@@ -295,7 +295,10 @@ def _lift_patches(undo: ExitStack, patched: Sequence[PatchPoint]) -> None:
         if _is_ours(current := getattr(owner, name)):
             patch(undo, owner, name, _original(current))
     for hooks in internals.OPTIMIZER_HOOKS:
-        undo.callback(hooks.update, {key: hooks.pop(key) for key, hook in list(hooks.items()) if _is_ours(hook)})
+        # They are replaced, not removed: a light step is replayed while torch is iterating over them.
+        ours = {key: hook for key, hook in hooks.items() if _is_ours(hook)}
+        hooks.update(dict.fromkeys(ours, lambda *arguments: None))
+        undo.callback(hooks.update, ours)
 
 
 @contextmanager
