@@ -165,7 +165,7 @@ def ctc_samples(execution: Execution) -> list[tuple[list[int], int]]:
     given = execution.node.attributes
     if len(values) == 1 and "input_lengths" in given:
         values += [np.asarray(given["input_lengths"]), np.asarray(given["target_lengths"])]
-    if len(values) != 3:
+    if len(values) != 3 or not values[0].ndim or any(value.dtype.kind not in "iu" for value in values):
         return []
     if not execution.node.op.startswith("aten."):  # TensorFlow's labels are sparse
         places, labels, frames = values

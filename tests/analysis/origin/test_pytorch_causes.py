@@ -235,3 +235,17 @@ def test_optimizer_state_from_a_checkpoint_is_named_with_the_cast_that_may_have_
     found = checked(program)
     assert found["code"] == "nonfinite_checkpoint" and "state.0.exp_avg" in found["cause"]
     assert found["harmless"] == [] and "may be the one that was saved" in found["text"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.linalg.cholesky(torch.ones(2, 3)),
+        lambda: torch.linalg.inv(torch.ones(2, 2, dtype=torch.int64)),
+        lambda: F.ctc_loss(torch.zeros(4, 2, 5), tensor([1, 2]), tensor([4, 4]), tensor([3, 3])),
+        lambda: F.nll_loss(torch.zeros(2, 3), tensor([0.5, 1])),
+    ],
+)
+def test_a_routine_that_is_given_operands_of_the_wrong_form_is_reported_in_its_own_words(call):
+    found = checked(call)
+    assert (found["verdict"], found["code"]) == ("error", "exception") and "Error" in found["cause"]

@@ -50,7 +50,8 @@ class ExactValues:
             changed = [self.exact(source) for source in execution.inputs]
             inputs = [old if new is None else new for old, new in zip(known, changed, strict=True)]
             exact = _evaluate(formula, inputs, output)
-            assert exact is not None
+            if exact is None:  # an exact index may be out of range
+                return False
             affected = ((exact != plain) & ~np.isnan(exact)) | beyond_range(plain, real, output.dtype)
             if (affected & (exact != real)).any():
                 self._exact[output] = np.where(affected, exact, real)

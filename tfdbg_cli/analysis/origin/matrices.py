@@ -7,9 +7,10 @@ import numpy as np
 from tfdbg_cli.analysis.findings import Cause, CauseCode
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.op_details import Routine, matrix_of, routine_of
-from tfdbg_cli.trace.values import Value
+from tfdbg_cli.trace.values import Value, dtype_name, is_inexact
 
 _LARGEST_SIDE = 4096  # measuring a larger matrix would take minutes
+_ANY_SHAPE = (Routine.FACTORIZATION, Routine.SVD)
 _ADD_JITTER = "add a small multiple of the identity (jitter) to the matrix, or work in float64"
 
 
@@ -19,6 +20,9 @@ def matrix_cause(execution: Execution) -> Cause | None:
     value = matrix.value_or_none() if matrix else None
     if routine not in _TESTS or value is None or not value.size or max(value.shape[-2:]) > _LARGEST_SIDE:
         return None
+    is_square = value.shape[-1] == value.shape[-2]
+    if not (is_inexact(dtype_name(value)) and (is_square or routine in _ANY_SHAPE)):
+        return None  # the op raised for that reason, and said so
     matrices = value.astype(np.complex128 if value.dtype.kind == "c" else np.float64)
     if not np.isfinite(matrices).all():
         return None

@@ -126,8 +126,8 @@ def _notes_on_nonfinite_inputs(run: Run, operands: Sequence[Tensor]) -> Iterator
     """Samplers, solvers and assertions often raise because of a NaN that was made long before, so trace that too."""
     for source in filter(Tensor.is_nonfinite, operands):
         for origin in explain_tensor(run, source).origins[:1]:
-            assert origin.tensor
-            maker = name_and_line(origin.tensor.producer) if origin.tensor.producer else origin.tensor.name
+            stored = origin.tensor.name if origin.tensor and not origin.tensor.producer else None
+            maker = stored or (origin.execution and name_and_line(origin.execution))
             yield f"Its input {source.name} holds {origin.path[-1].kind}, from {maker}: {origin.cause.text}."
 
 
