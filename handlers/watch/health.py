@@ -83,6 +83,7 @@ def health(
     notes = [*_notes_on_step(entries, position, table), *job.notes]
     top = [
         *_headline(entry, rank, job, screen),
+        *_gaps(debugger, screen),
         *_events(entries, spikes, screen),
         *outlier_summary(table, screen),
         *_curves(job, spikes, entry.step, screen),
@@ -134,14 +135,20 @@ def _headline(entry: HealthEntry, rank: int | None, job: JobHealth, screen: Scre
     return pack_lines([Span(title, Style.TITLE), *parts, skipped], screen, gap="   ")
 
 
+def _gaps(debugger: Debugger, screen: Screen) -> list[RichLine]:
+    """Says so if the job was killed or the watch gave up, since the curves would then simply stop."""
+    unseen = debugger.current_run.unseen if debugger.current_run else []
+    return [line for part in unseen if part.cut_short for line in wrapped(part.reason, screen, style=Style.WARNING)]
+
+
 def _step_link(step: int) -> Span:
     return link(f"step {step:,}", f"health --step {step}")
 
 
 def _events(entries: Sequence[HealthEntry], spikes: dict[int, list[Spike]], screen: Screen) -> list[RichLine]:
-    """A line for each thing that happened: the last spikes before any NaN, the first NaN, and skipped updates."""
+    """A line for each thing that happened: the last spikes, the first NaN, and skipped updates."""
     broken = next((entry for entry in entries if _nonfinite_figure(entry.health)), None)
-    spiking = [entry for entry in entries if entry.step in spikes and not (broken and entry.step >= broken.step)]
+    spiking = [entry for entry in entries if entry.step in spikes]
     lines = []
     for entry in spiking[-_MOST_SPIKES_NAMED:]:
         spike = spikes[entry.step][0]
@@ -152,8 +159,9 @@ def _events(entries: Sequence[HealthEntry], spikes: dict[int, list[Spike]], scre
         first = _step_link(spiking[0].step)
         lines.insert(0, RichLine(dim(f"▲ {counted(earlier, 'earlier spike')}, from "), first))
     if broken:
-        what = f"✗ The {_nonfinite_figure(broken.health)} is first NaN or Inf"
-        lines.append(RichLine(Span(what, Style.ERROR), " at ", _step_link(broken.step)))
+        what = Span(f"✗ The {_nonfinite_figure(broken.health)} is first NaN or Inf", Style.ERROR)
+        outcome = ", whose update was skipped" if broken.health.skipped else ""
+        lines.append(RichLine(what, " at ", _step_link(broken.step), outcome))
     if skipped := [entry.step for entry in entries if entry.health.skipped]:
         count = f"{counted(len(skipped), 'kept step')} skipped the update; the last is "
         lines.append(RichLine(dim(count), _step_link(skipped[-1])))

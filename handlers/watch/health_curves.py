@@ -60,6 +60,8 @@ def curve_lines(curve: Curve, axis: StepAxis) -> list[RichLine]:
     bars = _bars(curve, axis)
     usual = [bar.figure for bar in bars if bar and not bar.is_outlier and math.isfinite(bar.figure)]
     low, high = min(usual, default=0.0), max(usual, default=0.0)
+    if low == high:
+        curve = curve._replace(height=1)
     is_logarithmic = curve.height > 1 and not curve.is_linear and 0 < low < high / _LOG_SCALE_RATIO
     lines = []
     for row in reversed(range(curve.height)):

@@ -114,9 +114,9 @@ def sampling_note(weights: WeightTable) -> list[str]:
     if not weights.sampled_at:
         return []
     steps = set(weights.sampled_at.values())
-    each = ", ".join(f"{_SAMPLED[figure]} at step {step:,}" for figure, step in weights.sampled_at.items())
-    when = f" at step {steps.pop():,}" if len(steps) == 1 else f": {each}"
+    latest = ", ".join(f"{_SAMPLED[figure]} at step {step:,}" for figure, step in weights.sampled_at.items())
+    when = f" at step {steps.pop():,}" if len(steps) == 1 else f": {latest}"
     return [
-        f"~ Sampled{when}, and estimated for a large weight. The update ratio is the size of a step's change over the "
-        "weight's norm. A dead unit got no gradient from that step's batch."
+        f"~ Sampled{when}. Those of a large weight are estimates. The update ratio is the size of a step's change over "
+        "the weight's norm. A dead unit got no gradient from that step's batch."
     ]

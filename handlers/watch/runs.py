@@ -97,7 +97,7 @@ def _kept_run_page(debugger: Debugger, screen: Screen) -> Output:
     run = debugger.run
     if debugger.fault():
         page = why.function(debugger, screen)
-    elif run.light and run.kind is RunKind.TRAINING and not run.executions:
+    elif run.light and run.kind is not RunKind.INFERENCE and not run.executions:
         page = health.function(debugger, screen, CommandLine("health"))
     else:
         page = list_tensors.function(debugger, screen)

@@ -44,6 +44,7 @@ def test_killed_job_loses_few_steps(tmp_path):
     steps = [entry["step"] for entry in health["data"]["steps"]]
     assert steps == list(range(1, len(steps) + 1))
     assert len(steps) >= 260
+    assert "The job was killed" in health["text"]
     assert health["data"]["weights"][0]["update_ratio"] == 0.001
 
 

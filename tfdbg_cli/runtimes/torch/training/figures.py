@@ -64,10 +64,10 @@ class StepFigures:
         self._catch_up()
         weights = [entry for entry in self._weights(leaves) if id(entry[1]) not in self._consumed]
         losses = [root for root in roots if _is_scalar(root)]
-        with unobserved(), torch.no_grad():
+        with unobserved():
             scaler = self._scaler and self._scaler()
             scale = (scaler.get_scale() if scaler else 1.0) or math.nan
-            norms = _on_host([_norm(weight.grad) for _, weight in weights if weight.grad is not None])
+            norms = _norms([weight.grad for _, weight in weights if weight.grad is not None])
             if losses:
                 self._loss = (self._loss or 0.0) + sum(loss.item() for loss in losses) / scale
             for (name, weight), norm in zip(weights, norms, strict=True):
@@ -200,8 +200,13 @@ def _norm(gradient: torch.Tensor) -> torch.Tensor:
     return norm
 
 
-def _on_host(scalars: Sequence[torch.Tensor]) -> list[float]:
-    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
+def _norms(gradients: Sequence[torch.Tensor]) -> list[float]:
+    """Read with one wait, even from several devices."""
+    if not gradients:
+        return []
+    norms = list(map(_norm, gradients))
+    device = norms[0].device
+    return torch.stack([norm if norm.device == device else norm.to(device) for norm in norms]).tolist()
 
 
 def _tensor_variables() -> Iterator[tuple[str, torch.Tensor]]:
