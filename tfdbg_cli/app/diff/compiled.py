@@ -24,7 +24,7 @@ from tfdbg_cli.runtimes.compiled.faults import nonfinite_when_compiled
 from tfdbg_cli.runtimes.compiled.graph import CapturedGraph, Outcome, listening
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution, Node, Tensor
-from tfdbg_cli.trace.run import Capability, Run
+from tfdbg_cli.trace.run import Capability, Run, Runtime
 
 _CALL_SLACK = 4  # how many times its graphs' rounding error a whole call may have
 _ADVICE = "keep this line out of the compiled code, or report it to the compiler's makers"
@@ -124,7 +124,8 @@ def compare_script(target: str, tolerance: Tolerance) -> CompiledComparer:
 
 def _comparison(graph: CapturedGraph, outcomes: Sequence[Outcome], judge: RoundingJudge, now: Run | None) -> Comparison:
     """Two runs that hold only the graph's outcomes, and the verdict SAME. `now` is the program's current run."""
-    make_run = partial(Run, graph.runtime, label=graph.label, watched=True, finished=True)
+    runtime = Runtime(graph.runtime.name, Capability.VALUES | Capability.SOURCE)  # nothing here can be run again
+    make_run = partial(Run, runtime, label=graph.label, watched=True, finished=True)
     eager, compiled = (make_run(number=now.number, step=now.step) if now else make_run(number=1) for _ in range(2))
     sides = Side("B", f"{graph.label} under {graph.compiler}", compiled), Side("A", f"{graph.label}, op by op", eager)
     comparison = Comparison(*sides, Pairing(compiled, eager), judge.tolerance, judge.rounding, [])
