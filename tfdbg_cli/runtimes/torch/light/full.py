@@ -10,7 +10,7 @@ import torch
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter
-from tfdbg_cli.runtimes.torch.capture.names import NamedNatives, is_readable, named_arguments
+from tfdbg_cli.runtimes.torch.capture.names import NamedNatives, is_readable
 from tfdbg_cli.runtimes.torch.hooks import patches
 from tfdbg_cli.runtimes.torch.hooks.mode import TracingMode
 from tfdbg_cli.runtimes.torch.light.calls import CallKind
@@ -91,7 +91,7 @@ class FullCapture:
         if kind is CallKind.RESULT:
             return tracer.safely(tracer.results.use_all, filter(is_readable, tensors_within(args)))
         if entry.model and tracer.builder.run.edits and tracer.in_script:
-            feeds = named_arguments(entry.model.module.forward, args, kwargs)
+            feeds = entry.named_arguments(args, kwargs)
             self.declare(feeds, ())
         was_busy = tracer.busy
         tracer.set_busy(False)

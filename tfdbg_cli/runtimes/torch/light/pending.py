@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.torch.capture.names import named_arguments, variable_name
+from tfdbg_cli.runtimes.torch.capture.names import variable_name
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
 from tfdbg_cli.runtimes.torch.light.calls import CallKind
 from tfdbg_cli.runtimes.torch.light.edges import Gradients, read_together
@@ -165,8 +165,7 @@ class PendingStep:
 
         def call(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             nonlocal passes
-            arguments = named_arguments(entry.model.module.forward, args, kwargs) if entry.model else []
-            names = {id(native): name for name, native in arguments if entry.callee.kind is CallKind.MODEL}
+            names = {id(native): name for name, native in entry.named_arguments(args, kwargs)}
             for operand, native in unnamed:
                 real = operand() if isinstance(operand, Made) else operand
                 if id(operand) not in found:

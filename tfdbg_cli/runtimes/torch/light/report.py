@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tfdbg_cli.runtimes.links import NonfiniteLink
-from tfdbg_cli.runtimes.torch.capture.names import is_readable, named_arguments, variable_name
+from tfdbg_cli.runtimes.torch.capture.names import is_readable, variable_name
 from tfdbg_cli.runtimes.torch.capture.operands import constant
 from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_value
 from tfdbg_cli.runtimes.torch.light.calls import CallKind
@@ -166,7 +166,7 @@ class StepReports:
         first = next((entry for entry in tape.entries if entry.callee.kind is CallKind.MODEL), None)
         if first and first.model and not feeds:
             args, kwargs = thaw((first.args, first.kwargs), lambda x: x if isinstance(x, torch.Tensor) else None)
-            feeds = named_arguments(first.model.module.forward, args, kwargs)
+            feeds = first.named_arguments(args, kwargs)
         self._full.declare(feeds, weights)
 
     def _compare(self, suspect: Suspect, replay: Replay, run: Run) -> None:
@@ -226,6 +226,7 @@ class StepReports:
         step = suspect.step
         missed = [probe for probe in suspect.probes if not replay or math.isfinite(replay.totals.get(probe, 0.0))]
         found = [_tensor_of(probe, suspect) for probe in missed if not probe.may_be_meant]
+        found = list({tensor.name: tensor for tensor in found}.values())
         is_reproduced = replay is not None and replay.gradients is not None and not replay.gradients.finite
         if not found and step.has_nonfinite_gradients and not (is_reproduced or step.overflowed):
             found = list(_nonfinite_gradients(step))[:1]
@@ -325,7 +326,7 @@ def _nonfinite_batch(step: Step) -> list[Tensor]:
     for entry in step.tape.entries:
         if entry.model and entry.callee.kind is CallKind.MODEL:
             args, kwargs = thaw((entry.args, entry.kwargs), lambda x: x if isinstance(x, torch.Tensor) else x())
-            arguments = named_arguments(entry.model.module.forward, args, kwargs)
+            arguments = entry.named_arguments(args, kwargs)
             found += [_tensor(name, native, Role.COMPUTED) for name, native in arguments if native.isnan().any()]
     return found
 

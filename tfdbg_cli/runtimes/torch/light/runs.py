@@ -289,7 +289,6 @@ class LightRuns:
                 continue
             probes.append(probe)
         step.nonfinite = []
-        probes = list({id(probe.source): probe for probe in reversed(probes)}.values())[::-1]  # one for each tensor
         if probes and all(probe.may_be_meant for probe in probes):
             signature = frozenset((probe.edge, len(probe.shape), repr(probe.total)) for probe in probes)
             # A NaN that is passed from step to step can be traced back only through steps that were replayed.

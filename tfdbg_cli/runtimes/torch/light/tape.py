@@ -10,6 +10,7 @@ from weakref import ref
 import torch
 
 from tfdbg_cli.runtimes.patching import Function
+from tfdbg_cli.runtimes.torch.capture.names import NamedNatives, named_arguments
 from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
 from tfdbg_cli.runtimes.torch.light.models import Holder, Model
 from tfdbg_cli.runtimes.torch.light.state import HostRandomState, Modes, RandomState, current_modes, random_state
@@ -75,6 +76,12 @@ class Entry:
     training: bool  # whether its model was in training mode
     outputs: list[Made] | None  # in the order of `tensors_within`; None if it raised
     stored: list[tuple[Holder, str, Made]]  # the tensors that its model kept for itself
+
+    def named_arguments(self, args: Any, kwargs: Any) -> NamedNatives:
+        """The feeds of a model's call, given its thawed arguments, of which the first is the module."""
+        if self.model is None or self.callee.kind is not CallKind.MODEL:
+            return []
+        return named_arguments(self.model.module.forward, args[1:], kwargs)
 
     def operands(self) -> Iterator[Made | torch.Tensor]:
         return _leaves((self.args, self.kwargs))

@@ -57,8 +57,16 @@ class Updates:
 
     def _tape_update(self, optimizer: torch.optim.Optimizer, stack: RawStack) -> None:
         tape = self._runs.step.tape
-        states = [state for state in optimizer.state.values() if type(state) is dict]
-        natives = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if self.save_state([optimizer]):
+            tape.add(_STEP, type(optimizer).step, (optimizer,), {}, stack)
+        else:
+            tape.lose(_TOO_LARGE)
+
+    def save_state(self, optimizers: list[torch.optim.Optimizer]) -> bool:
+        """Copy all that an update changes, for a replay to start from. Returns False if that is too large."""
+        tape = self._runs.step.tape
+        states = [state for optimizer in optimizers for state in optimizer.state.values() if type(state) is dict]
+        natives = [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
         natives += [member for state in states for member in state.values() if isinstance(member, torch.Tensor)]
         identities, copies = list(map(id, natives)), self._copies[1]
         with torch.no_grad():
@@ -73,11 +81,10 @@ class Updates:
                 except RuntimeError:  # a weight has changed its shape
                     copies, self._copies = [], ([], [])
         if not copies:
-            tape.lose(_TOO_LARGE)
-            return
+            return False
         tape.saved += zip(natives, copies, strict=True)
-        tape.save_holders([optimizer.state, *states])
-        tape.add(_STEP, type(optimizer).step, (optimizer,), {}, stack)
+        tape.save_holders([*(optimizer.state for optimizer in optimizers), *states])
+        return True
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer, stack: RawStack) -> None:
         rates = (group.get("lr") for group in optimizer.param_groups)

@@ -52,6 +52,8 @@ class Watcher:
         self._in_script = in_script
         self._segmenter, self._full = self.runs.segmenter, self.runs.full
         self._weight_writes: list[int] = []  # before a compiled function
+        self._updates_inside: dict[int, bool] = {}  # whether each compiled function's last call updated the weights
+        self._saved_update = False  # whether the weights and the optimizers' state were copied before it
 
     def call(self, callee: Callee, function: Function, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
         """Make the program's call exactly once. For a module, `function` takes it as its first argument."""
@@ -265,6 +267,8 @@ class Watcher:
             for optimizer in runs.optimizers:
                 optimizer.zero_grad()
         self._weight_writes = self._count_weight_writes()
+        may_update = not is_part and self._updates_inside.setdefault(id(function), True) and torch.is_grad_enabled()
+        self._saved_update = may_update and self.updates.save_state(list(runs.optimizers))
         return self._tape_with_state(callee, function, args, kwargs, stack, models)
 
     def _count_weight_writes(self) -> list[int]:
@@ -326,8 +330,12 @@ class Watcher:
         for output in outputs:
             step.probe(Edge.OUTPUT, entry, output)
             differentiable |= output.requires_grad
-        if entry.callee.kind is CallKind.COMPILED and self._weight_writes != self._count_weight_writes():
-            step.tape.lose(_UPDATE_INSIDE)
+        has_updated = entry.callee.kind is CallKind.COMPILED and self._weight_writes != self._count_weight_writes()
+        if entry.callee.kind is CallKind.COMPILED:
+            self._updates_inside[id(entry.function)] = has_updated
+        if has_updated:
+            if not self._saved_update:
+                step.tape.lose(_UPDATE_INSIDE)
             segmenter.report(events.Backward())
             step.has_new_gradients = True
             runs.check_before_update(None, can_hold=False)
