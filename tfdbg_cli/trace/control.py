@@ -30,6 +30,7 @@ class Plan:
     budget: int | None = None  # bytes of values; None leaves it to the adapter
     # Asked of a light step once its loss and gradient norms are known. True has it replayed before its update.
     suspects: Callable[[Run], bool] | None = None
+    health: bool = True  # somebody will read the run's health figures
 
     @property
     def needs_every_op(self) -> bool:
@@ -56,6 +57,7 @@ class Plan:
             either_selects if selectors and len(selectors) == len(watching) else None,
             max((plan.budget for plan in (self, other) if plan.budget is not None), default=None),
             either_suspects if self.suspects and other.suspects else self.suspects or other.suspects,
+            self.health or other.health,
         )
 
 
