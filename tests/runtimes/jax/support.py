@@ -1,10 +1,16 @@
 import linecache
 
+import jax
+import pytest
+
 from tests.support import Collector
 from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.jax.adapter import create_decorator
 from tfdbg_cli.trace.control import Level, Plan
+
+needs_profiler = pytest.mark.skipif(jax.__version_info__ < (0, 6, 2), reason="JAX hands back no profile")
+needs_recent_jax = pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="the test uses names of a later JAX")
 
 
 def watch(function, plan=None):

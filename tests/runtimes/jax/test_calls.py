@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import io_callback
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.runtimes.jax.support import first_origin, runs_of, watch
+from tests.runtimes.jax.support import first_origin, needs_profiler, needs_recent_jax, runs_of, watch
 from tests.support import debug
 from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.trace.control import Level, Plan
@@ -129,6 +129,7 @@ def test_use_after_donation_raises_as_it_does_unwatched():
     assert error_of(watch(plain)[0]) is error_of(plain)
 
 
+@needs_profiler
 def test_nothing_is_traced_or_printed_twice():
     events = []
 
@@ -153,6 +154,7 @@ def test_callback_with_a_result_runs_once_with_a_notice():
     assert calls == [1] and "io_callback" in runs[0].notices[0]
 
 
+@needs_recent_jax
 def test_mutable_reference_is_written_once_with_a_notice():
     def add_one(reference):
         reference[...] += 1
@@ -223,6 +225,7 @@ def test_checked_arrays_are_not_kept_alive():
     assert runs[0].finished and result() is None
 
 
+@needs_profiler
 def test_profile_puts_the_slow_node_first_and_counts_a_loop_once():
     def slow(x):
         with jax.named_scope("slow"):
@@ -246,6 +249,7 @@ def test_repro_shows_the_fault_without_tfdbg(tmp_path):
     assert "tfdbg" not in (tmp_path / "repro.py").read_text()
 
 
+@needs_recent_jax
 def test_sharded_arrays_run_unwatched_with_a_notice():
     script = """
 import jax, numpy as np
@@ -262,6 +266,7 @@ for function in (jax.jit(lambda x: x * 2), lambda x: x * 2):
     assert done.returncode == 0, done.stderr
 
 
+@needs_profiler
 def test_a_profile_gives_each_product_of_a_training_step_its_time_and_counts_the_updated_leaves():
     @jax.jit
     def step(w, x):

@@ -6,11 +6,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
-from jax._src import array, pjit
+from jax._src import api, array, pjit
 
-from tests.runtimes.jax.support import runs_of
+from tests.runtimes.jax.support import needs_profiler, runs_of
 from tfdbg_cli.core.errors import Unsupported
-from tfdbg_cli.runtimes.jax import adapter, internals
+from tfdbg_cli.runtimes.jax import adapter, internals, stacks
 from tfdbg_cli.runtimes.patching import SharedPatches
 
 
@@ -22,7 +22,7 @@ def heard():
         events.append((computation.name, computation.function is not None))
         return computation.run()
 
-    hooks = internals.Hooks(dispatch, lambda array: events.append("read"), events.append)
+    hooks = internals.Hooks(dispatch, lambda array: events.append("read"), events.append, events.append)
     with SharedPatches(partial(internals.apply_hooks, hooks)).applied():
         yield events
 
@@ -73,7 +73,7 @@ def test_traceback_of_an_equation_begins_at_the_traced_function():
     def traced(x):
         return jax.lax.sin(x)
 
-    code, offset = internals.raw_frames(jax.make_jaxpr(traced)(1.0).eqns[0].source_info.traceback)[0]
+    code, offset = stacks.site_of(jax.make_jaxpr(traced)(1.0).eqns[0].source_info.traceback)[0]
     assert (code, internals.line_of(code, offset)) == (traced.__code__, traced.__code__.co_firstlineno + 1)
 
 
@@ -82,6 +82,7 @@ def test_current_source_is_the_callers():
     assert inspect.currentframe().f_code in [code for code, _ in frames]
 
 
+@needs_profiler
 def test_profiler_session_reports_xla_instructions():
     x = jnp.ones(2)
     jnp.sin(x)
@@ -93,7 +94,14 @@ def test_profiler_session_reports_xla_instructions():
 
 def test_no_patch_is_left_behind():
     def patched():
-        return [jax.grad, jax.vmap, pjit._run_python_pjit, pjit._infer_params, pjit.jit_p.impl, array.ArrayImpl._value]
+        return [
+            jax.grad,
+            jax.vmap,
+            dict(vars(pjit)),
+            dict(vars(api)),
+            internals.JIT_PRIMITIVE.impl,
+            array.ArrayImpl._value,
+        ]
 
     before = patched()
     with pytest.raises(KeyboardInterrupt):
@@ -103,5 +111,5 @@ def test_no_patch_is_left_behind():
 
 def test_unsupported_version_is_named(monkeypatch):
     monkeypatch.setattr(jax, "__version__", "0.4.30")
-    with pytest.raises(Unsupported, match=r"JAX 0\.10, and this is 0\.4\.30"):
+    with pytest.raises(Unsupported, match=r"JAX 0\.6 to 0\.10, and this is 0\.4\.30"):
         adapter.create_decorator(None)

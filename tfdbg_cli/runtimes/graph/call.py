@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.runtimes.graph.tracer import Tracer
+from tfdbg_cli.trace.control import Plan
+from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.model import Node, Tensor
 from tfdbg_cli.trace.profile import Profile
-from tfdbg_cli.trace.run import Capability, RunKind, Runtime
-from tfdbg_cli.trace.values import Value
+from tfdbg_cli.trace.run import Capability, Run, RunKind, Runtime
+from tfdbg_cli.trace.values import Value, all_finite
 
 Result = TypeVar("Result")
 
@@ -30,6 +33,8 @@ class GraphCall(ABC, Generic[Result]):
     label: str | None = None
     position: tuple[RunKind, int | None] = (RunKind.INFERENCE, None)  # its kind and step, from a Segmenter
     notices: Sequence[str] = ()
+    unseen: Sequence[Unseen] = ()  # read when the call has been made
+    has_lasting_feeds = False  # `feeds` gives the same later, so it need not be called unless someone reads them
 
     @abstractmethod
     def feeds(self) -> Mapping[str, Value]:
@@ -63,12 +68,27 @@ class GraphCall(ABC, Generic[Result]):
     def package(self, outputs: Mapping[str, Value]) -> Result:
         """The inverse of `outputs`: builds the result that the program gets if the user has injected a value."""
 
+    def begin(self, run: Run, plan: Plan) -> None:
+        """Called when the observer has answered run-start, before `run` and `trace`."""
+
     def run_strictly(self) -> tuple[Result, bool]:
         """Used for `run` under --strict. Returns the result, and whether any tensor may have held a NaN.
 
         If one may have, the driver replays the call to find out.
         """
         return self.run(), True
+
+    def is_finite(self, result: Result) -> bool:
+        """Whether all of a result's values are finite. An adapter may know a faster way to tell."""
+        return all(map(all_finite, self.outputs(result).values()))
+
+    def health(self, result: Result) -> StepHealth | None:
+        """The figures of a training or an evaluation call. This is called once, just after `run` has returned."""
+        return None
+
+    def replay_differently(self) -> bool:
+        """The replay lacked a NaN that the real call had. Returns whether `trace` will now try another way."""
+        return False
 
     def profile(self) -> Profile:
         """Time one more call with the runtime's own profiler. Needs Capability.PROFILE."""

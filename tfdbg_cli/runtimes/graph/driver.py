@@ -1,10 +1,11 @@
 """Takes one call of a graph through run-start, watching and run-end, whatever the runtime."""
 
-import warnings
 from collections.abc import Mapping
-from typing import Generic
+from functools import cached_property
+from typing import Any, Generic
 
 from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.core.unseen import Unseen, report_unseen
 from tfdbg_cli.runtimes.graph.agreement import adopt_results
 from tfdbg_cli.runtimes.graph.call import GraphCall, Result
 from tfdbg_cli.runtimes.graph.replay import Replays
@@ -12,49 +13,62 @@ from tfdbg_cli.runtimes.graph.tracer import NodeFailed
 from tfdbg_cli.trace.control import Level, Observer, Plan, Rewind
 from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.run import Graph, Run
-from tfdbg_cli.trace.values import all_finite
 
 # Bytes of values to keep. Watching needs few, since a dropped value can be recomputed. Explaining a fault reads many.
 WATCH_BUDGET = 32 << 20
 FAULT_BUDGET = 512 << 20
 
 
-def drive(call: GraphCall[Result], observer: Observer) -> Result:
+def drive(call: GraphCall[Result], observer: Observer, light: bool = False) -> Result:
     """Make a call under an observer, and return or raise as the call itself does unless the user injects."""
-    return GraphDriver(call, observer).drive()
+    return GraphDriver(call, observer, light).drive()
+
+
+class _CallRun(Run):
+    """Makes the tensors of its feeds on first use. A small training step has dozens, and most runs are never read."""
+
+    def __init__(self, call: GraphCall[Any]) -> None:
+        super().__init__(
+            call.runtime, call.fetches, {}, lambda: _load_graph(call), call.is_callable_runner, call.label, subject=call
+        )
+        self.notices += call.notices
+        self.kind, self.step = call.position
+        if call.has_lasting_feeds:
+            del self.feeds
+        else:
+            self.feeds = _load_feeds(call)
+
+    @cached_property
+    def feeds(self) -> dict[str, Tensor]:  # type: ignore[override]
+        return _load_feeds(self.subject)
 
 
 class GraphDriver(Generic[Result]):
     """Drives one call. The program's own call is made at most once, however often the graph is replayed."""
 
-    def __init__(self, call: GraphCall[Result], observer: Observer) -> None:
+    def __init__(self, call: GraphCall[Result], observer: Observer, light: bool = False) -> None:
         self._call = call
+        self._light = light
         self._observer = observer
         self._replays = Replays(call)
         self._result: Result
         self._called = False
         self._raised: Exception | None = None
         self._may_hide_nan = False
-        self._run = Run(
-            call.runtime,
-            call.fetches,
-            {name: Tensor.of(name, value, Role.FEED) for name, value in call.feeds().items()},
-            lambda: _load_graph(call),
-            call.is_callable_runner,
-            call.label,
-            notices=list(call.notices),
-            subject=call,
-        )
-        self._run.place_in_job(*call.position)
+        self._run = _CallRun(call)
 
     def drive(self) -> Result:
         run = self._run
         plan = self._observer.run_starting(run)
         run.strict = plan.strict
+        self._call.begin(run, plan)
         while True:
             try:
+                run.light = self._light and not plan.needs_every_op
                 edited = self._carry_out_safely(plan)
-                run.finished = True
+                run.finished, run.replayed = True, run.light and run.watched
+                for unseen in self._call.unseen:
+                    run.missed(unseen)
                 self._report_end()
                 break
             except Rewind:
@@ -66,22 +80,28 @@ class GraphDriver(Generic[Result]):
             return self._result
         return self._call.package({name: tensor.value().copy() for name, tensor in edited.items()})
 
-    def give_up(self, error: Exception, problem: str = "This run could not be watched to its end") -> None:
+    def give_up(self, error: Exception, results_are_checked: bool = True) -> None:
         """Tell the user that capture itself failed. Every such failure comes here, and the program goes on."""
-        self._run.notice(f"{problem}: {describe_exception(error)}")
+        run, cause = self._run, describe_exception(error)
+        if results_are_checked:
+            run.missed(Unseen(f"the inside of run #{run.number}", f"This run could not be watched to its end: {cause}"))
+        else:
+            reason = f"This run's results could not be checked: {cause}"
+            run.missed(Unseen(f"the results of run #{run.number}", reason, cut_short=True))
 
     def _report_end(self) -> None:
         try:
             self._observer.run_finished(self._run)
         except Exception as error:
-            warnings.warn(f"tfdbg: run #{self._run.number} was not shown: {describe_exception(error)}", stacklevel=2)
+            part = f"run #{self._run.number}"
+            report_unseen(Unseen(part, f"{part} was not shown: {describe_exception(error)}", cut_short=True))
 
     def _carry_out_safely(self, plan: Plan) -> Mapping[str, Tensor] | None:
         """Carry out the plan. If tfdbg itself fails, the program still gets its own result."""
         try:
             return self._carry_out(plan)
         except Exception as error:
-            self.give_up(error, "This run's results could not be checked")
+            self.give_up(error, results_are_checked=False)
             self._call_once(strict=False)
             if self._raised:
                 self._run.fail(self._raised)
@@ -112,6 +132,10 @@ class GraphDriver(Generic[Result]):
                 run.disagreement = "The real run raised, but the node-by-node replay did not."
             return None
         adopt_results(run, self._call.outputs(self._result), outputs or {})
+        if plan.level is Level.CHECK and outputs and _lacks_fault(run, outputs) and self._call.replay_differently():
+            run.truncate(0)
+            outputs, failure = self._trace(plan)
+            adopt_results(run, self._call.outputs(self._result), outputs or {})
         if failure:
             run.disagreement = (
                 f"The real run succeeded, but the node-by-node replay stopped at {run.executions[-1].node.name}, "
@@ -129,11 +153,16 @@ class GraphDriver(Generic[Result]):
             self._result, self._may_hide_nan = self._call.run_strictly() if strict else (self._call.run(), False)
         except Exception as error:
             self._raised = error
+            return
+        try:
+            self._run.health = self._call.health(self._result)
+        except Exception as error:
+            self._run.notice(f"This run's health figures could not be measured: {describe_exception(error)}")
 
     def _is_clean(self) -> bool:
         if self._raised or self._may_hide_nan:
             return False
-        return all(map(all_finite, self._call.outputs(self._result).values()))
+        return self._call.is_finite(self._result)
 
     def _trace(self, plan: Plan) -> tuple[Mapping[str, Tensor] | None, BaseException | None]:
         """Replay the graph. Returns its outputs, or the exception that a node raised. If capture failed, neither."""
@@ -162,6 +191,15 @@ class GraphDriver(Generic[Result]):
             self._run.profile = self._call.profile()
         except Exception as error:
             self._run.notice(f"This run could not be profiled: {describe_exception(error)}")
+
+
+def _lacks_fault(run: Run, replayed: Mapping[str, Tensor]) -> bool:
+    """Whether the program got a NaN or an Inf, and the replay has none in any result."""
+    return any(map(Tensor.is_nonfinite, run.results)) and not any(map(Tensor.is_nonfinite, replayed.values()))
+
+
+def _load_feeds(call: GraphCall[Any]) -> dict[str, Tensor]:
+    return {name: Tensor.of(name, value, Role.FEED) for name, value in call.feeds().items()}
 
 
 def _load_graph(call: GraphCall[Result]) -> Graph:

@@ -1,16 +1,14 @@
 """Converts JAX arrays to numpy values, and back. An `aval` is JAX's description of an array: its shape and dtype."""
 
 import math
-from typing import Any, TypeAlias, TypeGuard, cast
+from typing import TypeGuard, cast
 
 import jax
 import numpy as np
 from jax.core import AbstractValue, Atom, ShapedArray
 
+from tfdbg_cli.runtimes.jax.internals import Native, wrap_key
 from tfdbg_cli.trace.values import Value
-
-# What a computation takes or returns: a JAX or numpy array, a Python number, a mutable reference or a tracer.
-Native: TypeAlias = Any
 
 
 def aval_of(atom: Atom) -> ShapedArray:
@@ -39,7 +37,7 @@ def to_value(array: Native, aval: ShapedArray) -> Value:
 def to_operand(value: Native, aval: ShapedArray) -> Native:
     """The inverse of `to_value`, for a primitive's input."""
     if is_key(aval.dtype):
-        return jax.random.wrap_key_data(value, dtype=aval.dtype)
+        return wrap_key(value, aval.dtype)
     return np.zeros(aval.shape, aval.dtype) if aval.dtype == jax.dtypes.float0 else value
 
 
@@ -61,6 +59,10 @@ def size_of(aval: ShapedArray) -> int:
 
 def is_sharded(array: object) -> bool:
     return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
+
+
+def is_deleted(array: object) -> bool:
+    return isinstance(array, jax.Array) and array.is_deleted()
 
 
 def is_readable(leaf: object) -> TypeGuard[jax.Array | Value]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from tfdbg_cli.runtimes.jax.arrays import Native, aval_of, is_key, to_operand, to_value
-from tfdbg_cli.runtimes.jax.internals import intercepting
+from tfdbg_cli.runtimes.jax.internals import bind_equation, intercepting
 from tfdbg_cli.trace.model import Compute
 from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
 from tfdbg_cli.trace.values import Value
@@ -120,9 +120,7 @@ def flops_of(eqn: JaxprEqn) -> int | None:
 def bind(eqn: JaxprEqn, inputs: Sequence[Native]) -> Sequence[Native]:
     """Apply an equation to values, or to tracers of them, listed in the order of its OpKind."""
     operands = [to_operand(value, aval_of(var)) for value, var in zip(reorder(eqn, inputs), eqn.invars, strict=False)]
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return list(results) if eqn.primitive.multiple_results else [results]
+    return bind_equation(eqn, operands)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Protocol, cast
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, no_effects
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.extend.source_info_util import new_name_stack
 
 from tfdbg_cli.runtimes.jax import internals
@@ -112,9 +112,11 @@ class Profiler:
                 tag = new_name_stack(f"tfdbg_node_{self._numbers[node]}" if node else "")
                 params = self._tagged_params(eqn, (*path, index))
                 eqns.append(
-                    eqn.replace(params=params, effects=no_effects, source_info=eqn.source_info.replace(name_stack=tag))
+                    eqn.replace(
+                        params=params, effects=internals.no_effects, source_info=eqn.source_info.replace(name_stack=tag)
+                    )
                 )
-        return cast(Jaxpr, jaxpr.replace(eqns=eqns, effects=no_effects))
+        return cast(Jaxpr, jaxpr.replace(eqns=eqns, effects=internals.no_effects))
 
     def _tagged_params(self, eqn: JaxprEqn, path: Path) -> dict[str, object]:
         if eqn.primitive.name == "cond":

@@ -13,7 +13,7 @@ from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.runtimes.jax.arrays import Native
 from tfdbg_cli.runtimes.jax.eager.tracer import ThreadTracer
 from tfdbg_cli.runtimes.jax.graph.call import RUNTIME
-from tfdbg_cli.runtimes.jax.internals import Dispatch, Hooks, intercepting
+from tfdbg_cli.runtimes.jax.internals import Differentiation, Dispatch, Hooks, intercepting
 from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch_function
 
 _GRADIENTS = ("grad", "value_and_grad")
@@ -44,7 +44,7 @@ _wrapped = _Wrapped()
 
 
 def _tracer() -> ThreadTracer | None:
-    return _wrapped.tracer or next((tracers.current() for tracers in _installed[-1:]), None)
+    return _wrapped.tracer or (_installed[-1].current() if _installed else None)
 
 
 def _dispatch(dispatch: Dispatch) -> Sequence[Native]:
@@ -66,7 +66,13 @@ def _tracing_failed(error: Exception) -> None:
         tracer.tracing_failed(error)
 
 
-_patches = SharedPatches(functools.partial(internals.apply_hooks, Hooks(_dispatch, _value_read, _tracing_failed)))
+def _differentiated(call: Differentiation) -> None:
+    if tracer := _tracer():
+        tracer.differentiated(call)
+
+
+_HOOKS = Hooks(_dispatch, _value_read, _tracing_failed, _differentiated)
+_patches = SharedPatches(functools.partial(internals.apply_hooks, _HOOKS))
 
 
 class WatchedFunction(FunctionWrapper):

@@ -15,7 +15,7 @@ try:
     from tfdbg_cli.runtimes.tensorflow.graph.tracer import GraphTracer
 except (ImportError, AttributeError) as error:
     raise Unsupported(
-        f"TensorFlow {tf.__version__} lacks something that tfdbg relies on ({error}). Install TensorFlow 2.22."
+        f"TensorFlow {tf.__version__} lacks something that tfdbg relies on ({error}). Install TensorFlow 2.17 to 2.22."
     ) from error
 
 

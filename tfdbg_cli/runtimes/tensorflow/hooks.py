@@ -7,7 +7,7 @@ just calls that on a thread that is not watched.
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial, wraps
 from types import FrameType
@@ -15,12 +15,14 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tfdbg_cli.core.unseen import Unseen, report_unseen
 from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch
 from tfdbg_cli.runtimes.tensorflow import internals
 from tfdbg_cli.runtimes.tensorflow.eager.tracer import ThreadTracer
 from tfdbg_cli.runtimes.tensorflow.graph.optimization import call_options, unoptimized
 from tfdbg_cli.runtimes.tensorflow.graph.taps import Invoke
 from tfdbg_cli.runtimes.tensorflow.graph.tracer import GraphTracer
+from tfdbg_cli.runtimes.tensorflow.health import marks
 from tfdbg_cli.runtimes.tensorflow.internals import (
     AtomicFunction,
     Attrs,
@@ -122,6 +124,7 @@ def _fast_path(original: Function, *arguments: object) -> object:
         raise internals.FallbackToSlowPath
     if _thread.tracers is None and (graphs := current_tracers().graphs) and _UNWATCHED_THREAD not in graphs.notices:
         graphs.notices.append(_UNWATCHED_THREAD)
+        report_unseen(Unseen("eager ops on other threads", _UNWATCHED_THREAD))
     return original(*arguments)
 
 
@@ -233,17 +236,51 @@ def _take_gradient(
 ) -> object:
     eager = current_tracers().eager
     if not (eager and tf.executing_eagerly()):
-        return original(tape, targets, sources, *arguments, **options)
+        gradients = original(tape, targets, sources, *arguments, **options)
+        if tf.inside_function():
+            with suppress(Exception):  # the function then has no figures
+                marks.mark_gradients(targets, sources, gradients)
+        return gradients
     with eager.differentiating(targets):
         gradients = original(tape, targets, sources, *arguments, **options)
-    eager.differentiated(sources, gradients)
+    unwatched(eager.differentiated, targets, sources, gradients)
     return gradients
 
 
 def _enter_tape(original: Function, caller: FrameType, tape: tf.GradientTape) -> tf.GradientTape:
+    _patch_keras()
     if (eager := current_tracers().eager) and tf.executing_eagerly():
         unwatched(eager.tape_opens, caller)
     return original(tape)
+
+
+def _patch_keras() -> None:
+    """Patch Keras's optimizers, if the program has imported them and that has not been done."""
+    points = [(internals.KERAS_RATE, _read_rate), *((point, _scale_loss) for point in internals.KERAS_SCALINGS)]
+    for (module, kind, name), hook in points:
+        owner = getattr(sys.modules.get(module), kind, None)
+        if hasattr(owner, name) and not hasattr(getattr(owner, name), "__wrapped__"):
+            patch(_patches.undo, owner, name, _hooked(getattr(owner, name), hook))
+
+
+def _read_rate(original: Function, optimizer: object) -> object:
+    rate, graphs = original(optimizer), current_tracers().graphs
+    with suppress(Exception):  # the step then has no learning rate
+        native = getattr(rate, "handle", rate)
+        if tf.inside_function():
+            marks.mark_rate(native)
+        elif graphs:
+            unwatched(graphs.figures.rate_seen, native)
+    return rate
+
+
+def _scale_loss(original: Function, optimizer: object, loss: object) -> object:
+    scaled, graphs = original(optimizer, loss), current_tracers().graphs
+    if tf.inside_function():
+        marks.mark_scaling(loss, scaled)
+    elif graphs:
+        unwatched(graphs.figures.loss_scaled, loss, scaled)
+    return scaled
 
 
 def _read(original: Function, caller: FrameType, tensor: EagerTensor) -> Fetched:
@@ -284,7 +321,7 @@ def _make_callable(
 
 def _partial_run(original: Function, *arguments: object, **options: object) -> object:
     if current_tracers().graphs:
-        print(f"tfdbg: {_PARTIAL_RUN}", file=sys.stderr)
+        report_unseen(Unseen("Session.partial_run", _PARTIAL_RUN))
     return original(*arguments, **options)
 
 

@@ -73,6 +73,13 @@ SESSION_MAKE_CALLABLE = _hook_point(BaseSession, "make_callable")
 SESSION_PARTIAL_RUN = _hook_point(BaseSession, "partial_run_setup")
 SESSION_INIT = _hook_point(BaseSession, "__init__")
 
+# Keras's methods, by module, class and name. A program may import Keras late or never, so they are looked up on use.
+KERAS_RATE = "keras.src.optimizers.base_optimizer", "BaseOptimizer", "_get_current_learning_rate"
+KERAS_SCALINGS = (
+    ("keras.src.optimizers.base_optimizer", "BaseOptimizer", "scale_loss"),
+    ("keras.src.optimizers.loss_scale_optimizer", "LossScaleOptimizer", "scale_loss"),
+)
+
 # Names that appear in stacks.
 GRADIENT_FILES = ("imperative_grad.py", "gradients_util.py")
 OPTIMIZER_FILES = ("optimizer.py", "optimizer_v2.py")

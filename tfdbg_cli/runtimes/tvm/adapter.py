@@ -9,7 +9,7 @@ SUPPORTED_VERSION = "0.27"
 
 
 def create_decorator(options: object) -> RuntimeAdapter:
-    require_series("TVM", "apache-tvm", SUPPORTED_VERSION, tvm.__version__)
+    require_series("TVM", "apache-tvm", tvm.__version__, SUPPORTED_VERSION)
     # Imported after the check, because another version may lack the names that the adapter uses.
     from tfdbg_cli.runtimes.tvm import internals
     from tfdbg_cli.runtimes.tvm.wrappers import TvmAdapter

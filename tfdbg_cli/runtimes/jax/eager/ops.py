@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.scopes import thread_scopes
@@ -49,6 +49,7 @@ class Summary:
     flops: int | None
     has_control: bool
     computes: bool  # false if it only makes, moves or tests numbers
+    exponent: Value | None = None  # of a power that has it as a parameter
 
 
 _summaries: WeakKeyDictionary[ClosedJaxpr, Summary] = WeakKeyDictionary()
@@ -70,9 +71,8 @@ def _summarize(dispatch: Dispatch) -> Summary:
     flops = sum(counted) if counted and not control else None
     if len(main := work or eqns) == 1 and main[0].primitive.name != "select_n":
         (eqn,) = main
-        return Summary(
-            eqn.primitive.name, primitives.op_kind_of(eqn), primitives.axes_of(eqn), flops, control, bool(arithmetic)
-        )
+        kind, axes, exponent = primitives.op_kind_of(eqn), primitives.axes_of(eqn), primitives.exponent_of(eqn)
+        return Summary(eqn.primitive.name, kind, axes, flops, control, bool(arithmetic), exponent)
     kind = OpKind.OTHER if arithmetic else OpKind.MOVE
     return Summary(dispatch.name.strip("_<>"), kind, None, flops, control, bool(arithmetic))
 
@@ -80,7 +80,7 @@ def _summarize(dispatch: Dispatch) -> Summary:
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in jaxprs_in_params(eqn.params):
+        for inner in internals.jaxprs_in_params(eqn.params):
             yield from _equations(inner)
 
 
@@ -161,8 +161,12 @@ class EagerOps:
             tensor.finite = finite[slot]
             tensor.write = partial(_replace_result, results, slot) if builder.plan.stepping else None
         self.flows.append(Flow(inputs, outputs, node, context.differentiated))
+        operands = dispatch.arguments
+        if summary.exponent is not None:
+            inputs, operands = [*inputs, constant(summary.exponent)], [*operands, None]
+            inputs[-1].finite = True
         try:
-            builder.add(Execution(node, inputs, outputs, flops=summary.flops), dispatch.arguments, list(results))
+            builder.add(Execution(node, inputs, outputs, flops=summary.flops), operands, list(results))
         finally:
             for tensor in outputs:
                 tensor.write = None

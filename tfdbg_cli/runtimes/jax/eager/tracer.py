@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.eager.builder import RunBuilder, eager_runtime
 from tfdbg_cli.runtimes.eager.identities import Identities
@@ -20,11 +21,11 @@ from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_readable, is
 from tfdbg_cli.runtimes.jax.eager.ops import READER, EagerOps, summarize
 from tfdbg_cli.runtimes.jax.failures import failed_execution
 from tfdbg_cli.runtimes.jax.graph.call import RUNTIME, SHARDED, JitCall
-from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
+from tfdbg_cli.runtimes.jax.internals import Differentiation, Dispatch, intercepting
 from tfdbg_cli.runtimes.jax.phases import settle_phases
 from tfdbg_cli.runtimes.jax.training.data_flow import data_flow_of
 from tfdbg_cli.runtimes.jax.training.tracker import StepTracker
-from tfdbg_cli.runtimes.links import NonfiniteLink, links_to_results
+from tfdbg_cli.runtimes.links import links_to_results
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps.manual import on_step
 from tfdbg_cli.runtimes.steps.segmenter import Stage
@@ -86,23 +87,24 @@ class ThreadTracer:
     def run_jitted(self, dispatch: Dispatch) -> Sequence[Native]:
         self._finish()
         self._has_started_a_run = True
-        steps, call = self._steps, None
+        steps, attachment, call = self._steps, self._attachment, None
         try:
-            call = JitCall(dispatch, self._link_of, self._attachment.optimize)
+            call = JitCall(dispatch, self._identities, attachment, steps.figures)
             steps.call_starting(dispatch.arguments, data_flow_of(dispatch.jaxpr).differentiates)
             steps.before(dispatch)
             call.position = steps.segmenter.position
         except Exception as error:
             call, problem = None, error
-            self._builder.run.notice(f"{dispatch.name} ran unwatched: {describe_exception(error)}")
+            self._miss(dispatch.name, describe_exception(error))
         if call is None:
             results = dispatch.run()  # This raises if the program is at fault, as when it passes a deleted array.
             self._builder.give_up(problem)
             return results
         try:
-            results = drive(call, self._attachment.observer)
+            results = drive(call, attachment.observer, attachment.light)
             self._capture(steps.after, dispatch, results)
         finally:
+            call.finish()
             steps.end_run()
         run = call.traced
         if run and len(run.results) == len(results):
@@ -183,6 +185,15 @@ class ThreadTracer:
             if not self.in_call:
                 self._finish()
 
+    def differentiated(self, call: Differentiation) -> None:
+        self._capture(self._add_figures, call)
+
+    def _add_figures(self, call: Differentiation) -> None:
+        self._builder.run.health = self._steps.figures.of_eager(call)
+
+    def _miss(self, name: str, reason: str) -> None:
+        self._builder.run.missed(Unseen(name, f"{name} ran unwatched: {reason}"))
+
     def tracing_failed(self, error: Exception) -> None:
         if not (self._failure and self._failure[0] is error) and (execution := failed_execution(error)):
             self._failure = error, execution
@@ -217,7 +228,7 @@ class ThreadTracer:
             return dispatch.run()
         if any(map(is_sharded, dispatch.arguments)) or not all(map(is_array_type, dispatch.jaxpr.in_avals)):
             reason = SHARDED if any(map(is_sharded, dispatch.arguments)) else "it uses a mutable reference."
-            builder.run.notice(f"{dispatch.name} ran unwatched: {reason}")
+            self._miss(dispatch.name, reason)
             return dispatch.run()
         readable = self._with_copies_of_donated(dispatch) if any(dispatch.donated) else dispatch
         started = time.perf_counter()
@@ -302,10 +313,6 @@ class ThreadTracer:
         ops.flows, ops.timings = [], []
         self._identities.finish(builder)
         self._steps.run_ended()
-
-    def _link_of(self, array: Native) -> NonfiniteLink | None:
-        known = self._identities.get(array)
-        return known if isinstance(known, NonfiniteLink) else None
 
 
 def _listen_for_steps(tracer: ThreadTracer) -> None:

@@ -1,18 +1,21 @@
 """One call of a jitted function."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
 from weakref import WeakKeyDictionary
 
 import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.core.errors import Unsupported, describe_exception
+from tfdbg_cli.core.unseen import Unseen, warn
+from tfdbg_cli.runtimes.adapter import Attachment
+from tfdbg_cli.runtimes.eager.identities import Identities
 from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.graph.tracer import Tracer
 from tfdbg_cli.runtimes.jax import internals, stacks, trees
-from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_sharded, to_result, to_value
+from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_deleted, is_sharded, to_result, to_value
 from tfdbg_cli.runtimes.jax.export import export
 from tfdbg_cli.runtimes.jax.graph.batches import Batches, Executables, bytes_of
 from tfdbg_cli.runtimes.jax.graph.interpreter import Interpreter
@@ -20,15 +23,21 @@ from tfdbg_cli.runtimes.jax.graph.program import Context, Program
 from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
 from tfdbg_cli.runtimes.jax.phases import settle_phases
 from tfdbg_cli.runtimes.jax.profiler import Profiler
+from tfdbg_cli.runtimes.jax.training.data_flow import data_flow_of
+from tfdbg_cli.runtimes.jax.training.figures import Figures
+from tfdbg_cli.runtimes.jax.training.measured import MeasuredStep, Outcome
 from tfdbg_cli.runtimes.links import NonfiniteLink
-from tfdbg_cli.trace.control import Level
+from tfdbg_cli.runtimes.numpy_health import wants_figures
+from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.model import Node, Phase, Role, Tensor
 from tfdbg_cli.trace.profile import Profile
-from tfdbg_cli.trace.run import Capability, Run, Runtime
+from tfdbg_cli.trace.run import Capability, Run, RunKind, Runtime
 from tfdbg_cli.trace.values import Value
 
 RUNTIME = Runtime("jax", GRAPH_CAPABILITIES | Capability.SOURCE | Capability.PROFILE | Capability.EXPORT, export)
 SHARDED = "its arrays are sharded over several devices."
+_ON_OTHER_HOSTS = Unseen("arrays on other hosts", "A result that other processes hold a part of was not checked.")
 
 # A batch makes its values all at once, so dropping them early would not lower the peak.
 _MOST_BYTES_KEPT = 1 << 30
@@ -49,6 +58,9 @@ class _Signature:
         self.fetches = trees.nested(dispatch.result_tree, iter(self.outputs))
         self.programs: dict[stacks.Site, _Compiled] = {}
         self.executables: Executables = {}
+        self.donates = any(dispatch.donated)
+        self.awaits_measuring = data_flow_of(dispatch.jaxpr).differentiates
+        self.measured: MeasuredStep | None = None  # made when the figures are first wanted
 
 
 class _Compiled:
@@ -69,46 +81,84 @@ class _Compiled:
 _signatures: WeakKeyDictionary[ClosedJaxpr, _Signature] = WeakKeyDictionary()
 
 
+@cache
+def _has_many_devices() -> bool:
+    return jax.device_count() > 1
+
+
 class JitCall(GraphCall[Sequence[Native]]):
     """Checks or replays one call. What follows from the jaxpr alone is cached, so that a later call is cheap."""
 
     runtime = RUNTIME
+    has_lasting_feeds = True
 
-    def __init__(self, dispatch: Dispatch, link_of: Callable[[Native], NonfiniteLink | None], optimize: bool) -> None:
-        """`link_of(array)` finds a non-finite array that an earlier run made."""
+    def __init__(self, dispatch: Dispatch, identities: Identities, attachment: Attachment, figures: Figures) -> None:
+        """`identities` knows the non-finite arrays that earlier runs made."""
         jaxpr = dispatch.jaxpr
         signature = _signatures.get(jaxpr)
         if signature is None:
             signature = _signatures[jaxpr] = _Signature(dispatch)
         self._signature = signature
         self._dispatch: Dispatch | None = dispatch
-        self._jaxpr, self._link_of, self._optimize = jaxpr, link_of, optimize
+        self._jaxpr, self._identities, self._attachment = jaxpr, identities, attachment
+        self._arguments, self._donated = dispatch.arguments, dispatch.donated
         self._traceback = internals.current_source().traceback  # resolved only if the call is replayed
-        self._sharded = any(map(is_sharded, dispatch.arguments))
-        self._links = dict(zip(signature.inputs, map(link_of, dispatch.arguments), strict=True))
-        inputs = zip(signature.inputs, dispatch.arguments, jaxpr.in_avals, dispatch.donated, strict=True)
-        self._feeds = {
-            name: to_value(array, aval).copy() if donated else to_value(array, aval)
-            for name, array, aval, donated in inputs
-            if is_array_type(aval) and not self._sharded
-        }
+        self._sharded = _has_many_devices() and any(map(is_sharded, dispatch.arguments))
+        self._feeds: Mapping[str, Value] | None = None
         self._batched: bool | None = None
+        self._figures = figures
+        self._measures = False
+        self._name = dispatch.name
+        self._outcome: Outcome | None = None  # of a call that was measured
+        self._weights: dict[str, Value] = {}  # as they were before it, on a step that is sampled
         self.fetches, self.label = signature.fetches, f"jit({dispatch.name})"
         self.notices = [f"This run cannot be watched: {SHARDED}"] if self._sharded else []
         self.traced: Run | None = None
         self.inherited: dict[Tensor, NonfiniteLink] = {}
+
+    def begin(self, run: Run, plan: Plan) -> None:
+        self._measures = wants_figures(self._attachment, plan) and not self._sharded
+
+    def _measured_step(self) -> MeasuredStep | None:
+        signature = self._signature
+        if signature.awaits_measuring:
+            signature.awaits_measuring = False
+            try:
+                signature.measured = MeasuredStep(self._jaxpr, signature.inputs, signature.outputs)
+            except Exception as error:  # the program's call must still be made
+                warn(f"{self.label} has no health figures: {describe_exception(error)}")
+        return signature.measured if signature.measured and signature.measured.has_figures else None
 
     @property
     def output_names(self) -> Sequence[str]:
         return self._signature.outputs
 
     def feeds(self) -> Mapping[str, Value]:
+        """If this is first called after the run, it leaves out the arrays that the program has deleted since."""
+        if self._feeds is None:
+            inputs = zip(self._signature.inputs, self._arguments, self._jaxpr.in_avals, self._donated, strict=True)
+            with intercepting(False):
+                self._feeds = {
+                    name: to_value(array, aval).copy() if donated else to_value(array, aval)
+                    for name, array, aval, donated in inputs
+                    if is_array_type(aval) and not (self._sharded or is_deleted(array))
+                }
         return self._feeds
+
+    def finish(self) -> None:
+        """Delete the donated arguments, if a copy of the function has stood in for the one that would have."""
+        outcome, self._outcome = self._outcome, None
+        if outcome:
+            for position in outcome.undeleted:
+                if isinstance(self._arguments[position], jax.Array):
+                    self._arguments[position].delete()
 
     @cached_property
     def _compiled(self) -> _Compiled:
         if self._sharded:
             raise Unsupported(SHARDED)
+        if any(map(is_deleted, self._arguments)) and len(self.feeds()) < len(self._arguments):
+            raise Unsupported("one of its arguments had been deleted.")
         signature, site = self._signature, stacks.site_of(self._traceback)
         if site not in signature.programs:
             # A copy, so that the cache's value does not keep its weak key alive.
@@ -127,12 +177,44 @@ class JitCall(GraphCall[Sequence[Native]]):
 
     def run(self) -> Sequence[Native]:
         assert self._dispatch is not None
-        dispatch, self._dispatch = self._dispatch, None  # the run must not keep the arguments alive
-        results = dispatch.run() if self._optimize else jaxpr_as_fun(self._jaxpr)(*dispatch.arguments)
+        dispatch, self._dispatch = self._dispatch, None
+        step = self._measured_step() if self._measures else None
+        if step is None:
+            return self._run_own(dispatch)
+        self._weights = self._figures.weights_read(step, dispatch.arguments)
+        may_stand_in = self._attachment.optimize and not internals.checks_for_nans()
+        self._outcome = step.run(dispatch.arguments, lambda: self._run_own(dispatch), may_stand_in)
+        return self._outcome.results
+
+    def _run_own(self, dispatch: Dispatch) -> Sequence[Native]:
+        if self._signature.donates:
+            self.feeds()  # while they can still be read
+        results = dispatch.run() if self._attachment.optimize else jaxpr_as_fun(self._jaxpr)(*dispatch.arguments)
         for result in results:  # an error of the computation surfaces here
             if isinstance(result, jax.Array):
                 result.block_until_ready()
+                if self._sharded and not result.is_fully_addressable:
+                    self.unseen = [_ON_OTHER_HOSTS]
         return results
+
+    def health(self, result: Sequence[Native]) -> StepHealth | None:
+        step, outcome, weights = self._signature.measured, self._outcome, self._weights
+        self._weights = {}
+        if step and outcome and outcome.figures is not None:
+            health = self._figures.of_jitted(step, outcome.figures, weights, result)
+            health.recomputed = outcome.is_recomputed
+            return health
+        if self._measures and self.position[0] is RunKind.EVALUATION:
+            return self._figures.of_evaluation(self._jaxpr, self._name, self.output_names, result)
+        return None
+
+    def is_finite(self, result: Sequence[Native]) -> bool:
+        return (self._outcome is not None and self._outcome.is_surely_finite) or super().is_finite(result)
+
+    def replay_differently(self) -> bool:
+        """A batch is compiled as a whole, so XLA rewrites it much as it does the real call."""
+        self._batched = not self._batched
+        return True
 
     def outputs(self, result: Sequence[Native]) -> Mapping[str, Value]:
         return {
@@ -175,10 +257,10 @@ class JitCall(GraphCall[Sequence[Native]]):
 
     def _link_to_earlier_runs(self, inputs: Sequence[Tensor], captured: Mapping[int, Tensor]) -> None:
         arrays = self._compiled.program.captured
-        links = [(tensor, self._links[tensor.name]) for tensor in inputs]
-        links += [(tensor, self._link_of(arrays[slot][0])) for slot, tensor in captured.items()]
-        for tensor, link in links:
-            if link:
+        natives = [*zip(inputs, self._arguments, strict=True)]
+        natives += [(tensor, arrays[slot][0]) for slot, tensor in captured.items()]
+        for tensor, native in natives:
+            if isinstance(link := self._identities.get(native), NonfiniteLink):
                 tensor.aliases, self.inherited[tensor] = [link.alias(tensor)], link
 
     def package(self, outputs: Mapping[str, Value]) -> Sequence[Native]:

@@ -22,7 +22,8 @@ from tfdbg_cli.trace.values import Value
 Slot = int  # the place of one variable in the program
 Path = tuple[int, ...]  # an equation's index, after the index and body number of each equation that holds it
 
-_CALLS = frozenset({"jit", "closed_call", "core_call", "remat2", "custom_jvp_call", "custom_vjp_call"})
+_CALLS = {internals.JIT_PRIMITIVE.name, "closed_call", "core_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
+_CALLS.add("custom_vjp_call_jaxpr")  # its name in JAX 0.6
 _OPTAX = f"{os.sep}optax{os.sep}"
 
 
@@ -119,7 +120,11 @@ def bodies_of(eqn: JaxprEqn) -> dict[str, ClosedJaxpr]:
 
 
 def callee_of(eqn: JaxprEqn) -> Jaxpr | ClosedJaxpr | None:
-    return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"] if eqn.primitive.name in _CALLS else None
+    params = eqn.params
+    if eqn.primitive.name not in _CALLS:
+        return None
+    callee: Jaxpr | ClosedJaxpr = params.get("jaxpr") or params.get("fun_jaxpr") or params["call_jaxpr"]
+    return callee
 
 
 def constant(value: Value) -> Tensor:
@@ -201,7 +206,7 @@ class Program:
             inner = replace(context.inside(eqn.source_info), path=(*context.path, index))
             operands = [read(atom) for atom in primitives.reorder(eqn, eqn.invars)]
             if (callee := callee_of(eqn)) is not None:
-                inner = inner.in_function(eqn.params["name"]) if eqn.primitive.name == "jit" else inner
+                inner = inner.in_function(eqn.params["name"]) if eqn.primitive is internals.JIT_PRIMITIVE else inner
                 results = self._inline(callee, operands, replace(inner, path=(*inner.path, 0)), block)
             else:
                 results = self._add_instruction(eqn, operands, inner, block)

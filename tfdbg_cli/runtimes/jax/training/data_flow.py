@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from tfdbg_cli.runtimes.jax import internals
 
@@ -59,7 +59,7 @@ class _Walk:
                 self.forward_inputs |= sources & ~_GRADIENT
             self.differentiates |= "transpose" in transforms
             return [_GRADIENT] * len(results) if "transpose" in transforms else results
-        bodies = [body for body in jaxprs_in_params(eqn.params) if len(body.outvars) == len(results)]
+        bodies = [body for body in internals.jaxprs_in_params(eqn.params) if len(body.outvars) == len(results)]
         for body in bodies:
             results = [old | new for old, new in zip(results, self.through(body, operands), strict=True)]
         if not bodies:

@@ -8,6 +8,7 @@ import numpy as np
 from tfdbg_cli.runtimes.jax.arrays import Native
 from tfdbg_cli.runtimes.jax.internals import Dispatch
 from tfdbg_cli.runtimes.jax.training.data_flow import data_flow_of
+from tfdbg_cli.runtimes.jax.training.figures import Figures
 from tfdbg_cli.runtimes.jax.training.resuming import updates_made
 from tfdbg_cli.runtimes.steps.events import Backward, OptimizerSeen, Update
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
@@ -19,15 +20,20 @@ class _ArraySet:
 
     def __init__(self, natives: Iterable[object] = ()) -> None:
         self._by_id: dict[int, ref[object]] = {}
-        self.add(natives)
+        if natives:
+            self.add(natives)
 
     def add(self, natives: Iterable[object]) -> None:
         for native in natives:
             if type(native).__weakrefoffset__:  # a scalar has no identity to follow
                 self._by_id[id(native)] = ref(native)
 
+    def __contains__(self, native: object) -> bool:
+        known = self._by_id.get(id(native))
+        return known is not None and known() is native
+
     def has_any(self, natives: Iterable[object]) -> bool:
-        return any((known := self._by_id.get(id(native))) and known() is native for native in natives)
+        return any(map(self.__contains__, natives))
 
 
 class StepTracker:
@@ -42,6 +48,7 @@ class StepTracker:
 
     def __init__(self) -> None:
         self.segmenter = Segmenter(holds_gradients=lambda: True)  # only an update uses gradients up
+        self.figures = Figures()
         self._looked_for_optimizer = False
         self._makes_gradients = self._makes_weights = False  # of the computation between `before` and `after`
         self._is_first_step = True
@@ -72,6 +79,8 @@ class StepTracker:
         """`arguments` are those of the call, as the program passed them."""
         if self._is_first_step:
             self._look_for_optimizer(arguments)
+        if self._updated:  # one run has many steps
+            self.figures.weights_updated()
         self.segmenter.report(Backward())
         self._is_open = True
 
@@ -107,7 +116,10 @@ class StepTracker:
             self.backward_starting(dispatch.call_arguments)
             self._makes_gradients = True
             if carries_weight:
+                weights = [position for position in flow.carried_inputs if operands[position] in self._weights]
                 self._report_update()
+                if self.figures.awaits_rate:
+                    self.figures.update_starting(dispatch, weights)
 
     def after(self, dispatch: Dispatch, results: Sequence[Native]) -> None:
         if self._makes_weights:
@@ -116,6 +128,8 @@ class StepTracker:
             self.gradients_returned(dispatch.arguments, results)
         elif self._makes_gradients:
             self._gradients.add(results)
+        if self._is_open and self.figures.awaits_rate:
+            self.figures.op_ran(dispatch, results, self._weights, self._gradients)
 
     def end_run(self) -> None:
         self.segmenter.end_run()
@@ -124,6 +138,7 @@ class StepTracker:
     def run_ended(self, ends_step: bool = False) -> None:
         if self._updated or ends_step:
             self._is_first_step = False
+            self.figures.weights_updated()
             self._close_step()
 
     def _report_update(self) -> None:

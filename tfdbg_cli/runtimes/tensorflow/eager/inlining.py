@@ -29,7 +29,6 @@ def call_inline(call: FunctionCall, node: Node, builder: RunBuilder, ops: EagerO
     shown as the one `node`.
     """
     run = builder.run
-    call.begin(run, builder.plan)
     stored: dict[str, Tensor] = {}
     traced = None
     edits = dict(run.edits)

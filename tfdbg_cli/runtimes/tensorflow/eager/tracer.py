@@ -13,7 +13,7 @@ from types import FrameType
 
 import tensorflow as tf
 
-from tfdbg_cli.core.errors import Unsupported, causes
+from tfdbg_cli.core.errors import Unsupported, causes, describe_exception
 from tfdbg_cli.runtimes.eager.builder import RunBuilder, eager_runtime
 from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.runtimes.steps.events import (
@@ -41,6 +41,8 @@ from tfdbg_cli.runtimes.tensorflow.internals import (
     Handle,
     dtype_enum,
 )
+from tfdbg_cli.trace.control import Plan
+from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.profile import Profile, Timing
@@ -54,6 +56,7 @@ EAGER_RUNTIME = eager_runtime(RUNTIME)
 _COMPUTING = (ELEMENTWISE_KINDS - {OpKind.CAST}) | {
     *(OpKind.REDUCE, OpKind.SOFTMAX, OpKind.NORMALIZE, OpKind.MATMUL, OpKind.CONVOLUTION)
 }
+Execute = Callable[[Sequence[EagerTensor]], list[EagerTensor] | None]  # runs the op on these inputs
 _TIMED = "The time of each eager op's call into TensorFlow"
 
 
@@ -80,7 +83,7 @@ class ThreadTracer:
         self.forward: Node | None = None  # the op whose gradient is being taken
         self.last_node: Node | None = None
         self.requested_name: Sequence[object] = (None, None)  # the next op's type, and the name that the program gave
-        self._graphs = graphs
+        self._graphs, self._figures = graphs, graphs.figures
         self._open = _OpenRun()
         self._call_label: str | None = None  # of the wrapped function that is running
         self._taped_runs = 0
@@ -104,9 +107,17 @@ class ThreadTracer:
         natives: Sequence[EagerTensor],
         attrs: Attrs,
         caller: FrameType,
-        execute: Callable[[Sequence[EagerTensor]], list[EagerTensor] | None],
+        execute: Execute,
     ) -> list[EagerTensor] | None:
         """Run one eager op by calling `execute`, and add it to the open run. Returns its outputs."""
+        results = self._trace_op(op, natives, attrs, caller, execute)
+        if self._figures.awaits_rate:
+            self._measure(self._figures.op_ran, op, natives, results or ())
+        return results
+
+    def _trace_op(
+        self, op: str, natives: Sequence[EagerTensor], attrs: Attrs, caller: FrameType, execute: Execute
+    ) -> list[EagerTensor] | None:
         builder, ops = self.builder, self.ops
         self.last_node = None
         if op == "DestroyResourceOp":  # the garbage collector runs it, at any moment
@@ -166,11 +177,15 @@ class ThreadTracer:
         call = self._graphs.function_call(function, natives, invoke, f"{node.name}/")
         if not self._backward_depth:
             segmenter.report(call.step_event(sees_later_updates=False))
+        call.begin(builder.run, builder.plan if builder.watching else Plan())
+        call.position = segmenter.position
         try:
             results = call_inline(call, node, builder, self.ops) if builder.watching else call.run()
         except Exception as error:
             self._open.raised = error
             raise
+        health = self._measure(call.health, results)
+        builder.run.health = builder.run.health or health
         if builder.plan.profile:
             with suppress(Unsupported):
                 self._open.timings += call.profile().timings
@@ -217,8 +232,13 @@ class ThreadTracer:
             self._backward_depth -= 1
 
     def differentiated(
-        self, sources: Sequence[EagerTensor], gradients: Sequence[EagerTensor | tf.IndexedSlices | None]
+        self,
+        targets: Sequence[EagerTensor],
+        sources: Sequence[EagerTensor],
+        gradients: Sequence[EagerTensor | tf.IndexedSlices | None],
     ) -> None:
+        run = self.builder.run
+        run.health = self._measure(self._figures.of_tape, targets, sources, gradients, run.health)
         for source, gradient in zip(sources, gradients, strict=True):
             native = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
             if isinstance(tensor := self.ops.identities.get(native), Tensor) and tensor.producer:
@@ -281,6 +301,8 @@ class ThreadTracer:
             run.results += [tensor for tensor in outputs if tensor not in run.results and not self.in_call]
         if not builder.started and self._has_nonfinite_result():
             self._start("eager ops")
+        if self._segmenter.is_past_update:
+            self._measure(self._figures.updated)
         excuse_skipped_step(run.results, run.executions)
         run.results += [tensor for tensor in ops.updated.values() if tensor not in gathered.results]
         if builder.started and builder.plan.profile:
@@ -322,6 +344,14 @@ class ThreadTracer:
                 count = kernels.to_value(variables.read(handle, internals.variable_dtype(handle)))
                 self._segmenter.report(OptimizerSeen(update_count([count])))
                 self._has_read_update_count = True
+
+    def _measure(self, action: Callable[..., StepHealth | None], *arguments: object) -> StepHealth | None:
+        """Work on the health figures, whose failure must not reach the program."""
+        try:
+            return action(*arguments)
+        except Exception as error:
+            self.builder.run.notice(f"This run's health figures could not be measured: {describe_exception(error)}")
+            return None
 
     def _name_for(self, op: str) -> str:
         named, name = self.requested_name

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdbg_cli.core.errors import TfdbgError, Unsupported, describe_exception
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.graph.tracer import Tracer
 from tfdbg_cli.runtimes.steps.events import GraphCalled
@@ -98,6 +99,9 @@ class TensorFlowCall(GraphCall[Result]):
 
     def can_fetch_all(self, program: Program) -> bool:
         return bool(program.fetchable)
+
+    def wants_figures(self) -> bool:
+        return False
 
     def unshare(self, names: Sequence[str]) -> None:
         """Give the variables memory of their own, so that a profile does not time copies that our snapshots cause."""
@@ -256,7 +260,7 @@ class TensorFlowCall(GraphCall[Result]):
                 if instruction.tappable and any(map(self.can_tap, instruction.op.outputs))
             ]
             self._warm_up, program.calls = not program.calls, program.calls + 1
-        watched = program if self.plan.level > Level.UNWATCHED else None
+        watched = program if self.plan.level > Level.UNWATCHED or self.wants_figures() else None
         if watched:
             self._before = self._snapshot(watched.updated)
             if self.plan.profile:
@@ -276,7 +280,8 @@ class TensorFlowCall(GraphCall[Result]):
             return self.read_variables(names)
         except Exception as error:  # the program's call must still be made
             assert self._run
-            self._run.notice(f"The variables could not be read, so are not checked: {describe_exception(error)}")
+            reason = f"The variables could not be read, so are not checked: {describe_exception(error)}"
+            self._run.missed(Unseen("the variables", reason, cut_short=True))
             return {}
 
     def _fetches_all(self, program: Program) -> bool:

@@ -6,16 +6,22 @@ from contextlib import suppress
 import tensorflow as tf
 
 from tfdbg_cli.core.errors import Unsupported
+from tfdbg_cli.runtimes.adapter import Attachment
+from tfdbg_cli.runtimes.numpy_health import wants_figures
 from tfdbg_cli.runtimes.tensorflow import internals, kernels, variables
 from tfdbg_cli.runtimes.tensorflow.graph.call import Taps, TensorFlowCall
 from tfdbg_cli.runtimes.tensorflow.graph.program import Instruction, Program
 from tfdbg_cli.runtimes.tensorflow.graph.reader import GraphReader, ends_of
 from tfdbg_cli.runtimes.tensorflow.graph.taps import Invoke, TappedFunction
+from tfdbg_cli.runtimes.tensorflow.health.figures import Figures, keras_batch_loss
+from tfdbg_cli.runtimes.tensorflow.health.staged import Staged
 from tfdbg_cli.runtimes.tensorflow.internals import (
     AtomicFunction,
     EagerTensor,
 )
+from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.run import RunKind
 from tfdbg_cli.trace.values import Value
 
 _FEW_VARIABLES = 8  # up to this many are read one by one
@@ -31,10 +37,15 @@ class FunctionCache:
         self.ran_unwatched = ran_unwatched  # it may have been called while nothing watched it
         self.programs: dict[tuple[str, ...], Program] = {}
         self.tapped: dict[tuple[str, ...], TappedFunction] = {}
+        # Chosen at the first call. Another choice would need another copy, with seeded random streams of its own.
+        self.staged: Staged | None = None
+        self.has_been_called = False
         self.readers: dict[tuple[str, ...], variables.BatchReader] = {}
 
 
 class FunctionCall(TensorFlowCall[list[EagerTensor]]):
+    has_lasting_feeds = True
+
     def __init__(
         self,
         function: AtomicFunction,
@@ -42,6 +53,8 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
         arguments: Sequence[EagerTensor],
         handles: Mapping[int, str],
         invoke: Invoke,
+        attachment: Attachment,
+        figures: Figures,
         prefix: str = "",
     ) -> None:
         """`handles` names the arguments that are variables, by position. `prefix` goes before every node's name."""
@@ -61,6 +74,9 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
         self.fetches = self.output_names
         self.notices = [_COMPILED] if internals.is_compiled(function) else []
         self._program: Program | None = None
+        self._attachment, self._figures = attachment, figures
+        self._given: dict[tf.Graph, Sequence[Value]] = {}
+        self._weights: dict[str, Value] = {}  # as they were before the call, on a step that is sampled
 
     def feeds(self) -> Mapping[str, Value]:
         return {name: kernels.to_value(native) for name, native in self.arguments.items() if name not in self.variables}
@@ -94,20 +110,51 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
         return program
 
     def call(self, tapped: Sequence[Instruction], taps: Taps) -> list[EagerTensor]:
-        key = tuple(instruction.lowered for instruction in tapped)
-        if tapped and key not in self._cache.tapped:
+        key, staged = tuple(instruction.lowered for instruction in tapped), self._staged()
+        figures = staged.tensors if staged else {}
+        if staged:
+            with suppress(*_UNINITIALISED):
+                self._weights = self._figures.weights_before(staged)
+        if (tapped or figures) and key not in self._cache.tapped:
             with suppress(Exception):  # the call goes on without taps, and the replay says what it lacks
-                self._cache.tapped[key] = TappedFunction(self._function.name.decode(), self.program().block, tapped)
+                self._cache.tapped[key] = TappedFunction(
+                    self._function.name.decode(), self.program().block, tapped, figures
+                )
         if key not in self._cache.tapped:
             return self._invoke(self._function.name, self._count) or []
         found: Taps = {}
         try:
-            return self._cache.tapped[key].call(self._invoke, self._count, found)
+            return self._cache.tapped[key].call(self._invoke, self._count, found, self._given)
         finally:  # the copy may have been made for another Program of this function, with other names
             by_path = {instruction.lowered: times for instruction, times in found.items()}
             taps.update(
                 (instruction, by_path[instruction.lowered]) for instruction in tapped if instruction.lowered in by_path
             )
+
+    def _staged(self) -> Staged | None:
+        cache = self._cache
+        if self.wants_figures() and not cache.has_been_called:
+            with suppress(Exception):  # the call must still be made, and goes without figures
+                cache.staged = Staged(self.program().block, self.arguments)
+        cache.has_been_called = True
+        return cache.staged
+
+    def wants_figures(self) -> bool:
+        return wants_figures(self._attachment, self.plan)
+
+    def health(self, result: list[EagerTensor]) -> StepHealth | None:
+        staged, role = self._cache.staged, self._program and self._program.role
+        if not (staged and role):
+            return None
+        health = self._figures.of_function(staged, self._given, self._weights, self.position[1])
+        self._given, self._weights = {}, {}
+        if role.updates and (staged.gradients or self.position[0] is RunKind.TRAINING):
+            self._figures.updated()
+        is_lacking = health is None or health.loss is None
+        if is_lacking and (loss := keras_batch_loss(self._before or {}, self._after)) is not None:
+            health = health or StepHealth()
+            health.loss = loss
+        return health
 
     def can_tap(self, tensor: tf.Tensor) -> bool:
         return (

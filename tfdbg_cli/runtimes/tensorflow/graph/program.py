@@ -70,6 +70,10 @@ class Block:
     outputs: Sequence[str] = ()
     state: Sequence[str] = ()  # in a loop's condition or body, the names of the loop's variables
 
+    @property
+    def graph(self) -> tf.Graph | None:
+        return next((instruction.op.graph for instruction in self.instructions if instruction.op is not None), None)
+
     def walk(self) -> Iterator[Instruction]:
         """Every instruction, with those of a body before the instruction that owns it."""
         for instruction in self.instructions:

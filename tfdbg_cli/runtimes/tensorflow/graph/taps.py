@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import tensorflow as tf
@@ -26,10 +26,13 @@ class TappedFunction:
     """A function with taps.
 
     An effect's outputs are put in a staging area, which works inside a loop and survives an error. The outputs of any
-    other tapped op are added to the function's results.
+    other tapped op are added to the function's results. `figures` lists, by graph, the tensors that the health figures
+    need. They are added to the results if they are the function's own, and staged if they are inside a body.
     """
 
-    def __init__(self, name: str, block: Block, tapped: Sequence[Instruction]) -> None:
+    def __init__(
+        self, name: str, block: Block, tapped: Sequence[Instruction], figures: Mapping[tf.Graph, Sequence[tf.Tensor]]
+    ) -> None:
         self._suffix = f"_tapped{next(_numbers)}_"
         self._areas = {
             instruction: f"tfdbg{self._suffix}{place}"
@@ -37,34 +40,38 @@ class TappedFunction:
             if instruction.kind is InstructionKind.EFFECT
         }
         self._returned = [instruction for instruction in tapped if instruction not in self._areas]
+        self._graph, self._figures = block.graph, figures
+        self._figure_areas = {
+            graph: f"tfdbg{self._suffix}figures{place}"
+            for place, graph in enumerate(figures)
+            if graph is not self._graph
+        }
+        self._added = sum(len(instruction.op.outputs) for instruction in self._returned)
+        self._added += len(figures.get(self._graph, ()))
         self._registered: list[str] = []
         self._original = name
         self._name = self._rewrite(name, block, self._returned)
         weakref.finalize(self, _unregister, self._registered).atexit = False
 
-    def call(self, invoke: Invoke, count: int, taps: Taps) -> list[EagerTensor]:
-        """Call the copy and fill `taps`. Returns the original function's `count` results."""
+    def call(self, invoke: Invoke, count: int, taps: Taps, given: dict[tf.Graph, Sequence[Value]]) -> list[EagerTensor]:
+        """Call the copy, and fill `taps` and `given`. Returns the original function's `count` results."""
         try:
-            outputs = (
-                invoke(self._name.encode(), count + sum(len(instruction.op.outputs) for instruction in self._returned))
-                or []
-            )
+            outputs = invoke(self._name.encode(), count + self._added) or []
         except tf.errors.OpError as error:
             internals.set_message(error, error.message.replace(self._name, self._original))
             raise
         finally:
             with suppress(tf.errors.OpError):  # the replay then says what it lacks
-                taps.update((instruction, self._drain(instruction)) for instruction in self._areas)
+                for instruction, area in self._areas.items():
+                    taps[instruction] = _drain(area, instruction.op.outputs)
+                for graph, area in self._figure_areas.items():
+                    if times := _drain(area, self._figures[graph]):
+                        given[graph] = times[0]
         extra = map(kernels.to_value, outputs[count:])
         for instruction in self._returned:
             taps[instruction] = [[next(extra) for _ in instruction.node.outputs]]
+        given[self._graph] = list(extra)
         return list(outputs[:count])
-
-    def _drain(self, instruction: Instruction) -> list[Sequence[Value]]:
-        dtypes = [tensor.dtype for tensor in instruction.op.outputs]
-        attrs = ("dtypes", dtypes, "shared_name", self._areas[instruction])
-        times = int(kernels.compute("StageSize", attrs, 1, [])[0])
-        return [kernels.compute("Unstage", attrs, len(dtypes), []) for _ in range(times)]
 
     def _rewrite(self, name: str, block: Block, returned: Sequence[Instruction] = ()) -> str:
         definition = FunctionDef()
@@ -73,17 +80,28 @@ class TappedFunction:
         for instruction in block.instructions:
             if instruction in self._areas:
                 self._stage(definition, instruction)
-            elif any(inner in self._areas for body in instruction.bodies for inner in body.walk()):
+            elif any(map(self._has_taps, instruction.bodies)):
                 self._rewrite_bodies(by_name[instruction.op.name], instruction)
-        for instruction in returned:
-            for reference, tensor in zip(_references(instruction.op), instruction.op.outputs, strict=True):
-                argument = f"tapped_{len(definition.ret)}"
-                definition.signature.output_arg.add(name=argument, type=tensor.dtype.as_datatype_enum)
-                definition.ret[argument] = reference
+        figures = self._figures.get(block.graph, ())
+        results = [tensor for instruction in returned for tensor in instruction.op.outputs]
+        if block.graph is self._graph:
+            results += figures
+        elif figures:
+            _add_stage(definition, "tfdbg_figures", figures, self._figure_areas[block.graph])
+        for tensor in results:
+            argument = f"tapped_{len(definition.ret)}"
+            definition.signature.output_arg.add(name=argument, type=tensor.dtype.as_datatype_enum)
+            definition.ret[argument] = _reference(definition, tensor)
         definition.signature.name = f"{name}{self._suffix}{len(self._registered)}"
         internals.eager_context().add_function_def(definition)
         self._registered.append(definition.signature.name)
         return self._registered[-1]
+
+    def _has_taps(self, block: Block) -> bool:
+        return any(
+            inner in self._areas or (inner.tappable and inner.op is not None and inner.op.graph in self._figure_areas)
+            for inner in block.walk()
+        )
 
     def _rewrite_bodies(self, node: tf.compat.v1.NodeDef, instruction: Instruction) -> None:
         if "branches" in node.attr:
@@ -98,20 +116,34 @@ class TappedFunction:
 
     def _stage(self, definition: FunctionDef, instruction: Instruction) -> None:
         name = f"{instruction.op.name}/tapped"
-        if instruction.op.type == "Placeholder":
-            slot = next(slot for slot, tensor in enumerate(instruction.op.graph.inputs) if tensor.op is instruction.op)
-            references = [definition.signature.input_arg[slot].name]
-        else:
-            references = _references(instruction.op)
-        definition.signature.is_stateful = True
+        references = {_reference(definition, tensor) for tensor in instruction.op.outputs}
         for reader in definition.node_def:  # so that the tap runs before anything that may fail on its values
-            if not set(references).isdisjoint(reader.input):
+            if not references.isdisjoint(reader.input):
                 reader.input.append(f"^{name}")
-        stage = definition.node_def.add(name=name, op="Stage", input=references)
-        stage.attr["dtypes"].list.type.extend(tensor.dtype.as_datatype_enum for tensor in instruction.op.outputs)
-        stage.attr["shared_name"].s = self._areas[instruction].encode()
-        definition.signature.control_output.append(name)
-        definition.control_ret[name] = name
+        _add_stage(definition, name, instruction.op.outputs, self._areas[instruction])
+
+
+def _add_stage(definition: FunctionDef, name: str, tensors: Sequence[tf.Tensor], area: str) -> None:
+    definition.signature.is_stateful = True
+    stage = definition.node_def.add(name=name, op="Stage", input=[_reference(definition, tensor) for tensor in tensors])
+    stage.attr["dtypes"].list.type.extend(tensor.dtype.as_datatype_enum for tensor in tensors)
+    stage.attr["shared_name"].s = area.encode()
+    definition.signature.control_output.append(name)
+    definition.control_ret[name] = name
+
+
+def _drain(area: str, tensors: Sequence[tf.Tensor]) -> list[Sequence[Value]]:
+    attrs = ("dtypes", [tensor.dtype for tensor in tensors], "shared_name", area)
+    times = int(kernels.compute("StageSize", attrs, 1, [])[0])
+    return [kernels.compute("Unstage", attrs, len(tensors), []) for _ in range(times)]
+
+
+def _reference(definition: FunctionDef, tensor: tf.Tensor) -> str:
+    """The tensor's name in the definition of its function."""
+    if tensor.op.type != "Placeholder":
+        return _references(tensor.op)[int(tensor.value_index)]
+    slot = next(slot for slot, given in enumerate(tensor.graph.inputs) if given is tensor)
+    return str(definition.signature.input_arg[slot].name)
 
 
 def _references(op: tf.Operation) -> list[str]:

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import tensorflow as tf
@@ -19,6 +18,7 @@ from tfdbg_cli.runtimes.tensorflow.graph.function_call import FunctionCache, Fun
 from tfdbg_cli.runtimes.tensorflow.graph.optimization import rewrites_are_off, turn_onednn_off
 from tfdbg_cli.runtimes.tensorflow.graph.session_call import SessionCache, SessionCall
 from tfdbg_cli.runtimes.tensorflow.graph.taps import Invoke
+from tfdbg_cli.runtimes.tensorflow.health.figures import Figures
 from tfdbg_cli.runtimes.tensorflow.internals import (
     AtomicFunction,
     EagerTensor,
@@ -41,7 +41,8 @@ _STILL_ONEDNN = "TensorFlow had already turned oneDNN on. Set TF_ENABLE_ONEDNN_O
 
 
 class _ThreadState(threading.local):
-    def __init__(self) -> None:
+    def __init__(self, name_of_variable: Callable[[Handle], str]) -> None:
+        self.figures = Figures(name_of_variable)
         self.segmenter = Segmenter()
         count_steps_in(self.segmenter)
 
@@ -53,7 +54,7 @@ class GraphTracer:
     """
 
     def __init__(self, attachment: Attachment) -> None:
-        self.observer = attachment.observer
+        self.attachment, self.observer = attachment, attachment.observer
         self.optimize = attachment.optimize and os.environ.get("TF_DISABLE_MKL") != "1"
         self.lineage = Lineage()
         self.notices = [] if self.optimize or turn_onednn_off() else [_STILL_ONEDNN]
@@ -61,7 +62,7 @@ class GraphTracer:
         self._sessions: WeakKeyDictionary[Session, SessionCache] = WeakKeyDictionary()
         self._functions: dict[bytes, FunctionCache] = {}
         self._variables: dict[int, tuple[ref[Handle], str]] = {}
-        self._thread = _ThreadState()
+        self._thread = _ThreadState(self.name_of_variable)
         self._names = UniqueNames()
         self.begin_watching()
 
@@ -69,6 +70,10 @@ class GraphTracer:
     def segmenter(self) -> Segmenter:
         """This thread's segmenter. The thread's eager tracer shares it, since a step may mix graphs and eager ops."""
         return self._thread.segmenter
+
+    @property
+    def figures(self) -> Figures:
+        return self._thread.figures
 
     def begin_watching(self) -> None:
         """Note the moment. A function that was traced before now, and that we have not met, may have run unwatched."""
@@ -93,7 +98,9 @@ class GraphTracer:
                 ran_unwatched=internals.function_serial(function) < self._watched_since
             )
         handles = {slot: self.name_of_variable(native) for slot, native in enumerate(arguments) if _is_variable(native)}
-        return FunctionCall(function, self._functions[function.name], arguments, handles, invoke, prefix)
+        return FunctionCall(
+            function, self._functions[function.name], arguments, handles, invoke, self.attachment, self.figures, prefix
+        )
 
     def run_session(
         self,
@@ -141,7 +148,7 @@ class GraphTracer:
         segmenter.report(call.step_event(sees_later_updates))
         call.position = segmenter.position if is_nested else segmenter.end_run()
         call.notices = [*call.notices, *self.notices]
-        return drive(call, _CallObserver(self.observer, call, self.lineage, prelude))
+        return drive(call, _CallObserver(self.observer, self.lineage, prelude), self.attachment.light)
 
     def _forget_old_functions(self) -> None:
         for name in [name for name in self._functions if not internals.eager_context().has_function(name.decode())]:
@@ -149,18 +156,15 @@ class GraphTracer:
 
 
 class _CallObserver:
-    """Wraps the observer for one call: gives the call its plan, and links its tensors to those of other runs."""
+    """Wraps the observer for one call: links its tensors to those of other runs."""
 
-    def __init__(
-        self, observer: Observer, call: TensorFlowCall[Any], lineage: Lineage, prelude: Sequence[Execution]
-    ) -> None:
-        self._observer, self._call, self._lineage, self._prelude = observer, call, lineage, prelude
+    def __init__(self, observer: Observer, lineage: Lineage, prelude: Sequence[Execution]) -> None:
+        self._observer, self._lineage, self._prelude = observer, lineage, prelude
         self._inherited: Mapping[Tensor, NonfiniteLink] = {}
         self.node_finished = observer.node_finished
 
     def run_starting(self, run: Run) -> Plan:
         plan = self._observer.run_starting(run)
-        self._call.begin(run, plan)
         for execution in self._prelude:
             execution.run_number = run.number
         if self._lineage and plan.level > Level.UNWATCHED:
