@@ -86,10 +86,6 @@ class GraphCall(ABC, Generic[Result]):
         """The figures of a training or an evaluation call. This is called once, just after `run` has returned."""
         return None
 
-    def replay_differently(self) -> bool:
-        """The replay lacked a NaN that the real call had. Returns whether `trace` will now try another way."""
-        return False
-
     def profile(self) -> Profile:
         """Time one more call with the runtime's own profiler. Needs Capability.PROFILE."""
         raise Unsupported(f"{self.runtime.name} has no profiler.")

@@ -132,10 +132,6 @@ class GraphDriver(Generic[Result]):
                 run.disagreement = "The real run raised, but the node-by-node replay did not."
             return None
         adopt_results(run, self._call.outputs(self._result), outputs or {})
-        if plan.level is Level.CHECK and outputs and _lacks_fault(run, outputs) and self._call.replay_differently():
-            run.truncate(0)
-            outputs, failure = self._trace(plan)
-            adopt_results(run, self._call.outputs(self._result), outputs or {})
         if failure:
             run.disagreement = (
                 f"The real run succeeded, but the node-by-node replay stopped at {run.executions[-1].node.name}, "
@@ -191,11 +187,6 @@ class GraphDriver(Generic[Result]):
             self._run.profile = self._call.profile()
         except Exception as error:
             self._run.notice(f"This run could not be profiled: {describe_exception(error)}")
-
-
-def _lacks_fault(run: Run, replayed: Mapping[str, Tensor]) -> bool:
-    """Whether the program got a NaN or an Inf, and the replay has none in any result."""
-    return any(map(Tensor.is_nonfinite, run.results)) and not any(map(Tensor.is_nonfinite, replayed.values()))
 
 
 def _load_feeds(call: GraphCall[Any]) -> dict[str, Tensor]:

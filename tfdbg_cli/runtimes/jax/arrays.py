@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax.core import AbstractValue, Atom, ShapedArray
 
-from tfdbg_cli.runtimes.jax.internals import Native, wrap_key
+from tfdbg_cli.runtimes.jax.internals import Native as Native
+from tfdbg_cli.runtimes.jax.internals import wrap_key
 from tfdbg_cli.trace.values import Value
 
 

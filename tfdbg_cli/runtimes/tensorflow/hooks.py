@@ -37,6 +37,8 @@ from tfdbg_cli.trace.model import Node
 Returned = TypeVar("Returned")
 
 _UNWATCHED_THREAD = "Eager ops on other threads run unwatched. Wrap the function that the thread runs."
+# These fetch a batch. They are never traced, and matter only as signs of where an eager step begins.
+_ITERATOR_OPS = frozenset({"IteratorGetNext", "IteratorGetNextAsOptional", "OptionalHasValue", "OptionalGetValue"})
 _PARTIAL_RUN = "Session.partial_run runs unwatched."
 
 
@@ -119,8 +121,9 @@ def _fast_path(original: Function, *arguments: object) -> object:
     Only there have the op's inputs been made into tensors, and only there can we replace its outputs before a tape sees
     them.
     """
-    if _thread.tracers and _thread.tracers.eager:
-        _thread.tracers.eager.requested_name = arguments[1:3]
+    eager = _thread.tracers and _thread.tracers.eager
+    if eager and not (arguments[1] in _ITERATOR_OPS and eager.only_feeds_graphs):
+        eager.requested_name = arguments[1:3]
         raise internals.FallbackToSlowPath
     if _thread.tracers is None and (graphs := current_tracers().graphs) and _UNWATCHED_THREAD not in graphs.notices:
         graphs.notices.append(_UNWATCHED_THREAD)

@@ -135,7 +135,7 @@ _silence_deprecations = deprecation.silence
 _hook_point(BaseSession, "_do_run")  # not replaced, but checked in the same way
 
 
-def execute_op(op: str, inputs: Sequence[EagerTensor], attrs: Attrs, outputs: int) -> list[EagerTensor]:
+def execute_op(op: str | bytes, inputs: Sequence[EagerTensor], attrs: Attrs, outputs: int) -> list[EagerTensor]:
     """Run an op or a function eagerly, unseen by tapes and by our own hooks."""
     eager = eager_context()
     eager.ensure_initialized()

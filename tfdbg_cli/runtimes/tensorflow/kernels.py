@@ -48,7 +48,8 @@ def to_value(native: EagerTensor) -> Value:
     """A view of an eager tensor's memory. TensorFlow never writes to that memory while we hold the view."""
     if dtype_enum(native) in OPAQUE_TYPES:
         return opaque(native.dtype.name, native)
-    return as_array(internals.numpy_view(native))
+    view = internals.numpy_view(native)
+    return view if type(view) is np.ndarray else as_array(view)
 
 
 def to_native(value: Value) -> EagerTensor:

@@ -211,11 +211,6 @@ class JitCall(GraphCall[Sequence[Native]]):
     def is_finite(self, result: Sequence[Native]) -> bool:
         return (self._outcome is not None and self._outcome.is_surely_finite) or super().is_finite(result)
 
-    def replay_differently(self) -> bool:
-        """A batch is compiled as a whole, so XLA rewrites it much as it does the real call."""
-        self._batched = not self._batched
-        return True
-
     def outputs(self, result: Sequence[Native]) -> Mapping[str, Value]:
         return {
             name: to_value(array, aval)

@@ -101,6 +101,11 @@ class ThreadTracer:
         """Whether a graph that is called now is a part of the open run, whatever the segmenter would say."""
         return bool(self.in_call or self._backward_depth or internals.is_tape_recording())
 
+    @property
+    def only_feeds_graphs(self) -> bool:
+        """Whether every step so far has been a call of a graph, and no eager run is open."""
+        return bool(self._graphs.runs) and not (self._taped_runs or self.builder.started or self.in_call)
+
     def op(
         self,
         op: str,

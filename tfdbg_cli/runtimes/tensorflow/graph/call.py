@@ -58,8 +58,9 @@ class TensorFlowCall(GraphCall[Result]):
     def __init__(self) -> None:
         self.plan = Plan()
         self._run: Run | None = None
-        self._before: dict[str, Value] | None = None  # the variables that the real call updated, as it found them
-        self._after: Mapping[str, Value] = {}  # the variables that it wrote, as it left them
+        self._before: Mapping[str, Value] | None = None  # the variables that the real call updated, as it found them
+        self._written: Sequence[str] = ()  # the variables that it wrote, if it was watched
+        self._read_after: Mapping[str, Value] | None = None
         self._taps: Taps = {}
         self._outcome: Callable[[], Result] | None = None  # set by the real call: returns its result, or raises
         self._failure: Exception | None = None
@@ -78,7 +79,7 @@ class TensorFlowCall(GraphCall[Result]):
         """Make the real call, and put the outputs of `tapped` in `taps`: as many as it has, if the call fails."""
 
     @abstractmethod
-    def read_variables(self, names: Sequence[str]) -> dict[str, Value]:
+    def read_variables(self, names: Sequence[str]) -> Mapping[str, Value]:
         """The variables' current values, leaving out any that is not initialised."""
 
     @abstractmethod
@@ -272,10 +273,19 @@ class TensorFlowCall(GraphCall[Result]):
         except Exception as error:
             self._failure, self._outcome = error, partial(_raise, error)
         if watched:
-            self._after = self._snapshot(watched.written)
+            self._written = watched.written
+            if self._failure or self.plan.needs_every_op:
+                self._read_after = self._snapshot(self._written)
         return self._outcome
 
-    def _snapshot(self, names: Sequence[str]) -> dict[str, Value]:
+    @property
+    def _after(self) -> Mapping[str, Value]:
+        """The variables that the real call wrote, as it left them. The first use must come before the run ends."""
+        if self._read_after is None and self._written:
+            self._read_after = self._snapshot(self._written)
+        return self._read_after or {}
+
+    def _snapshot(self, names: Sequence[str]) -> Mapping[str, Value]:
         try:
             return self.read_variables(names)
         except Exception as error:  # the program's call must still be made

@@ -1,7 +1,8 @@
 """One call of a `tf.function`, intercepted after TensorFlow has flattened its arguments and captures into one list."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from weakref import ref
 
 import tensorflow as tf
 
@@ -18,11 +19,12 @@ from tfdbg_cli.runtimes.tensorflow.health.staged import Staged
 from tfdbg_cli.runtimes.tensorflow.internals import (
     AtomicFunction,
     EagerTensor,
+    Handle,
 )
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import RunKind
-from tfdbg_cli.trace.values import Value
+from tfdbg_cli.trace.values import Value, all_finite
 
 _FEW_VARIABLES = 8  # up to this many are read one by one
 _UNINITIALISED = (tf.errors.FailedPreconditionError, tf.errors.NotFoundError)
@@ -30,11 +32,40 @@ _COMPILED = "This function is compiled with XLA, and is replayed without it: the
 _SEEDED = "this function has a seeded random op, and was traced before it was watched. Wrap it before its first call."
 
 
+class Signature:
+    """The names of a function's inputs and outputs, for the variables that it is called with."""
+
+    def __init__(
+        self, function: AtomicFunction, arguments: Sequence[EagerTensor], name_of: Callable[[Handle], str], prefix: str
+    ) -> None:
+        """`prefix` goes before every node's name."""
+        self._resources = {slot: ref(native) for slot, native in enumerate(arguments) if native.dtype is tf.resource}
+        handles = {
+            slot: name_of(arguments[slot])
+            for slot in self._resources
+            if internals.variable_name(arguments[slot]) is not None
+        }
+        self.prefix, self.variables = prefix, set(handles.values())
+        names = [handles.get(slot) or prefix + tensor.name for slot, tensor in enumerate(function.graph.inputs)]
+        self.inputs = [
+            f"arg/{name}" if name in self.variables and slot not in handles else name for slot, name in enumerate(names)
+        ]
+        self.key = prefix, *self.inputs
+        count = len(function.function_type.flat_outputs)
+        self.outputs = [prefix + tensor.name for tensor in function.graph.outputs[:count]]
+        self.label = internals.function_label(function)
+        self.notices = [_COMPILED] if internals.is_compiled(function) else []
+
+    def fits(self, arguments: Sequence[EagerTensor], prefix: str) -> bool:
+        return prefix == self.prefix and all(known() is arguments[slot] for slot, known in self._resources.items())
+
+
 class FunctionCache:
     """What is kept of one traced function between its calls."""
 
     def __init__(self, ran_unwatched: bool) -> None:
         self.ran_unwatched = ran_unwatched  # it may have been called while nothing watched it
+        self.signature: Signature | None = None  # of the latest call
         self.programs: dict[tuple[str, ...], Program] = {}
         self.tapped: dict[tuple[str, ...], TappedFunction] = {}
         # Chosen at the first call. Another choice would need another copy, with seeded random streams of its own.
@@ -51,28 +82,18 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
         function: AtomicFunction,
         cache: FunctionCache,
         arguments: Sequence[EagerTensor],
-        handles: Mapping[int, str],
+        signature: Signature,
         invoke: Invoke,
         attachment: Attachment,
         figures: Figures,
-        prefix: str = "",
     ) -> None:
-        """`handles` names the arguments that are variables, by position. `prefix` goes before every node's name."""
         super().__init__()
-        self._function, self._cache, self._invoke, self._prefix = function, cache, invoke, prefix
-        graph = function.graph
-        taken = set(handles.values())
-        self.names = [handles.get(slot) or prefix + tensor.name for slot, tensor in enumerate(graph.inputs)]
-        self.names = [
-            f"arg/{name}" if name in taken and slot not in handles else name for slot, name in enumerate(self.names)
-        ]
+        self._function, self._cache, self._invoke, self._signature = function, cache, invoke, signature
+        self._prefix, self.names, self.variables = signature.prefix, signature.inputs, signature.variables
         self.arguments = dict(zip(self.names, arguments, strict=True))
-        self.variables = taken
-        self._count = len(function.function_type.flat_outputs)
-        self.output_names = [prefix + tensor.name for tensor in graph.outputs[: self._count]]
-        self.label = internals.function_label(function)
-        self.fetches = self.output_names
-        self.notices = [_COMPILED] if internals.is_compiled(function) else []
+        self._count = len(signature.outputs)
+        self.fetches = self.output_names = signature.outputs
+        self.label, self.notices = signature.label, signature.notices
         self._program: Program | None = None
         self._attachment, self._figures = attachment, figures
         self._given: dict[tf.Graph, Sequence[Value]] = {}
@@ -83,7 +104,7 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
 
     def load_program(self) -> Program:
         if self._program is None:
-            key = self._prefix, *self.names
+            key = self._signature.key
             if key not in self._cache.programs:
                 program = self._read(tappable=not internals.is_compiled(self._function))
                 if self._cache.ran_unwatched and any(map(_is_seeded, program.effects)):
@@ -166,15 +187,26 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
         draws = any(instruction.node.kind is OpKind.RANDOM for instruction in program.effects)
         return not draws and super().can_fetch_all(program)
 
-    def read_variables(self, names: Sequence[str]) -> dict[str, Value]:
-        handles, key = [self.arguments[name] for name in names], tuple(names)
+    def is_finite(self, result: list[EagerTensor]) -> bool:
+        if len(self._written) > _FEW_VARIABLES and all(map(all_finite, self.values_of(result))):
+            handles = [self.arguments[name] for name in self._written]
+            with suppress(tf.errors.OpError):
+                if self._reader_of(self._written).are_surely_finite(handles):
+                    return True
+        return super().is_finite(result)
+
+    def _reader_of(self, names: Sequence[str]) -> variables.BatchReader:
+        key = tuple(names)
+        if key not in self._cache.readers:
+            dtypes = [internals.variable_dtype(self.arguments[name]) for name in names]
+            self._cache.readers[key] = variables.BatchReader(dtypes)
+        return self._cache.readers[key]
+
+    def read_variables(self, names: Sequence[str]) -> Mapping[str, Value]:
+        handles = [self.arguments[name] for name in names]
         if len(names) > _FEW_VARIABLES:
             with suppress(*_UNINITIALISED):
-                if key not in self._cache.readers:
-                    self._cache.readers[key] = variables.BatchReader(
-                        [internals.variable_dtype(handle) for handle in handles]
-                    )
-                return dict(zip(names, map(kernels.to_value, self._cache.readers[key](handles)), strict=True))
+                return variables.Snapshot(names, self._reader_of(names)(handles))
         values = {}
         for name, handle in zip(names, handles, strict=True):
             with suppress(*_UNINITIALISED):

@@ -14,7 +14,7 @@ from tfdbg_cli.runtimes.steps.manual import count_steps_in
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter
 from tfdbg_cli.runtimes.tensorflow import internals
 from tfdbg_cli.runtimes.tensorflow.graph.call import Result, TensorFlowCall
-from tfdbg_cli.runtimes.tensorflow.graph.function_call import FunctionCache, FunctionCall
+from tfdbg_cli.runtimes.tensorflow.graph.function_call import FunctionCache, FunctionCall, Signature
 from tfdbg_cli.runtimes.tensorflow.graph.optimization import rewrites_are_off, turn_onednn_off
 from tfdbg_cli.runtimes.tensorflow.graph.session_call import SessionCache, SessionCall
 from tfdbg_cli.runtimes.tensorflow.graph.taps import Invoke
@@ -97,10 +97,10 @@ class GraphTracer:
             self._functions[function.name] = FunctionCache(
                 ran_unwatched=internals.function_serial(function) < self._watched_since
             )
-        handles = {slot: self.name_of_variable(native) for slot, native in enumerate(arguments) if _is_variable(native)}
-        return FunctionCall(
-            function, self._functions[function.name], arguments, handles, invoke, self.attachment, self.figures, prefix
-        )
+        cache = self._functions[function.name]
+        if cache.signature is None or not cache.signature.fits(arguments, prefix):
+            cache.signature = Signature(function, arguments, self.name_of_variable, prefix)
+        return FunctionCall(function, cache, arguments, cache.signature, invoke, self.attachment, self.figures)
 
     def run_session(
         self,
@@ -174,10 +174,6 @@ class _CallObserver:
     def run_finished(self, run: Run) -> None:
         self._lineage.remember_results(run, self._inherited)
         self._observer.run_finished(run)
-
-
-def _is_variable(argument: EagerTensor) -> bool:
-    return argument.dtype is tf.resource and internals.variable_name(argument) is not None
 
 
 def _only_fills_a_queue(targets: Sequence[tf.Operation], tensors: Sequence[tf.Tensor]) -> bool:

@@ -43,6 +43,15 @@ class Staged:
                 self._add(graph, marks)
         if self.rate is None and self.gradients:
             self.rate = self._rate_by_hand(main, variables)
+        if isinstance(self.rate, ref):
+            self.rate = self._stage_read(main, variables, self.rate()) or self.rate
+
+    def _stage_read(self, main: Block, variables: Mapping[str, Handle], handle: Handle) -> Place | None:
+        """Take the variable's value from the function's own read of it, which spares an eager op in every step."""
+        for instruction in main.instructions:
+            if instruction.node.op == "ReadVariableOp" and variables.get(instruction.node.inputs[0]) is handle:
+                return self._stage(instruction.op.graph, instruction.op.outputs[0].name)
+        return None
 
     def _add(self, graph: tf.Graph, marks: Marks) -> None:
         is_unscalable = False
