@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.unseen import Unseen
+from tfdbg_cli.runtimes.compiled.replayed import Compiler
 from tfdbg_cli.runtimes.graph.tracer import Tracer
 from tfdbg_cli.trace.control import Plan
 from tfdbg_cli.trace.health import StepHealth
@@ -84,6 +85,10 @@ class GraphCall(ABC, Generic[Result]):
 
     def health(self, result: Result) -> StepHealth | None:
         """The figures of a training or an evaluation call. This is called once, just after `run` has returned."""
+        return None
+
+    def compiler(self) -> Compiler | None:
+        """For a compiled call: what compiles a part of its graph again, to find where it parts from the replay."""
         return None
 
     def profile(self) -> Profile:

@@ -6,6 +6,7 @@ from typing import Any, Generic
 
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.unseen import Unseen, report_unseen
+from tfdbg_cli.runtimes.compiled.replayed import check_compiled_call
 from tfdbg_cli.runtimes.graph.agreement import adopt_results
 from tfdbg_cli.runtimes.graph.call import GraphCall, Result
 from tfdbg_cli.runtimes.graph.replay import Replays
@@ -137,6 +138,8 @@ class GraphDriver(Generic[Result]):
                 f"The real run succeeded, but the node-by-node replay stopped at {run.executions[-1].node.name}, "
                 f"so later tensors are missing: {describe_exception(failure)}"
             )
+        if outputs is not None and (compiler := self._call.compiler()):
+            check_compiled_call(run, compiler)
         if plan.profile:
             self._profile()
         return None

@@ -12,12 +12,14 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.scopes import thread_scopes
+from tfdbg_cli.runtimes.compiled.replayed import place_faults
 from tfdbg_cli.runtimes.eager.builder import RunBuilder, ViewReader
 from tfdbg_cli.runtimes.eager.identities import Identities
 from tfdbg_cli.runtimes.eager.inline import InlineTracer
 from tfdbg_cli.runtimes.graph.tracer import NodeFailed
 from tfdbg_cli.runtimes.jax import internals, primitives, stacks
 from tfdbg_cli.runtimes.jax.arrays import Native, is_key, to_result, to_value
+from tfdbg_cli.runtimes.jax.graph.compiler import JaxCompiler
 from tfdbg_cli.runtimes.jax.graph.interpreter import Interpreter
 from tfdbg_cli.runtimes.jax.graph.program import Context, Program, callee_of, constant
 from tfdbg_cli.runtimes.jax.internals import Dispatch
@@ -190,7 +192,7 @@ class EagerOps:
         for slot, tensor in captured.items():
             tensor.cached_value = to_value(*program.captured[slot])
         tracer = InlineTracer(builder)
-        first, edits = len(run.tensors), len(run.edits)
+        first, edits, first_execution = len(run.tensors), len(run.edits), len(run.executions)
         try:
             outputs = Interpreter(program, tracer).run(inputs, captured)
         except NodeFailed:
@@ -202,6 +204,8 @@ class EagerOps:
             results[:] = [to_result(new.value(), jax.typeof(old)) for new, old in zip(outputs, results, strict=True)]
         else:
             outputs = [self._as_really_computed(*pair) for pair in zip(outputs, results, strict=True)]
+            if run.disagreement:
+                place_faults(run, run.executions[first_execution:], outputs, JaxCompiler(program))
         tracer.release_all()
         by_slot: dict[Hashable, Tensor] = dict(zip(program.main.inputs, inputs, strict=True))
         self._add_flows(program, by_slot, outputs)

@@ -18,6 +18,7 @@ from tfdbg_cli.runtimes.eager.identities import Identities
 from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.runtimes.jax import internals, stacks, trees
 from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_readable, is_sharded, to_result
+from tfdbg_cli.runtimes.jax.eager.compiled import compare_inner_call
 from tfdbg_cli.runtimes.jax.eager.ops import READER, EagerOps, summarize
 from tfdbg_cli.runtimes.jax.failures import failed_execution
 from tfdbg_cli.runtimes.jax.graph.call import RUNTIME, SHARDED, JitCall
@@ -81,6 +82,8 @@ class ThreadTracer:
             self._finish()
         self._capture(self._steps.before, dispatch, transforms)
         results = self._run_op(dispatch, expand=not is_op)
+        if not is_op:
+            self._capture(compare_inner_call, dispatch, results)
         self._capture(self._steps.after, dispatch, results)
         return results
 

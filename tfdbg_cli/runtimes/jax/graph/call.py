@@ -18,6 +18,7 @@ from tfdbg_cli.runtimes.jax import internals, stacks, trees
 from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_deleted, is_sharded, to_result, to_value
 from tfdbg_cli.runtimes.jax.export import export
 from tfdbg_cli.runtimes.jax.graph.batches import Batches, Executables, bytes_of
+from tfdbg_cli.runtimes.jax.graph.compiler import JaxCompiler
 from tfdbg_cli.runtimes.jax.graph.interpreter import Interpreter
 from tfdbg_cli.runtimes.jax.graph.program import Context, Program
 from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
@@ -260,6 +261,9 @@ class JitCall(GraphCall[Sequence[Native]]):
 
     def package(self, outputs: Mapping[str, Value]) -> Sequence[Native]:
         return list(map(to_result, outputs.values(), self._jaxpr.out_avals))
+
+    def compiler(self) -> JaxCompiler:
+        return JaxCompiler(self._compiled.program, bool(self._batched))
 
     def profile(self) -> Profile:
         assert self.traced is not None

@@ -11,6 +11,7 @@ from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.numpy_health import wants_figures
 from tfdbg_cli.runtimes.tensorflow import internals, kernels, variables
 from tfdbg_cli.runtimes.tensorflow.graph.call import Taps, TensorFlowCall
+from tfdbg_cli.runtimes.tensorflow.graph.compiler import XlaCompiler, calls_compiled_code
 from tfdbg_cli.runtimes.tensorflow.graph.program import Instruction, Program
 from tfdbg_cli.runtimes.tensorflow.graph.reader import GraphReader, ends_of
 from tfdbg_cli.runtimes.tensorflow.graph.taps import Invoke, TappedFunction
@@ -176,6 +177,10 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
             health = health or StepHealth()
             health.loss = loss
         return health
+
+    def compiler(self) -> XlaCompiler | None:
+        program = self.program()
+        return XlaCompiler(program) if internals.is_compiled(self._function) or calls_compiled_code(program) else None
 
     def can_tap(self, tensor: tf.Tensor) -> bool:
         return (
