@@ -31,7 +31,7 @@ def measure() -> Iterator[Figure]:
 
 
 def mlp_loop(width: int, batch: int) -> Callable[[], None]:
-    """A loop of 50 jitted Adam steps, which reads each loss. That is as many as hold one sampled step."""
+    """A loop of 1,000 jitted Adam steps, which reads each loss."""
     model = nn.Sequential([nn.Dense(width), nn.relu, nn.Dense(width), nn.relu, nn.Dense(10)])
     random = np.random.default_rng(0)
     x, y = jax.device_put((random.normal(size=(batch, 32)).astype(np.float32), random.integers(10, size=batch)))
@@ -48,7 +48,7 @@ def mlp_loop(width: int, batch: int) -> Callable[[], None]:
         return loss, optax.apply_updates(params, updates), state
 
     def loop() -> None:
-        for _ in range(50):
+        for _ in range(1000):
             loss, *held[:] = step(*held, x, y)
             float(loss)
 
@@ -56,13 +56,11 @@ def mlp_loop(width: int, batch: int) -> Callable[[], None]:
 
 
 def _light() -> Iterator[Figure]:
-    for size, width, batch, target in (("tiny", 64, 32, None), ("small", 256, 128, 1.3)):
+    for size, width, batch in (("tiny", 64, 32), ("small", 256, 128)):
         with recording_lightly(create_decorator(None)) as recorded:
             loop = mlp_loop(width, batch)
-            for _ in range(4):  # the first 200 steps are sampled more often
-                recorded(loop)()
-            cost = ratios(loop, {"light": recorded(loop)})["light"]
-        yield Figure(f"JAX {size} MLP step, record --light", cost, "x plain", at_most=target)
+            cost = ratios(loop, {"light": recorded(loop)}, 3)["light"]
+        yield Figure(f"JAX {size} MLP step, record --light", cost, "x plain", at_most=1.3)
 
 
 def _transformer() -> Iterator[Figure]:

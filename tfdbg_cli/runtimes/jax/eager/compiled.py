@@ -6,11 +6,14 @@ from dataclasses import replace
 import jax
 
 from tfdbg_cli.core.unseen import Unseen
+from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.compiled.graph import COMPILED_CODE, Listener, active_listener
+from tfdbg_cli.runtimes.eager.identities import Identities
 from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.runtimes.jax.arrays import Native
 from tfdbg_cli.runtimes.jax.graph.call import JitCall
 from tfdbg_cli.runtimes.jax.internals import Dispatch
+from tfdbg_cli.runtimes.jax.training.figures import Figures
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
@@ -44,4 +47,5 @@ def compare_inner_call(dispatch: Dispatch, results: Sequence[Native]) -> None:
         names = [f"input_{position}" for position in range(len(dispatch.arguments))]
         arguments, outputs = jax.tree.structure((tuple(dispatch.arguments), {})), jax.tree.structure(list(results))
         dispatch = replace(dispatch, argument_names=names, argument_tree=arguments, result_tree=outputs)
-    drive(JitCall(replace(dispatch, run=lambda: results), lambda array: None, optimize=True), _Replaying(listener))
+    observer = _Replaying(listener)
+    drive(JitCall(replace(dispatch, run=lambda: results), Identities(), Attachment(observer), Figures()), observer)

@@ -6,7 +6,6 @@ steps and on a few later ones. If they ever differ, the program's own function r
 recomputed beside it.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -24,6 +23,8 @@ from tfdbg_cli.runtimes.numpy_health import HealthMeter, has_units
 from tfdbg_cli.trace.health import StepHealth, is_sampled_step
 from tfdbg_cli.trace.values import Value
 
+_LONGEST_UNSUMMED = 4096  # elements of a vector
+
 
 class Outcome(NamedTuple):
     results: Sequence[Native]
@@ -34,14 +35,15 @@ class Outcome(NamedTuple):
     @property
     def is_surely_finite(self) -> bool:
         """Finite results can overflow the sum that this goes by, so false means only that they must be looked at."""
-        return self.figures is not None and not self.is_recomputed and math.isfinite(self.figures[0])
+        return self.figures is not None and not self.is_recomputed and bool(np.isfinite(self.figures).all())
 
 
 class MeasuredStep:
     """One jaxpr that computes gradients, and its copy.
 
-    The copy's figures are one vector, so that reading them is the step's only wait for the device. It holds a number
-    that is finite if all the results are, the loss, the learning rate, and then each gradient's sums of squares.
+    The copy's figures are one vector, so that reading them is the step's only wait for the device. It holds the loss,
+    the learning rate, partial sums of each gradient's squares, and then partial sums of the results, which show whether
+    those are finite.
     """
 
     def __init__(self, jaxpr: ClosedJaxpr, input_names: Sequence[str], output_names: Sequence[str]) -> None:
@@ -50,10 +52,8 @@ class MeasuredStep:
         self.loss_site = operations.producers[anatomy.loss].site if anatomy.loss in operations.producers else ()
         self._names = tuple(weight.name for weight in anatomy.weights)
         shapes = [operations.shape(weight.gradient) for weight in anatomy.weights]
-        # A layer's gradient has one sum for each output unit, which also shows the units that are dead.
         self._by_unit = [has_units(name, len(shape)) for name, shape in zip(self._names, shapes, strict=True)]
-        sizes = [max(shape[-1], 1) if by_unit else 1 for shape, by_unit in zip(shapes, self._by_unit, strict=True)]
-        self._bounds = list(accumulate(sizes, initial=3))
+        self._bounds = list(accumulate(map(_count_of_sums, shapes), initial=2))
         self._starts = np.array(self._bounds[:-1], np.intp)
         self._measured = [weight.gradient for weight in anatomy.weights]
         self._measured += [slot for slot in (anatomy.loss, anatomy.rate) if slot is not None]
@@ -85,8 +85,8 @@ class MeasuredStep:
 
     def health(self, figures: Value, meter: HealthMeter) -> StepHealth:
         anatomy = self.anatomy
-        _, loss, rate = figures[:3].tolist()
-        norms = np.sqrt(np.add.reduceat(figures, self._starts)).tolist() if self._names else []
+        loss, rate = figures[:2].tolist()
+        norms = np.sqrt(np.add.reduceat(figures[: self._bounds[-1]], self._starts)).tolist() if self._names else []
         health = meter.measure(self._names, norms, None if anatomy.loss is None else loss, anatomy.is_complete)
         health.lr = None if anatomy.rate is None else abs(rate)
         if meter.is_sampling:
@@ -101,10 +101,9 @@ class MeasuredStep:
         returned = operations.outputs if with_results else []
         known = operations.evaluate(arguments, [*returned, *self._measured])
         floats = [known[slot] for slot in dict.fromkeys(returned) if operations.is_float(slot)]
-        parts = [_total(floats), *(0.0 if slot is None else known[slot] for slot in (anatomy.loss, anatomy.rate))]
-        for weight, by_unit in zip(anatomy.weights, self._by_unit, strict=True):
-            gradient = _real(known[weight.gradient])
-            parts.append(_squares_by_unit(gradient) if by_unit and gradient.size else _dot(gradient, gradient))
+        parts = [0.0 if slot is None else known[slot] for slot in (anatomy.loss, anatomy.rate)]
+        parts += [_partial_sums(jnp.square(_real(known[weight.gradient]))) for weight in anatomy.weights]
+        parts += map(_partial_sums, _added_by_shape(floats))
         return [*(known[slot] for slot in returned), jnp.concatenate([_real(part).ravel() for part in parts])]
 
 
@@ -114,24 +113,27 @@ def _real(array: Native) -> Native:
     return array.astype(array.dtype if array.dtype.itemsize > 4 else jnp.float32)
 
 
-def _dot(one: Native, other: Native) -> Native:
-    return jnp.dot(one.ravel(), other.ravel(), precision=jax.lax.Precision.HIGHEST)
+def _count_of_sums(shape: tuple[int, ...]) -> int:
+    return shape[-1] if shape and shape[-1] and (len(shape) > 1 or shape[0] <= _LONGEST_UNSUMMED) else 1
 
 
-def _squares_by_unit(gradient: Native) -> Native:
-    return jnp.square(gradient).sum(range(gradient.ndim - 1))
+def _partial_sums(array: Native) -> Native:
+    """One sum for each place along the last axis. That shows dead units, and is faster on a CPU than one whole sum."""
+    return array.sum(range(array.ndim - 1)) if _count_of_sums(array.shape) > 1 else array.sum()
 
 
-def _total(arrays: Sequence[Native]) -> Native:
-    """Not finite if any element is not. Arrays of one shape are added first, since each reduction is a kernel."""
+def _added_by_shape(arrays: Sequence[Native]) -> list[Native]:
+    """Adding the arrays of one shape keeps their NaNs and Infs, and spares a kernel for each."""
     by_shape: dict[tuple[int, ...], Native] = {}
     for array in map(_real, arrays):
         by_shape[array.shape] = by_shape[array.shape] + array if array.shape in by_shape else array
-    return sum(_dot(array, array) for array in by_shape.values())
+    return list(by_shape.values())
 
 
 def _is_identical(own: Native, copy: Native) -> bool:
     if jax.typeof(own) != jax.typeof(copy) or not (isinstance(own, jax.Array) and isinstance(copy, jax.Array)):
+        return False
+    if own.is_deleted() or copy.is_deleted():
         return False
     own, copy = without_keys(own), without_keys(copy)
     is_placed_alike = own.sharding == copy.sharding and own.committed == copy.committed
