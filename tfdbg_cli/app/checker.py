@@ -36,7 +36,7 @@ class Checker:
         self.runs = 0
         self.coverage = Coverage()
         self.last_run: Run | None = None
-        self._plan = Plan(level, strict=strict, budget=_WATCHED_BUDGET if level > Level.CHECK else None)
+        self._plan = Plan(level, strict=strict, budget=_WATCHED_BUDGET if level > Level.CHECK else None, health=False)
         self._detectors = Detectors(ignore)
         self._loop_executions = 0
         self._numbers = itertools.count(1)

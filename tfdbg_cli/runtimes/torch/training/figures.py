@@ -61,6 +61,8 @@ class StepFigures:
 
     def backward_ended(self, roots: Sequence[object], leaves: Iterable[torch.Tensor]) -> None:
         """Measure now, since the program may go on to clip the gradients. A step's losses add up, as they do."""
+        if not self._builder.plan.health:
+            return
         self._catch_up()
         weights = [entry for entry in self._weights(leaves) if id(entry[1]) not in self._consumed]
         losses = [root for root in roots if _is_scalar(root)]
@@ -120,7 +122,7 @@ class StepFigures:
 
     def value_read(self, native: torch.Tensor) -> None:
         """Failing that, it is a scalar that the program reads, if a loss op made it or a variable calls it a loss."""
-        if self._builder.run.health or not self._evaluates() or not _is_scalar(native):
+        if self._builder.run.health or not self._wants_evaluation_loss() or not _is_scalar(native):
             return
         known = self._operands.storages.known(native)
         made_by_loss = known is not None and known.producer is not None and "loss" in known.producer.node.op
@@ -128,12 +130,12 @@ class StepFigures:
             self._note_evaluation_loss(native)
 
     def _note_evaluation_loss(self, native: torch.Tensor) -> None:
-        if self._evaluates() and _is_scalar(native):
+        if self._wants_evaluation_loss() and _is_scalar(native):
             with unobserved():
                 self._builder.run.health = StepHealth(loss=native.item())
 
-    def _evaluates(self) -> bool:
-        return self._builder.segmenter.position[0] is RunKind.EVALUATION
+    def _wants_evaluation_loss(self) -> bool:
+        return self._builder.plan.health and self._builder.segmenter.position[0] is RunKind.EVALUATION
 
     def end_run(self, awaits_backward: bool) -> None:
         """Call before the segmenter hears that the run is over. `awaits_backward` is for a wrapped call's."""
