@@ -159,9 +159,9 @@ def _events(entries: Sequence[HealthEntry], spikes: dict[int, list[Spike]], scre
         first = _step_link(spiking[0].step)
         lines.insert(0, RichLine(dim(f"▲ {counted(earlier, 'earlier spike')}, from "), first))
     if broken:
-        what = Span(f"✗ The {_nonfinite_figure(broken.health)} is first NaN or Inf", Style.ERROR)
+        trouble = Span(f"✗ The {_nonfinite_figure(broken.health)} is first NaN or Inf", Style.ERROR)
         outcome = ", whose update was skipped" if broken.health.skipped else ""
-        lines.append(RichLine(what, " at ", _step_link(broken.step), outcome))
+        lines.append(RichLine(trouble, " at ", _step_link(broken.step), outcome))
     if skipped := [entry.step for entry in entries if entry.health.skipped]:
         count = f"{counted(len(skipped), 'kept step')} skipped the update; the last is "
         lines.append(RichLine(dim(count), _step_link(skipped[-1])))
