@@ -124,11 +124,6 @@ class ThreadTracer:
         self.has_models = any(issubclass(kind, torch.nn.Module) for kind in kinds)
         self.reporter.find_optimizers()
 
-    def notice_from_now_on(self, text: str) -> None:
-        if text not in self._notices:
-            self._notices.append(text)
-            self.builder.run.notice(text)
-
     def start(self, label: str, feeds: NamedNatives = (), weights: NamedNatives = ()) -> None:
         """Start the open run. If it has started already, it only takes the weights, or a first call's feeds too."""
         builder, operands = self.builder, self.operands
