@@ -19,6 +19,7 @@ from tfdbg_cli.shell.kinds import as_typed, parse_path
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Style
 from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.op_details import compiler_of
 from tfdbg_cli.trace.run import Reproduction, Run
 from tfdbg_cli.trace.run_names import run_name
 
@@ -92,6 +93,11 @@ def _run_of(debugger: Debugger, execution: Execution) -> Run:
 
 
 def _node_writer(run: Run, execution: Execution) -> tuple[Execution, Writer]:
+    if compiler_of(execution.node):
+        raise Unsupported(
+            "Only the compiled code has this fault, so the op alone would not show it. "
+            "(tfdbg diff --compiled SCRIPT shows it)"
+        )
     if run.runtime.export is None:
         raise Unsupported(
             f"repro needs the live program, on a runtime that can write a node out, and this {run.runtime.name} run "

@@ -29,7 +29,7 @@ from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
-from tfdbg_cli.trace.op_details import arrival_of, kernel_of
+from tfdbg_cli.trace.op_details import arrival_of, compiler_of, kernel_of
 from tfdbg_cli.trace.run import Capability, Run
 from tfdbg_cli.trace.run_names import run_name, run_name_of
 from tfdbg_cli.trace.values import is_inexact, widened
@@ -289,7 +289,7 @@ def _actions(origin: Origin, run: Run, debugger: Debugger) -> list[Span]:
         actions.append(link("[history]", f"history {quote(grown[0].name)}"))
     if here and execution.node.frames():
         actions.append(link("[backtrace]", f"backtrace {name}"))
-    if run.runtime.export:
+    if run.runtime.export and not compiler_of(execution.node):
         actions.append(link("[repro]", "repro tfdbg-repro"))
     return actions
 
