@@ -554,3 +554,15 @@ def test_a_saved_tensor_that_was_written_over_is_blamed_on_the_op_that_saved_it(
     finding = check(path)[1]
     node = finding.origins[0].execution.node
     assert (finding.verdict, node.op, node.location().line) == ("error", "SigmoidBackward0", marked_line(path))
+
+
+def test_a_number_that_a_healthy_run_used_on_a_mask_is_still_known_to_a_later_one(tmp_path):
+    source = """
+        class Model(nn.Linear):
+            def forward(self, x, power):
+                return x.pow(power) + (torch.tensor([0, -torch.inf]) * 2.5).softmax(0)
+        model = Model(2, 2)
+        model(torch.ones(2), 1)
+        model(-torch.ones(2), 2.5)
+        """
+    assert "-1 ** 2.5" in check(write(tmp_path, source))[1].origins[0].cause.text

@@ -9,7 +9,7 @@ import numpy as np
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.runtimes.links import holds_nan, nonfinite_ancestry
 from tfdbg_cli.trace.faults import SWALLOWING_KINDS
-from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.model import Execution, Role, Tensor
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import Value, widened
 
@@ -113,7 +113,8 @@ class Evidence:
         for tensor in nonfinite_ancestry([*roots, *needed]):
             needed.update((tensor, *tensor.sources()))
         for tensor in self._kept.keys() - needed:
-            tensor.cached_value = None
+            if tensor.role is not Role.CONSTANT:  # later runs share the tensor of a Python number
+                tensor.cached_value = None
         for tensor in self._on_device.keys() - needed:
             tensor.load = self._on_device.pop(tensor)
 
