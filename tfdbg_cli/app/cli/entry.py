@@ -19,6 +19,7 @@ from tfdbg_cli.core.streams import print_to_stderr
 
 _SUBCOMMANDS = {
     "check": "find the fault, explain it and exit; status 1 if there is one",
+    "audit": "prove the mistakes that spoil training with no NaN; status 1 if there is one",
     "record": "run with no prompt, and keep a recording to debug later",
     "diff": "find where two programs part; status 1 if they do",
 }
@@ -76,7 +77,7 @@ def _parse_with_target(parser: argparse.ArgumentParser, name: str, words: list[s
     position = _position_of_target(parser, words)
     if position is None:
         arguments = parser.parse_args(words)
-        if name in ("check", "record"):
+        if name != "debug":
             parser.error("give a TARGET: a model, a script or a recording")
         return arguments
     before, target, after = words[:position], words[position], words[position + 1 :]
