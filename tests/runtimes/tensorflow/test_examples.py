@@ -27,5 +27,5 @@ def test_a_keras_model_is_browsed_stepped_and_mended_in_a_terminal():
 def test_the_session_example_stops_at_the_unscaled_batch():
     command = [sys.executable, ROOT / "examples/tensorflow_session.py"]
     done = subprocess.run(command, input="run -f has_inf_or_nan\nwhy\n", capture_output=True, text=True, check=True)
-    assert "born at cross_entropy/Log (Log, float32) in run #4" in done.stdout
+    assert "born at cross_entropy/Log (Log, float32) in step 4" in done.stdout
     assert "step 4 loss nan" in done.stdout

@@ -141,6 +141,7 @@ class JaxAdapter(RuntimeAdapter):
                 yield
         except Exception as error:
             failure = error
+            tracers.current()  # the op that raised may have been the thread's first
             raise
         finally:
             with intercepting(False):
