@@ -10,6 +10,7 @@ from tfdbg_cli.app.launcher import interrupts
 from tfdbg_cli.app.targets import call_model
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
+from tfdbg_cli.core.unseen import warn
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.controller import Controller
 from tfdbg_cli.debugger.filters import TensorFilter
@@ -104,6 +105,9 @@ class Session:
         if self._controller:
             interrupts.stop_listening(self._controller)
             self._controller.program_ended()
+        steps = (entry.health for entry in self.debugger.health.training)
+        if self.debugger.spikes and all(step.loss is None and step.grad_norm is None for step in steps):
+            warn("no training step's loss or gradient norm was seen, so no spike could be found.")
 
     def interact(self) -> None:
         debugger, page, self.first_page = self.debugger, self.first_page, None

@@ -61,7 +61,7 @@ class MicroBatch:
             return native
         # Labels are often flattened from [rows, positions]. A float vector is more likely to be the classes' weights.
         if len(native) % self.size == 0 and native.ndim == 1 and not native.is_floating_point():
-            return native.unflatten(0, (-1, self.size)).T if self.row_axis else native.unflatten(0, (self.size, -1))
+            return native.view(-1, self.size).T if self.row_axis else native.view(self.size, -1)
         return None
 
     def tables(self) -> dict[str, torch.Tensor]:
