@@ -66,7 +66,7 @@ def _default_body(debugger: Debugger, screen: Screen) -> Output:
         return stepper_screen(debugger, screen)
     if debugger.fault():
         return why.function(debugger, screen)
-    if debugger.run.light and debugger.run.kind is RunKind.TRAINING and not debugger.run.executions:
+    if debugger.run.light and debugger.run.kind is not RunKind.INFERENCE and not debugger.run.executions:
         return health.function(debugger, screen, CommandLine("health"))  # a healthy light step has no tensors to list
     if debugger.stop_condition.profile and debugger.run.profile:
         return profile.function(debugger, screen, CommandLine("profile"))
