@@ -8,6 +8,7 @@ from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.analysis.health.spikes import SpikeFinding
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import counted
+from tfdbg_cli.core.samples import Ranking, Sample, Symptom
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.stop_condition import Stop, StopCondition
 from tfdbg_cli.handlers.inspect.value_file import save_values
@@ -21,7 +22,6 @@ from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.trace.run import Capability, Run
-from tfdbg_cli.trace.samples import Ranking, Sample, Symptom
 
 _BAR_WIDTH = 10
 _FIGURE_WORDS = {Symptom.LOSS: "loss", Symptom.GRAD_NORM: "gradient norm"}

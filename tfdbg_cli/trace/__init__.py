@@ -17,6 +17,5 @@ The other modules fill in the details:
 - `faults`: a cheap test of whether a run needs to be searched for a fault.
 - `health`: the loss, gradient norms and other figures of each training step.
 - `run_names`: what screens call a run, such as `step 7`.
-- `samples`: the rows of a held step's batch, and their part in a fault or a spike.
 - `profile`: the times that a runtime's own profiler measured.
 """

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tfdbg_cli.core.errors import TfdbgError, describe_exception
+from tfdbg_cli.core.samples import HeldBatch
 from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.model import Execution, Iteration, Node, Tensor
 from tfdbg_cli.trace.profile import Profile
-from tfdbg_cli.trace.samples import HeldBatch
 from tfdbg_cli.trace.store import ValueStore
 from tfdbg_cli.trace.values import Value
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from tfdbg_cli.core.samples import HeldBatch
 from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.runtimes.torch.capture.names import is_readable, variable_name
 from tfdbg_cli.runtimes.torch.capture.operands import constant
@@ -25,7 +26,6 @@ from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.raw_stack import RawStack
 from tfdbg_cli.trace.run import Capability, Run
-from tfdbg_cli.trace.samples import HeldBatch
 
 FULL_STEPS_AFTER_NO_REPLAY = 5
 REPLAY_NOTICE = (

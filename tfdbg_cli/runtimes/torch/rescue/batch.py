@@ -12,11 +12,11 @@ import torch
 
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.progress import report_progress
+from tfdbg_cli.core.samples import Ranking, Sample, Symptom
 from tfdbg_cli.runtimes.torch.capture.values import to_value
 from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.runtimes.torch.rescue.loaders import Loaders
 from tfdbg_cli.runtimes.torch.rescue.search import Outcome, Parts, Search, search_fault, search_spike
-from tfdbg_cli.trace.samples import Ranking, Sample, Symptom
 from tfdbg_cli.trace.values import Value
 
 if TYPE_CHECKING:

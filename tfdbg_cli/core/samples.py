@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from tfdbg_cli.trace.values import Value
+import numpy as np
 
 
 class Symptom(StrEnum):
@@ -43,5 +43,5 @@ class HeldBatch(Protocol):
     def rank(self, symptom: Symptom) -> Ranking:
         """Run the step again with some rows replaced by others, until each row's part is known."""
 
-    def values(self) -> dict[str, Value]:
+    def values(self) -> dict[str, np.ndarray]:
         """The batch's tensors, by name."""
