@@ -4,18 +4,27 @@ import math
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any
+from zlib import crc32
 
 import torch
 
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
+from tfdbg_cli.runtimes.torch.capture.values import address_of, bytes_at
 from tfdbg_cli.runtimes.torch.internals import sparse_values, unpatched_tolist
-from tfdbg_cli.runtimes.torch.light.internals import foreach_norm, local_part
+from tfdbg_cli.runtimes.torch.light.internals import foreach_norm, local_part, without_grad
 from tfdbg_cli.runtimes.torch.light.tape import Entry, Made
 
 Number = float | torch.Tensor  # a tensor until its device has been waited for
 _WIDE = frozenset({torch.float32, torch.float64})
 _NARROW = frozenset({torch.float16, torch.bfloat16})
+_SCANNED_BYTES = 8192
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Checksum(float):
+    """Stands for the sum of a small tensor whose elements are all finite."""
+
+    __slots__ = ()
 
 
 class Edge(StrEnum):
@@ -52,7 +61,7 @@ class Probe:
     def may_be_meant(self) -> bool:
         """Whether healthy programs have such values at every step: a mask's -inf, or a NaN for missing data."""
         if self.edge is Edge.OUTPUT:
-            return self.total == -math.inf
+            return float(self.total) == -math.inf
         if self.edge is Edge.KEPT:
             return self.shape.numel() > 1 or math.isinf(self.total)
         return self.edge is Edge.READ_OUT and math.isinf(self.total)
@@ -66,9 +75,15 @@ def total_of(native: torch.Tensor) -> Number | None:
             return None
         native = numbers if numbers.dtype in _WIDE else numbers.sum(dtype=torch.float32)
     if native.is_cpu:
-        if native.ndim:
-            native = (native.detach() if native.requires_grad else native).sum()
-        return native.item()
+        if native.numel() == 1:
+            return native.item()
+        if (size := native.nbytes) <= _SCANNED_BYTES and native.is_contiguous() and (address := address_of(native)):
+            # With so few elements, a checksum of the bytes is several times cheaper than any op.
+            content, width = bytes_at(address)[:size], dtype.itemsize if dtype in _WIDE else 4
+            tops = content[width - 1 :: width]
+            if 0x7F not in tops and 0xFF not in tops:
+                return Checksum(crc32(content))
+        return (native.detach() if native.requires_grad else native).sum().item()
     return None if native.is_meta else native.detach().sum()
 
 
@@ -87,13 +102,17 @@ def _as_real(native: torch.Tensor) -> torch.Tensor | None:
 
 def norms_of(natives: list[torch.Tensor]) -> torch.Tensor:
     """The L2 norm of each tensor, or of this rank's part of it, as one vector on the first one's device."""
+    return without_grad(_norms_of, natives)
+
+
+def _norms_of(natives: list[torch.Tensor]) -> torch.Tensor:
     if not natives:
         return torch.zeros(0)
     first = natives[0]
-    dtype, device = first.dtype, first.device
+    dtype, index = first.dtype, first.get_device()
     for native in natives:
-        if type(native) not in _PLAIN or native.dtype is not dtype or native.is_sparse or native.device != device:
-            return torch.stack([_norm_of(native).to(device, non_blocking=not first.is_cpu) for native in natives])
+        if type(native) not in _PLAIN or native.dtype is not dtype or native.is_sparse or native.get_device() != index:
+            return torch.stack([_norm_of(other).to(first.device, non_blocking=not first.is_cpu) for other in natives])
     if dtype in _WIDE:
         return torch.stack(foreach_norm(natives))
     return torch.stack(foreach_norm(natives, 2, torch.float32) if dtype in _NARROW else list(map(_norm_of, natives)))
@@ -135,8 +154,7 @@ class Gradients:
                 break
         self.weights, self.names = weights, names
         self.position = position  # how many calls were on the tape
-        with torch.no_grad():
-            self.vector = norms_of(gradients)
+        self.vector = norms_of(gradients)
         self.norms: list[float] | None = None  # once read
         self.scale: Number = 1.0  # the loss scale that they are still multiplied by
 

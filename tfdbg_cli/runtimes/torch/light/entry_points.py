@@ -55,7 +55,7 @@ def watching_script(runtime: Runtime, attachment: Attachment) -> Iterator[None]:
         runs.safely(runs.reporter.find_optimizers)
         if attachment.controls:
             runs.loaders.install(undo)
-        undo.enter_context(on_step(lambda: mode.is_listening() and mode.safely(end_step)))
+        undo.enter_context(on_step(partial(mode.if_listening, end_step)))
         undo.enter_context(hooks.hooked(mode, run_on_other_thread))
         runs.begin_setup()
         try:
@@ -89,7 +89,7 @@ class LightCalls(threading.local):
                 undo.callback(setattr, thread, "mode", None)
             else:
                 undo.enter_context(hooks.hooked(mode))
-                undo.enter_context(on_step(lambda: mode.is_listening() and mode.safely(self._watcher.finish)))
+                undo.enter_context(on_step(partial(mode.if_listening, self._watcher.finish)))
             try:
                 mode.safely(self._start, target, args, kwargs)
                 if is_module:
@@ -135,7 +135,7 @@ class LightCalls(threading.local):
             for output in outputs:
                 if output.grad_fn and (made := step.tape.source_of(output)):
                     self._awaiting = step
-                    output.register_hook(partial(self._gradient_arrived, id(step), made))  # type: ignore[no-untyped-call]
+                    output.register_hook(partial(self._gradient_arrived, id(step), made))
 
     def _finish(self, error: BaseException | None) -> None:
         runs = self._watcher.runs
@@ -146,7 +146,7 @@ class LightCalls(threading.local):
 
     def _gradient_arrived(self, step_identity: int, output: Made, gradient: torch.Tensor | None) -> None:
         """A `backward()` outside the wrapped call has reached one of its outputs."""
-        if id(self._awaiting) == step_identity and gradient is not None and not is_watching():
+        if self._awaiting and id(self._awaiting) == step_identity and gradient is not None and not is_watching():
             if not self._cotangents:
                 after_backward(partial(self._backward_ended, self._awaiting, self._cotangents))
             self._cotangents.append((output, gradient))

@@ -20,6 +20,7 @@ from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
 from tfdbg_cli.runtimes.torch.light.mode import OptimizerCall, TapingMode, listening_mode, thread
 from tfdbg_cli.runtimes.torch.light.watcher import MODULE
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
+from tfdbg_cli.trace.source import is_own_file
 
 ThreadRunner = Callable[[torch.nn.Module, Function, Any, Any], Any]  # given a module, its `__call__` and its arguments
 
@@ -74,7 +75,7 @@ def _hide_from_compiler() -> None:
         _taped_compiled(print),
         TapingMode.__torch_function__,
     ):
-        while "tfdbg_cli" in getattr(function, "__globals__", {}).get("__name__", ""):
+        while hasattr(function, "__code__") and is_own_file(function.__code__.co_filename):
             internals.never_compile(function.__code__)
             function = getattr(function, "__wrapped__", None)
     for function in (listening_mode, TapingMode.is_listening):

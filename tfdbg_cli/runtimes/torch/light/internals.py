@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from operator import attrgetter
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,7 +24,8 @@ is_autocasting: Callable[[], bool] = _require("_C._is_any_autocast_enabled")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 foreach_norm: Callable[..., list[torch.Tensor]] = _require("_foreach_norm")
 foreach_copy: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = _require("_foreach_copy_")
-foreach_multiply: Callable[[list[torch.Tensor], float], object] = _require("_foreach_mul_")
+_Result = TypeVar("_Result")
+_set_grad_enabled = _require("_C._set_grad_enabled")
 _set_write_counts = _require("_C._autograd._unsafe_set_version_counter")
 
 
@@ -33,6 +34,16 @@ def set_write_count(native: torch.Tensor, count: int) -> None:
         _set_write_counts((native,), (count,))
     else:
         _set_write_counts(native, count)
+
+
+def without_grad(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Like a call under `torch.no_grad`, which takes as long as a small op."""
+    was_enabled = torch.is_grad_enabled()
+    _set_grad_enabled(False)
+    try:
+        return function(*args)
+    finally:
+        _set_grad_enabled(was_enabled)
 
 
 def local_part(native: torch.Tensor) -> torch.Tensor:

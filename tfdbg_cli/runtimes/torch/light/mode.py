@@ -48,7 +48,8 @@ class TapingMode(TorchFunctionMode):
 
     def lift(self) -> int:
         """Take the mode off its stack. Returns how many of the program's modes were above it, for `lower`."""
-        above, place = [], ABSENT
+        above: list[object] = []
+        place = ABSENT
         while function_mode_count():
             if (top := pop_function_mode()) is self:
                 place = len(above)
@@ -83,6 +84,10 @@ class TapingMode(TorchFunctionMode):
             return self.watcher.call(callee, function, args, kwargs, caller)
         finally:
             self.lower(place)
+
+    def if_listening(self, action: Callable[[], None]) -> None:
+        if self.is_listening():
+            self.safely(action)
 
     def safely(self, action: Callable[..., Any], *args: Any) -> Any:
         """Do some of our own work, hidden from every hook."""

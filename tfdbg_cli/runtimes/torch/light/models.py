@@ -35,7 +35,7 @@ class Model:
         self.buffers: list[Holder] = []
         self.stores: list[int] = []  # the indices of the holders in which a call may leave a new tensor
         self.replicas: list[torch.nn.parallel.DistributedDataParallel] = []
-        self.is_compiled = False
+        self.is_compiled = self.has_own_code = False
         self._write_counts: dict[int, int] = {}  # of the large buffers, at the last step
         for path, child in module.named_modules():
             self._add(child, f"{root.name}." * root.qualifies_weights + f"{path}." * bool(path))
@@ -45,6 +45,7 @@ class Model:
         parameters, buffers = own_weights(child)
         if not type(child).__module__.startswith("torch."):
             self.stores.append(len(self.holders))
+            self.has_own_code = True
         self.holders.append(vars(child))
         if isinstance(buffers, dict) and buffers:
             self.buffers.append(buffers)
@@ -123,7 +124,7 @@ class Models:
         self, models: Iterable[Model], optimizers: Sequence[torch.optim.Optimizer], leaves: Iterable[torch.Tensor]
     ) -> Weights:
         """Those of the models, those of the optimizers, and the other tensors that take a gradient."""
-        owners = *models, *optimizers, *leaves
+        owners: list[Model | torch.optim.Optimizer | torch.Tensor] = [*models, *optimizers, *leaves]
         key = tuple(map(id, owners))
         if key not in self._weights:
             if len(self._weights) >= _MOST_SETS_OF_WEIGHTS:  # a functional update makes new weights at every step

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -15,7 +14,7 @@ from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
 from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.runtimes.torch.light.calls import CallKind, adds_hook
-from tfdbg_cli.runtimes.torch.light.edges import Edge, Gradients, Probe, read_together, total_of
+from tfdbg_cli.runtimes.torch.light.edges import Checksum, Edge, Gradients, Probe, read_together, total_of
 from tfdbg_cli.runtimes.torch.light.models import Holder, Weights
 from tfdbg_cli.runtimes.torch.light.state import (
     CollectiveInReplay,
@@ -52,7 +51,7 @@ class Replay:
 
     def __enter__(self) -> "Replay":
         tape, undo = self._tape, self._undo
-        torch.clear_autocast_cache()  # type: ignore[attr-defined]
+        torch.clear_autocast_cache()
         undo.callback(set_random_state, random_state())
         undo.callback(HostRandomState().restore)
         for entry in tape.entries:
@@ -171,7 +170,7 @@ class Replay:
                 source = probe.source
                 native = self._values.get(id(source)) if isinstance(source, Made) else source
                 if native is not None and (total := total_of(native)) is not None:
-                    self.totals[probe] = float(total)
+                    self.totals[probe] = total if isinstance(total, float) else float(total)
 
     def _measure_gradients(self, position: int) -> None:
         real = self._step.gradients
@@ -194,6 +193,8 @@ class Replay:
         for probe in self._step.probes:
             again = self.totals.get(probe)
             if again is not None and not _same(float(probe.total), again):
+                if isinstance(probe.total, Checksum) or isinstance(again, Checksum):
+                    return f"{probe.describe()} has other values in the replay"
                 what = "the loss" if probe.edge is Edge.LOSS else f"the sum of {probe.describe()}"
                 return f"{what} was {probe.total:.9g}, and is {again:.9g} in the replay"
         real, again_gradients = self._step.gradients, self.gradients
@@ -235,4 +236,4 @@ def _own_copy(key: object, member: object) -> object:
 
 
 def call_natively(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return None if entry.callee.kind is CallKind.READS_OUT else partial(entry.function, *args, **kwargs)()
+    return None if entry.callee.kind is CallKind.READS_OUT else entry.function(*args, **kwargs)

@@ -89,10 +89,10 @@ class StepReports:
             while True:
                 try:
                     if was_traced and not is_retry:
-                        self._finish(suspect, pending, None)
+                        self._finish(suspect, None)
                     elif suspect.no_replay:
                         full.turn_on(step)
-                        self._finish(suspect, pending, None)
+                        self._finish(suspect, None)
                     else:
                         self._replay(suspect, pending, is_retry)
                     break
@@ -137,7 +137,7 @@ class StepReports:
             run.replayed = True
             self._add_earlier_updates(suspect, run)
             if is_retry or not self._tracer.in_script:
-                self._declare_start(suspect, replay)
+                self._declare_start(suspect)
             if pending and is_retry:
                 run.notice(_RETRY_NOTICE)
                 if pending.on_restart:
@@ -154,15 +154,15 @@ class StepReports:
                 self._keep(suspect, replay, run)
             else:
                 self._compare(suspect, replay, run)
-            full.adopt(replay.pairs(), only_nonfinite=not replay.keep and not is_retry)
+            full.adopt(replay.pairs(), only_nonfinite=not is_retry)
             replay.release_values()
-            self._finish(suspect, pending, replay, is_retry)
+            self._finish(suspect, replay, is_retry)
 
-    def _declare_start(self, suspect: Suspect, replay: Replay) -> None:
+    def _declare_start(self, suspect: Suspect) -> None:
         """Add the weights, and the arguments that were made before the step, so that they can be seen and edited."""
         tape, names = suspect.step.tape, self._tracer.names
         weights = [pair for model in tape.models.values() for pair in names.scan_weights(names.root(model.module))]
-        feeds = list(suspect.step.name_feeds())
+        feeds = suspect.step.name_feeds()
         first = next((entry for entry in tape.entries if entry.callee.kind is CallKind.MODEL), None)
         if first and first.model and not feeds:
             args, kwargs = thaw((first.args, first.kwargs), lambda x: x if isinstance(x, torch.Tensor) else None)
@@ -196,9 +196,7 @@ class StepReports:
             for flag in overflow_flags(step.scaler):
                 flag.fill_(not gradients.finite)
 
-    def _finish(
-        self, suspect: Suspect, pending: PendingStep | None, replay: Replay | None, is_retry: bool = False
-    ) -> None:
+    def _finish(self, suspect: Suspect, replay: Replay | None, is_retry: bool = False) -> None:
         tracer, step = self._tracer, suspect.step
         if step.run is None and (suspect.earlier_updates or not all(probe.may_be_meant for probe in suspect.probes)):
             tracer.start("top-level code")
@@ -207,6 +205,9 @@ class StepReports:
             self._add_earlier_updates(suspect, tracer.builder.run)
         if suspect.optimizer is not None:  # what counts is the gradient that the optimizer gets
             tracer.safely(tracer.use_gradients)
+        if suspect.weights.is_sharded and tracer.builder.run.executions:  # the tracer sees only this rank's parts
+            parts = [local_part(weight.grad) for weight in suspect.weights.natives if weight.grad is not None]
+            tracer.safely(tracer.results.use_all, parts)
 
         def before_report(run: Run) -> None:
             run.health = health or run.health
@@ -228,6 +229,7 @@ class StepReports:
         found = [_tensor_of(probe, suspect) for probe in missed if not probe.may_be_meant]
         found = list({tensor.name: tensor for tensor in found}.values())
         is_reproduced = replay is not None and replay.gradients is not None and not replay.gradients.finite
+        is_reproduced &= not suspect.weights.is_sharded
         if not found and step.has_nonfinite_gradients and not (is_reproduced or step.overflowed):
             found = list(_nonfinite_gradients(step))[:1]
             if replay and not replay.failure and not run.disagreement and _communicates(suspect):

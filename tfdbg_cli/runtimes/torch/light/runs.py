@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable
-from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,9 +11,8 @@ from tfdbg_cli.core.unseen import report_unseen
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
-from tfdbg_cli.runtimes.torch.capture.names import NamedNatives, is_readable
+from tfdbg_cli.runtimes.torch.capture.names import is_readable
 from tfdbg_cli.runtimes.torch.capture.special import current_rank
-from tfdbg_cli.runtimes.torch.capture.storage import StorageTable, TorchTensor
 from tfdbg_cli.runtimes.torch.health import HealthMeter
 from tfdbg_cli.runtimes.torch.light import ranks
 from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
@@ -22,6 +20,7 @@ from tfdbg_cli.runtimes.torch.light.edges import Edge, Gradients, Probe
 from tfdbg_cli.runtimes.torch.light.full import FullCapture
 from tfdbg_cli.runtimes.torch.light.internals import scale_of
 from tfdbg_cli.runtimes.torch.light.models import Models, Weights
+from tfdbg_cli.runtimes.torch.light.native_run import Naming, NativeRun
 from tfdbg_cli.runtimes.torch.light.pending import PendingStep
 from tfdbg_cli.runtimes.torch.light.replay import Replay
 from tfdbg_cli.runtimes.torch.light.report import RUINED, BadUpdate, StepReports, Suspect
@@ -30,11 +29,9 @@ from tfdbg_cli.runtimes.torch.rescue.batch import TorchBatch
 from tfdbg_cli.runtimes.torch.rescue.loaders import Loaders
 from tfdbg_cli.runtimes.torch.training.reporter import StepReporter
 from tfdbg_cli.trace.health import StepHealth
-from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.raw_stack import RawStack
-from tfdbg_cli.trace.run import Graph, Run, RunKind, Runtime
+from tfdbg_cli.trace.run import Run, RunKind, Runtime
 
-Naming = Callable[[], NamedNatives]
 # The norms of the updated weights, still on their device, and the function that judges their values.
 LateCheck = tuple[torch.Tensor, Callable[[list[float]], list[BadUpdate]]]
 
@@ -48,30 +45,6 @@ _RESULT = Callee("return", CallKind.RESULT)
 
 def _ignore(*natives: torch.Tensor) -> None:
     pass
-
-
-class _NativeRun(Run):
-    """Its feeds are found only if someone asks for them at its start."""
-
-    name_feeds: Naming = tuple
-
-    @cached_property
-    def feeds(self) -> dict[str, Tensor]:  # type: ignore[override]
-        return _stored(self.name_feeds(), Role.FEED)
-
-
-def _stored(natives: NamedNatives, role: Role) -> dict[str, Tensor]:
-    """Tensors that can be read and written for as long as the program keeps their memory."""
-    table, found = StorageTable(), {}
-    for name, native in natives:
-        storage, layout = table.locate(native)
-        tensor = found[name] = storage.current.setdefault(layout, TorchTensor(name, role, storage, layout))
-        tensor.write = tensor.overwrite
-    return dict(found)
-
-
-def _graph(name_weights: Naming) -> Graph:
-    return Graph(weights=_stored(name_weights(), Role.WEIGHT))
 
 
 class LightRuns:
@@ -144,12 +117,11 @@ class LightRuns:
                     self.in_setup = False
                     step.restart_tape()
         elif step.run is None:
-            run = step.run = _NativeRun(self._runtime, label=label, load_graph=partial(_graph, weights), light=True)
+            run = step.run = NativeRun(self._runtime, label, feeds, weights)
             run.kind, run.step = self.segmenter.position
-            run.rank, run.name_feeds = current_rank(), feeds
-            del run.feeds
+            run.rank = current_rank()
             step.plan = self._observer.run_starting(run)
-            run.name_feeds = tuple
+            run.name_feeds = run.name_weights = tuple
             if self._wants_every_op():
                 self._go_full()
         elif ends_setup and self.segmenter.stage is Stage.PREPARING:
@@ -264,7 +236,7 @@ class LightRuns:
         for found, norms in zip(gradients, values, strict=False):
             found.norms = norms
             step.has_waited |= not found.vector.is_cpu
-        if first and first.norms and step.run:
+        if first and first.norms and step.run and step.plan.health:
             first.scale = values[-1][0] if isinstance(first.scale, torch.Tensor) else first.scale
             loss = step.loss()
             step.run.kind, step.run.step = self.segmenter.position
@@ -285,9 +257,9 @@ class LightRuns:
                 if id(probe.native()) in self.nonfinite_state:
                     continue
                 self.nonfinite_state.add(id(probe.native()))
-            elif step.overflowed and probe.edge in (Edge.KEPT, Edge.READ_OUT):
-                continue
-            probes.append(probe)
+            is_mask = probe.edge is Edge.KEPT and probe.total == -math.inf  # as in the scores of `generate`
+            if not (is_mask or (step.overflowed and probe.edge in (Edge.KEPT, Edge.READ_OUT))):
+                probes.append(probe)
         step.nonfinite = []
         if probes and all(probe.may_be_meant for probe in probes):
             signature = frozenset((probe.edge, len(probe.shape), repr(probe.total)) for probe in probes)

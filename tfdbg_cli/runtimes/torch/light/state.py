@@ -5,7 +5,7 @@ import random
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from tfdbg_cli.runtimes.torch.capture.storage import extent
 from tfdbg_cli.runtimes.torch.light.internals import is_autocasting, local_part, set_write_count
 
 RandomState = list[tuple[torch.Generator, torch.Tensor]]
-_CPU_GENERATOR = torch.default_generator
+_CPU_GENERATOR, _cuda, _xpu = torch.default_generator, torch.cuda, torch.xpu
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _MERSENNE_TWISTER_BYTES = 625 * 4  # its 624 words, and its position among them
 
@@ -24,9 +24,8 @@ _MERSENNE_TWISTER_BYTES = 625 * 4  # its 624 words, and its position among them
 def random_state() -> RandomState:
     """The state of torch's generators. Reading it does not wait for a device."""
     states = [(_CPU_GENERATOR, _CPU_GENERATOR.get_state())]
-    for generators in (torch.cuda.default_generators, torch.xpu.default_generators):  # empty until the device is used
-        for generator in generators:
-            states.append((generator, generator.get_state()))
+    for generator in _cuda.default_generators + _xpu.default_generators:  # empty until the device is used
+        states.append((generator, generator.get_state()))
     return states
 
 
@@ -42,7 +41,7 @@ class HostRandomState:
 
     def __init__(self) -> None:
         self._python = random.getstate()
-        generator = np.random.get_bit_generator() if "numpy.random" in sys.modules else None
+        generator = cast(Any, np.random).get_bit_generator() if "numpy.random" in sys.modules else None
         # numpy's own `get_state` takes a tenth as long as a small model's whole step.
         is_default = generator is not None and type(generator) is np.random.MT19937
         address = generator.ctypes.state_address if generator and is_default else 0
@@ -74,7 +73,7 @@ class Modes(NamedTuple):
             try:
                 yield
             finally:
-                torch.clear_autocast_cache()  # type: ignore[attr-defined]
+                torch.clear_autocast_cache()
 
 
 _WITH_GRAD, _WITHOUT_GRAD = Modes(True, False, ()), Modes(False, False, ())

@@ -27,7 +27,6 @@ class Step:
     overflowed = False  # its scaled gradients did, which a loss scaler expects
     has_waited = False  # for a device
     scaler: torch.amp.GradScaler | None = None
-    unscaled = False
     has_new_gradients = False  # a backward pass has run since they were last measured
     gradients_were_read = False  # by the program, since the last backward pass
     gradients_were_edited = False  # since they were measured, in some way other than clipping
@@ -59,7 +58,7 @@ class Step:
             self.probed.add(id(made))
         probe = Probe(edge, entry, native if made is None else made, native, total)
         self.probes.append(probe)
-        if type(total) is not float:
+        if not isinstance(total, float):
             self.unread.append(probe)
         elif not math.isfinite(total):
             self.nonfinite.append(probe)
@@ -75,9 +74,9 @@ class Step:
         """Probe the buffers and other tensors that the step wrote, and those that it made and the program holds."""
         if self.written:
             written, self.written = self.written, []
-            for edge, native in written:
-                if may_wait or native.is_cpu:
-                    self.probe(edge, None, native)
+            for edge, target in written:
+                if may_wait or target.is_cpu:
+                    self.probe(edge, None, target)
         tape, probed = self.tape, self.probed
         for made in tape.made.values():
             native = made()

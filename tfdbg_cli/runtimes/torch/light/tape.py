@@ -17,6 +17,7 @@ from tfdbg_cli.runtimes.torch.light.state import HostRandomState, Modes, RandomS
 from tfdbg_cli.trace.raw_stack import RawStack
 
 _ATOMS = frozenset({int, float, bool, str, type(None), slice, type(...), torch.dtype, torch.device, torch.Size})
+_MODEL = CallKind.MODEL
 _DEEPEST_NESTING = 6
 _LONGEST_LIST_OF_OBJECTS = 256
 _MOST_SAVED_BYTES = 4 << 20  # of tensors that the step writes in place
@@ -111,9 +112,16 @@ class Tape:
         if self.lost:
             entry.args, entry.kwargs = (), {}
             return entry
-        freeze = self._freeze
-        entry.args = tuple([freeze(argument, 0) for argument in args])
-        entry.kwargs = {key: freeze(argument, 0) for key, argument in kwargs.items()} if kwargs else kwargs
+        frozen = [*args]
+        for index in range(callee.kind is _MODEL, len(frozen)):
+            if type(frozen[index]) not in _ATOMS:
+                frozen[index] = self._freeze(frozen[index], 0)
+        entry.args, entry.kwargs = tuple(frozen), kwargs
+        if kwargs:
+            entry.kwargs = kwargs = kwargs.copy()
+            for key, argument in kwargs.items():
+                if type(argument) not in _ATOMS:
+                    kwargs[key] = self._freeze(argument, 0)
         if callee.is_random:
             entry.random = random_state()
             if kwargs and isinstance(generator := kwargs.get("generator"), torch.Generator):
@@ -131,7 +139,8 @@ class Tape:
         """Call before a model's first call in the step. Returns the buffers that the step may write."""
         self.models[id(model.module)] = model
         self.save_holders(model.holders)
-        if self.host_random is None and model.module.training and torch.is_grad_enabled():
+        # torch's own layers never draw from these generators, and reading them is slow.
+        if model.has_own_code and self.host_random is None and model.module.training and torch.is_grad_enabled():
             self.host_random = HostRandomState()
         if not model.buffers:
             return []
@@ -182,7 +191,7 @@ class Tape:
         return any(entry.callee.kind is kind for entry in self.entries)
 
     def _freeze(self, value: Any, depth: int) -> Any:
-        kind = type(value)
+        kind: type = type(value)
         if kind in _ATOMS:
             return value
         if isinstance(value, torch.Tensor):
@@ -245,7 +254,7 @@ def tensors_within(value: Any, depth: int = 0) -> list[torch.Tensor]:
     """Every tensor that a call returned, in an order that is the same in a replay."""
     if isinstance(value, torch.Tensor):
         return [value]
-    kind = type(value)
+    kind: type = type(value)
     if kind in _ATOMS or depth >= _DEEPEST_NESTING:
         return []
     if isinstance(value, tuple | list):

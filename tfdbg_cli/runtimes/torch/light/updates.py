@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -10,8 +12,8 @@ from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
 from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
 from tfdbg_cli.runtimes.torch.light.edges import norms_of, read_together
-from tfdbg_cli.runtimes.torch.light.internals import foreach_copy
-from tfdbg_cli.runtimes.torch.light.models import Weights
+from tfdbg_cli.runtimes.torch.light.internals import foreach_copy, without_grad
+from tfdbg_cli.runtimes.torch.light.models import Holder, Weights
 from tfdbg_cli.runtimes.torch.light.report import BadUpdate
 from tfdbg_cli.runtimes.torch.light.runs import LateCheck, LightRuns
 from tfdbg_cli.runtimes.torch.light.tape import Made, tensors_within
@@ -27,7 +29,9 @@ _EVALUATED_AGAIN = "the optimizer changed the weights between calls of its closu
 class Updates:
     def __init__(self, runs: LightRuns) -> None:
         self._runs = runs
-        self._copies: tuple[list[int], list[torch.Tensor]] = [], []  # the identities of some tensors, and room for them
+        self._hidden = ExitStack()  # gives a dropped step's optimizer its gradients and counters back
+        # The identities of the weights and of the optimizer's state, the tensors among them, and room for their copies.
+        self._copies: tuple[list[int], list[torch.Tensor], list[torch.Tensor]] = [], [], []
         self._by_hand: dict[int, tuple[str, RawStack]] = {}  # the last write to each weight's memory
         self._addresses: tuple[Weights | None, frozenset[int]] = None, frozenset()
 
@@ -44,7 +48,9 @@ class Updates:
         runs.check_before_update(optimizer)
         if step.is_dropped:  # an optimizer leaves a weight that has no gradient alone, and its state too
             for group in optimizer.param_groups:
+                self._hidden.callback(group.update, dict(group))
                 for weight in group["params"]:
+                    self._hidden.callback(setattr, weight, "grad", weight.grad)
                     weight.grad = None
         if evaluations > 1 or isinstance(optimizer, torch.optim.LBFGS):
             step.tape.lose(_EVALUATED_AGAIN)
@@ -65,30 +71,36 @@ class Updates:
     def save_state(self, optimizers: list[torch.optim.Optimizer]) -> bool:
         """Copy all that an update changes, for a replay to start from. Returns False if that is too large."""
         tape = self._runs.step.tape
-        states = [state for optimizer in optimizers for state in optimizer.state.values() if type(state) is dict]
-        natives = [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
-        natives += [member for state in states for member in state.values() if isinstance(member, torch.Tensor)]
-        identities, copies = list(map(id, natives)), self._copies[1]
-        with torch.no_grad():
-            if identities != self._copies[0] or (copies and copies[0].dtype is not natives[0].dtype):
-                size = sum(native.numel() * native.element_size() for native in natives)
-                is_small = size <= _MOST_COPIED_BYTES and all(map(is_readable, natives))
-                copies = [native.detach().clone() for native in natives] if is_small else []
-                self._copies = identities, copies
-            elif copies:
-                try:
-                    foreach_copy(copies, natives)
-                except RuntimeError:  # a weight has changed its shape
-                    copies, self._copies = [], ([], [])
+        members: list[Any] = []
+        holders: list[Holder] = []
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                members += group["params"]
+            holders.append(optimizer.state)
+            for state in optimizer.state.values():
+                if type(state) is dict:
+                    holders.append(state)
+                    members += state.values()
+        identities, natives, copies = self._copies
+        if identities != list(map(id, members)) or (copies and not _copy_into(copies, natives)):
+            natives = [member for member in members if isinstance(member, torch.Tensor)]
+            size = sum(native.numel() * native.element_size() for native in natives)
+            is_small = size <= _MOST_COPIED_BYTES and all(map(is_readable, natives))
+            copies = [native.detach().clone() for native in natives] if is_small else []
+            self._copies = (list(map(id, members)), natives, copies) if is_small else ([], [], [])
         if not copies:
             return False
         tape.saved += zip(natives, copies, strict=True)
-        tape.save_holders([*(optimizer.state for optimizer in optimizers), *states])
+        tape.save_holders(holders)
         return True
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer, stack: RawStack) -> None:
-        rates = (group.get("lr") for group in optimizer.param_groups)
-        rate = next((rate for rate in rates if isinstance(rate, float) and not math.isfinite(rate)), None)
+        if self._runs.step.is_dropped:
+            self._hidden.close()
+        rate = None
+        for group in optimizer.param_groups:
+            if isinstance(group.get("lr"), float) and not math.isfinite(group["lr"]):
+                rate = group["lr"]
         self.check_weights(optimizer, {}, (type(optimizer).__name__, stack), rate)
 
     def check_weights(
@@ -105,14 +117,17 @@ class Updates:
         if not step.is_updated:
             runs.meter.updated()
         step.is_updated = True
-        with torch.no_grad():
-            norms = norms_of(weights.natives)
-        judge = partial(self._bad_updates, weights, writes, other_write, rate, runs.segmenter.position[1])
-        if not norms.is_cpu:
-            earlier = runs.late_check
-            runs.late_check = (norms, judge) if earlier is None else _joined(earlier, (norms, judge))
-        elif updates := judge(read_together([norms])[0]):
-            runs.report_update(optimizer, updates)
+        natives, finite = weights.natives, runs.tracer.builder.reader.finite
+        if natives and natives[0].is_cpu and not weights.is_sharded and all(map(finite, natives)):
+            runs.is_ruined = False
+        else:
+            norms = norms_of(natives)
+            judge = partial(self._bad_updates, weights, writes, other_write, rate, runs.segmenter.position[1])
+            if not norms.is_cpu:
+                earlier = runs.late_check
+                runs.late_check = (norms, judge) if earlier is None else _joined(earlier, (norms, judge))
+            elif updates := judge(read_together([norms])[0]):
+                runs.report_update(optimizer, updates)
         if not step.is_reported:
             step.restart_tape()
 
@@ -158,11 +173,14 @@ class Updates:
             runs.segmenter.report(events.Update())
         self._by_hand[_address(weight)] = name, stack
 
+    @property
+    def is_by_hand(self) -> bool:
+        return bool(self._by_hand)
+
     def end_update_by_hand(self) -> None:
         """Call before the run ends, since only then is such an update known to be complete."""
-        if self._by_hand:
-            writes, self._by_hand = self._by_hand, {}
-            self.check_weights(None, writes, next(reversed(writes.values())))
+        writes, self._by_hand = self._by_hand, {}
+        self.check_weights(None, writes, next(reversed(writes.values())))
 
     def is_dropped_write(self, targets: object) -> bool:
         """In a dropped step, whether an op would write a weight, or the state that belongs to one."""
@@ -183,6 +201,15 @@ class Updates:
                 step.run.health.skipped = True
             if not step.is_reported:
                 step.restart_tape()
+
+
+def _copy_into(copies: list[torch.Tensor], natives: list[torch.Tensor]) -> bool:
+    """False if the weights have changed their dtype or shape."""
+    try:
+        without_grad(foreach_copy, copies, natives)
+    except RuntimeError:
+        return False
+    return copies[0].dtype is natives[0].dtype
 
 
 def _address(native: torch.Tensor) -> int:

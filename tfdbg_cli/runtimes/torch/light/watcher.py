@@ -27,6 +27,10 @@ from tfdbg_cli.trace.run import Runtime
 
 MODULE = Callee("module", CallKind.MODEL)
 
+# Looked up once, since an enum's attributes are slow to read.
+_MODEL, _COMPILED, _BACKWARD, _ALIAS = CallKind.MODEL, CallKind.COMPILED, CallKind.BACKWARD, CallKind.ALIAS
+_COMPUTES, _WRITES, _READS_OUT, _OUTPUT = CallKind.COMPUTES, CallKind.WRITES, CallKind.READS_OUT, Edge.OUTPUT
+
 _LEAVE_OUT = Entry()  # the call belongs to an update that was dropped
 _STAGES_THAT_MAY_END = (Stage.INFERRED, Stage.UPDATED)  # only here does it matter what a call reads
 _SUMS = frozenset({"add", "sub", "__add__", "__sub__", "subtract"})
@@ -71,6 +75,9 @@ class Watcher:
             self.inside = False
 
     def finish(self, last: bool = False, error: BaseException | None = None) -> None:
+        if not self.updates.is_by_hand:
+            self.runs.finish(last, error)
+            return
         try:
             self.updates.end_update_by_hand()
         except BaseException:
@@ -86,20 +93,18 @@ class Watcher:
         if is_transforming():
             self.runs.step.tape.lose(_TRANSFORMED)
             return None
-        if kind is CallKind.MODEL:
+        if kind is _MODEL:
             return self._before_module(function, args, kwargs, stack, site)
-        if kind is CallKind.COMPUTES or kind is CallKind.WRITES:
-            writes = kind is CallKind.WRITES or bool(
-                kwargs and (kwargs.get("out") is not None or kwargs.get("inplace"))
-            )
+        if kind is _COMPUTES or kind is _WRITES:
+            writes = kind is _WRITES or bool(kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")))
             self._before_op(args, kwargs, site, writes)
             if (writes or callee.name in _SUMS) and not self._before_write(callee, args, kwargs, stack, writes):
                 return _LEAVE_OUT
-        elif kind is CallKind.COMPILED:
+        elif kind is _COMPILED:
             return self._before_compiled(callee, function, args, kwargs, stack, site)
-        elif kind is CallKind.BACKWARD:
+        elif kind is _BACKWARD:
             self._before_backward(callee, args, kwargs)
-        elif kind is CallKind.READS_OUT:
+        elif kind is _READS_OUT:
             self._segmenter.report(events.ValueRead())
         elif kind is CallKind.SCALES_GRADIENTS or kind is CallKind.CLEARS_GRADIENTS:
             self.runs.measure_gradients()
@@ -227,7 +232,9 @@ class Watcher:
     ) -> None:
         runs, segmenter = self.runs, self._segmenter
         records_graph = torch.is_grad_enabled()
-        takes_graph = records_graph and any(native.grad_fn for native in tensors_within((args, kwargs)))
+        # Only in the middle of a forward pass does it matter what the call reads.
+        is_forward = records_graph and segmenter.stage is Stage.FORWARD
+        takes_graph = is_forward and any(native.grad_fn for native in tensors_within((args, kwargs)))
         event = events.ModuleCall(key, site, takes_graph, records_graph, training)
         if not self.in_closure and segmenter.ends_run(event):
             self.finish()
@@ -278,36 +285,39 @@ class Watcher:
     def _after(self, entry: Entry, args: Any, result: Any) -> None:
         step, callee = self.runs.step, entry.callee
         tape, kind = step.tape, callee.kind
-        if kind is CallKind.COMPUTES:
+        if kind is _COMPUTES:
             natives = (result,) if type(result) is torch.Tensor else tensors_within(result)
             if callee.name in _UNPICKLING and natives and not natives[0].numel():
-                natives = ()  # it gets its elements from `set_`, which no function mode sees, so it is outside data
+                natives = []  # it gets its elements from `set_`, which no function mode sees, so it is outside data
             tape.returned(entry, natives, args)
             if entry.model:
                 tape.note_stored(entry, entry.model)
                 for native in natives:
-                    step.probe(Edge.OUTPUT, entry, native)
+                    step.probe(_OUTPUT, entry, native)
             elif callee.is_test and args and type(tape.source_of(args[0])) is Made and args[0].numel() == 1:
                 step.probe(Edge.KEPT, entry, args[0])
             elif callee.is_loss and natives and not (natives[0].requires_grad or natives[0].ndim):
-                step.probe(Edge.OUTPUT, entry, natives[0])
-        elif kind is CallKind.MODEL or kind is CallKind.COMPILED:
+                step.probe(_OUTPUT, entry, natives[0])
+        elif kind is _MODEL or kind is _COMPILED:
             self._after_model(entry, args, result)
-        elif kind is CallKind.ALIAS:
+        elif kind is _ALIAS:
             self._after_alias(entry, args[0], result)
         else:
             tape.returned(
-                entry, () if kind is CallKind.READS_OUT else tensors_within(result), (), _OUTPUTS.get(kind, Made)
+                entry,
+                () if result is None or kind is _READS_OUT else tensors_within(result),
+                (),
+                _OUTPUTS.get(kind, Made),
             )
-            if kind is CallKind.READS_OUT and args:
+            if kind is _READS_OUT and args:
                 step.probe(Edge.READ_OUT, entry, args[0])
-            elif kind is CallKind.BACKWARD and callee.name == "grad":
+            elif kind is _BACKWARD and callee.name == "grad":
                 for gradient in tensors_in(result):
-                    step.probe(Edge.OUTPUT, entry, gradient)
-            if kind is CallKind.BACKWARD and step.scaler is None and args:
+                    step.probe(_OUTPUT, entry, gradient)
+            if kind is _BACKWARD and step.scaler is None and args:
                 for root in tensors_in(args[0]):
                     is_loss = root.numel() == 1 and (callee.name == "backward" or not entry.kwargs.get("create_graph"))
-                    step.probe(Edge.LOSS if is_loss else Edge.OUTPUT, entry, root)
+                    step.probe(Edge.LOSS if is_loss else _OUTPUT, entry, root)
                 step.probe_gradients_of_inputs(entry)
 
     def _after_alias(self, entry: Entry, owner: torch.Tensor, result: Any) -> None:
@@ -328,10 +338,10 @@ class Watcher:
             step.tape.note_stored(entry, entry.model)
         differentiable = False
         for output in outputs:
-            step.probe(Edge.OUTPUT, entry, output)
+            step.probe(_OUTPUT, entry, output)
             differentiable |= output.requires_grad
-        has_updated = entry.callee.kind is CallKind.COMPILED and self._weight_writes != self._count_weight_writes()
-        if entry.callee.kind is CallKind.COMPILED:
+        has_updated = entry.callee.kind is _COMPILED and self._weight_writes != self._count_weight_writes()
+        if entry.callee.kind is _COMPILED:
             self._updates_inside[id(entry.function)] = has_updated
         if has_updated:
             if not self._saved_update:
