@@ -172,7 +172,7 @@ def test_replay_that_differs_says_so_and_the_fault_is_still_named(tmp_path):
         """
     run, finding = check(write(tmp_path, source), light=True)
     assert (finding.verdict, run.step, finding.origins) == ("nonfinite", 3, [])
-    assert [tensor.name for tensor in finding.untraced] == ["model/output", "loss"]
+    assert [tensor.name for tensor in finding.untraced] == ["model/output.sum", "loss"]
     assert "differs from the real step" in run.disagreement
 
 

@@ -38,13 +38,13 @@ class Edge(StrEnum):
 class Probe:
     """The sum of one tensor's elements, which is finite only if they all are. It also tells a replay that differs."""
 
-    __slots__ = ("dtype", "edge", "entry", "shape", "source", "total")
+    __slots__ = ("edge", "entry", "shape", "source", "total")
 
     def __init__(
         self, edge: Edge, entry: Entry | None, source: Made | torch.Tensor, native: torch.Tensor, total: Number
     ) -> None:
         self.edge, self.entry, self.source, self.total = edge, entry, source, total
-        self.shape, self.dtype = native.shape, native.dtype
+        self.shape = native.shape
 
     def native(self) -> torch.Tensor | None:
         return self.source() if isinstance(self.source, Made) else self.source

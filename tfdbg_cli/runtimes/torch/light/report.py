@@ -304,9 +304,8 @@ def _tensor_of(probe: Probe, suspect: Suspect) -> Tensor:
     name = next(filter(None, known), None) or (native is not None and variable_name(native)) or probe.short_name()
     if native is not None and not local_part(native).isfinite().all():
         return _tensor(name, native, Role.COMPUTED)
-    if not probe.shape:
-        return _tensor(name, torch.tensor(probe.total, dtype=probe.dtype), Role.COMPUTED)
-    return Tensor(name, DTYPE_NAMES[probe.dtype], tuple(probe.shape), finite=False)
+    # The program has let go of it, or written over it. Its sum is all that is left.
+    return _tensor(f"{name}.sum" if probe.shape else name, torch.tensor(probe.total), Role.COMPUTED)
 
 
 def _nonfinite_gradients(step: Step) -> Iterator[Tensor]:
