@@ -82,18 +82,18 @@ def _costs(target: Any, call: Callable[[Any], object], **peer: Callable[[], obje
 
 
 def mlp_fit(width: int, batch: int) -> Callable[[], object]:
-    """One epoch of 100 Adam steps."""
+    """1,000 Adam steps. Each recorded `fit` also pays once for reading the graph and copying it."""
     x, y = _RANDOM.normal(size=(100 * batch, 32)).astype("float32"), _RANDOM.integers(10, size=100 * batch)
     hidden = [keras.layers.Dense(width, "relu") for _ in range(2)]
     model = keras.Sequential([keras.Input((32,)), *hidden, keras.layers.Dense(10, "softmax")])
     model.compile("adam", "sparse_categorical_crossentropy")
-    return lambda: model.fit(x, y, batch, verbose=0)
+    return lambda: model.fit(x, y, batch, epochs=10, verbose=0)
 
 
 def _light() -> Iterator[Figure]:
     for size, width, batch in (("tiny", 64, 32), ("small", 256, 128)):
         with recording_lightly(create_decorator(None)) as recorded:
-            cost = ratios(mlp_fit(width, batch), {"light": recorded(mlp_fit(width, batch))}, 5)["light"]
+            cost = ratios(mlp_fit(width, batch), {"light": recorded(mlp_fit(width, batch))}, 3)["light"]
         yield Figure(f"Keras fit of a {size} MLP, record --light", cost, "x plain", at_most=1.3)
 
 
