@@ -83,7 +83,8 @@ def test_a_nan_in_the_data_is_blamed_on_the_feed():
     x = X.copy()
     x[5, 2] = np.nan
     origin = check(lambda: fit(network(), x))["origin"]
-    assert (origin["tensor"], origin["run"], origin["index"]) == ("data:0", 2, [1, 2])
+    assert origin["tensor"] in ("data:0", "IteratorGetNext:0")  # an older Keras reads the batch inside the graph
+    assert (origin["run"], origin["index"]) == (2, [1, 2])
 
 
 @pytest.mark.parametrize("run_eagerly", [False, True])
