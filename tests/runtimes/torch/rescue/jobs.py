@@ -47,6 +47,7 @@ LOOPS = {
         "update": "optimizer.step(); optimizer.zero_grad(set_to_none=False)",
     },
     "clipping": {"update": f"{CLIP}; optimizer.step(); optimizer.zero_grad()"},
+    "gradients read after the update": {"update": "optimizer.step(); model[0].bias.grad.norm(); optimizer.zero_grad()"},
     "accumulation": {"micro_batches": 3},
     "scaler": {
         "backward": "scaler.scale(loss).backward()",
