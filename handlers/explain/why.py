@@ -71,7 +71,7 @@ def finding_lines(
     """
     if isinstance(finding, SpikeFinding):
         return spike_lines(finding, run, screen)
-    lines: list[RichLine] = []
+    lines = [line for warning in finding.warnings for line in wrapped(warning, screen, style=Style.WARNING)]
     if finding.verdict is Verdict.HEALTHY:
         what = "No new fault" if finding.ignored else "No NaN or accidental Inf"
         lines.append(RichLine(Span(f"{what} in {subject}.", Style.GOOD), Span(not_seen(finding), Style.WARNING)))

@@ -86,6 +86,11 @@ class CauseCode(StrEnum):
     NARROWER_DTYPE = auto()
     WIDENED_OVERFLOW = auto()
     STALLED_UPDATE = auto()
+    MISSING_GRADIENT = auto()
+    MISSING_UPDATE = auto()
+    TRAINING_MODE = auto()
+    TRANSPOSED_WEIGHT = auto()
+    TANH_GELU = auto()
     REPLAY_MISMATCH = auto()
     MISCOMPILED = auto()
     UNEXPLAINED_DIFFERENCE = auto()
@@ -172,6 +177,7 @@ class Finding:
     ignored: Sequence[Origin] = ()  # origins that match one of the user's --ignore patterns
     notes: Sequence[str] = ()
     unseen: Sequence[Unseen] = ()  # the parts of the program that the verdict does not cover
+    warnings: Sequence[str] = ()  # why a healthy verdict may not hold on another device; they lead the screen
 
     @property
     def is_fault(self) -> bool:
@@ -196,7 +202,7 @@ class Finding:
             "chain": [place_json(hop.tensor.producer, hop.tensor) for hop in path],
             "origins": origins,
             "harmless": [place_json(harmless.tensor.producer, harmless.tensor) for harmless in self.harmless],
-            "notes": list(self.notes),
+            "notes": [*self.warnings, *self.notes],
             "unseen": list(dict.fromkeys(unseen.part for unseen in self.unseen)),
         }
 

@@ -51,6 +51,7 @@ class Mark(Flag):
     STALE = auto()  # it was computed before the user edited something that it depends on
     RECOMPUTED = auto()  # it was dropped from memory, and a replay computed it again
     UNINITIALISED = auto()  # it is freshly allocated memory, so its elements mean nothing
+    WIDENED = auto()  # it overflows float16 as shown, but the next node read a finite float32 value in its place
 
 
 @dataclass(slots=True, eq=False)

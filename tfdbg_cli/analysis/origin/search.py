@@ -10,6 +10,7 @@ import numpy as np
 from tfdbg_cli.analysis.findings import Cause, CauseCode, Finding, Harmless, Hop, NonFinite, Origin, Verdict
 from tfdbg_cli.analysis.origin.causes import cause_of, decomposition_cause, routine_cause
 from tfdbg_cli.analysis.origin.elements import first_index, holds
+from tfdbg_cli.analysis.origin.hidden import hidden_overflow_warning, hidden_overflows
 from tfdbg_cli.analysis.origin.integers import cast_behind_wild_index, traced_to_wrap, wrap_behind_negative_index
 from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.analysis.origin.lineage import name_and_line
@@ -63,7 +64,8 @@ def find_fault(run: Run, ignore: Sequence[str] = ()) -> Finding:
     ]
     walk = Walk(taints)
     finding = _finding(run, walk, _harmless(run, walk), ignore)
-    return _with_swallowed_overflows(run, _with_what_was_saved(finding), ignore)
+    finding = _with_hidden_overflows(run, _with_what_was_saved(finding), ignore)
+    return _with_swallowed_overflows(run, finding, ignore)
 
 
 def explain_tensor(run: Run, tensor: Tensor, index: object = None) -> Finding:
@@ -146,6 +148,20 @@ def _with_what_was_saved(finding: Finding) -> Finding:
     ]
     deliberate = [harmless for harmless in finding.harmless if harmless.deliberate]
     return replace(finding, harmless=deliberate, notes=[*notes, *finding.notes])
+
+
+def _with_hidden_overflows(run: Run, finding: Finding, ignore: Sequence[str]) -> Finding:
+    """An overflow that the CPU hid is no fault of this run, but it is not harmless either."""
+    hidden = hidden_overflows(run)
+    if not hidden:
+        return finding
+    cause = Cause(CauseCode.OVERFLOW, "")
+    new = [tensor for tensor in hidden if not _is_known(Origin(tensor.producer, tensor, cause), ignore)]
+    harmless = [harmless for harmless in finding.harmless if harmless.tensor not in hidden]
+    warnings = [hidden_overflow_warning(tensor) for tensor in new[:1]]
+    if finding.is_fault:
+        return replace(finding, harmless=harmless, notes=[*warnings, *finding.notes])
+    return replace(finding, harmless=harmless, warnings=warnings)
 
 
 def _with_swallowed_overflows(run: Run, finding: Finding, ignore: Sequence[str]) -> Finding:
