@@ -26,6 +26,7 @@ _MARK_STYLES = {
     Mark.INJECTED: Style.WARNING,
     Mark.STALE: Style.WARNING,
     Mark.UNINITIALISED: Style.WARNING,
+    Mark.WIDENED: Style.WARNING,
     Mark.RECOMPUTED: Style.DIM,
 }
 

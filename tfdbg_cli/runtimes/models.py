@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tfdbg_cli.core.errors import Unsupported
+
 if TYPE_CHECKING:
     from pathlib import Path
 
@@ -60,6 +62,10 @@ class RunnableModel(ABC):
     def optimized(self) -> RunnableModel | None:
         """The graph that the runtime's optimiser makes of this model, or None if the runtime cannot give it."""
         return None
+
+    def in_true_float16(self) -> RunnableModel:
+        """This model, rounding to float16 after each node as a device would. Raises Unsupported if it cannot."""
+        raise Unsupported(f"--true-float16 is for an ONNX model that runs node by node, and {self.name} does not.")
 
 
 @dataclass(frozen=True)

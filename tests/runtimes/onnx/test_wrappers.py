@@ -102,18 +102,6 @@ def test_ort_values_are_watched_and_can_be_edited():
     assert_array_equal(result[0].numpy(), [7, 7])
 
 
-def test_io_binding_runs_unwatched_with_a_notice():
-    model = two_outputs()
-    wrapped, runs = watched(model.session)
-    binding = wrapped.io_binding()
-    binding.bind_cpu_input("x", model.feed["x"])
-    binding.bind_output("a_out")
-    with pytest.warns(UserWarning, match="run_with_iobinding.*unwatched"):
-        wrapped.run_with_iobinding(binding)
-    assert_array_equal(binding.copy_outputs_to_cpu()[0], [1, -2])
-    assert not runs
-
-
 @pytest.mark.parametrize("patched", [False, True])
 def test_run_async_calls_back_with_the_result_and_one_notice(patched):
     model, options, answers = two_outputs(), onnxruntime.SessionOptions(), queue.Queue()

@@ -11,7 +11,8 @@ from tfdbg_cli.app.checker import Checker, FaultFound, LoopTooLong
 from tfdbg_cli.app.cli.output import own_stdout
 from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.launcher.script import ProgramExit
-from tfdbg_cli.app.targets import TargetKind, run_target, target_kind, unattended
+from tfdbg_cli.app.targets import TargetKind, call_model, open_model_target, run_target, target_kind, unattended
+from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.explain.why import finding_lines, not_seen
 from tfdbg_cli.handlers.render.layout import dim, wrapped
@@ -27,6 +28,8 @@ _MAX_LINES = 20
 
 def run(arguments: Namespace) -> int:
     kind = target_kind(arguments)
+    if arguments.true_float16 and kind is not TargetKind.MODEL:
+        raise BadArguments("--true-float16 is for a model file. Give the model, and its inputs after --feed.")
     with own_stdout(arguments.json) as stream:
         if kind is TargetKind.RECORDING:
             return _check_recording(arguments, stream)
@@ -54,7 +57,8 @@ def _check_recording(arguments: Namespace, stream: TextIO) -> int:
 
 
 def _check(arguments: Namespace, level: Level, stream: TextIO) -> int:
-    checker, outcome = Checker(arguments.strict, arguments.ignore, level), ProgramExit()
+    # A float16 overflow often ends as a wrong finite number, which only a strict check finds.
+    checker, outcome = Checker(arguments.strict or arguments.true_float16, arguments.ignore, level), ProgramExit()
 
     def conclude(status: int, uncaught: BaseException | None = None) -> int:
         shown, finding = checker.conclusion(uncaught)
@@ -66,7 +70,11 @@ def _check(arguments: Namespace, level: Level, stream: TextIO) -> int:
         return _status(finding) or (0 if uncaught else status)  # an uncaught exception that is no fault was ignored
 
     with suppress(FaultFound), checker.coverage.collecting(), ending.if_cut_off(conclude):
-        outcome = run_target(arguments, unattended(arguments, checker))
+        if arguments.true_float16:
+            opened = open_model_target(arguments)
+            outcome = call_model(replace(opened, model=opened.model.in_true_float16()), checker)
+        else:
+            outcome = run_target(arguments, unattended(arguments, checker))
     if isinstance(outcome.exception, KeyboardInterrupt):
         return outcome.status
     return conclude(outcome.status, outcome.exception)

@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> int:
             comparison = found
         else:
             return 2
-        status = int(comparison.verdict is not Verdict.SAME)
+        status = {Verdict.SAME: 0, Verdict.UNCHECKED: 2}.get(comparison.verdict, 1)
         if arguments.commands or (arguments.ui != "auto" and not arguments.json):
             if not isinstance(comparison, Comparison):
                 raise BadArguments("A light recording has no ops to look at. Leave out --ui and -x.")
@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> int:
             print_lines([RichLine(dumps(comparison.to_json()))], stream)
             return status
         print_lines(lines_of(comparison, screen_of(stream)), stream)
-        if status and isinstance(comparison, Comparison) and is_terminal(sys.stdin) and is_terminal(stream):
+        if status == 1 and isinstance(comparison, Comparison) and is_terminal(sys.stdin) and is_terminal(stream):
             print("To look closer, or to step from there, add --ui curses.", file=stream)
         return status
 
@@ -62,7 +62,7 @@ def _compare_compiled(arguments: Namespace, tolerance: Tolerance, stream: TextIO
     if arguments.second or sides.kind_of_side(arguments.first) is not TargetKind.SCRIPT:
         raise BadArguments('--compiled takes one script. Put its arguments with it, as in "train.py --steps 3".')
     given = [variant for variant in variants() if variant.flag_help and getattr(arguments, variant.name)]
-    if given or arguments.feed or arguments.shape or arguments.no_optimize:
+    if given or arguments.feed or arguments.shape or arguments.no_optimize or arguments.true_float16:
         raise BadArguments("--compiled runs the script as it is, so it takes no flag that feeds or changes a model.")
     comparer = compare_script(arguments.first, tolerance)
     if found := comparer.conclusion():
@@ -81,6 +81,8 @@ def _run_sides(arguments: Namespace, cleanup: ExitStack) -> tuple[SideRuns, Side
     variant = _variant_of_b(arguments, targets[1], kinds[1])
     if TargetKind.MODEL not in kinds and (arguments.feed or arguments.shape):
         raise BadInput("--feed and --shape are for a model; scripts and recordings have their own inputs.")
+    if TargetKind.MODEL not in kinds and arguments.true_float16:
+        raise BadInput("--true-float16 is for a model file, and neither side is one.")
     against_optimized = variant is not None and variant.name == OPTIMIZED
     optimize = not (against_optimized or arguments.no_optimize) and optimization_allowed()
     finished: dict[int, SideRuns] = {}
@@ -95,6 +97,10 @@ def _run_sides(arguments: Namespace, cleanup: ExitStack) -> tuple[SideRuns, Side
             finished[index] = sides.read_recording(target)
     notices: list[str] = []
     feed = _feed(arguments, list(models.values()), list(finished.values()), notices) if models else {}
+    if arguments.true_float16:
+        # A model that is given alone is compared with itself as the CPU runs it.
+        rounded = list(models) if arguments.second or variant else [1]
+        models |= {index: models[index].in_true_float16() for index in rounded}
     for index, model in models.items():
         finished[index] = sides.run_model(targets[index], model, feed, () if index and against_optimized else notices)
     return finished[0], finished[1]
@@ -112,7 +118,7 @@ def _variant_of_b(arguments: Namespace, target: str, kind: TargetKind) -> Varian
         alike = [variant for variant in flags if variant.format is needed]
         verb = "need" if len(alike) > 1 else "needs"
         raise BadArguments(f"{_flags(alike)} {verb} {needed.description} as B, or as the only side.")
-    if chosen or arguments.second:
+    if chosen or arguments.second or arguments.true_float16:
         return next(iter(chosen), None)
     optimizers = {variant.format: variant for variant in known if variant.name == OPTIMIZED}
     if model_format is None or model_format not in optimizers:

@@ -167,6 +167,8 @@ def add_options(parser: argparse.ArgumentParser, name: str) -> None:
     add("--feed", metavar="[NAME=]FILE", action="append", default=[], help=".npy, .npz, .safetensors, .json or .pb")
     add("--shape", metavar="NAME=1x128", action="append", default=[], help="the shape of a made-up input")
     add("--no-optimize", action="store_true", help="turn the runtime's fused kernels off")
+    if name in ("check", "diff"):
+        add("--true-float16", action="store_true", help="round an ONNX model after each node, as a float16 device does")
     if name != "record":
         add("--json", action="store_true", help="print JSON only, one object a line")
     if name in ("debug", "diff"):

@@ -1,5 +1,6 @@
 """Gets the runs to compare from a model, a script or a recording."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -63,12 +64,15 @@ class SideRuns:
         return next((run for run in reversed(self.runs) if run.feeds), self.runs[-1])
 
 
-def words_of(target: str) -> list[str]:
+def words_of(target: str, separator: str = os.sep) -> list[str]:
     """A path as it stands, or else a script followed by its arguments."""
     if "://" in target or Path(target).exists():
         return [target]
+    lexer = shlex.shlex(target, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.escape = lexer.escape.replace(separator, "")  # on Windows, a backslash is part of a path
     try:
-        words = shlex.split(target)
+        words = list(lexer)
     except ValueError as error:
         raise BadInput(f"{target} cannot be split into a script and its arguments: {error}.") from None
     return words if words and words[0].lower().endswith((".py", ".pyw")) else [target]

@@ -26,6 +26,7 @@ from tfdbg_cli.runtimes.onnx.model.source import ModelSource
 from tfdbg_cli.runtimes.onnx.reference.backend import ReferenceBackend
 from tfdbg_cli.runtimes.onnx.reference.evaluator import new_evaluator
 from tfdbg_cli.runtimes.onnx.runtime import ONNX_RUNTIME
+from tfdbg_cli.runtimes.onnx.true_float16 import TrueFloat16Backend, TrueFloat16Call
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.values import Value
 
@@ -60,12 +61,22 @@ class OnnxModel(RunnableModel):
         return fitted_feed(label, self.backend.replay.inputs, feed, notices)
 
     def run(self, feed: Mapping[str, Value], observer: Observer, notices: Sequence[str] = ()) -> object:
-        call = OnnxCall(self.backend, self.backend.output_names(), feed, lambda: self.backend.run_values(feed))
+        call: OnnxCall
+        if isinstance(self.backend, TrueFloat16Backend):
+            call = TrueFloat16Call(self.backend, feed)
+        else:
+            call = OnnxCall(self.backend, self.backend.output_names(), feed, lambda: self.backend.run_values(feed))
         call.notices = notices
         return drive(call, observer)
 
     def optimized(self) -> RunnableModel | None:
-        return _OptimizedModel(self.backend) if self.backend.runtime is ONNX_RUNTIME else None
+        is_whole_session = self.backend.runtime is ONNX_RUNTIME and not isinstance(self.backend, TrueFloat16Backend)
+        return _OptimizedModel(self.backend) if is_whole_session else None
+
+    def in_true_float16(self) -> RunnableModel:
+        model = OnnxModel(TrueFloat16Backend(self.backend))
+        model.label_suffix = ", in true float16" if self.backend.replay.uses_float16() else ""
+        return model
 
 
 class _OptimizedModel(OnnxModel):

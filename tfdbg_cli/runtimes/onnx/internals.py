@@ -14,7 +14,7 @@ from tfdbg_cli.core.errors import Unsupported
 if TYPE_CHECKING:
     from onnx.reference import ReferenceEvaluator
     from onnx.reference.op_run import OpRun
-    from onnxruntime import InferenceSession, SessionOptions
+    from onnxruntime import InferenceSession, IOBinding, SessionOptions
 
     from tfdbg_cli.trace.values import Value
 
@@ -50,6 +50,16 @@ def given_options(session: InferenceSession) -> SessionOptions | None:
 def unchecked_run(session: InferenceSession) -> Callable[[Sequence[str], Mapping[str, Value], None], list[Value]]:
     """The session's `run` without the Python class's checks of its arguments, which cost as much as a small op."""
     return session._sess.run  # type: ignore[no-any-return]
+
+
+def remembered_bindings(binding: IOBinding) -> tuple[dict[str, object], list[str]]:
+    """The inputs and the output names that a binding itself remembers. Older releases remember nothing."""
+    inputs = {
+        name: binding._numpy_obj_references.get(name) if value is None else value
+        for name, value in getattr(binding, "_bound_inputs", {}).items()
+    }
+    known = {name: value for name, value in inputs.items() if value is not None}
+    return known, list(getattr(binding, "_bound_outputs", ()))
 
 
 def evaluated_proto(evaluator: ReferenceEvaluator) -> object:

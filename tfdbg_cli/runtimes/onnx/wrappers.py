@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.nesting import leaves
+from tfdbg_cli.core.unseen import Unseen, report_unseen
 from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
 from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.runtimes.onnx.backend import Backend, Feed, Invoke, Native
@@ -19,17 +19,17 @@ from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.values import Value
 
 if TYPE_CHECKING:
-    from onnxruntime import RunOptions
+    from onnxruntime import IOBinding, RunOptions
 
     from tfdbg_cli.runtimes.onnx.ort.backend import OrtBackend
 
 InvokeWith = Callable[[Sequence[str] | None], Sequence[Native]]  # makes the program's own call, for these outputs
 
-# These leave their results in buffers or hand them to another thread, so tfdbg can neither check nor edit them.
-UNWATCHED_METHODS = ("run_with_iobinding", "run_async", "run_with_ortvaluevector")
+# These hand their results to another thread or to native code, so tfdbg can neither check nor edit them.
+UNWATCHED_METHODS = ("run_async", "run_with_ortvaluevector")
 
 
-class _OrtValuesCall(OnnxCall):
+class OrtValuesCall(OnnxCall):
     def __init__(self, backend: Backend, names: Sequence[str], feed: Feed, invoke: Invoke) -> None:
         outputs = cast("OrtBackend", backend).session.get_outputs()
         if any(info.name in names and not info.type.startswith("tensor(") for info in outputs):
@@ -42,6 +42,22 @@ class _OrtValuesCall(OnnxCall):
         return [to_ort_value(outputs[name]) for name in self._names]
 
 
+class _BoundCall(OrtValuesCall):
+    """A call of `run_with_iobinding`. The program reads its results from the binding, so edits are written there."""
+
+    _bound: Sequence[Native] = ()
+
+    def package(self, outputs: Mapping[str, Value]) -> Sequence[Native]:
+        bound = self._bound or self.run()
+        for name, buffer in zip(self._names, bound, strict=True):
+            buffer.update_inplace(outputs[name])
+        return bound
+
+    def run(self) -> Sequence[Native]:
+        self._bound = super().run()
+        return self._bound
+
+
 def watch(
     backend: Backend,
     observer: Observer,
@@ -50,7 +66,7 @@ def watch(
     invoke: InvokeWith,
     *,
     is_callable_runner: bool = False,
-    returns_ort_values: bool = False,
+    call_type: type[OnnxCall] = OnnxCall,
     run_options: RunOptions | None = None,
 ) -> Any:
     """Make one call under an observer, and return its outputs nested as the fetches are."""
@@ -60,17 +76,38 @@ def watch(
     try:
         try:
             names = list(asked) if asked is not None and len(asked) else backend.output_names()
-            call = (_OrtValuesCall if returns_ort_values else OnnxCall)(backend, names, feed, lambda: invoke(asked))
+            call = call_type(backend, names, feed, lambda: invoke(asked))
         except Exception as error:
             result = invoke(asked)  # the arguments are probably wrong, so let the runtime raise its own error
             warn_unwatched(f"this call's values cannot be read ({describe_exception(error)})")
         else:
             call.fetches, call.is_callable_runner = names if flat else fetches, is_callable_runner
-            call.is_plain = run_options is None and not returns_ort_values
+            call.is_plain = run_options is None and call_type is OnnxCall
             result = drive(call, observer)
     finally:
         PASSING_THROUGH.reset(token)
     return result if flat else nest(fetches, iter(result))
+
+
+def watch_binding(backend: OrtBackend, observer: Observer, binding: IOBinding, run: Callable[[], None]) -> None:
+    """Make one call of `run_with_iobinding` under an observer."""
+    from tfdbg_cli.runtimes.onnx.ort.binding import read_binding
+
+    def invoke(asked: Sequence[str] | None) -> Any:
+        run()
+        binding.synchronize_outputs()
+        return binding.get_outputs()
+
+    try:
+        names, feed = read_binding(backend.session, binding)
+    except Exception as error:
+        reason = f"the binding of this run_with_iobinding cannot be read ({describe_exception(error)})"
+    else:
+        watch(backend, observer, names, feed, invoke, call_type=_BoundCall)
+        return
+    warn_unwatched(reason)
+    with passing_through():
+        run()
 
 
 def watch_evaluator(
@@ -85,11 +122,12 @@ def watch_evaluator(
 
 
 def warn_unwatched(reason: str) -> None:
-    warnings.warn(f"tfdbg: {reason}, so it runs unwatched.", stacklevel=3)
+    sentence = f"{reason[0].upper()}{reason[1:]}, so it runs unwatched."
+    report_unseen(Unseen("a call of an ONNX model", sentence, cut_short=True))
 
 
 def warn_unwatched_method(name: str) -> None:
-    warnings.warn(f"tfdbg cannot watch {name}, so it runs unwatched. Call run to debug the model.", stacklevel=3)
+    report_unseen(Unseen(name, f"Each call of {name} runs unwatched. Call run to debug the model.", cut_short=True))
 
 
 class _SessionWrapper(Wrapper):
@@ -136,7 +174,16 @@ class InferenceSessionWrapper(_SessionWrapper):
         def invoke(asked: Sequence[str] | None) -> Any:
             return self._target.run_with_ort_values(asked, input_dict_ort_values, run_options)
 
-        return self._watch(output_names, input_dict_ort_values, invoke, returns_ort_values=True)
+        return self._watch(output_names, input_dict_ort_values, invoke, call_type=OrtValuesCall)
+
+    def io_binding(self) -> IOBinding:
+        from tfdbg_cli.runtimes.onnx.ort.binding import NotingBinding
+
+        return NotingBinding(self._target)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        backend, observer = cast("OrtBackend", self._backend), self._attachment.observer
+        watch_binding(backend, observer, iobinding, lambda: self._target.run_with_iobinding(iobinding, run_options))
 
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)

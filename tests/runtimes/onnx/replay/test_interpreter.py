@@ -198,12 +198,12 @@ def latent_overflow(then):
     return build(nodes, {"x": np.float16([300, 2])}, {"limit": np.float16(100)})
 
 
-def test_widened_float16_is_no_fault_but_gets_a_notice():
+def test_widened_float16_is_no_fault_but_gets_a_warning():
     model = latent_overflow([])
     run = traced(model)
     assert_array_equal(value(run, "square_out"), [np.inf, 4])
     assert_array_equal(value(run, "root_out"), [300, 2])
-    assert "square_out overflows float16" in run.notices[0]
+    assert "square_out overflows float16" in why(model, strict=True)["notes"][0]
     assert why(model, strict=True)["verdict"] == "healthy"
 
 

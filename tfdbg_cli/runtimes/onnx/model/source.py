@@ -1,9 +1,10 @@
-"""Where a model's bytes are. Files are held open, so they may be deleted or moved before a run is first watched."""
+"""Where a model's bytes are."""
 
 import mmap
 import os
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -15,15 +16,18 @@ from tfdbg_cli.trace.values import Value
 _MAPPED_FROM_BYTES = 256 << 20
 # The usual names of a model's data file, so that it can be opened before the model, which has its real name, is read.
 _DATA_SUFFIXES = (".data", "_data")
+# A file that is held open can be read after it is deleted or moved. On Windows, it would forbid both to the program.
+HOLDS_FILES = os.name != "nt"
 
 
 class OpenFile:
-    """A file that is kept open. Reading it raises BadInput once it has been overwritten."""
+    """A file that is kept open, except on Windows. Reading it raises BadInput once it has been overwritten."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._file = path.open("rb", buffering=0)
-        weakref.finalize(self, self._file.close)
+        self._file = path.open("rb", buffering=0) if HOLDS_FILES else None
+        if self._file:
+            weakref.finalize(self, self._file.close)
         self._state = self._current_state()
         self.size = self._state[0]
         self._mapping: mmap.mmap | None = None
@@ -34,7 +38,7 @@ class OpenFile:
 
     def read(self, offset: int, length: int) -> Value:
         """Bytes in an array that is aligned for any dtype."""
-        if self.size >= _MAPPED_FROM_BYTES and offset % 4 == 0:
+        if self._file and self.size >= _MAPPED_FROM_BYTES and offset % 4 == 0:
             self._mapping = self._mapping or self._map()
             return np.frombuffer(self._mapping, np.uint8, length, offset)
         return self.copy(offset, length)
@@ -44,17 +48,29 @@ class OpenFile:
 
     def is_in_place(self) -> bool:
         """Whether its path still leads to the same bytes."""
-        with suppress(OSError):
-            same = os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))
+        with suppress(OSError, BadInput), self._descriptor() as descriptor:
+            same = os.path.samestat(self.path.stat(), os.fstat(descriptor))
             return same and self._current_state() == self._state
         return False
 
     def _map(self) -> mmap.mmap:
         self._require_unchanged()
-        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        with self._descriptor() as descriptor:
+            return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+
+    @contextmanager
+    def _descriptor(self) -> Iterator[int]:
+        if self._file:
+            yield self._file.fileno()
+        elif self.path.is_file():
+            with self.path.open("rb", buffering=0) as file:
+                yield file.fileno()
+        else:
+            raise BadInput(f"{self.path} was deleted or moved after the session loaded it.")
 
     def _current_state(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
+        with self._descriptor() as descriptor:
+            status = os.fstat(descriptor)
         return status.st_size, status.st_mtime_ns
 
     def _require_unchanged(self) -> None:

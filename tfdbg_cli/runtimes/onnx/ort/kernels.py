@@ -34,10 +34,11 @@ def ort_loader(session: InferenceSession) -> Loader:
         wanted = session.get_session_options().intra_op_num_threads or os.cpu_count() or 1
         threads = min(wanted, _MOST_THREADS) if threaded else 1
         if node.domain not in _BUILT_IN_DOMAINS:
-            return _compute(session_like(session, model.SerializeToString(), {}, **_SETTINGS))
+            return _compute(session_like(session, model.SerializeToString(), {}, True, **_SETTINGS))
         options = new_options(intra_op_num_threads=threads, **_SETTINGS)
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        return _compute(OwnSession(model.SerializeToString(), options, providers_of(session), enable_fallback=0))
+        providers = providers_of(session, one_node=True)
+        return _compute(OwnSession(model.SerializeToString(), options, providers, enable_fallback=0))
 
     return load
 

@@ -6,17 +6,26 @@ The class's methods are patched, not the module's name for it, so it does not ma
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from onnxruntime import InferenceSession, RunOptions, SessionOptions
+from onnxruntime import InferenceSession, IOBinding, RunOptions, SessionOptions
 
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.onnx.backend import Feed
+from tfdbg_cli.runtimes.onnx.call import OnnxCall
 from tfdbg_cli.runtimes.onnx.fetches import Fetches
 from tfdbg_cli.runtimes.onnx.ort.backend import OrtBackend
-from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED, changed
+from tfdbg_cli.runtimes.onnx.ort.binding import note_all_bindings
+from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED, changed, note_provider_options
 from tfdbg_cli.runtimes.onnx.reentry import is_passing_through
-from tfdbg_cli.runtimes.onnx.wrappers import UNWATCHED_METHODS, warn_unwatched_method, watch
+from tfdbg_cli.runtimes.onnx.wrappers import (
+    UNWATCHED_METHODS,
+    OrtValuesCall,
+    warn_unwatched_method,
+    watch,
+    watch_binding,
+)
 from tfdbg_cli.runtimes.patching import Function, patch_function
 
 
@@ -27,6 +36,8 @@ def watch_all_sessions(attachment: Attachment) -> Iterator[None]:
         patch_function(undo, owner, "__init__", patches.constructor)
         patch_function(undo, owner, "run", patches.run)
         patch_function(undo, owner, "run_with_ort_values", patches.run_with_ort_values)
+        patch_function(undo, owner, "run_with_iobinding", patches.run_with_iobinding)
+        note_all_bindings(undo)
         for name in UNWATCHED_METHODS:
             patch_function(undo, owner, name, _with_notice)
         yield
@@ -50,6 +61,7 @@ class _Patches:
             else:
                 with changed(sess_options or SessionOptions(), {"graph_optimization_level": UNOPTIMIZED}) as options:
                     original(session, path_or_bytes, options, *args, **kwargs)
+            note_provider_options(session, *args, **kwargs)
             self._backend(session)  # opens the model's file now, in case the program deletes it
 
         return construct
@@ -58,7 +70,7 @@ class _Patches:
         def run(
             session: InferenceSession, output_names: Fetches, input_feed: Feed, run_options: RunOptions | None = None
         ) -> Any:
-            return self._watch(original, session, output_names, input_feed, run_options, returns_ort_values=False)
+            return self._watch(original, session, output_names, input_feed, run_options, OnnxCall)
 
         return run
 
@@ -70,7 +82,17 @@ class _Patches:
             run_options: RunOptions | None = None,
         ) -> Any:
             feed = input_dict_ort_values
-            return self._watch(original, session, output_names, feed, run_options, returns_ort_values=True)
+            return self._watch(original, session, output_names, feed, run_options, OrtValuesCall)
+
+        return run
+
+    def run_with_iobinding(self, original: Function) -> Function:
+        def run(session: InferenceSession, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+            call = partial(original, session, iobinding, run_options)
+            if is_passing_through():
+                call()
+            else:
+                watch_binding(self._backend(session), self._attachment.observer, iobinding, call)
 
         return run
 
@@ -81,7 +103,7 @@ class _Patches:
         fetches: Fetches,
         feed: Feed,
         run_options: RunOptions | None,
-        **kind: bool,
+        call_type: type[OnnxCall],
     ) -> Any:
         if is_passing_through():
             return original(session, fetches, feed, run_options)
@@ -93,7 +115,9 @@ class _Patches:
         def invoke(asked: Fetches) -> Any:
             return original(session, asked, feed, run_options)
 
-        return watch(backend, self._attachment.observer, fetches, feed, invoke, run_options=run_options, **kind)
+        return watch(
+            backend, self._attachment.observer, fetches, feed, invoke, run_options=run_options, call_type=call_type
+        )
 
     def _backend(self, session: InferenceSession) -> OrtBackend:
         if session not in self._backends:

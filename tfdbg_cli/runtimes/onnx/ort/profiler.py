@@ -2,11 +2,15 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypedDict
 
 import onnx
+from onnxruntime import InferenceSession
 
 from tfdbg_cli.runtimes.onnx.ort.fusion import KernelMap
 from tfdbg_cli.runtimes.onnx.ort.optimized import saving_session
@@ -20,12 +24,14 @@ from tfdbg_cli.trace.values import Value
 _WARM_UP_CALLS = 2
 _MOST_WARM_UP_SECONDS = 5.0
 _KERNEL_SUFFIX = "_kernel_time"
+_ASYNCHRONOUS = ("CUDA", "ROCM", "Tensorrt", "NvTensorRT", "MIGraphX", "Dml", "WebGpu")  # prefixes of providers
 _WITH_BODIES = ("If", "Loop", "Scan", "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
 
 
 class Event(TypedDict):
     """One entry of the profiler's log. Times are in microseconds."""
 
+    cat: str
     name: str
     ts: int
     dur: int
@@ -34,7 +40,8 @@ class Event(TypedDict):
 
 
 def profile(cloner: SessionCloner, program: Program, names: Sequence[str], feed: Mapping[str, Value]) -> Profile:
-    with saving_session(cloner, program.model.whole(), enable_profiling=True) as (session, path):
+    with ExitStack() as cleanup:
+        session, graph = _profiling_session(cloner, program, cleanup)
         try:
             deadline = time.monotonic() + _MOST_WARM_UP_SECONDS
             for _ in range(_WARM_UP_CALLS):
@@ -44,15 +51,45 @@ def profile(cloner: SessionCloner, program: Program, names: Sequence[str], feed:
         finally:
             log = Path(session.end_profiling())
         events = json.loads(log.read_bytes(), strict=False)
-        kernels = KernelMap(program, onnx.load(path, load_external_data=False).graph)
+    kernels = KernelMap(program, graph)
     call = [event for event in events if event["name"] == "model_run"][-1]
     timed = [event for event in events if event["name"].endswith(_KERNEL_SUFFIX) and event["ts"] >= call["ts"]]
+    on_device = _device_times(events, call["ts"])
     timings = []
-    for event, own_time in _with_own_times(timed):
+    for event, host_time in _with_own_times(timed):
+        own_time = on_device.get(event["name"], host_time)
         name, op = event["name"].removesuffix(_KERNEL_SUFFIX), event["args"]["op_name"]
         timings.append(Timing(name, op, kernels.nodes_of(name, op), event["ts"] - call["ts"], own_time, event["tid"]))
     fused = cloner.optimizes()
-    return Profile(call["dur"], timings, f"ONNX Runtime's profiler, on the {'' if fused else 'un'}optimised graph")
+    source = f"ONNX Runtime's profiler, on the {'' if fused else 'un'}optimised graph"
+    launched = (event for event in timed if event["args"].get("provider", "").startswith(_ASYNCHRONOUS))
+    if any(event["name"] not in on_device for event in launched):
+        source += "; for a GPU kernel it gives only the time to launch it, not to run it"
+    return Profile(call["dur"], timings, source)
+
+
+def _profiling_session(
+    cloner: SessionCloner, program: Program, cleanup: ExitStack
+) -> tuple[InferenceSession, onnx.GraphProto]:
+    """The session, and the graph that names its kernels."""
+    model = program.model.whole()
+    try:
+        session, path = cleanup.enter_context(saving_session(cloner, model, enable_profiling=True))
+    except Exception:  # a graph with nodes that a provider has compiled, as TensorRT and Core ML do, cannot be saved
+        prefix = str(Path(cleanup.enter_context(TemporaryDirectory(prefix="tfdbg-")), "profile"))
+        session = cloner.clone(model.SerializeToString(), enable_profiling=True, profile_file_prefix=prefix)
+        return session, program.model.proto.graph
+    return session, onnx.load(path, load_external_data=False).graph
+
+
+def _device_times(events: Sequence[Event], start: int) -> dict[str, float]:
+    """The time on the GPU for one run of each node, by its event's name. Only a build with GPU profiling logs it."""
+    totals: Counter[str] = Counter()
+    runs = Counter(event["name"] for event in events if event["ts"] >= start)
+    for event in events:
+        if event["cat"] == "Kernel" and event["ts"] >= start:
+            totals[event["args"].get("parent_name", "")] += event["dur"]
+    return {name: total / runs[name] for name, total in totals.items() if runs[name]}
 
 
 def _with_own_times(events: Sequence[Event]) -> list[tuple[Event, float]]:

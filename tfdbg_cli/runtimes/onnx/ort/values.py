@@ -52,7 +52,7 @@ def run_values(session: InferenceSession, names: Sequence[str] | None, feed: Map
 
 def to_ort_value(value: Value) -> OrtValue:
     if value.dtype.isbuiltin != 2:  # 2 marks a dtype that a library such as ml_dtypes added to numpy
-        return OrtValue.ortvalue_from_numpy(np.array(value, order="C", copy=None))
+        return OrtValue.ortvalue_from_numpy(np.asarray(value, order="C"))
     from onnx import numpy_helper
 
     packed = numpy_helper.from_array(value)

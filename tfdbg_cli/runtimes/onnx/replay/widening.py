@@ -11,8 +11,8 @@ import numpy as np
 
 from tfdbg_cli.runtimes.graph.tracer import Tracer
 from tfdbg_cli.runtimes.onnx.replay.program import Instruction
-from tfdbg_cli.trace.model import Compute, Iteration, Tensor
-from tfdbg_cli.trace.values import Value, all_finite
+from tfdbg_cli.trace.model import Compute, Iteration, Mark, Tensor
+from tfdbg_cli.trace.values import Value
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,6 @@ class WideValues:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._wide_values: dict[Tensor, tuple[Value, Value]] = {}  # the value shown, and the float32 one
-        self._noticed = False
 
     def execute(
         self,
@@ -72,10 +71,6 @@ class WideValues:
         shown, wide = self._wide_values.get(tensor, (None, value))
         if shown is not value:  # it has no float32 value, or the user has injected a new value
             return value.astype(np.float32)
-        if not self._noticed and tensor.is_nonfinite() and all_finite(wide):
-            self._noticed = True
-            self._tracer.run.notice(
-                f"{tensor.name} overflows float16. This provider keeps it widened to float32 for as long as it can, "
-                "so the Inf may come later or never; on a device that really stores float16 it starts here."
-            )
+        if tensor.is_nonfinite() and (np.isinf(value) & np.isfinite(wide)).any():
+            tensor.marks |= Mark.WIDENED
         return wide
