@@ -35,6 +35,9 @@ class Edge(StrEnum):
     BUFFER = "buffer"
 
 
+LOCAL_EDGES = (Edge.OUTPUT, Edge.LOSS, Edge.BUFFER)  # the others may have been computed from other ranks' gradients
+
+
 class Probe:
     """The sum of one tensor's elements, which is finite only if they all are. It also tells a replay that differs."""
 

@@ -15,6 +15,8 @@ from tfdbg_cli.runtimes.user_variables import name_in, user_variables
 _SMALL_BUFFER = 256 << 10  # bytes; copied before every step, since batch norm writes without raising the write count
 _LARGEST_COPIED_BUFFER = 64 << 20
 _MOST_SETS_OF_WEIGHTS = 4
+# An update can be replayed only from a copy of the weights and the optimizer's state. A larger one is not worth that.
+MOST_COPIED_BYTES = 2 << 20
 
 Holder = dict[Any, Any]  # a module's attributes or buffers, or an optimizer's state
 
@@ -87,6 +89,7 @@ class Weights:
     names: tuple[str, ...]
     identities: frozenset[int]
     is_sharded: bool
+    is_small: bool  # so that they can be copied at every step, with an optimizer's state
 
 
 class Models:
@@ -148,7 +151,10 @@ class Models:
         # The health log stores a tuple of names once for all the steps that share it.
         self._last_names = self._last_names if names == self._last_names else names
         is_sharded = any(hasattr(weight, "device_mesh") for weight in natives)
-        return Weights(natives, self._last_names, frozenset(map(id, natives)), is_sharded)
+        is_small = (
+            not is_sharded and 4 * sum(weight.numel() * weight.itemsize for weight in natives) <= MOST_COPIED_BYTES
+        )
+        return Weights(natives, self._last_names, frozenset(map(id, natives)), is_sharded, is_small)
 
 
 def _name_of(weight: torch.Tensor, models: Iterable[Model]) -> str | None:

@@ -14,7 +14,7 @@ from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
 from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.runtimes.torch.light.calls import CallKind, adds_hook
-from tfdbg_cli.runtimes.torch.light.edges import Checksum, Edge, Gradients, Probe, read_together, total_of
+from tfdbg_cli.runtimes.torch.light.edges import LOCAL_EDGES, Checksum, Edge, Gradients, Probe, read_together, total_of
 from tfdbg_cli.runtimes.torch.light.models import Holder, Weights
 from tfdbg_cli.runtimes.torch.light.state import (
     CollectiveInReplay,
@@ -188,20 +188,25 @@ class Replay:
             for weight, gradient in zip(self._weights.natives, gradients, strict=True):
                 weight.grad = gradient
 
-    def difference(self, compares_gradients: bool) -> str | None:
-        """The first thing that came out differently in the replay, in words."""
+    def difference(self, is_alone: bool) -> str | None:
+        """The first thing that came out differently in the replay, in words.
+
+        Gradients are compared only if the step `is_alone`, since other ranks add theirs.
+        """
         for probe in self._step.probes:
             again = self.totals.get(probe)
-            if again is not None and not _same(float(probe.total), again):
+            is_comparable = is_alone or probe.edge in LOCAL_EDGES
+            if again is not None and is_comparable and not _same(float(probe.total), again):
                 if isinstance(probe.total, Checksum) or isinstance(again, Checksum):
                     return f"{probe.describe()} has other values in the replay"
                 what = "the loss" if probe.edge is Edge.LOSS else f"the sum of {probe.describe()}"
                 return f"{what} was {probe.total:.9g}, and is {again:.9g} in the replay"
         real, again_gradients = self._step.gradients, self.gradients
-        if compares_gradients and real and again_gradients:
+        if is_alone and real and again_gradients:
             norms = dict(zip(again_gradients.names, again_gradients.norms or (), strict=True))
-            for name, norm in zip(real.names, real.norms or (), strict=False):
-                if not _same(norm, again := norms.get(name, 0.0)):
+            for name, weight, norm in zip(real.names, real.weights, real.norms or (), strict=False):
+                is_left_over = name not in norms and id(weight) in self._tape.leaves  # from an earlier step
+                if not is_left_over and not _same(norm, again := norms.get(name, 0.0)):
                     return f"the norm of {name}.grad was {norm:.9g}, and is {again:.9g} in the replay"
         return None
 

@@ -12,7 +12,7 @@ from tfdbg_cli.runtimes.torch.capture.names import is_readable, variable_name
 from tfdbg_cli.runtimes.torch.capture.operands import constant
 from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_value
 from tfdbg_cli.runtimes.torch.light.calls import CallKind
-from tfdbg_cli.runtimes.torch.light.edges import Edge, Probe
+from tfdbg_cli.runtimes.torch.light.edges import LOCAL_EDGES, Edge, Probe
 from tfdbg_cli.runtimes.torch.light.full import FullCapture, with_level
 from tfdbg_cli.runtimes.torch.light.internals import local_part, overflow_flags
 from tfdbg_cli.runtimes.torch.light.models import Weights
@@ -23,7 +23,7 @@ from tfdbg_cli.runtimes.torch.light.tape import thaw
 from tfdbg_cli.trace.control import Level, Plan, Rewind
 from tfdbg_cli.trace.health import total_norm
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.raw_stack import RawStack
 from tfdbg_cli.trace.run import Capability, Run
 
@@ -34,6 +34,7 @@ REPLAY_NOTICE = (
 )
 RUINED = "its weights were non-finite before it began"
 _MATCHES = "The replay matches the real step exactly."
+_MATCHES_LOCALLY = "The replay has the real step's outputs and loss. Gradients, which ranks share, were not compared."
 _RETRY_NOTICE = "This is a retry: the program goes on with its values and gradients."
 _COMPILED = " Compiled code is replayed op by op, which rounds differently and draws other random numbers."
 _RANKS_REFUSAL = "The other ranks have this step's gradients already, so one rank cannot run it again."
@@ -134,7 +135,7 @@ class StepReports:
         with Replay(step, suspect.weights) as replay:
             full.turn_on(step, with_level(step.plan, _RETRY_PLAN if is_retry else _REPLAY_PLAN))
             run = self._tracer.builder.run
-            run.replayed = True
+            run.replayed, health = True, run.health
             self._add_earlier_updates(suspect, run)
             if is_retry or not self._tracer.in_script:
                 self._declare_start(suspect)
@@ -149,6 +150,7 @@ class StepReports:
             finally:
                 if pending:
                     pending.is_replaying = False
+            run.health = health  # the tracer has measured the replay's
             _add_random_state(run, step)
             if is_retry:
                 self._keep(suspect, replay, run)
@@ -174,11 +176,11 @@ class StepReports:
         tape = suspect.step.tape
         if replay.failure:
             run.disagreement = f"The replay stopped early: {replay.failure}."
-        elif difference := replay.difference(compares_gradients=not _communicates(suspect)):
+        elif difference := replay.difference(is_alone=not _communicates(suspect)):
             is_compiled = tape.has(CallKind.COMPILED) or any(model.is_compiled for model in tape.models.values())
             run.disagreement = f"The replay differs from the real step: {difference}.{_COMPILED * is_compiled}"
         elif replay.totals or replay.gradients:
-            run.notice(_MATCHES)
+            run.notice(_MATCHES_LOCALLY if _communicates(suspect) else _MATCHES)
 
     def _keep(self, suspect: Suspect, replay: Replay, run: Run) -> None:
         if replay.failure:
@@ -205,12 +207,15 @@ class StepReports:
             self._add_earlier_updates(suspect, tracer.builder.run)
         if suspect.optimizer is not None:  # what counts is the gradient that the optimizer gets
             tracer.safely(tracer.use_gradients)
-        if suspect.weights.is_sharded and tracer.builder.run.executions:  # the tracer sees only this rank's parts
+        if suspect.weights.is_sharded and _has_own_fault(suspect, tracer.builder.run):  # the tracer sees only parts
             parts = [local_part(weight.grad) for weight in suspect.weights.natives if weight.grad is not None]
             tracer.safely(tracer.results.use_all, parts)
 
         def before_report(run: Run) -> None:
             run.health = health or run.health
+            if replay and suspect.weights.is_sharded and not _has_own_fault(suspect, run):
+                # The tracer loses the gradients in FSDP's buffers, and would blame the op that next reads them.
+                run.results = [result for result in run.results if result.finite is not False]
             run.results += self._earlier_weights
             if not (is_retry and replay and replay.keep) and run.light:
                 self._add_unexplained(suspect, replay, run)
@@ -226,6 +231,8 @@ class StepReports:
             return
         step = suspect.step
         missed = [probe for probe in suspect.probes if not replay or math.isfinite(replay.totals.get(probe, 0.0))]
+        if step.has_nonfinite_gradients and _communicates(suspect):
+            missed = [probe for probe in missed if probe.edge in LOCAL_EDGES]
         found = [_tensor_of(probe, suspect) for probe in missed if not probe.may_be_meant]
         found = list({tensor.name: tensor for tensor in found}.values())
         is_reproduced = replay is not None and replay.gradients is not None and not replay.gradients.finite
@@ -282,6 +289,18 @@ def _add_update(run: Run, update: BadUpdate) -> Tensor:
         "to see them, watch that step in full, or run without --light."
     )
     return weight
+
+
+def _has_own_fault(suspect: Suspect, run: Run) -> bool:
+    """Whether this rank's forward pass was non-finite, or an op of its backward pass made a NaN or an Inf."""
+    return any(probe.edge in LOCAL_EDGES for probe in suspect.probes) or any(
+        execution.node.phase is Phase.BACKWARD
+        and execution.node.forward is not None
+        and execution.node.kind not in (OpKind.COLLECTIVE, OpKind.UNINITIALISED, *MOVING_KINDS)
+        and any(tensor.finite is False for tensor in execution.outputs)
+        and all(tensor.finite for tensor in execution.inputs)
+        for execution in run.executions
+    )
 
 
 def _communicates(suspect: Suspect) -> bool:

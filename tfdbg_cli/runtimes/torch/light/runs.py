@@ -208,7 +208,9 @@ class LightRuns:
         self._read(optimizer, verdict)
         step.overflowed = step.scaler is not None and step.has_nonfinite_gradients and math.isfinite(step.loss() or 0)
         is_spike = step.run is not None and step.plan.suspects is not None and step.plan.suspects(step.run)
-        probes = self._suspect_probes() if step.nonfinite else []
+        # Values that may be meant can wait for the end of a small model's update, whose ops the replay then covers.
+        can_wait = optimizer is not None and weights.is_small and all(probe.may_be_meant for probe in step.nonfinite)
+        probes = self._suspect_probes() if step.nonfinite and not can_wait else []
         is_bad = bool(probes or self.bad_updates) or (step.has_nonfinite_gradients and not step.overflowed)
         if self.full.is_on and not is_spike:  # the tracer judges the rest at the run's end
             is_bad = any(not probe.may_be_meant for probe in probes) or (is_bad and not probes)
@@ -282,6 +284,11 @@ class LightRuns:
         elif not self.full.is_on and step.plan.level:
             self._report(Suspect(step, self.weights(optimizer), bad_updates=updates))
         self.is_ruined = True
+
+    def report_what_waited(self, optimizer: torch.optim.Optimizer | None) -> None:
+        step = self.step
+        if not (step.tape.lost or self.full.is_on) and step.plan.level and (probes := self._suspect_probes()):
+            self._report(Suspect(step, self.weights(optimizer), probes))
 
     def _report(self, suspect: Suspect, ranks_agree: bool = False) -> None:
         step = suspect.step

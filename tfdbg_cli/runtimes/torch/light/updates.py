@@ -13,14 +13,12 @@ from tfdbg_cli.runtimes.torch.capture.names import is_readable
 from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
 from tfdbg_cli.runtimes.torch.light.edges import norms_of, read_together
 from tfdbg_cli.runtimes.torch.light.internals import foreach_copy, without_grad
-from tfdbg_cli.runtimes.torch.light.models import Holder, Weights
+from tfdbg_cli.runtimes.torch.light.models import MOST_COPIED_BYTES, Holder, Weights
 from tfdbg_cli.runtimes.torch.light.report import BadUpdate
 from tfdbg_cli.runtimes.torch.light.runs import LateCheck, LightRuns
 from tfdbg_cli.runtimes.torch.light.tape import Made, tensors_within
 from tfdbg_cli.trace.raw_stack import RawStack
 
-# An update can be replayed only from a copy of the weights and the optimizer's state. A larger one is not worth that.
-_MOST_COPIED_BYTES = 2 << 20
 _STEP = Callee("step", CallKind.UPDATE)
 _TOO_LARGE = "the update has been made, and the weights are too large to copy at every step"
 _EVALUATED_AGAIN = "the optimizer changed the weights between calls of its closure"
@@ -85,7 +83,7 @@ class Updates:
         if identities != list(map(id, members)) or (copies and not _copy_into(copies, natives)):
             natives = [member for member in members if isinstance(member, torch.Tensor)]
             size = sum(native.numel() * native.element_size() for native in natives)
-            is_small = size <= _MOST_COPIED_BYTES and all(map(is_readable, natives))
+            is_small = size <= MOST_COPIED_BYTES and all(map(is_readable, natives))
             copies = [native.detach().clone() for native in natives] if is_small else []
             self._copies = (list(map(id, members)), natives, copies) if is_small else ([], [], [])
         if not copies:
@@ -128,6 +126,8 @@ class Updates:
                 runs.late_check = (norms, judge) if earlier is None else _joined(earlier, (norms, judge))
             elif updates := judge(read_together([norms])[0]):
                 runs.report_update(optimizer, updates)
+        if step.nonfinite and not step.is_reported:
+            runs.report_what_waited(optimizer)
         if not step.is_reported:
             step.restart_tape()
 
