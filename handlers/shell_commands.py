@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.explain.audit import rule_page
 from tfdbg_cli.shell import manual
 from tfdbg_cli.shell.declare import ArgumentKind, command
 from tfdbg_cli.shell.dispatcher import Shell
@@ -33,8 +34,10 @@ _REPORTED_PACKAGES = (
 def help_(
     debugger: Debugger, shell: Shell, screen: Screen, command: Annotated[str | None, COMMAND_NAME] = None
 ) -> Output:
-    """List the commands, or explain one."""
+    """List the commands, or explain one. `help RULE` explains a rule of `audit`."""
     if command is not None:
+        if command not in shell.registry.by_name and (page := rule_page(command, screen)):
+            return page
         found = shell.registry.find(command)
         return Output(manual.page(found, screen.width), {"name": found.name, "usage": manual.usage(found)})
     commands = shell.registry.commands

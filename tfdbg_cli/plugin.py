@@ -1,5 +1,7 @@
-"""What an adapter for another runtime is built from. examples/numpy_runtime.py is a whole one."""
+"""What another package builds on: examples/numpy_runtime.py adds a runtime, and examples/audit_rule.py a rule."""
 
+from tfdbg_cli.analysis.audit.findings import Place
+from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.runtimes.adapter import RuntimeAdapter, Wrapper
 from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.graph.driver import drive
@@ -15,9 +17,12 @@ __all__ = [
     "GRAPH_CAPABILITIES",
     "GraphCall",
     "GraphDecorator",
+    "Manual",
     "Meaning",
     "Node",
     "OpKind",
+    "Place",
+    "Rule",
     "Runtime",
     "RuntimeAdapter",
     "Wrapper",

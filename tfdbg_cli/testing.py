@@ -1,5 +1,6 @@
 """Assertions that fail with tfdbg's explanation. Under `pytest --tfdbg` they open the debugger first."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -7,15 +8,17 @@ from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.diff.comparison import Comparison
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
 from tfdbg_cli.analysis.findings import Verdict
+from tfdbg_cli.app.audit.targets import audit_target
 from tfdbg_cli.app.cli.check import summary
 from tfdbg_cli.app.diff.comparison import PLAIN_SCREEN, compared, explanation
 from tfdbg_cli.app.diff.objects import run_side
 from tfdbg_cli.app.pytest.session import pytest_debugger_suspended
 from tfdbg_cli.core.names import first_few
 from tfdbg_cli.core.unseen import Unseen, collecting_unseen
+from tfdbg_cli.handlers.explain.audit_screen import answer_lines
 from tfdbg_cli.runtimes.compiled.graph import COMPILED_CODE
 
-__all__ = ["assert_healthy", "assert_same"]
+__all__ = ["assert_healthy", "assert_same", "assert_sound"]
 
 _MOST_NAMED = 5
 
@@ -64,3 +67,16 @@ def assert_healthy(target: Any, feed: Any = None) -> None:
         if pytest_debugger:
             pytest_debugger.show_run(run)
     raise AssertionError(message)
+
+
+def assert_sound(target: Any, feed: Any = None, *, steps: int | None = None, ignore: Sequence[str] = ()) -> None:
+    """Fail if `tfdbg audit` proves a mistake, or could check nothing. `steps` and `ignore` are as its flags.
+
+    `target` is a script with its arguments, or a function or a model to call on `feed`. A script is stopped after
+    enough steps. A function always runs to its end, but is watched only for those steps.
+    """
+    __tracebackhide__ = True
+    with pytest_debugger_suspended():
+        answer = audit_target(target, feed, steps, ignore)
+    if answer["verdict"] != "healthy":
+        raise AssertionError("\n".join(line.text.rstrip() for line in answer_lines(answer, PLAIN_SCREEN)))

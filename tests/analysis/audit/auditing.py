@@ -5,6 +5,9 @@ assert_finds(PROGRAM, "never-learns")    # that rule alone, at a line that is ma
 assert_quiet(PROGRAM)
 """
 
+import json
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from textwrap import dedent
@@ -22,13 +25,33 @@ def audit_text(program, rules=None):
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "program.py")
         script.write_text(dedent(program))
-        outcome = run_script(str(script), [], Attachment(Auditor(audit)))
+        auditor = Auditor(audit)
+        outcome = run_script(str(script), [], Attachment(auditor))
+        auditor.note_coverage()
         if outcome.exception:
             raise outcome.exception
         result = audit.conclude()
     for error in audit.crashes.values():
         raise error
     return result
+
+
+def audit_ranks(program, ranks=2, options=()):
+    """The JSON of `tfdbg audit` under torchrun."""
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "program.py")
+        script.write_text(dedent(program))
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+        command = [*torchrun, "-m", "tfdbg_cli", "audit", "--json", *options, script]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert done.stdout, done.stderr
+    answer = json.loads(done.stdout)
+    assert (done.returncode == 0) == (answer["verdict"] == "healthy"), done.stderr
+    return answer
+
+
+def audit_json(program, ranks=1):
+    return audit_text(program).to_json() if ranks == 1 else audit_ranks(program, ranks)
 
 
 def origin_lines(program):

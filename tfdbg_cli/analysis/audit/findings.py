@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tfdbg_cli.analysis.findings import PlaceJson, place_json
 from tfdbg_cli.trace.model import Execution, Tensor
@@ -46,6 +47,14 @@ class AuditFinding:
     places: Sequence[Place] = ()  # the best place to edit comes first
     is_note: bool = False
     subjects: Sequence[str] = ()  # the names of the weights that it is about, if any; see `Rule.explains`
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "AuditFinding":
+        """The reverse of `dataclasses.asdict`, after a trip through JSON."""
+        places = [
+            Place(place["where"], place["label"], tuple(map(tuple, place["callers"]))) for place in fields["places"]
+        ]
+        return cls(**fields | {"places": places})
 
     @property
     def identity(self) -> tuple[object, ...]:

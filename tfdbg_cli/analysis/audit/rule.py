@@ -50,6 +50,7 @@ class Rule:
     def __init__(self) -> None:
         self.findings: list[AuditFinding] = []
         self.unseen: list[Unseen] = []
+        self._reported: set[object] = set()
 
     def run_starting(self, run: Run) -> None:
         """Called before the run's ops. Its kind and step are only expected here, and are certain at its end."""
@@ -81,7 +82,7 @@ class Rule:
     def report(
         self, message: str, evidence: str, fix: str, places: Sequence[Place], subjects: Sequence[str] = ()
     ) -> None:
-        """Report a proved mistake. Of the findings whose first place is the same line, only the first is kept."""
+        """Report a proved mistake. Of the findings whose first place is the same line, only the first is shown."""
         self._add(AuditFinding(self.name, message, evidence, fix, tuple(places), False, tuple(subjects)))
 
     def note(
@@ -97,5 +98,8 @@ class Rule:
             self.unseen.append(unseen)
 
     def _add(self, finding: AuditFinding) -> None:
-        if all(known.identity != finding.identity for known in self.findings):
+        # A line that is reached by two routes is kept for each, since the user may ignore only one of them.
+        key = finding.identity, finding.places[0].callers if finding.places else ()
+        if key not in self._reported:
+            self._reported.add(key)
             self.findings.append(finding)

@@ -1,20 +1,108 @@
-"""`tfdbg audit SCRIPT`: finds the mistakes that spoil training and never make a NaN."""
+"""`tfdbg audit SCRIPT`: proves the mistakes that spoil training and never make a NaN."""
 
 from argparse import Namespace
-from dataclasses import asdict
+from typing import NoReturn, TextIO
 
 from tfdbg_cli.analysis.audit.audit import Audit
-from tfdbg_cli.analysis.audit.rules import built_in_rules
+from tfdbg_cli.analysis.audit.catalog import all_rules
+from tfdbg_cli.analysis.audit.ignoring import Ignored
+from tfdbg_cli.analysis.audit.kept_runs import audit_kept_runs
+from tfdbg_cli.analysis.audit.result import EXIT_STATUS, Result
 from tfdbg_cli.app.audit.auditor import Auditor
+from tfdbg_cli.app.audit.limit import Limit
+from tfdbg_cli.app.audit.ranks import WAIT_SECONDS, Mailbox
 from tfdbg_cli.app.cli.output import own_stdout
-from tfdbg_cli.app.targets import run_target, unattended
+from tfdbg_cli.app.launcher import ending
+from tfdbg_cli.app.targets import TargetKind, run_target, target_kind, unattended
+from tfdbg_cli.core.errors import BadArguments, describe_exception
+from tfdbg_cli.core.names import did_you_mean, first_few
+from tfdbg_cli.core.streams import flush_standard_streams, print_to_stderr
+from tfdbg_cli.core.unseen import Unseen
+from tfdbg_cli.handlers.explain.audit_screen import answer_lines, manual_lines
+from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.service.json_output import dumps
+from tfdbg_cli.shell.text import RichLine
+from tfdbg_cli.ui.plain import print_lines, screen_of
+
+_MOST_RANKS_NAMED = 4
+_WAIT_AFTER_CRASH = 2  # seconds; the other ranks may be waiting in a collective for this one
 
 
 def run(arguments: Namespace) -> int:
-    audit = Audit(built_in_rules())
     with own_stdout(arguments.json) as stream:
-        run_target(arguments, unattended(arguments, Auditor(audit)))
-        result = audit.conclude()
-        print(dumps(asdict(result)), file=stream)
-    return int(bool(result.findings))
+        if arguments.explain:
+            return _explain(arguments.explain, stream)
+        if target_kind(arguments) is TargetKind.RECORDING:
+            from tfdbg_cli.recording.opening import open_recording
+
+            return _print(audit_kept_runs(open_recording(arguments.target).runs, arguments.ignore), arguments, stream)
+        return _Command(arguments, stream).run()
+
+
+class _Command:
+    """One process's audit of a program. It answers once: when the program ends, or is stopped."""
+
+    def __init__(self, arguments: Namespace, stream: TextIO) -> None:
+        self._arguments, self._stream = arguments, stream
+        rules, broken = all_rules()
+        self._audit = Audit(rules.values(), Ignored(arguments.ignore, rules))
+        self._audit.unseen += broken
+        job = RankInfo.of_this_process()
+        self._mailbox = Mailbox(job.rank, job.world_size) if job.rank is not None and job.world_size > 1 else None
+        self._auditor = Auditor(self._audit, Limit(self._audit, arguments.steps, job.world_size), self._stop)
+
+    def run(self) -> int:
+        with self._auditor.coverage.collecting(), ending.if_cut_off(self._program_ended):
+            outcome = run_target(self._arguments, unattended(self._arguments, self._auditor))
+        if isinstance(outcome.exception, KeyboardInterrupt):
+            return outcome.status
+        return self._program_ended(outcome.status, outcome.exception)
+
+    def _stop(self, reason: str) -> NoReturn:
+        status = 2
+        try:
+            self._audit.remarks.append(f"The script was stopped {reason}.")
+            status = self._answer()
+        except Exception as error:
+            print_to_stderr(f"tfdbg: the audit could not give its answer: {describe_exception(error)}")
+        finally:
+            ending.cut_off(status)
+
+    def _program_ended(self, status: int, uncaught: BaseException | None = None) -> int:
+        if status:
+            how = f"raised {describe_exception(uncaught)}" if uncaught else f"exited with status {status}."
+            self._audit.unseen.append(Unseen("the rest of the program", f"The program {how}", cut_short=True))
+            ending.abandon_program()
+        return self._answer(crashed=bool(status))
+
+    def _answer(self, crashed: bool = False) -> int:
+        audit, mailbox = self._audit, self._mailbox
+        self._auditor.note_coverage()
+        if mailbox is None:
+            return _print(audit.conclude(), self._arguments, self._stream)
+        report = audit.report
+        if mailbox.rank and not crashed and mailbox.send(report):
+            if audit.seen.stopped_early:
+                mailbox.wait_until_read()
+            return 0  # at any other status, the launcher would end rank 0 before it had printed
+        others = {} if mailbox.rank else mailbox.collect(_WAIT_AFTER_CRASH if crashed else WAIT_SECONDS)
+        if missing := [str(rank) for rank in range(mailbox.ranks) if rank != mailbox.rank and rank not in others]:
+            named = f"rank{'s' if len(missing) > 1 else ''} {first_few(missing, _MOST_RANKS_NAMED)}"
+            advice = "Every rank must run under tfdbg audit, and share its cache folder (XDG_CACHE_HOME)."
+            audit.unseen.append(Unseen(named, f"This answer leaves out {named}. {'' if crashed else advice}".strip()))
+        return _print(audit.conclude(others, mailbox.rank), self._arguments, self._stream)
+
+
+def _print(result: Result, arguments: Namespace, stream: TextIO) -> int:
+    answer = result.to_json()
+    flush_standard_streams()  # what the program has printed comes first
+    print_lines([RichLine(dumps(answer))] if arguments.json else answer_lines(answer, screen_of(stream)), stream)
+    return EXIT_STATUS[result.verdict]
+
+
+def _explain(name: str, stream: TextIO) -> int:
+    rules, _ = all_rules()
+    if name not in rules:
+        raise BadArguments(f'No rule "{name}".{did_you_mean(name, rules)} The rules are: {", ".join(rules)}.')
+    print_lines(manual_lines(rules[name], screen_of(stream)), stream)
+    return 0

@@ -77,7 +77,7 @@ def _parse_with_target(parser: argparse.ArgumentParser, name: str, words: list[s
     position = _position_of_target(parser, words)
     if position is None:
         arguments = parser.parse_args(words)
-        if name != "debug":
+        if name != "debug" and not getattr(arguments, "explain", None):
             parser.error("give a TARGET: a model, a script or a recording")
         return arguments
     before, target, after = words[:position], words[position], words[position + 1 :]
@@ -161,6 +161,12 @@ def add_options(parser: argparse.ArgumentParser, name: str) -> None:
         add("target", metavar="TARGET", nargs="?", help="a model, a script or a recording")
         add("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="a script's own arguments")
         add("-m", dest="module", action="store_true", help="TARGET is a module, as for python -m")
+    if name == "audit":
+        add("--steps", metavar="N", type=_step_count, help="stop the script after this many training steps")
+        add("--ignore", metavar="RULE|FILE:LINE", action="append", default=[], help="what is meant; may be repeated")
+        add("--explain", metavar="RULE", help="show a rule's entry in the manual, and exit")
+        parser.set_defaults(light=False)
+    elif name != "diff":
         add("--light", action="store_true", help="run at full speed, and replay only the step that goes wrong")
         add("--strict", action="store_true", help="also catch a NaN that a later op swallows")
         add("--ignore", metavar="PATTERN", action="append", default=[], help="a known origin: node, op or FILE:LINE")
@@ -187,6 +193,12 @@ def add_options(parser: argparse.ArgumentParser, name: str) -> None:
         add("--no-values", action="store_true", help="keep statistics only")
         add("--no-source", action="store_true", help="keep no file names or source lines")
         add("--profile", action="store_true", help="profile each run too")
+
+
+def _step_count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f'"{text}" is not a whole number above 0')
+    return int(text)
 
 
 def _byte_count(text: str) -> int:

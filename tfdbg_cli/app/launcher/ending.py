@@ -6,11 +6,12 @@ ever. All of this applies only in `owning_process`: a library must never end its
 
 import atexit
 import os
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -113,6 +114,28 @@ def leave_if_abandoned(status: int) -> None:
         atexit._run_exitfuncs()
         flush_standard_streams()
         _exit_at_once(status)
+
+
+def cut_off(status: int) -> NoReturn:
+    """End the process and all that it has started, at once. No `finally` block or exit handler runs in any of them."""
+    import psutil
+
+    try:
+        flush_standard_streams()
+        if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGCHLD"):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a data loader's handler raises when a worker dies
+        # Python's resource tracker ends when we do, after it has freed the workers' shared memory.
+        children = [child for child in psutil.Process().children(recursive=True) if child.pid != _resource_tracker()]
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+    finally:
+        _exit_at_once(status)
+
+
+def _resource_tracker() -> int | None:
+    module = sys.modules.get("multiprocessing.resource_tracker")
+    return module._resource_tracker._pid if module else None
 
 
 def _exit_after_last_steps(status: int, /) -> NoReturn:
