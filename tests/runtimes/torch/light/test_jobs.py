@@ -301,3 +301,18 @@ def test_fault_in_compiled_code_is_found(whole_step, tmp_path):
     assert (finding.verdict, run.step) == ("nonfinite", 3)
     if not whole_step:
         assert finding.origins[0].execution.node.location().line == marked_line(path)
+
+
+def test_update_that_is_checked_after_its_run_was_reported_keeps_its_line_and_step(tmp_path):
+    source = """
+        x = (torch.zeros(2, 2) / 0).nan_to_num()  # a harmless NaN of the set-up, for which the first step is replayed
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(model.parameters(), eps=0)
+        for step in range(3):
+            optimizer.zero_grad(); model(x).sum().backward()
+            optimizer.step()  # origin
+        """
+    path = write(tmp_path, source)
+    run, finding = check(path, light=True)
+    execution = finding.origins[0].execution
+    assert (run.step, execution.step, execution.node.location().line) == (2, 1, marked_line(path))
