@@ -56,6 +56,90 @@ _ROUTINES = {
     }.items()
     for name in names.split()
 }
+
+
+class Operation(Enum):
+    """Tells apart the ops of one kind, where the audit's rules need to."""
+
+    SIGMOID = auto()
+    LOG_SIGMOID = auto()  # also softplus, which is the same but for signs
+    SOFTMAX = auto()
+    LOG_SOFTMAX = auto()
+    LOG_SUM_EXP = auto()
+    # Fused losses. The first input is the prediction, and the second the target.
+    SOFTMAX_LOSS = auto()  # it takes logits
+    SIGMOID_LOSS = auto()  # it takes logits
+    LOG_PROBABILITY_LOSS = auto()  # the negative log likelihood
+    PROBABILITY_LOSS = auto()
+    DISTANCE_LOSS = auto()  # a squared or absolute difference, or a blend of the two
+    NEGATE = auto()
+    ABSOLUTE = auto()
+    SQUARE = auto()  # where it is not a POWER
+    CLIP = auto()  # also the larger or the smaller of two, and relu
+    EQUAL = auto()
+    COMPARE = auto()  # any other comparison
+    BITWISE = auto()
+    REMAINDER = auto()
+    SUM = auto()  # also a mean
+    EXPAND = auto()  # repeats elements along axes of size 1, and along new axes
+    RANGE = auto()
+    ONE_HOT = auto()  # indexes, depth
+    GATHER = auto()  # data, indexes
+    WINDOW = auto()  # data, then where the window starts along each axis
+    SCATTER = auto()  # data, indexes, updates
+    WRITE_WINDOW = auto()  # data, updates, then where they start along each axis
+    ASSIGN = auto()  # casts its input into a tensor that exists already
+    KEYED_DRAW = auto()  # random numbers that are a function of a key; see `key_of`
+    STOP_GRADIENT = auto()
+
+
+_OPERATIONS = {
+    name: operation
+    for operation, names in {
+        Operation.SIGMOID: "sigmoid logistic",
+        Operation.LOG_SIGMOID: "logsigmoidforward softplus",
+        Operation.SOFTMAX: "softmax safesoftmax",
+        Operation.LOG_SOFTMAX: "logsoftmax",
+        Operation.LOG_SUM_EXP: "logsumexp",
+        Operation.SOFTMAX_LOSS: "softmaxcrossentropywithlogits sparsesoftmaxcrossentropywithlogits "
+        "softmaxcrossentropyloss",
+        Operation.SIGMOID_LOSS: "binarycrossentropywithlogits",
+        Operation.LOG_PROBABILITY_LOSS: "nlllossforward nllloss2dforward negativeloglikelihoodloss",
+        Operation.PROBABILITY_LOSS: "binarycrossentropy",
+        Operation.DISTANCE_LOSS: "mseloss l1loss smoothl1loss huberloss squareddifference",
+        Operation.NEGATE: "neg",
+        Operation.ABSOLUTE: "abs",
+        Operation.SQUARE: "square",
+        Operation.CLIP: "clamp clampmin clampmax clip clipbyvalue maximum minimum relu hardtanh",
+        Operation.EQUAL: "eq equal",
+        Operation.COMPARE: "ne lt le gt ge notequal less lessequal greater greaterequal",
+        Operation.BITWISE: "and or xor not bitwiseand bitwiseor bitwisexor bitwisenot invert shiftleft leftshift "
+        "rightshift shiftrightlogical shiftrightarithmetic lshift rshift ilshift irshift bitwiseleftshift "
+        "bitwiserightshift bitcast bitcastconverttype",
+        Operation.REMAINDER: "rem remainder fmod mod floormod truncatemod",
+        Operation.SUM: "sum mean reducesum reducemean",
+        Operation.EXPAND: "expand broadcastindim broadcastto",
+        Operation.RANGE: "arange iota range",
+        Operation.ONE_HOT: "onehot",
+        Operation.GATHER: "gather gatherv2 gathernd resourcegather index indexselect embedding take",
+        Operation.WINDOW: "dynamicslice",
+        Operation.SCATTER: "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max scatteradd "
+        "scatterreduce indexput indexadd indexcopy indexfill maskedscatter tensorscatterupdate tensorscatteradd "
+        "tensorscattersub tensorscattermin tensorscattermax",
+        Operation.WRITE_WINDOW: "dynamicupdateslice",
+        Operation.ASSIGN: "copy",
+        Operation.STOP_GRADIENT: "stopgradient",
+    }.items()
+    for name in names.split()
+}
+# The ops that draw from a key, and which of their inputs make up the key.
+_KEYED_DRAWS = {
+    **dict.fromkeys(("randombits", "randomgamma"), (0,)),
+    **dict.fromkeys(("statelessrandomuniform", "statelessrandomnormal", "statelesstruncatednormal"), (1,)),
+    **dict.fromkeys(("statelessrandomuniformv2", "statelessrandomnormalv2", "statelesstruncatednormalv2"), (1, 2)),
+    "statelessrandomuniformintv2": (1, 2),
+    "statelessmultinomial": (2,),
+}
 # Elementwise ops that hold a simpler one: its kind, and which of their inputs it reads.
 _INNER_OPS = {
     "addcdiv": (OpKind.DIVIDE, (1, 2)),
@@ -119,6 +203,78 @@ def plain_name(node: Node) -> str:
 
 def routine_of(node: Node) -> Routine | None:
     return _ROUTINES.get(plain_name(node))
+
+
+def operation_of(node: Node) -> Operation | None:
+    return _operation(node.op, node.kind)
+
+
+@cache
+def _operation(op: str, kind: OpKind) -> Operation | None:
+    name = _canonical(op).removeprefix("foreach")
+    if name in _KEYED_DRAWS:
+        return Operation.KEYED_DRAW
+    if name in ("max", "min"):
+        return Operation.CLIP if kind is OpKind.ELEMENTWISE else None
+    return None if name == "copy" and kind is not OpKind.CAST else _OPERATIONS.get(name)
+
+
+def key_of(draw: Execution) -> list[Tensor]:
+    """The inputs that decide the bits of a KEYED_DRAW."""
+    return [draw.inputs[slot] for slot in _KEYED_DRAWS[canonical_op(draw.node)]]
+
+
+def fill_value_of(node: Node) -> float | None:
+    """The number that a CONSTANT node was asked to fill a tensor with, before any cast."""
+    given = node.attributes.get("fill_value", node.attributes.get("value"))
+    return given if isinstance(given, float) else None
+
+
+@dataclass(frozen=True)
+class UncheckedIndex:
+    """An index of an op that does not raise when the index is out of range."""
+
+    slot: int  # among the op's inputs
+    column: int | None  # along the input's last axis, if it holds one index for each of several axes
+    size: int  # of the indexed axis
+    largest: int  # the largest index at which the op's window still fits
+    outcome: str  # what the runtime does with a larger one, such as "clamps it"
+
+
+def unchecked_indexes(execution: Execution) -> list[UncheckedIndex]:
+    """Empty for an op that checks its indexes, and for one whose mode says that the program asked for clamping."""
+    node, inputs = execution.node, execution.inputs
+    operation = operation_of(node)
+    if operation is None or node.op.startswith("aten.") or not (inputs and execution.outputs):
+        return []
+    shape = inputs[0].shape
+    if operation is Operation.ONE_HOT and (depth := inputs[1].value_or_none()) is not None:
+        return [UncheckedIndex(0, None, int(depth), int(depth) - 1, "gives a row of zeros")]
+    if operation in (Operation.WINDOW, Operation.WRITE_WINDOW):
+        first = len(inputs) - len(shape)
+        window = execution.outputs[0].shape if operation is Operation.WINDOW else inputs[1].shape
+        if first < 1 or len(window) != len(shape):
+            return []
+        return [
+            UncheckedIndex(first + axis, None, size, size - window[axis], "clamps it")
+            for axis, size in enumerate(shape)
+        ]
+    if operation not in (Operation.GATHER, Operation.SCATTER):
+        return []
+    mode, numbers = str(node.attributes.get("mode")), str(node.attributes.get("dimension_numbers"))
+    axes = re.search(r"(?:start_index_map|scatter_dims_to_operand_dims)=\((.*?)\)", numbers)
+    if not axes or "CLIP" in mode:
+        return []
+    window = _integers_in(str(node.attributes.get("slice_sizes", ""))) or (1,) * len(shape)
+    outcome = "drops the write" if operation is Operation.SCATTER else "fills it in" if "FILL" in mode else "clamps it"
+    return [
+        UncheckedIndex(1, column, shape[axis], shape[axis] - window[axis], outcome)
+        for column, axis in enumerate(_integers_in(axes[1]))
+    ]
+
+
+def _integers_in(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\b\d+\b", text)))
 
 
 def inner_op(node: Node) -> tuple[OpKind, tuple[int, ...]] | None:

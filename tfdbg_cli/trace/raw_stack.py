@@ -21,6 +21,10 @@ class RawStack(list[Any]):
         resolved = (_resolve(code, code.co_filename, at) for code, at in zip(self[-2::-2], self[::-2], strict=True))
         return [frame for frame in resolved if not is_own_file(frame.file)]
 
+    def calls(self) -> Sequence[tuple[CodeType, int]]:
+        """The code and the instruction offset of each frame, outermost first."""
+        return [call for call in zip(self[-2::-2], self[::-2], strict=True) if not is_own_file(call[0].co_filename)]
+
     def site(self) -> tuple[int, ...]:
         """A key that is equal for stacks captured at the same place. It uses ids, as hashing code is slow."""
         return (*map(id, self[::2]), *self[1::2])

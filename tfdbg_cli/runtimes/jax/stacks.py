@@ -28,6 +28,9 @@ class SiteStack:
             for code, offset in self.site
         ]
 
+    def calls(self) -> Site:
+        return self.site
+
 
 def is_jax_file(file: str) -> bool:
     return file.startswith(_JAX_FOLDER)

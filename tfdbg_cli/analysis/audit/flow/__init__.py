@@ -1,0 +1,10 @@
+"""What the rules know about the data flow within one run.
+
+Start with `graph`, which walks the flow in both directions. The others build on it:
+
+- `activations`: softmax, sigmoid and the losses that apply them, whether fused or spelled out.
+- `calls`: what the Python call behind an op did with its result.
+- `influence`: whether a change to some elements reaches the run's results.
+- `draws`: random draws, and how they reach training.
+- `states`: running averages that are never carried forward.
+"""
