@@ -41,6 +41,7 @@ class Attachment:
     optimize: bool = True  # false turns the runtime's fused kernels off, for the program's own run too
     controls: Controls | None = None  # None where there is no prompt, as under `check`; DebuggerMethods then do nothing
     light: bool = False  # run natively and check each step's edges, unless the plan `needs_every_op`
+    auditing: bool = False  # also report what only the audit's rules read, which other modes need not pay for
 
 
 def optimization_allowed() -> bool:

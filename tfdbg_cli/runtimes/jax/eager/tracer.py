@@ -81,7 +81,7 @@ class ThreadTracer:
         if not self.in_call and (self._builder.full or self._steps.begins_next_step(transforms)):
             self._finish()
         self._capture(self._steps.before, dispatch, transforms)
-        results = self._run_op(dispatch, expand=not is_op)
+        results = self._run_op(dispatch, expand=not is_op or self._attachment.auditing)
         if not is_op:
             self._capture(compare_inner_call, dispatch, results)
         self._capture(self._steps.after, dispatch, results)
@@ -300,14 +300,18 @@ class ThreadTracer:
             builder.run.fetches = [tensor.name for tensor in builder.run.results]
 
     def _finish(self) -> None:
-        """End the open run. Ops that only set things up are shown as a run only if something in them is wrong."""
+        """End the open run. Ops that only set things up are shown as a run only if something in them is wrong.
+
+        An audit also hears of those between runs, where a batch is picked and noise is drawn.
+        """
         builder, run, ops = self._builder, self._builder.run, self._ops
         if not (builder.started or run.executions or run.feeds or run.notices):
             if builder.segmenter.stage is not Stage.PREPARING:  # the segmenter has heard of something all the same
                 self._steps.end_run()
             return
         is_wrong = run.error or run.results or run.notices or any(tensor.finite is False for tensor in run.tensors)
-        if is_wrong and not builder.started:
+        is_audited = self._attachment.auditing and self._has_started_a_run and run.executions
+        if (is_wrong or is_audited) and not builder.started:
             builder.start(_EAGER_LABEL)
         self._has_started_a_run |= builder.started
         settle_phases(ops.flows, run.results)
