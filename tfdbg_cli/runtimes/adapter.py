@@ -15,6 +15,7 @@ from inspect import isfunction, ismethod
 from typing import Any, Protocol, SupportsIndex
 
 from tfdbg_cli.trace.control import Observer
+from tfdbg_cli.trace.facts import JobFacts
 from tfdbg_cli.trace.run import Run, Runtime
 
 
@@ -41,6 +42,7 @@ class Attachment:
     optimize: bool = True  # false turns the runtime's fused kernels off, for the program's own run too
     controls: Controls | None = None  # None where there is no prompt, as under `check`; DebuggerMethods then do nothing
     light: bool = False  # run natively and check each step's edges, unless the plan `needs_every_op`
+    facts: JobFacts | None = None  # given for an audit; an adapter that watches a whole script adds to it
     auditing: bool = False  # also report what only the audit's rules read, which other modes need not pay for
 
 

@@ -19,7 +19,7 @@ from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.source import Frame, Stack, user_frame
 from tfdbg_cli.trace.statistics import Statistics, measure
-from tfdbg_cli.trace.values import Value, all_finite, dtype_name, is_inexact
+from tfdbg_cli.trace.values import Value, all_finite, dtype_name, is_inexact, sampled
 
 Iteration = tuple[int, ...]  # one count for each enclosing loop, outermost first
 Compute = Callable[[Sequence[Value]], Sequence[Value]]  # runs one op: from its input values to its output values
@@ -172,6 +172,11 @@ class Tensor:
             return self.value()
         except ValueMissing:
             return None
+
+    def sample(self) -> Value | None:
+        """A few evenly spaced elements, which are the same ones for any tensor of this size. None if it is gone."""
+        value = self.value_or_none()
+        return None if value is None else sampled(value)
 
     def statistics(self) -> Statistics | None:
         """The statistics, measured now if need be. None if they were never taken and the value is gone."""

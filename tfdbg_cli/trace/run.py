@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from tfdbg_cli.core.errors import TfdbgError, describe_exception
 from tfdbg_cli.core.samples import HeldBatch
 from tfdbg_cli.core.unseen import Unseen
+from tfdbg_cli.trace.facts import JobFacts
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.model import Execution, Iteration, Node, Tensor
 from tfdbg_cli.trace.profile import Profile
@@ -124,6 +125,7 @@ class Run:
     rank: int | None = None  # None unless the job has many processes
     kind: RunKind = RunKind.INFERENCE
     step: int | None = None  # the update that this run makes or follows, from 1; None before the first
+    facts: JobFacts | None = None  # what is known of the job besides its ops; set by the observer of an audit
 
     # What happened.
     watched: bool = False  # whether the run was traced op by op

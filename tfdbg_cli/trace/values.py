@@ -13,6 +13,7 @@ Value = NDArray[Any]
 Mask = NDArray[np.bool_]
 
 _CACHE_LINE_BYTES = 64
+_SAMPLE_SIZE = 256
 
 
 def as_value(data: object) -> Value:
@@ -23,6 +24,17 @@ def as_value(data: object) -> Value:
     for position, item in enumerate(data):
         sequence[position] = item
     return sequence
+
+
+@lru_cache(maxsize=1024)
+def sample_positions(size: int) -> NDArray[np.int64]:
+    """Where a sample of this many elements is taken from, counting them in row-major order."""
+    return np.linspace(0, size - 1, min(size, _SAMPLE_SIZE)).round().astype(np.int64)
+
+
+def sampled(value: Value) -> Value:
+    """A copy of a few evenly spaced elements."""
+    return np.asarray(value.flat[sample_positions(value.size)])
 
 
 def is_sequence(value: Value) -> bool:

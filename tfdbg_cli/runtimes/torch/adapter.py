@@ -16,6 +16,7 @@ from tfdbg_cli.runtimes.adapter import Attachment, DebuggerMethods, FunctionWrap
 from tfdbg_cli.runtimes.steps.manual import count_steps_in, on_step
 from tfdbg_cli.runtimes.torch import internals
 from tfdbg_cli.runtimes.torch.capture.names import named_arguments, named_tensors
+from tfdbg_cli.runtimes.torch.facts.gatherer import gathering
 from tfdbg_cli.runtimes.torch.hooks import patches
 from tfdbg_cli.runtimes.torch.hooks.later_backward import BackwardHook
 from tfdbg_cli.runtimes.torch.hooks.mode import TracingMode
@@ -78,7 +79,8 @@ class TorchAdapter(RuntimeAdapter):
             if not tracer.busy:
                 tracer.safely(tracer.builder.end_step, tracer.finish)
 
-        with patches.hooked(tracer, run_on_other_thread):
+        facts = gathering(tracer, attachment.facts) if attachment.facts else nullcontext()
+        with patches.hooked(tracer, run_on_other_thread), facts:
             try:
                 with TracingMode(tracer), on_step(end_step):
                     yield

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -49,6 +49,20 @@ _LATER_BACKWARD_NOTICE = (
 )
 
 
+class Listener(Protocol):
+    """Hears what the tracer hears, for an audit. Its own ops are not traced."""
+
+    def op_starting(self, op: Op, args: Sequence[Any], caller: FrameType | None) -> None: ...
+
+    def model_called(self, module: torch.nn.Module, name: str) -> None: ...
+
+    def backward_starting(self, roots: Sequence[torch.Tensor]) -> None: ...
+
+    def backward_ended(self) -> None: ...
+
+    def optimizer_starts(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+
 class ThreadTracer:
     """Holds all that one thread's hooks share, and starts and finishes its runs.
 
@@ -79,6 +93,7 @@ class ThreadTracer:
         self.figures = StepFigures(self.operands, self.names)
         self.sites = CallSites()
         self.profiler: Profiler | None = None
+        self.listener: Listener | None = None
         self.busy = False  # while true, the hooks ignore what they see
         self.module_depth: int = 0
         self.backward_depth = 0
@@ -263,6 +278,8 @@ class ThreadTracer:
         is_training = event.records_graph and event.training_mode and self.reporter.trains
         self.segmenter.report(event)
         self.start("training step" if is_training else f"{root.name}()", feeds, weights)
+        if self.listener:
+            self.listener.model_called(module, root.name)
         return root, True
 
     def _after_outermost(self, module: torch.nn.Module, result: object, is_model: bool) -> None:
@@ -302,11 +319,15 @@ class ThreadTracer:
             self.safely(self.use_gradients)
             if not (creates_graph or self.module_depth):
                 self.safely(self.figures.backward_ended, roots, self.backward.leaves.values())
+                if self.listener:
+                    self.safely(self.listener.backward_ended)
 
     def _before_backward(self, roots: Sequence[object], creates_graph: bool) -> None:
         # Under create_graph=True the gradient feeds a later loss, as in a gradient penalty, so this is still forward.
         if not (creates_graph or self.module_depth):
             self.segmenter.report(events.Backward())
+            if self.listener:
+                self.listener.backward_starting(list(filter(is_readable, roots)))
         if self.builder.started:
             self.builder.run.place_in_job(*self.segmenter.position)
         elif not self._later_backward:
@@ -341,6 +362,8 @@ class ThreadTracer:
         if self.segmenter.stage is not Stage.UPDATED and self.results.met_nonfinite:
             self.use_gradients()
         self.figures.optimizer_starts(optimizer)
+        if self.listener:
+            self.listener.optimizer_starts(optimizer)
         self.optimizer_step.begin(optimizer)
 
     def optimizer_ends(self) -> None:

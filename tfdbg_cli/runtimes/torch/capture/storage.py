@@ -14,7 +14,7 @@ import torch
 from tfdbg_cli.core.errors import Unsupported, ValueMissing
 from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.runtimes.torch.capture.arrivals import Allocation, Arrival
-from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_native, to_value
+from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_native, to_sample, to_value
 from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.trace.model import Alias, Role, Tensor
 from tfdbg_cli.trace.values import Value
@@ -39,6 +39,7 @@ class StorageState(ref[Any]):
     arrival: Arrival | None = None  # where its elements came from, if no op has written them since
     allocation: Allocation | None = None  # set while no op has written to it, and a foreign kernel may
     is_guessed = False  # named after a variable, for want of a module that owns it
+    is_initial = False  # it holds a weight's first values; followed only in an audit
     is_padded = False  # its kernel filled the unused end of each row with Inf
     is_weight = False
     is_read_in_part = False  # it is large, it was finite, and ops have since touched only a little of it at a time
@@ -127,6 +128,13 @@ class TorchTensor(Tensor):
             return None
         with unobserved():
             return torch.empty(0, dtype=dtype, device=untyped.device).set_(untyped, offset, shape, strides)
+
+    def sample(self) -> Value | None:
+        native = None if self.cached_value is not None else self.native()
+        try:
+            return Tensor.sample(self) if native is None else to_sample(native)
+        except ValueMissing:
+            return None
 
     def repeats_elements(self) -> bool:
         shape, strides = self.layout[:2]

@@ -9,7 +9,7 @@ import torch
 
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.runtimes.torch.internals import is_zero_tensor, unobserved, unpatched_numpy
-from tfdbg_cli.trace.values import Value, dtype_name
+from tfdbg_cli.trace.values import Value, dtype_name, sample_positions, sampled
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
@@ -48,6 +48,16 @@ def to_value(native: torch.Tensor) -> Value:
             bits = unpatched_numpy(copy.view(_INTEGERS[copy.itemsize]))
             return np.asarray(bits.view(_ML_DTYPES[copy.dtype]))
         return np.asarray(unpatched_numpy(copy))
+
+
+def to_sample(native: torch.Tensor) -> Value:
+    """As `sampled(to_value(native))`, without copying the rest."""
+    if (view := in_place(native)) is not None:
+        return sampled(view)
+    with unobserved():
+        whole = dense(native.detach())
+        positions = torch.tensor(sample_positions(whole.numel()), device=whole.device)
+        return to_value(whole.reshape(-1)[positions])
 
 
 def to_native(value: Value) -> torch.Tensor:

@@ -141,6 +141,8 @@ class TracingMode(DispatchMode):
     def _prepare(self, op: Op, args: Sequence[Any], caller: FrameType | None) -> Prepared | None:
         """Call before the op runs. None if it is to be left out of the trace."""
         tracer, builder, self._is_setup = self._tracer, self._builder, False
+        if tracer.listener:
+            tracer.listener.op_starting(op, args, caller)
         grad_node = current_autograd_node() if tracer.backward_depth else None
         # An op with gradients on in a backward pass is a forward op that a checkpoint is running again.
         is_backward = tracer.backward_depth and (tracer.backward.creates_graph or not torch.is_grad_enabled())
