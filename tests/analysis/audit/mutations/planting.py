@@ -38,6 +38,15 @@ def fair_lines(source, mutation):
     return [number for number, line in enumerate(source.split("\n"), 1) if any(mark in line for mark in marks)]
 
 
+def complaint(answer, source, mutation):
+    """What is wrong with the JSON of an audit of this mutated source, or None."""
+    found = [(finding["rule"], finding["places"][0]["line"]) for finding in answer["findings"]]
+    fair = fair_lines(source, mutation)
+    if len(found) == 1 and found[0][0] == mutation.rule and found[0][1] in fair:
+        return None
+    return f"expected {mutation.rule} at one of the lines {fair}, and got {found}"
+
+
 def all_programs():
     names = sorted(path.stem for path in Path(__file__).parent.glob("*.py") if not path.stem.startswith("test_"))
     modules = [import_module(f"{__package__}.{name}") for name in names]
