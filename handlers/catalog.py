@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tfdbg_cli.handlers import shell_commands
-from tfdbg_cli.handlers.explain import diff, precision, repro, why
+from tfdbg_cli.handlers.explain import audit, diff, precision, repro, why
 from tfdbg_cli.handlers.inspect import evaluate, hexdump, nodes, plot, tensor_list, tensor_print
 from tfdbg_cli.handlers.profile import flat_list, profile
 from tfdbg_cli.handlers.run import resume
@@ -27,7 +27,7 @@ def all_commands() -> list[Command]:
         (resume,),
         (tensor_list, tensor_print, plot, hexdump, evaluate, nodes),
         (stepping, breakpoints, inject, rescue),
-        (why, diff, precision, repro),
+        (why, audit, diff, precision, repro),
         (source_list, source_print, backtrace),
         (health, watches, history, runs),
         (profile, flat_list),
