@@ -10,7 +10,7 @@ PAGE = Path(__file__).with_name("audit-rules.md")
 HEAD = """\
 # The rules of `tfdbg audit`
 
-[audit.md](audit.md) says how to run them. `help RULE` and `tfdbg audit --explain RULE` show the same text, and the tests
+[audit.md](audit.md) says how to run them. `help RULE` and `tfdbg audit --explain RULE` show the same text. The tests
 audit both versions of the code. This page is made from the rules by `python docs/make_audit_rules.py`.
 
 | Rule | Finds |

@@ -63,7 +63,7 @@ def run_line(line, folder, at_prompt=()):
         stderr=subprocess.STDOUT,
         encoding="utf-8",
     )
-    may_find_something = program == "tfdbg" and arguments[0] in ("check", "diff")
+    may_find_something = program == "tfdbg" and arguments[0] in ("audit", "check", "diff")
     assert done.returncode in ((0, 1) if may_find_something else (0,)), f"$ {line}\n{done.stdout}"
     assert "Traceback" not in done.stdout, f"$ {line}\n{done.stdout}"
     return done.stdout

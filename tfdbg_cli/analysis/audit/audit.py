@@ -37,7 +37,7 @@ class Audit:
         self.rules: list[Rule] = []
         self._ignored = ignored or Ignored((), ())
         self._op_readers: list[Rule] = []
-        self._met_nan = False
+        self._met_nan = self._studies_kept_runs = False
         for rule_class in rules:
             # An ignored cause still accounts for its symptoms, so a rule that explains others has to run.
             if rule_class.explains or rule_class.name not in self._ignored.rules:
@@ -71,6 +71,7 @@ class Audit:
 
     def study(self, run: Run) -> None:
         """Hear a run that is already over."""
+        self._studies_kept_runs = True
         self.run_starting(run)
         for execution in run.executions:
             self.node_finished(run, execution)
@@ -86,6 +87,8 @@ class Audit:
     def report(self) -> RankReport:
         """What this rank has found. Reading it ends the audit."""
         shared: dict[str, object] = {}
+        for rule in self.rules:
+            rule.cut_short = self.seen.stopped_early or self._studies_kept_runs
         self._tell_all(lambda rule: rule.conclude())
         self._tell_all(lambda rule: shared.update({rule.name: rule.for_other_ranks()}))
         return RankReport(self._findings(), self._unseen(), self.remarks, shared)

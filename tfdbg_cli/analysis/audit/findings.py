@@ -1,7 +1,7 @@
 """What a rule reports. It is plain data that holds no run, so it can outlive the run and travel between ranks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tfdbg_cli.analysis.findings import PlaceJson, place_json
@@ -54,7 +54,7 @@ class AuditFinding:
         places = [
             Place(place["where"], place["label"], tuple(map(tuple, place["callers"]))) for place in fields["places"]
         ]
-        return cls(**fields | {"places": places})
+        return replace(cls(**fields), places=places)
 
     @property
     def identity(self) -> tuple[object, ...]:

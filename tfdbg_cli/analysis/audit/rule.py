@@ -50,6 +50,7 @@ class Rule:
     def __init__(self) -> None:
         self.findings: list[AuditFinding] = []
         self.unseen: list[Unseen] = []
+        self.cut_short = False  # set before `conclude`: the job had more runs than the rule has heard
         self._reported: set[object] = set()
 
     def run_starting(self, run: Run) -> None:

@@ -22,7 +22,10 @@ _SUBCOMMANDS = {
     "audit": "prove the mistakes that spoil training with no NaN; status 1 if there is one",
     "record": "run with no prompt, and keep a recording to debug later",
     "diff": "find where two programs part; status 1 if they do",
+    "attach": "open the prompt on a job that is running; with no argument, list the jobs",
+    "mcp": "serve coding agents over standard input and output",
 }
+_RUN_NO_PROGRAM = ("attach", "mcp")
 _STOP_HELP = "at the first run; only at a fault; or also at a spike in the loss or gradient norm (implies --light)"
 _EPILOG = """\
 TARGET is a model (.onnx), a script (.py) with its arguments, or a recording.
@@ -38,12 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = words.pop(0) if words and words[0] in _SUBCOMMANDS else "debug"
     parser = parser_for(name)
     try:
-        arguments = parser.parse_intermixed_args(words) if name == "diff" else _parse_with_target(parser, name, words)
+        has_target = name not in ("diff", *_RUN_NO_PROGRAM)
+        arguments = _parse_with_target(parser, name, words) if has_target else parser.parse_intermixed_args(words)
         with collector_paused():
             from tfdbg_cli.app.launcher import ending, interrupts
 
             command = import_module(f"tfdbg_cli.app.cli.{name}")
-        with ending.owning_process() if argv is None else nullcontext(), interrupts.command_running():
+        handling_signals = nullcontext() if name in _RUN_NO_PROGRAM else interrupts.command_running()
+        with ending.owning_process() if argv is None else nullcontext(), handling_signals:
             with ending.if_cut_off(_ended_before_comparison) if name == "diff" else nullcontext():
                 status: int = command.run(arguments)
             ending.leave_if_abandoned(status)
@@ -146,6 +151,22 @@ def parser_for(name: str) -> argparse.ArgumentParser:
 
 def add_options(parser: argparse.ArgumentParser, name: str) -> None:
     add = parser.add_argument
+    if name == "mcp":
+        return
+    if name == "attach":
+        add("job", metavar="PID|DIR", nargs="?", help="the job's process, its recording, or the folder that it runs in")
+        add("--rank", metavar="R", type=int, help="the rank to start on")
+    else:
+        _add_program_options(parser, name)
+    if name != "record":
+        add("--json", action="store_true", help="print JSON only, one object a line")
+    if name in ("debug", "diff", "attach"):
+        add("--ui", choices=["auto", "curses", "readline", "batch"], default="auto", help="the front end")
+        add("-x", dest="commands", metavar="COMMAND", action="append", help="run a command; may be repeated")
+
+
+def _add_program_options(parser: argparse.ArgumentParser, name: str) -> None:
+    add = parser.add_argument
     if name == "diff":
         from tfdbg_cli.app.plugins import variants
 
@@ -175,16 +196,14 @@ def add_options(parser: argparse.ArgumentParser, name: str) -> None:
     add("--no-optimize", action="store_true", help="turn the runtime's fused kernels off")
     if name in ("check", "diff"):
         add("--true-float16", action="store_true", help="round an ONNX model after each node, as a float16 device does")
-    if name != "record":
-        add("--json", action="store_true", help="print JSON only, one object a line")
-    if name in ("debug", "diff"):
-        add("--ui", choices=["auto", "curses", "readline", "batch"], default="auto", help="the front end")
-        add("-x", dest="commands", metavar="COMMAND", action="append", help="run a command; may be repeated")
+    if name in ("debug", "check", "record"):
+        add("--no-attach", action="store_true", help="make no socket for tfdbg attach")
     if name in ("debug", "record"):
         add("--watches", metavar="FILE", type=Path, help="DebugOptions in protobuf's text format")
         add("--budget", metavar="SIZE", type=_byte_count, help="bytes of values to keep, such as 500M")
     if name == "debug":
         add("--stop", choices=["start", "fault", "spike"], default="start", help=_STOP_HELP)
+        add("--wait", metavar="TIME", help="with no terminal, hold a stop this long for tfdbg attach, such as 2h")
         add("--version", action=_Version, nargs=0, help="print the version and exit")
         add("--print-completion", action=_Completion, choices=["bash", "zsh"], help="print a completion script")
     if name == "record":
