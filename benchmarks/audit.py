@@ -65,10 +65,9 @@ def _print_cost(is_audited: bool) -> None:
     from tfdbg_cli.analysis.audit.rules import built_in_rules
     from tfdbg_cli.app.audit.auditor import Auditor
     from tfdbg_cli.app.launcher.hooks import watching_all_runtimes
-    from tfdbg_cli.runtimes.adapter import Attachment
 
     audit = Audit(built_in_rules())
-    with watching_all_runtimes(Attachment(Auditor(audit))) if is_audited else contextlib.nullcontext():
+    with watching_all_runtimes(Auditor(audit).attachment()) if is_audited else contextlib.nullcontext():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
         optimizer = torch.optim.AdamW(model.parameters(), 1e-5)

@@ -68,7 +68,7 @@ def open_model_target(arguments: Namespace) -> OpenedModel:
         return open_demo()
     path = Path(arguments.target)
     try:
-        return format_of_file(arguments.target).open(path, arguments.feed, arguments.shape, _optimizes(arguments))
+        return format_of_file(arguments.target).open(path, arguments.feed, arguments.shape, optimizes(arguments))
     except BadInput as error:
         # A model may have any name, so the file was tried. If it is the file that was refused, its kind is the mistake.
         if declared_format(arguments.target) or path.name not in str(error):
@@ -98,8 +98,8 @@ def call_model(model: OpenedModel, observer: Observer) -> ProgramExit:
 
 def unattended(arguments: Namespace, observer: Observer) -> Attachment:
     """An attachment with no prompt, as for `check` and `record`."""
-    return Attachment(observer, _optimizes(arguments), light=arguments.light)
+    return Attachment(observer, optimizes(arguments), light=arguments.light)
 
 
-def _optimizes(arguments: Namespace) -> bool:
+def optimizes(arguments: Namespace) -> bool:
     return not arguments.no_optimize and optimization_allowed()

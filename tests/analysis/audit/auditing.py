@@ -16,7 +16,6 @@ from tfdbg_cli.analysis.audit.audit import Audit
 from tfdbg_cli.analysis.audit.rules import built_in_rules
 from tfdbg_cli.app.audit.auditor import Auditor
 from tfdbg_cli.app.launcher.script import run_script
-from tfdbg_cli.runtimes.adapter import Attachment
 
 
 def audit_text(program, rules=None):
@@ -26,7 +25,7 @@ def audit_text(program, rules=None):
         script = Path(folder, "program.py")
         script.write_text(dedent(program))
         auditor = Auditor(audit)
-        outcome = run_script(str(script), [], Attachment(auditor))
+        outcome = run_script(str(script), [], auditor.attachment())
         auditor.note_coverage()
         if outcome.exception:
             raise outcome.exception

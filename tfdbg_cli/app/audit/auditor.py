@@ -9,7 +9,9 @@ from tfdbg_cli.analysis.audit.audit import PLAN, Audit
 from tfdbg_cli.app.audit.limit import Limit
 from tfdbg_cli.app.coverage import Coverage
 from tfdbg_cli.debugger.controller import plan_in_fork
+from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.control import Plan
+from tfdbg_cli.trace.facts import JobFacts
 from tfdbg_cli.trace.garbage import DroppedRuns
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
@@ -26,6 +28,7 @@ class Auditor:
     ) -> None:
         self.audit = audit
         self.coverage = Coverage()
+        self._facts = JobFacts()
         self._limit = limit
         self._stop = stop
         self._numbers = itertools.count(1)
@@ -33,13 +36,16 @@ class Auditor:
         self._lock = threading.RLock()
         self._dropped_runs = DroppedRuns()
 
+    def attachment(self, optimize: bool = True) -> Attachment:
+        return Attachment(self, optimize, facts=self._facts, auditing=True)
+
     def run_starting(self, run: Run) -> Plan:
         if os.getpid() != self._process:
             return plan_in_fork(run)
         with self._lock:
             if self._has_stopped(run):
                 return Plan()
-            run.number = next(self._numbers)
+            run.number, run.facts = next(self._numbers), self._facts
             self.coverage.run_starting(run)
             self.audit.run_starting(run)
         return PLAN

@@ -17,7 +17,6 @@ from tfdbg_cli.app.diff.sides import words_of
 from tfdbg_cli.app.launcher.hooks import watching_all_runtimes
 from tfdbg_cli.app.plugins import feeder_for, runtime_of
 from tfdbg_cli.core.errors import BadArguments, BadInput
-from tfdbg_cli.runtimes.adapter import Attachment
 
 _OUTPUT_TAIL = 15  # lines of a failed script's output
 
@@ -53,7 +52,7 @@ def _audit_call(target: Any, feed: Any, steps: int | None, ignore: Sequence[str]
     audit.unseen += broken
     auditor = Auditor(audit, Limit(audit, steps))
     arguments = feed if isinstance(feed, Mapping | tuple | list) else [] if feed is None else [feed]
-    with auditor.coverage.collecting(), watching_all_runtimes(Attachment(auditor)):
+    with auditor.coverage.collecting(), watching_all_runtimes(auditor.attachment()):
         feeder_for(runtime_of(target)).call(target, target, arguments)
     auditor.note_coverage()
     return audit.conclude().to_json()

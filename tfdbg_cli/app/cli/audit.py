@@ -13,7 +13,7 @@ from tfdbg_cli.app.audit.limit import Limit
 from tfdbg_cli.app.audit.ranks import WAIT_SECONDS, Mailbox
 from tfdbg_cli.app.cli.output import own_stdout
 from tfdbg_cli.app.launcher import ending
-from tfdbg_cli.app.targets import TargetKind, run_target, target_kind, unattended
+from tfdbg_cli.app.targets import TargetKind, optimizes, run_target, target_kind
 from tfdbg_cli.core.errors import BadArguments, describe_exception
 from tfdbg_cli.core.names import did_you_mean, first_few
 from tfdbg_cli.core.streams import flush_standard_streams, print_to_stderr
@@ -53,7 +53,7 @@ class _Command:
 
     def run(self) -> int:
         with self._auditor.coverage.collecting(), ending.if_cut_off(self._program_ended):
-            outcome = run_target(self._arguments, unattended(self._arguments, self._auditor))
+            outcome = run_target(self._arguments, self._auditor.attachment(optimizes(self._arguments)))
         if isinstance(outcome.exception, KeyboardInterrupt):
             return outcome.status
         return self._program_ended(outcome.status, outcome.exception)
