@@ -34,7 +34,7 @@ def assert_same(a: Any, b: Any, feed: Any = None, *, rtol: float | None = None, 
         if comparison.verdict is Verdict.SAME and not gaps:
             return
         message = explanation(comparison)
-        if comparison.verdict is Verdict.SAME:
+        if comparison.verdict is Verdict.SAME and not message.startswith("Not compared"):
             message = f"Not compared: {first_few(list(dict.fromkeys(gaps)), _MOST_NAMED)}. For the rest:\n{message}"
         if pytest_debugger and isinstance(comparison, Comparison):
             pytest_debugger.show_comparison(comparison)

@@ -20,6 +20,7 @@ from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import Span, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.run import Capability, Run
+from tfdbg_cli.trace.run_names import run_name
 
 _VARIANTS = ("optimized", "unoptimized", "reference", "tvm")
 
@@ -68,8 +69,8 @@ def _comparison(debugger: Debugger, other: str | None, tolerance: Tolerance) -> 
         state = "was not watched" if run.finished else "has not finished"
         raise Unsupported(f"Run #{run.number} {state}, so there is nothing to compare yet. (run first)")
     first = _other_run(debugger, other)
-    description = f"run #{first.number}" if other is None or _run_number(other) else other
-    return compare(Side("A", description, first), Side("B", f"run #{run.number}", run), tolerance)
+    description = run_name(first) if other is None or _run_number(other) else other
+    return compare(Side("A", description, first), Side("B", run_name(run), run), tolerance)
 
 
 def _run_number(text: str) -> int | None:

@@ -37,7 +37,8 @@ _AXIS_WIDTH = 9
 
 
 def comparison_lines(comparison: Comparison, screen: Screen, actions: Sequence[Span] = ()) -> list[RichLine]:
-    lines = _verdict(comparison, screen)
+    lines = [line for warning in comparison.warnings for line in wrapped(warning, screen, style=Style.WARNING)]
+    lines += _verdict(comparison, screen)
     lines += pack_lines(actions, screen, 2)
     if comparison.results:
         lines += _results(comparison, screen)
@@ -66,6 +67,13 @@ def _verdict(comparison: Comparison, screen: Screen) -> list[RichLine]:
         place = _place(execution) if execution else ["no node that was watched"]
         heading = Span(f"{side.label} raised at", Style.ERROR)
         return [*pack_lines([heading, *place], screen, gap=" "), *wrapped(side.run.error or "", screen, 2)[:6]]
+    parts = list(dict.fromkeys(unseen.part for unseen in comparison.unseen))
+    gaps = f"Not compared: {first_few(parts, _MOST_RESULTS)}."
+    if comparison.verdict is Verdict.UNCHECKED:
+        return wrapped(f"Unchecked. {gaps} For the rest, {_agreement(comparison)}.", screen, style=Style.WARNING)
+    if comparison.verdict is Verdict.SAME and parts:
+        text = f"{gaps} Otherwise A and B are the same: {_agreement(comparison)}."
+        return wrapped(text, screen, style=Style.WARNING)
     if comparison.verdict is Verdict.SAME:
         return wrapped(f"A and B are the same: {_agreement(comparison)}.", screen, style=Style.GOOD)
     if comparison.origin is None:
@@ -96,11 +104,14 @@ def _origin(comparison: Comparison, region: Region, screen: Screen) -> list[Rich
         _place(execution, _pair_command(region.pair)) if execution and culprit.execution else [pair_link(region.pair)]
     )
     heading = [Span("A and B part at", Style.ERROR), *place, f"in {comparison.side_of(region).label}"]
+    if (line := comparison.line_of(region)) and line[0] is not comparison.side_of(region):
+        heading += [f"and, in {line[0].label}, at", source_link(line[1])]
     lines = [*pack_lines(heading, screen, gap=" "), *wrapped(comparison.cause(region).text, screen, 2, Style.BOLD)]
     if suspects := [shortened(suspect.node.name, _NAME_WIDTH) for suspect in culprit.suspects]:
         listed = first_few(suspects, _MOST_SUSPECTS)
         lines += wrapped(f"It may also be {listed}: no tensor between them has a partner.", screen, 2, Style.WARNING)
-    lines += wrapped(" ".join(filter(None, [added_and_inherited(region), _worst(comparison, region.pair)])), screen, 2)
+    if culprit.is_measured:
+        lines += wrapped(" ".join(filter(None, [added_and_inherited(region), _worst(comparison, region)])), screen, 2)
     if (amplifier := comparison.amplifier()) and (maker := amplifier.pair.subject.producer):
         grown = f"makes that {percent(amplifier.pair.error)}."
         lines += pack_lines(["Then", *_place(maker, _pair_command(amplifier.pair)), grown], screen, 2, gap=" ")
@@ -123,9 +134,9 @@ def added_and_inherited(region: Region) -> str:
         return f"{counted(metrics.nonfinite, 'element')} {verb} finite on one side only."
     if not pair.subject.producer:
         return f"They differ by {percent(metrics.relative)}."
-    added = percent(metrics.relative) if region.added_metrics else f"about {percent(region.added)}"
+    added = ("" if region.added_metrics else "about ") + percent(region.added)
     local = (
-        f" ({percent(metrics.channel.error)} in {channel_slice(metrics)})"
+        f" ({percent(metrics.channel.error)} in {channel_slice(metrics)}, {percent(metrics.relative)} of the whole)"
         if metrics.channel and metrics.is_local
         else ""
     )
@@ -140,7 +151,8 @@ def channel_slice(metrics: ErrorMetrics) -> str:
     return "[" + ":," * metrics.channel.axis + f"{metrics.channel.index}]"
 
 
-def _worst(comparison: Comparison, pair: Pair) -> str:
+def _worst(comparison: Comparison, region: Region) -> str:
+    pair = region.shown_pair
     values = pair.values()
     if (
         values is None
@@ -154,7 +166,10 @@ def _worst(comparison: Comparison, pair: Pair) -> str:
     shown = sorted(
         (label, widened(np.asarray(value[index])).item()) for label, value in zip(labels, values, strict=True)
     )
-    where = f"The worst element is {format_index(index)}" if index else "The value is"
+    if pair is not region.pair and not index:
+        return ""  # the cause has given both values
+    owner = "" if pair is region.pair else f" of {pair.subject.name}"
+    where = f"The worst element{owner} is {format_index(index)}" if index else "The value is"
     return f"{where}: " + ", ".join(f"{number(value, 5)} in {label}" for label, value in shown) + "."
 
 

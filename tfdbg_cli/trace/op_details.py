@@ -14,12 +14,15 @@ import numpy as np
 
 from tfdbg_cli.trace.model import Execution, Node, Role, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.source import Frame, is_user_file
 
 COMPILED_BY = "compiled_by"  # the attribute of a node that stands for compiled code; it names the compiler
+DETACHED_AT = "detached_at"  # the attribute that gives the FILE:LINE where the program detached the node's output
 
 _EPSILON_ATTRIBUTES = ("eps", "epsilon")
 # These say where a result is stored, in which dtype, or which kernel made it. They do not say what is computed.
 _STORAGE_ATTRIBUTES = {"dtype", "to", "device", "layout", "memory_format", "pin_memory", "kernel", "onnx_nodes"}
+_STORAGE_ATTRIBUTES |= {DETACHED_AT}
 
 
 class Routine(Enum):
@@ -179,6 +182,37 @@ def epsilons_of(node: Node) -> list[float]:
 def settings_of(node: Node) -> dict[str, object]:
     """The attributes that change what the node computes, such as an axis or a stride."""
     return {name: value for name, value in node.attributes.items() if name not in _STORAGE_ATTRIBUTES}
+
+
+def detached_at(node: Node) -> Frame | None:
+    file, _, line = str(node.attributes.get(DETACHED_AT, "")).rpartition(":")
+    return Frame(file, int(line)) if line.isdecimal() else None
+
+
+def is_dropout(node: Node) -> bool:
+    """Whether it is a dropout that is on, or the random draw inside a library's dropout function."""
+    return node.kind is OpKind.RANDOM and _is_part_of(node, "dropout")
+
+
+def uses_batch_statistics(node: Node) -> bool | None:
+    """Whether a batch normalisation is in training mode. None for any other node."""
+    # PyTorch runs an instance normalisation as a batch normalisation in training mode.
+    if node.kind is not OpKind.NORMALIZE or "batchnorm" not in plain_name(node) or _is_part_of(node, "instance"):
+        return None
+    return any(node.attributes.get(name) for name in ("training", "training_mode", "is_training"))
+
+
+def _is_part_of(node: Node, word: str) -> bool:
+    functions = (frame.function for frame in node.frames() if not is_user_file(frame.file))
+    return word in plain_name(node) or any(word in function.lower() for function in functions)
+
+
+def gelu_form(node: Node) -> str | None:
+    """Which GELU this op is, or may be the heart of: "tanh" or "exact"."""
+    name = plain_name(node)
+    if name == "gelu":
+        return "tanh" if node.attributes.get("approximate") in ("tanh", True) else "exact"
+    return {"fastgelu": "tanh", "tanh": "tanh", "biasgelu": "exact", "erf": "exact", "erfc": "exact"}.get(name)
 
 
 def kernel_of(node: Node) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from tfdbg_cli.analysis.diff.culprit import Culprit, blame_node
 from tfdbg_cli.analysis.diff.dtype_causes import narrower_dtype, quantisation, widened_overflow
 from tfdbg_cli.analysis.diff.flow import Originals, Subgraph, is_weight_or_literal
+from tfdbg_cli.analysis.diff.known_mistakes import tanh_gelu, training_mode, transposed_weight
 from tfdbg_cli.analysis.diff.layout import is_numeric, size_of
 from tfdbg_cli.analysis.diff.op_matching import (
     computes,
@@ -25,7 +26,7 @@ from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.values import is_inexact
 
 _OTHER_OP = "{here} has {0} where {there} has {1}."
-_EXTRA_OP = "Only {here} has this node."
+_EXTRA_OP = "Only {here} runs this node."
 
 
 def find_culprit(pair: Pair, inputs: Sequence[Pair], ours: Subgraph, theirs: Subgraph) -> Culprit:
@@ -33,6 +34,8 @@ def find_culprit(pair: Pair, inputs: Sequence[Pair], ours: Subgraph, theirs: Sub
     mine, others = ours.executions, theirs.executions
     if not mine:
         return _without_nodes(pair)
+    if in_training := training_mode(mine, others):
+        return in_training
     if random := next((execution for execution in mine if execution.node.kind is OpKind.RANDOM), None):
         reason = "It draws random numbers, and the two sides drew different ones. Seed both, or turn it off."
         return blame_node(random, CauseCode.RANDOMNESS, reason)
@@ -44,9 +47,11 @@ def find_culprit(pair: Pair, inputs: Sequence[Pair], ours: Subgraph, theirs: Sub
         return folded
     return (
         _changed_epsilon(mine, others)
+        or tanh_gelu(mine, others)
         or _skipped_op(inputs, only_ours, only_theirs)
         or _changed_op(only_ours, only_theirs, mine)
         or _changed_setting(mine, others)
+        or transposed_weight(mine, others)
         or _changed_operand(ours, theirs)
         or _changed_wiring(pair, inputs, theirs)
         or _changed_shape(pair, inputs)
@@ -132,7 +137,7 @@ def _folded(unmatched: Sequence[Execution], ours: Subgraph, theirs: Subgraph) ->
 
 def _changed_epsilon(mine: Sequence[Execution], others: Sequence[Execution]) -> Culprit | None:
     """Frameworks have different default epsilons. One side may have a fused normalisation, and the other its parts."""
-    ours, theirs = (list(_epsilons(side)) for side in (mine, others))
+    ours, theirs = (list(epsilons_in(side)) for side in (mine, others))
     if len(ours) != 1 or len(theirs) != 1 or is_same_op(ours[0][0], theirs[0][0]):
         return None
     (execution, epsilon), (_, wanted) = ours[0], theirs[0]
@@ -142,7 +147,7 @@ def _changed_epsilon(mine: Sequence[Execution], others: Sequence[Execution]) -> 
     return blame_node(execution, CauseCode.DIFFERENT_EPSILON, reason, epsilon, wanted)
 
 
-def _epsilons(executions: Sequence[Execution]) -> Iterator[tuple[Execution, float]]:
+def epsilons_in(executions: Sequence[Execution]) -> Iterator[tuple[Execution, float]]:
     """Each epsilon among these nodes: a fused normalisation's attribute, or a literal added under a square root."""
     for execution in executions:
         node = execution.node

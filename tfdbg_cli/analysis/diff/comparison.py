@@ -12,8 +12,10 @@ from tfdbg_cli.analysis.diff.pairing import Pairing, is_comparable
 from tfdbg_cli.analysis.diff.regions import Region
 from tfdbg_cli.analysis.diff.tolerance import Rounding, Tolerance
 from tfdbg_cli.analysis.findings import Cause, CauseCode, PlaceJson, Verdict, origin_json, place_json
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.source import Frame
 
 MOST_RANKED = 10
 
@@ -49,6 +51,17 @@ class Comparison:
     after_swap: float | None = None  # the results' error once the origin has the reference's value
     failure: tuple[Side, Execution | None] | None = None  # the side that raised, and where
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # why "same" may not hold on another device; they lead the screen
+    unseen: list[Unseen] = field(default_factory=list)  # the parts that were not compared
+
+    def missed(self, unseen: Unseen) -> None:
+        """Note a part that was not compared. If it should have been, "same" becomes "unchecked"."""
+        if unseen not in self.unseen:
+            self.unseen.append(unseen)
+        if unseen.reason and not any(unseen.reason in note for note in self.notes):
+            self.notes.append(unseen.reason)
+        if unseen.cut_short and self.verdict is Verdict.SAME:
+            self.verdict = Verdict.UNCHECKED
 
     @property
     def sides(self) -> list[Side]:
@@ -70,6 +83,15 @@ class Comparison:
         culprit = region.culprit
         readers = (execution for execution in self.side_of(region).run.executions if culprit.tensor in execution.inputs)
         return culprit.execution or next(readers, None)
+
+    def line_of(self, region: Region) -> tuple[Side, Frame] | None:
+        """The blamed node's source line or, if its side has none, that of the node in its place on the other side."""
+        here = self.side_of(region)
+        there = self.subject if here is self.reference else self.reference
+        for side, execution in ((here, self.node_of(region)), (there, region.counterpart)):
+            if execution and (frame := execution.node.location()):
+                return side, frame
+        return None
 
     def cause(self, region: Region) -> Cause:
         culprit, here = region.culprit, self.side_of(region)
@@ -144,7 +166,8 @@ class Comparison:
             "results": [self.pair_json(pair) for pair in self.results],
             "sides": {side.label: self._side_json(side) for side in self.sides},
             "paired_by": self.pairing_counts(),
-            "notes": list(self.notes),
+            "notes": [*self.warnings, *self.notes],
+            "unseen": list(dict.fromkeys(unseen.part for unseen in self.unseen)),
         }
 
     def _side_json(self, side: Side) -> dict[str, object]:
@@ -153,13 +176,16 @@ class Comparison:
 
     def _region_json(self, region: Region) -> dict[str, object]:
         culprit, pair = region.culprit, region.pair
-        shown = culprit.operand or pair
-        metrics = shown.metrics if culprit.operand else region.added_metrics or pair.metrics
+        shown = region.shown_pair
+        metrics = shown.metrics if culprit.is_measured else None
         has_index = metrics and shown.fits and not metrics.sampled and metrics.shape == culprit.tensor.shape
         place = place_json(self.node_of(region), culprit.tensor, metrics.worst[0] if metrics and has_index else None)
+        if line := self.line_of(region):
+            place["file"], place["line"] = line[1].file, line[1].line
         return {
             **origin_json(place, self.cause(region)),
             "side": self.side_of(region).label,
+            "line_side": line[0].label if line else None,
             "added": region.added,
             "inherited": region.inherited,
             "effect": self.effect(region),

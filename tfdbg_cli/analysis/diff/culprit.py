@@ -26,6 +26,7 @@ class Culprit:
     advice: str = ""
     operand: Pair | None = None  # the weight or literal that differs
     suspects: Sequence[Execution] = ()  # other nodes that could equally be the cause
+    is_measured: bool = True  # false if no error in any pair shows it, so that there are no figures to give
 
 
 def blame_node(

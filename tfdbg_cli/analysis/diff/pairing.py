@@ -1,7 +1,7 @@
 """Decides which tensor of the reference each tensor of the subject should equal."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tfdbg_cli.analysis.diff.flow import Originals, copied_from, is_weight_or_literal
@@ -11,13 +11,15 @@ from tfdbg_cli.analysis.diff.similarity import EXACT, NEAR, UNKNOWN, SimilarityI
 from tfdbg_cli.analysis.diff.tolerance import is_quantised
 from tfdbg_cli.analysis.diff.weights import WeightIndex, biased_layer
 from tfdbg_cli.core.progress import report_progress
-from tfdbg_cli.trace.model import Execution, Mark, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.model import Execution, Mark, Phase, Tensor
+from tfdbg_cli.trace.op_details import canonical_op
+from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
 
 _FAR_BETTER = 4
 _MOST_CANDIDATES = 64
+_MOST_EXTRA_OPS = 3
 _SHARE_OF_SOUND_NAMES = 0.8
 
 
@@ -46,9 +48,14 @@ class Pairing:
         self._names_match = self._judge_names(ours)
         self._same_runtime = subject.runtime.name == reference.runtime.name
         self._readers: dict[Tensor, dict[Execution, None]] = defaultdict(dict)
+        self._subject_readers: dict[Tensor, dict[Execution, None]] = defaultdict(dict)
+        for execution in subject.executions:
+            for tensor in execution.inputs:
+                self._subject_readers[self.originals[tensor]][execution] = None
         for execution in reference.executions:
             for tensor in execution.inputs:
                 self._readers[self.originals[tensor]][execution] = None
+        self._extra_ops: set[Tensor] = set()  # made by elementwise ops that the reference seems to lack
         self._weight_index = WeightIndex(reference)
         self._lines: dict[tuple[str, int, str], list[Execution]] | None = None
         self._pair_feeds()
@@ -147,6 +154,13 @@ class Pairing:
         replaced = self._best(tensor, others) if len(others) == 1 else None
         if replaced and self._same_runtime and len(self.subject.executions) == len(self.reference.executions):
             return self._pair(tensor, replaced, PairedBy.STRUCTURE)
+        if replaced and not self._has_equal(tensor):
+            ours, theirs = self._chain(tensor, self._subject_readers), self._chain(replaced, self._readers)
+            if extra := _count_extra_ops(ours, theirs):
+                return self._pair(tensor, theirs[extra], PairedBy.STRUCTURE)
+            if _count_extra_ops(theirs, ours):
+                self._extra_ops.add(tensor)
+                return None
         if source := self.pairs.get(_passed_on_from(tensor) or tensor):
             layout = replace(source.layout, scale=None) if is_inexact(tensor.dtype) else source.layout
             pair = Pair(tensor, source.reference, PairedBy.STRUCTURE, layout)
@@ -175,9 +189,11 @@ class Pairing:
         """The free reference tensors that are computed from the partners of this tensor's inputs."""
         if tensor.producer is None:
             return
-        inputs = [
-            self.originals[self.pairs[source].reference] for source in tensor.producer.inputs if source in self.pairs
-        ]
+        sources = list(tensor.producer.inputs)
+        for source in sources:
+            if source in self._extra_ops:
+                sources += source.sources()
+        inputs = [self.originals[self.pairs[source].reference] for source in sources if source in self.pairs]
         readers = [self._readers[original] for original in inputs if original in self._readers]
         if len(readers) < len(inputs) or not inputs:
             return
@@ -215,6 +231,23 @@ class Pairing:
                 return other
         return None
 
+    def _has_equal(self, tensor: Tensor) -> bool:
+        return any(distance < EXACT for distance, _ in self._similarity.nearest(tensor))
+
+    def _chain(self, tensor: Tensor, readers: Mapping[Tensor, Mapping[Execution, None]]) -> list[Tensor]:
+        """A tensor and those that follow it, for as long as each has one reader in the forward pass."""
+        chain = [tensor]
+        while len(chain) < _MOST_EXTRA_OPS + 2:
+            later = [
+                reader.outputs[0]
+                for reader in readers.get(chain[-1], ())
+                if reader.outputs and reader.node.phase is Phase.FORWARD and not copied_from(reader.outputs[0])
+            ]
+            if len(later) != 1:
+                break
+            chain += later
+        return chain
+
     def _is_nearer(self, tensor: Tensor) -> bool:
         return any(other not in self.taken for _, other in self._similarity.nearest(tensor))
 
@@ -235,11 +268,7 @@ class Pairing:
         """Pair the outputs of two layers with equal weights. Their inputs are paired too, to end the earlier region."""
         biased = biased_layer(tensor)
         layer = biased or tensor.producer
-        if (
-            layer is None
-            or self._same_runtime
-            or any(distance < EXACT for distance, _ in self._similarity.nearest(tensor))
-        ):
+        if layer is None or self._same_runtime or self._has_equal(tensor):
             return None
         for twin in self._weight_index.twins(layer):
             other = twin.outputs[0]
@@ -326,6 +355,19 @@ class Pairing:
                 free = mine not in self.pairs and other not in self.taken and is_comparable(mine)
                 if free and mine.producer and mine.shape == other.shape and _same_dtype_class(mine, other):
                     self._add(self._pair(mine, other, PairedBy.STRUCTURE))
+
+
+def _count_extra_ops(short: Sequence[Tensor], long: Sequence[Tensor]) -> int:
+    """How many elementwise ops `long` has before the op that `short` starts with. 0 if it does not look like that."""
+    wanted, ops = (
+        [tensor.producer and canonical_op(tensor.producer.node) for tensor in chain] for chain in (short, long)
+    )
+    # If the same op follows on both sides, the first op was more likely replaced.
+    if wanted[0] not in ops[1 : _MOST_EXTRA_OPS + 1] or wanted[0] == ops[0] or wanted[1:2] == ops[1:2]:
+        return 0
+    count = ops.index(wanted[0])
+    is_plain = all(_op_kind(tensor) in ELEMENTWISE_KINDS and is_inexact(tensor.dtype) for tensor in long[:count])
+    return count if is_plain and ops[0] not in wanted[1:2] and size_of(long[count]) == size_of(short[0]) else 0
 
 
 def _outcomes(run: Run) -> list[Tensor]:

@@ -17,7 +17,7 @@ from tfdbg_cli.analysis.diff.op_matching import computes, is_same_op
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.tolerance import EIGHT_BITS, Rounding, rounding_of, rounding_of_tensors
-from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.values import Value, widened
 
@@ -57,6 +57,23 @@ class Region:
     @property
     def is_beyond_rounding(self) -> bool:
         return self.added > self.rounding.node
+
+    @property
+    def shown_pair(self) -> Pair:
+        """The pair whose worst element is reported: the weight that differs, or else the region's own."""
+        return self.culprit.operand or self.pair
+
+    @property
+    def counterpart(self) -> Execution | None:
+        """The node that stands in the culprit's place on the other side. If it lacks one, the nearest."""
+        culprit = self.culprit
+        if not (culprit.execution and culprit.is_measured):
+            return None
+        nodes = (self.ours if culprit.on_reference else self.theirs).executions
+        blamed = culprit.execution.node
+        alike = [execution for execution in nodes if execution.node.kind is blamed.kind]
+        partner = self.pair.subject if culprit.on_reference else self.pair.reference
+        return next(reversed(alike or list(filter(computes, nodes)) or nodes), partner.producer)
 
     def expected(self) -> Value:
         """The best estimate of what the subject's nodes should have computed from the inputs that they had."""

@@ -1,22 +1,30 @@
 """Compares two runs: whether they diverge, and where."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tfdbg_cli.analysis.diff.blame import error_after_swap, follow_error, rank
+from tfdbg_cli.analysis.diff.causes import epsilons_in
 from tfdbg_cli.analysis.diff.comparison import Comparison, Side
 from tfdbg_cli.analysis.diff.culprit import Culprit
 from tfdbg_cli.analysis.diff.flow import subgraph_of
+from tfdbg_cli.analysis.diff.known_mistakes import lone_dropout, unpair_inside_gelus
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.regions import ErrorSplitter, Region
 from tfdbg_cli.analysis.diff.tolerance import FLOAT32, Tolerance, quantises, rounding_of
+from tfdbg_cli.analysis.diff.training import missing_training
 from tfdbg_cli.analysis.findings import CauseCode, Verdict
+from tfdbg_cli.analysis.origin.hidden import hidden_overflow_warning, hidden_overflows
+from tfdbg_cli.analysis.origin.lineage import name_and_line
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted, first_few, format_index
-from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.core.unseen import Unseen
+from tfdbg_cli.trace.model import Phase, Tensor
 from tfdbg_cli.trace.run import Run
 
 BUDGET = 4 << 30  # bytes of values, for each side
@@ -32,6 +40,7 @@ def compare(first: Side, second: Side, tolerance: Tolerance | None = None) -> Co
     for side in (subject, reference):
         fetch_values(side.run)
     pairing = Pairing(subject.run, reference.run)
+    unpair_inside_gelus(pairing)
     rounding = rounding_of([*subject.run.executions, *reference.run.executions])
     results = sorted(dict.fromkeys([*pairing.results, *_summarised(pairing)]), key=lambda pair: -pair.error)
     comparison = Comparison(subject, reference, pairing, tolerance, rounding, results)
@@ -42,9 +51,16 @@ def compare(first: Side, second: Side, tolerance: Tolerance | None = None) -> Co
         raise Unsupported(_nothing_to_compare(comparison))
     else:
         _judge(comparison)
+        _judge_what_no_pair_shows(comparison)
         if comparison.verdict is Verdict.SAME:
             pairing.drop_wrong_guesses()
     comparison.notes += _notes(comparison)
+    if comparison.verdict is Verdict.SAME:
+        for side in comparison.sides:
+            hidden = hidden_overflows(side.run)[:1]
+            comparison.warnings += (f"{side.label}: {hidden_overflow_warning(tensor)}" for tensor in hidden)
+    for unseen in _not_compared(comparison):
+        comparison.missed(unseen)
     return comparison
 
 
@@ -87,6 +103,9 @@ def _judge(comparison: Comparison) -> None:
     error = max(errors.values())
     limit = _default_limit(comparison) if tolerance.rtol is None else tolerance.rtol
     beyond = error > limit or any(pair.is_total_mismatch for pair in errors)
+    if tolerance == Tolerance() and comparison.rounding <= FLOAT32:
+        # Rounding cannot excuse a count or an index that is off by one, however large it is.
+        beyond |= any(error and pair.subject.dtype.startswith(("int", "uint")) for pair, error in errors.items())
     if not beyond and (tolerance.rtol is not None or error <= min(comparison.rounding.node, FLOAT32.node)):
         return
     comparison.regions = follow_error(pairing, list(errors))
@@ -108,6 +127,66 @@ def _judge(comparison: Comparison) -> None:
     elif origin:
         ErrorSplitter(pairing).narrow_down(origin)
         comparison.after_swap = error_after_swap(pairing, origin, list(errors))
+
+
+def _judge_what_no_pair_shows(comparison: Comparison) -> None:
+    """Fail on a dropout, a gradient or an update that only one side has. It leads unless a clearer cause is known."""
+    origin = comparison.origin
+    node = comparison.node_of(origin) if origin else None
+    culprit = lone_dropout(comparison.pairing)
+    if culprit:
+        if origin and origin.culprit.code is CauseCode.TRAINING_MODE:
+            return
+        vague = (CauseCode.EXTRA_OP, CauseCode.DIFFERENT_OP, CauseCode.RANDOMNESS)
+        leads = origin is None or not origin.culprit.is_certain or origin.culprit.code in vague
+    else:
+        culprit = missing_training(comparison.pairing)
+        leads = origin is None or (node is not None and node.node.phase is not Phase.FORWARD)
+    if culprit is None:
+        return
+    pair = replace(comparison.results[0])
+    region = Region(pair, [], *(subgraph_of(tensor, lambda _: True) for tensor in (pair.subject, pair.reference)))
+    region.culprit = replace(culprit, is_measured=False)
+    if leads:
+        region.share = 1
+        comparison.verdict, comparison.ranked, comparison.after_swap = Verdict.DIVERGE, [region], None
+    elif culprit.execution:
+        comparison.notes.append(f"Also, at {name_and_line(culprit.execution)}: {comparison.cause(region).text}")
+
+
+def _not_compared(comparison: Comparison) -> Iterator[Unseen]:
+    """The notes already give the reasons."""
+    if comparison.failure:
+        return
+    covered = {tensor for pair in comparison.results if pair.metrics for tensor in (pair.subject, pair.reference)}
+    for side in comparison.sides:
+        yield from (unseen for unseen in side.run.unseen if unseen.cut_short)
+        if left_out := [result.name for result in side.run.results if result not in covered]:
+            yield Unseen(f"{first_few(left_out, _MOST_NAMED)} of {side.label}", "")
+
+
+def _epsilon_note(comparison: Comparison) -> Iterator[str]:
+    """An epsilon that makes no difference on this feed may make a large one on a feed of smaller variance."""
+    if comparison.origin and "eps" in comparison.cause(comparison.origin).text:
+        return
+    first, second = (list(epsilons_in(side.run.executions)) for side in comparison.sides)
+
+    def differ(ours: float, theirs: float) -> bool:
+        return not math.isclose(ours, theirs, rel_tol=0.02, abs_tol=6e-8 * (comparison.rounding > FLOAT32))
+
+    if len(first) == len(second):
+        # The same numbers in another order are layers that ran in another order.
+        ordered = (sorted(epsilon for _, epsilon in side) for side in (first, second))
+        pairs = list(zip(first, second, strict=True)) if any(map(differ, *ordered)) else []
+    elif all(differ(ours, theirs) for ours in {eps for _, eps in first} for theirs in {eps for _, eps in second}):
+        pairs = list(zip(first, second, strict=False))
+    else:
+        pairs = []
+    for (ours, epsilon), (theirs, other) in pairs:
+        if differ(epsilon, other):
+            place = name_and_line(ours if ours.node.location() else theirs)
+            yield f"The epsilon of {place} is {epsilon:.3g} in A, and {other:.3g} in B. Other inputs may feel it more."
+            return
 
 
 def _default_limit(comparison: Comparison) -> float:
@@ -160,6 +239,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
                 yield f"{side.label}: {text}"
         if not comparison.failure and (alone := [result for result in run.results if result not in paired]):
             yield f"Not compared, since only {side.label} gives it: {_listed(alone)}."
+    yield from _epsilon_note(comparison)
     has_graph = comparison.subject.run.graph.nodes
     guessed = [pair for pair in comparison.results if pair.paired_by is PairedBy.ORDER]
     if guessed and has_graph and len(comparison.results) > 1:

@@ -13,6 +13,7 @@ from tfdbg_cli.app.diff.light import LightComparison, compare_lightly
 from tfdbg_cli.app.diff.sides import SideRuns, live_model, run_model
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.handlers.explain.diff_screen import comparison_lines
 from tfdbg_cli.recording.runs import as_runs, pairs_by_step
 from tfdbg_cli.runtimes.compiled.graph import listening
@@ -28,7 +29,7 @@ PLAIN_SCREEN = Screen(110, 40, color=False)
 class Difference:
     """What `diff` found. `json` is the finding that `tfdbg diff --json` prints, and `str()` gives `text`."""
 
-    verdict: str  # "same", "diverge", or "error" if a side raised
+    verdict: str  # "same", "diverge", "error" if a side raised, or "unchecked" if a side was not seen to its end
     origin: dict[str, Any] | None
     json: dict[str, Any]
     text: str
@@ -104,40 +105,50 @@ def compared(
 
 
 def compare_sides(first: SideRuns, second: SideRuns, tolerance: Tolerance, gaps: list[str] | None = None) -> Comparison:
-    """Compare the runs pair by pair. Returns the first comparison that is not "same", or else the last one."""
+    """Compare the runs pair by pair. Returns the first comparison that fails, or else the last one."""
     found: Comparison | None = None
     refusal: Unsupported | None = None
     count, gaps = 0, [] if gaps is None else gaps
-    gaps += (unseen.part for side in (first, second) for unseen in side.unseen if unseen.cut_short)
+    missed = [unseen for side in (first, second) for unseen in side.unseen if unseen.cut_short]
+    warnings: list[str] = []
     for ours, theirs in _run_pairs(first, second):
         try:
             found = compare(Side("A", _named(first, ours), ours), Side("B", _named(second, theirs), theirs), tolerance)
         except Unsupported as error:
             refusal = error
             if ours.results or theirs.results:
-                gaps.append(f"run #{ours.number}")
+                # A run in which one side has no result, such as its set-up, has nothing to compare.
+                had_both = bool(ours.results and theirs.results)
+                missed.append(Unseen(f"run #{ours.number}", f"In run #{ours.number}: {error}", cut_short=had_both))
             continue
-        if found.verdict is not Verdict.SAME:
+        if found.verdict in (Verdict.DIVERGE, Verdict.ERROR):
             break
         count += 1
-        gaps += _not_compared(found)
+        missed += found.unseen
+        warnings += found.warnings
+        gaps += _only_sampled(found)
+    else:
+        ends = first.runs[-1], second.runs[-1]
+        if any(run.error for run in ends):  # in a run that the other side lacks
+            found = compare(Side("A", _named(first, ends[0]), ends[0]), Side("B", _named(second, ends[1]), ends[1]))
     if found is None:
         raise refusal or Unsupported("The two sides have no run with the same number. Record the same steps of each.")
-    if count > (found.verdict is Verdict.SAME):
+    if count > (found.verdict in (Verdict.SAME, Verdict.UNCHECKED)):
         found.notes.append(f"{counted(count, 'pair')} of runs {'was' if count == 1 else 'were'} the same.")
     if len(first.runs) != len(second.runs):
         found.notes.append(f"A has {counted(len(first.runs), 'run')}, and B has {len(second.runs):,}.")
         if min(len(first.runs), len(second.runs)) > 1 or first.runs[0].runtime.name == second.runs[0].runtime.name:
-            gaps.append("the runs that only one side has")
+            missed.append(Unseen("the runs that only one side has", ""))
+    found.warnings = warnings[:1]
+    for unseen in missed:
+        found.missed(unseen)
+    gaps += (unseen.part for unseen in missed)
     return _inside_the_optimiser(found, first, second) or found
 
 
-def _not_compared(comparison: Comparison) -> Iterator[str]:
-    measured = [pair for pair in comparison.results if pair.metrics and not pair.metrics.sampled]
-    covered = {tensor for pair in measured for tensor in (pair.subject, pair.reference)}
-    for side in comparison.sides:
-        yield from (f"{result.name} of {side.label}" for result in side.run.results if result not in covered)
-        yield from (unseen.part for unseen in side.run.unseen if unseen.cut_short)
+def _only_sampled(comparison: Comparison) -> Iterator[str]:
+    sampled = (pair for pair in comparison.results if pair.metrics and pair.metrics.sampled)
+    return (f"all of {pair.subject.name}" for pair in sampled)
 
 
 def _named(side: SideRuns, run: Run) -> str:

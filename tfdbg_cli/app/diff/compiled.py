@@ -104,6 +104,7 @@ class CompiledComparer:
         for unseen in self.unseen:
             found.subject.run.missed(unseen)
             found.notes.append(f"Not compared: {unseen.reason}")
+            found.missed(unseen)
         return found
 
     def why_unchecked(self, target: str) -> list[str]:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
 from tfdbg_cli.analysis.findings import Cause, CauseCode, Verdict, origin_json, place_json
 from tfdbg_cli.analysis.health.divergence import FigurePair, LogComparison, compare_logs
+from tfdbg_cli.app.coverage import names_of
 from tfdbg_cli.app.diff.sides import SideRuns
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.handlers.render.formatting import number
 from tfdbg_cli.handlers.render.layout import wrapped
 from tfdbg_cli.recording.runs import RecordedRuns
@@ -27,15 +29,21 @@ class LightComparison:
     rank: int | None
     logs: LogComparison
     notes: list[str]
+    unseen: list[Unseen]  # why a job's figures stop short
 
     @property
     def verdict(self) -> Verdict:
-        return Verdict.SAME if self.logs.diverges_at is None else Verdict.DIVERGE
+        if self.logs.diverges_at is not None:
+            return Verdict.DIVERGE
+        return Verdict.UNCHECKED if self.unseen else Verdict.SAME
 
     def lines(self, screen: Screen) -> list[RichLine]:
         logs, rank = self.logs, "" if self.rank is None else f" of rank {self.rank}"
         span = f"{counted(len(logs.steps), 'step')} that both have, from {logs.steps[0]:,} to {logs.steps[-1]:,}"
-        if logs.diverges_at is None:
+        if self.verdict is Verdict.UNCHECKED:
+            text = f"Unchecked. Not compared: {names_of(self.unseen)}. The figures are the same over the {span}."
+            lines = wrapped(text, screen, style=Style.WARNING)
+        elif logs.diverges_at is None:
             lines = wrapped(f"The figures are the same over the {span}.", screen, style=Style.GOOD)
         else:
             lines = wrapped(f"The jobs part at step {logs.diverges_at:,}{rank}, of the {span}.", screen, 0, Style.ERROR)
@@ -65,6 +73,7 @@ class LightComparison:
             "sides": {label: {"name": name} for label, name in zip("AB", self.names, strict=True)},
             "steps": len(self.logs.steps),
             "notes": self.notes,
+            "unseen": list(dict.fromkeys(unseen.part for unseen in self.unseen)),
         }
 
 
@@ -79,13 +88,14 @@ def compare_lightly(first: SideRuns, second: SideRuns, tolerance: Tolerance) -> 
     if not (isinstance(ours, RecordedRuns) and isinstance(theirs, RecordedRuns) and (ours.is_light or theirs.is_light)):
         return None
     comparisons = []
+    unseen = [missed for side in (first, second) for missed in side.unseen if missed.cut_short]
     ranks = [reader.rank for reader in ours.readers]
     for rank in [reader.rank for reader in theirs.readers if reader.rank in ranks] or ranks[:1]:
         a, b = ours.recorded_health(rank), theirs.recorded_health(rank)
         logs = compare_logs(a.log.training, b.log.training, tolerance)
         if logs.steps:
-            notes = list(dict.fromkeys([_ONLY_FIGURES, *a.notes, *b.notes]))
-            comparisons.append(LightComparison((first.description, second.description), rank, logs, notes))
+            notes = list(dict.fromkeys([_ONLY_FIGURES, *a.notes, *b.notes, *(missed.reason for missed in unseen)]))
+            comparisons.append(LightComparison((first.description, second.description), rank, logs, notes, unseen))
     if not comparisons:
         raise Unsupported("The two jobs have figures for no training step in common, so there is nothing to compare.")
     return min(comparisons, key=lambda found: (found.logs.diverges_at is None, found.logs.diverges_at or 0))

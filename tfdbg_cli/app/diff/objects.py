@@ -10,6 +10,7 @@ from tfdbg_cli.app.plugins import feeder_for, format_of_file, format_of_object, 
 from tfdbg_cli.app.targets import TargetKind
 from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.core.errors import BadArguments, Unsupported
+from tfdbg_cli.core.unseen import Unseen, collecting_unseen
 from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
 from tfdbg_cli.runtimes.declaration import Arguments, Feeder
 from tfdbg_cli.runtimes.models import ModelFormat, RunnableModel
@@ -34,15 +35,17 @@ def run_side(target: object, feed: object, other: SideRuns | None, cleanup: Exit
         is_script = kind_of_side(target) is TargetKind.SCRIPT
         return record_script(target, cleanup) if is_script else read_recording(target)
     collector = Collector()
+    unseen: list[Unseen] = []
     try:
-        call_object(target, feed, collector)
+        with collecting_unseen(unseen):
+            call_object(target, feed, collector)
     except Exception:
         if not any(execution.error for run in collector.runs[-1:] for execution in run.executions):
             raise
     description = getattr(target, "__name__", type(target).__name__)
     if not collector.runs:
         raise Unsupported(f"{description} ran no tensor op that tfdbg can watch.")
-    return SideRuns(description, collector.runs)
+    return SideRuns(description, collector.runs, unseen=unseen)
 
 
 def compiled_twin(a: object, b: object) -> object:

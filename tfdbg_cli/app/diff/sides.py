@@ -86,7 +86,10 @@ def read_recording(location: str) -> SideRuns:
     from tfdbg_cli.recording.opening import open_recording
 
     recording = open_recording(location)
-    return SideRuns(location, recording.runs, unseen=recording.first_shown.unseen)
+    unseen = list(recording.first_shown.unseen)
+    if recording.crash:
+        unseen.append(Unseen("the rest of a job", f"The job of {location} crashed: {recording.crash}", cut_short=True))
+    return SideRuns(location, recording.runs, unseen=unseen)
 
 
 def record_script(target: str, cleanup: ExitStack, optimize: bool = True) -> SideRuns:
@@ -98,15 +101,16 @@ def record_script(target: str, cleanup: ExitStack, optimize: bool = True) -> Sid
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     )
     try:
-        runs = read_recording(str(folder)).runs
+        recorded = read_recording(str(folder))
     except BadInput:
-        runs = []
+        recorded = SideRuns(target, [])
+    runs = recorded.runs
     if done.returncode and not (runs and runs[-1].error):
         tail = [line for line in done.stdout.splitlines() if not line.startswith("tfdbg: rec")][-_OUTPUT_TAIL:]
         raise BadInput("\n".join([f"{target} ended with status {done.returncode}, outside any op:", *tail]))
     if not runs:
         raise BadInput(f"{target} made no run on a runtime that tfdbg knows, so there is nothing to compare.")
-    return SideRuns(target, runs)
+    return SideRuns(target, runs, unseen=[] if done.returncode else recorded.unseen)
 
 
 def run_model(

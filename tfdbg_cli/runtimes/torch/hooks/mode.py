@@ -34,6 +34,7 @@ from tfdbg_cli.runtimes.torch.internals import (
 )
 from tfdbg_cli.runtimes.torch.profiler import count_flops
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
+from tfdbg_cli.runtimes.torch.training.detaches import is_written_detach, note_detach
 from tfdbg_cli.trace.model import Execution, Node, Phase
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
@@ -146,7 +147,7 @@ class TracingMode(DispatchMode):
         grad_node = current_autograd_node() if tracer.backward_depth else None
         # An op with gradients on in a backward pass is a forward op that a checkpoint is running again.
         is_backward = tracer.backward_depth and (tracer.backward.creates_graph or not torch.is_grad_enabled())
-        if op.is_event and not self._handle_event(op, args, grad_node if is_backward else None):
+        if op.is_event and not self._handle_event(op, args, grad_node if is_backward else None, caller):
             return None
         tracer.segmenter.ops += 1
         in_optimizer = tracer.optimizer_step.optimizer is not None and not tracer.optimizer_step.in_closure
@@ -175,12 +176,16 @@ class TracingMode(DispatchMode):
             prepared.append((node, op_inputs, name))
         return prepared
 
-    def _handle_event(self, op: Op, args: Sequence[Any], grad_node: AutogradNode | None) -> bool:
+    def _handle_event(
+        self, op: Op, args: Sequence[Any], grad_node: AutogradNode | None, caller: FrameType | None
+    ) -> bool:
         """Report what one of the few event ops says about the program. Returns whether the op joins the trace."""
         tracer = self._tracer
         if op.kernel == "_local_scalar_dense":
             tracer.read_out(args[0])
             return False
+        if op.kernel == "detach" and caller and args[0].requires_grad and is_written_detach(caller):
+            note_detach(tracer.operands.storages.known(args[0]), caller)
         if op.kernel in ("detach", "alias"):
             # The same memory in the same layout is the same tensor, unless it is becoming a weight's gradient.
             return grad_node is not None and grad_node.name().endswith("AccumulateGrad")
