@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 import numpy as np
 
+from tfdbg_cli.analysis.origin.hidden import hidden_overflow_warning, hidden_overflows
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.handlers.render.abbreviation import shortened
 from tfdbg_cli.handlers.render.layout import spaced, wrapped
@@ -152,7 +153,8 @@ def source_link(frame: Frame) -> Span:
 
 
 def notices(run: Run, screen: Screen) -> list[RichLine]:
-    return [line for text in run.caveats for line in wrapped(text, screen, style=Style.WARNING)]
+    texts = [*map(hidden_overflow_warning, hidden_overflows(run)[:1]), *run.caveats]
+    return [line for text in texts for line in wrapped(text, screen, style=Style.WARNING)]
 
 
 def statistics_data(stats: Statistics | None) -> dict[str, float | None]:

@@ -119,7 +119,7 @@ def _judge(comparison: Comparison) -> None:
         if not regions:
             return
     comparison.verdict = Verdict.DIVERGE
-    comparison.ranked = rank(pairing, regions, list(errors))
+    comparison.ranked = _earliest_overflow_first(rank(pairing, regions, list(errors)))
     origin = comparison.origin
     is_drift = origin and (origin.culprit.operand or not origin.is_beyond_rounding)
     if is_drift and (stalled := _stalled_update(comparison)):
@@ -127,6 +127,19 @@ def _judge(comparison: Comparison) -> None:
     elif origin:
         ErrorSplitter(pairing).narrow_down(origin)
         comparison.after_swap = error_after_swap(pairing, origin, list(errors))
+
+
+def _earliest_overflow_first(ranked: list[Region]) -> list[Region]:
+    """When overflows wipe out a result several times over, the last gets the largest share, but the first began it."""
+    if not (ranked and _overflows(ranked[0])):
+        return ranked
+    first = min(filter(_overflows, ranked), key=lambda region: region.ours.executions[-1].position)
+    return [first, *(region for region in ranked if region is not first)]
+
+
+def _overflows(region: Region) -> bool:
+    is_born_here = region.pair.is_total_mismatch and not any(source.is_total_mismatch for source in region.inputs)
+    return is_born_here and region.culprit.code is CauseCode.NARROWER_DTYPE
 
 
 def _judge_what_no_pair_shows(comparison: Comparison) -> None:

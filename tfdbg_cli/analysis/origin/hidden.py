@@ -11,7 +11,8 @@ def hidden_overflows(run: Run) -> list[Tensor]:
     return [
         tensor
         for tensor in run.tensors
-        if Mark.WIDENED in tensor.marks
+        if tensor.marks is not Mark.NONE
+        and Mark.WIDENED in tensor.marks
         and not any(Mark.WIDENED in source.marks for source in tensor.sources())
         and not (is_deliberate(tensor) or _is_additive_mask(tensor))
     ]

@@ -127,7 +127,8 @@ def warn_unwatched(reason: str) -> None:
 
 
 def warn_unwatched_method(name: str) -> None:
-    report_unseen(Unseen(name, f"Each call of {name} runs unwatched. Call run to debug the model.", cut_short=True))
+    reason = f"The debugger cannot watch {name}, so it runs unwatched. Call run to debug the model."
+    report_unseen(Unseen(name, reason, cut_short=True))
 
 
 class _SessionWrapper(Wrapper):
