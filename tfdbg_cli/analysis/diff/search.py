@@ -158,7 +158,8 @@ def _judge_what_no_pair_shows(comparison: Comparison) -> None:
     if culprit is None:
         return
     pair = replace(comparison.results[0])
-    region = Region(pair, [], *(subgraph_of(tensor, lambda _: True) for tensor in (pair.subject, pair.reference)))
+    ours, theirs = (subgraph_of(tensor, lambda _: True) for tensor in (pair.subject, pair.reference))
+    region = Region(pair, [], ours, theirs)
     region.culprit = replace(culprit, is_measured=False)
     if leads:
         region.share = 1

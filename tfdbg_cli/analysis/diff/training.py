@@ -97,7 +97,7 @@ def _twin(weight: Tensor | None, owner: Run, other: Run) -> Tensor | None:
 
 def _range(tensor: Tensor) -> tuple[float | None, float | None] | None:
     stats = tensor.statistics()
-    return stats and (stats.min, stats.max)
+    return (stats.min, stats.max) if stats else None
 
 
 def _missing_gradient(run: Run, there: _Training, lacking: dict[str, Tensor | None], on_reference: bool) -> Culprit:
