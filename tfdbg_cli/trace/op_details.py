@@ -86,6 +86,7 @@ class Operation(Enum):
     SUM = auto()  # also a mean
     EXPAND = auto()  # repeats elements along axes of size 1, and along new axes
     RANGE = auto()
+    FILL = auto()  # one number, repeated
     ONE_HOT = auto()  # indexes, depth
     GATHER = auto()  # data, indexes
     WINDOW = auto()  # data, then where the window starts along each axis
@@ -123,6 +124,7 @@ _OPERATIONS = {
         Operation.SUM: "sum mean reducesum reducemean",
         Operation.EXPAND: "expand broadcastindim broadcastto",
         Operation.RANGE: "arange iota range",
+        Operation.FILL: "zero zeros zeroslike newzeros ones oneslike newones full fulllike newfull fill",
         Operation.ONE_HOT: "onehot",
         Operation.GATHER: "gather gatherv2 gathernd resourcegather index indexselect embedding take",
         Operation.WINDOW: "dynamicslice",
@@ -135,6 +137,14 @@ _OPERATIONS = {
     }.items()
     for name in names.split()
 }
+# These are matched against a frame's file, a colon, and its function.
+_PURE_FUNCTIONS = re.compile(
+    r"/torch/(_tensor|functional|_jit_internal|nn/functional|nn/modules/(activation|dropout))\.py:"
+    r"|/torch/nn/modules/module\.py:.*call_impl$"
+    r"|/tensorflow/python/(ops|util|framework|eager|autograph)/"
+    r"|/keras/src/(ops/|backend/\w+/(ops/)?(numpy|nn|math)\.py:)"
+    r"|/optax/"
+)
 # The ops that draw from a key, and which of their inputs make up the key.
 _KEYED_DRAWS = {
     **dict.fromkeys(("randombits", "randomgamma"), (0,)),
@@ -251,6 +261,16 @@ def _operation(op: str, kind: OpKind) -> Operation | None:
     if name in ("max", "min"):
         return Operation.CLIP if kind is OpKind.ELEMENTWISE else None
     return None if name == "copy" and kind is not OpKind.CAST else _OPERATIONS.get(name)
+
+
+def is_pure_function(frame: Frame) -> bool:
+    """Whether a frame is in one of a framework's functions that only compute what they return."""
+    return _PURE_FUNCTIONS.search(f"{frame.file}:{frame.function}".replace("\\", "/")) is not None
+
+
+def is_in_place(node: Node) -> bool:
+    """Whether the op changes the tensor that it is called on, if only in shape."""
+    return node.op.endswith("_")
 
 
 def key_of(draw: Execution) -> list[Tensor]:

@@ -39,6 +39,7 @@ def _mark_derivatives(flows: Sequence[Flow], results: Collection[Hashable]) -> N
     forward = [flow for flow in flows if not (flow.node and flow.node.phase is Phase.BACKWARD)]
     read = {value for flow in flows for value in flow.reads}
     dead_ends = [value for flow in forward if read.isdisjoint(flow.writes) for value in flow.writes]
+    dead_ends += [value for flow in forward if not flow.writes for value in flow.reads]  # as a print's
     primal = _reachable([*results, *dead_ends], ((flow.writes, flow.reads) for flow in forward))
     for flow in forward:
         if flow.node and flow.differentiated and flow.writes and primal.isdisjoint(flow.writes):

@@ -1,9 +1,10 @@
 """Fills in a Node from an op, whether eager or in a graph: its stack, attributes, axes and phase."""
 
+import ast
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from linecache import getline
+from linecache import getline, getlines
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,38 @@ class GraphStack:
 
     def frames(self) -> Sequence[Frame]:
         return self._frames
+
+    def drops_result(self) -> bool:
+        """Whether the user's call that made the op is a statement by itself. A graph keeps only its line."""
+        users = [position for position, frame in enumerate(self._frames) if is_user_file(frame.file)]
+        if not users:
+            return False
+        caller, *inner = self._frames[users[-1] :]
+        call = _bare_calls(caller.file).get(caller.line)
+        if call is None:
+            return False
+        # In `log.append(tf.abs(x))` the statement's call is not the one that made the op.
+        called = ast.unparse(call.func).rpartition(".")[2]
+        is_alone = sum(isinstance(part, ast.Call | ast.BinOp | ast.Subscript) for part in ast.walk(call)) == 1
+        return is_alone or any(frame.function.startswith(called) for frame in inner)
+
+
+@lru_cache(maxsize=64)
+def _bare_calls(file: str) -> dict[int, ast.Call]:
+    """The calls that are statements, by their first line."""
+    try:
+        parts = ast.walk(ast.parse("".join(getlines(file))))
+    except SyntaxError:  # a notebook's cell, or a file that has since been edited
+        return {}
+    return {
+        part.lineno: part.value for part in parts if isinstance(part, ast.Expr) and isinstance(part.value, ast.Call)
+    }
+
+
+def dropped_ops(graph: tf.Graph) -> list[tf.Operation]:
+    """The ops whose results the program dropped. TensorFlow never runs them."""
+    unread = (op for op in graph.get_operations() if op.outputs and not any(made.consumers() for made in op.outputs))
+    return [op for op in unread if not op.op_def.is_stateful and GraphStack(op).drops_result()]
 
 
 @lru_cache(maxsize=1 << 14)

@@ -1,4 +1,4 @@
-"""Walks a run's data flow by op kind, with no values."""
+"""Walks a run's data flow by op kind."""
 
 import math
 from collections import defaultdict
@@ -54,13 +54,10 @@ def behind(tensor: Tensor, passes: Callable[[Execution], bool] = is_view) -> Ten
 def is_uniform(tensor: Tensor) -> bool:
     """Whether it is one number, perhaps repeated."""
     source = behind(tensor)
-    if size_of(source) == 1:
+    if size_of(source) == 1 or made_by(source) is Operation.FILL:
         return True
-    if kind_of(source) is OpKind.CONSTANT:
-        return made_by(source) is not Operation.RANGE
-    # A fill takes a shape, and then the number.
-    given = source.sources()
-    return kind_of(source) is OpKind.MOVE and len(given) == 2 and not given[1].shape and not is_inexact(given[0].dtype)
+    literal = source.cached_value if kind_of(source) is OpKind.CONSTANT else None  # a graph folds a fill into one
+    return literal is not None and bool((literal == literal.flat[:1]).all())
 
 
 def ancestors(tensors: Iterable[Tensor], passes: Callable[[Execution], bool] | None = None) -> set[Tensor]:

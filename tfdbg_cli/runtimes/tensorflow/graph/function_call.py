@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.numpy_health import wants_figures
-from tfdbg_cli.runtimes.tensorflow import internals, kernels, variables
+from tfdbg_cli.runtimes.tensorflow import internals, kernels, nodes, variables
 from tfdbg_cli.runtimes.tensorflow.graph.call import Taps, TensorFlowCall
 from tfdbg_cli.runtimes.tensorflow.graph.compiler import XlaCompiler, calls_compiled_code
 from tfdbg_cli.runtimes.tensorflow.graph.program import Instruction, Program
@@ -117,7 +117,10 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
     def _read(self, tappable: bool) -> Program:
         inputs = {tensor.name: name for tensor, name in zip(self._function.graph.inputs, self.names, strict=True)}
         reader = GraphReader(self.variables, taps_inside=True)
-        return reader.read(*ends_of(self._function), inputs, self._prefix, tappable=tappable)
+        outputs, targets = ends_of(self._function)
+        if self._attachment.auditing:
+            targets = [*targets, *nodes.dropped_ops(self._function.graph)]
+        return reader.read(outputs, targets, inputs, self._prefix, tappable=tappable)
 
     def _read_without_taps(self) -> Program:
         """Read a function that may already have drawn seeded random numbers.

@@ -1,0 +1,98 @@
+"""`double-activation`: a loss applies softmax or sigmoid to what is already a probability."""
+
+from tfdbg_cli.analysis.audit.findings import Place
+from tfdbg_cli.analysis.audit.flow.activations import Activation, activation_of, log_of, losses_of_logits, unchanged
+from tfdbg_cli.analysis.audit.flow.graph import Flow, is_view, others_are_uniform, size_of
+from tfdbg_cli.analysis.audit.flow.novelty import Novelty
+from tfdbg_cli.analysis.audit.rule import Manual, Rule
+from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.op_details import Operation, inner_op, operation_of
+from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.run import Run
+
+
+class DoubleActivation(Rule):
+    name = "double-activation"
+    manual = Manual(
+        summary="The loss applies softmax or sigmoid to values that are already probabilities.",
+        explanation="A loss that takes logits applies the activation itself. Given probabilities, it sees logits "
+        "between 0 and 1, so the loss has a high floor and the gradients are weak. The rule follows each softmax and "
+        "sigmoid, through views and casts alone, into a loss that applies another or that expects log-probabilities. "
+        "log_softmax twice, mixture weights, and a Keras loss that recovers the logits are all correct.",
+        before="""
+            import torch
+            import torch.nn.functional as F
+            model, x, y = torch.nn.Linear(4, 3), torch.randn(8, 4), torch.randint(3, (8,))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        """,
+        wrong="loss = F.cross_entropy(model(x).softmax(dim=1), y)",
+        right="loss = F.cross_entropy(model(x), y)",
+        after="loss.backward()\noptimizer.step()",
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._novelty = Novelty()
+
+    def run_finished(self, run: Run) -> None:
+        if not self._novelty.is_new(run):
+            return
+        flow = Flow.of(run)
+        activations = [found for execution in flow.forward if (found := activation_of(execution))]
+        for first in activations:
+            probabilities = first.execution.outputs[0]
+            for second, start in losses_of_logits(flow, probabilities):
+                if flow.ends_in_number(start.outputs[0]):
+                    self._report_twice(first, second, start)
+            same = set(flow.onward([probabilities], unchanged))
+            for again in activations:
+                log = log_of(flow, again.execution.outputs[0]) if again.logits in same else None
+                if log and flow.ends_in_number(log.outputs[0]):
+                    self._report_twice(first, again.name, again.execution)
+            for reader, tensor in flow.uses([probabilities], unchanged):
+                if _takes_for_logs(flow, reader, tensor):
+                    self._report_no_log(first, reader)
+
+    def _report_twice(self, first: Activation, second: str, loss: Execution) -> None:
+        self.report(
+            f"The loss applies {second} to values that {first.name} has already turned into probabilities.",
+            f"The {first.name}'s output, of shape {first.execution.outputs[0].shape}, reaches the loss's own {second} "
+            "unchanged. The loss so sees logits between 0 and 1, and can never get near 0.",
+            f"Give the loss the logits, and apply {first.name} only where probabilities are wanted.",
+            [Place.of(first.execution, f"the first {first.name}"), Place.of(loss, f"the loss's {second}")],
+        )
+
+    def _report_no_log(self, first: Activation, loss: Execution) -> None:
+        self.report(
+            "The loss expects log-probabilities, and is given probabilities.",
+            f"The {first.name}'s output, of shape {first.execution.outputs[0].shape}, reaches the loss with no log "
+            "taken, so confident mistakes get almost no gradient.",
+            f"Use log_{first.name} in place of {first.name}.",
+            [Place.of(first.execution, f"the {first.name}"), Place.of(loss, "the loss")],
+        )
+
+
+def _takes_for_logs(flow: Flow, reader: Execution, probabilities: Tensor) -> bool:
+    """Whether a negative log likelihood or a KL divergence reads them where it expects their logs."""
+    if reader.node.kind is OpKind.MULTIPLY:  # xlogy(target, target) - target * input
+        targets = [other for other in reader.inputs if other is not probabilities]
+        return any(
+            later.node.kind is OpKind.SUBTRACT
+            and (entropy := later.inputs[0].producer) is not None
+            and inner_op(entropy.node) == (OpKind.LOG, (1,))
+            and list(entropy.inputs) == targets * 2
+            for later in flow.readers(reader.outputs[0])
+        )
+    if operation_of(reader.node) is not Operation.LOG_PROBABILITY_LOSS or reader.inputs[0] is not probabilities:
+        return False
+
+    # A focal loss uses the op only to pick each target's probability, and takes the log afterwards.
+    def averages(later: Execution, tensor: Tensor) -> bool:
+        scales = later.node.kind in (OpKind.MULTIPLY, OpKind.DIVIDE) and others_are_uniform(later, tensor)
+        return scales or is_view(later) or operation_of(later.node) is Operation.SUM
+
+    picked = reader.outputs[0]
+    return any(size_of(term) == 1 for term in flow.onward([picked], averages)) and not log_of(flow, picked)
+
+
+RULE = DoubleActivation
