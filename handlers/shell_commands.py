@@ -45,7 +45,7 @@ def help_(
     return Output(manual.overview(commands, screen), data)
 
 
-@command(aliases=["cfg"], family="Shell")
+@command(aliases=["cfg"], family="Shell", needs_pause=False)
 def config(
     debugger: Debugger,
     shell: Shell,
@@ -86,19 +86,19 @@ def version(debugger: Debugger) -> Output:
     return Output([RichLine(f"{name:16}", Span(number, Style.NUMBER)) for name, number in versions.items()], versions)
 
 
-@command(family="Shell")
+@command(family="Shell", needs_pause=False)
 def prev(debugger: Debugger, shell: Shell) -> Output:
     """Go back to the screen before this one."""
     return shell.pages.move(-1)
 
 
-@command(family="Shell")
+@command(family="Shell", needs_pause=False)
 def forward(debugger: Debugger, shell: Shell) -> Output:
     """Go forward again after `prev`."""
     return shell.pages.move(1)
 
 
-@command(aliases=["m"], family="Shell")
+@command(aliases=["m"], family="Shell", needs_pause=False)
 def mouse(debugger: Debugger, shell: Shell, state: Literal["on", "off"] | None = None) -> Output:
     """Turn the mouse on or off for this session. While it is off, the terminal selects text."""
     shell.settings.set("mouse_mode", state or spell(not shell.settings.mouse_mode))

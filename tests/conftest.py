@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -10,6 +11,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gives_up: the test makes capture give up on purpose")
+    # Keep the tests' jobs out of the person's own list. A socket's path must be short, which pytest's folders are not.
+    sockets = tempfile.TemporaryDirectory(prefix="tfdbg-test-", dir="/tmp")
+    config.add_cleanup(sockets.cleanup)
+    os.environ["TFDBG_SOCKET_DIR"] = sockets.name
 
 
 @pytest.fixture(autouse=True)

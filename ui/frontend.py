@@ -60,8 +60,11 @@ class Frontend(ABC):
         self._end_progress()
         self.ran_out_of_commands = False
         self._show_stop(client)
-        while (state := client.state()) is State.PAUSED:
+        while (state := client.state()) not in (State.RUNNING, State.EXITING):
             try:
+                if state is State.STOPPED:
+                    self._show_stop(client)
+                    continue
                 line = self._queued.popleft() if self._queued else None
                 typed = line is None
                 if typed:
@@ -70,11 +73,26 @@ class Frontend(ABC):
                     self.ran_out_of_commands = True
                     client.execute("detach", self._screen())
                     return
-                self._execute(client, line, typed)
+                if state is State.ATTACHED:
+                    self._execute_while_running(client, line, typed)
+                else:
+                    self._execute(client, line, typed)
             except KeyboardInterrupt:
                 self._interrupted()
         if state is State.EXITING:
             self.release()
+
+    def _execute_while_running(self, client: Client, line: str, typed: bool) -> None:
+        if client.state() is State.STOPPED:  # it has stopped while the line was being typed
+            self._show_stop(client)
+            self._execute(client, line, typed)
+            return
+        self._execute(client, line, typed)
+        if client.state() is State.PAUSED:
+            self._paused_by_command(client)
+
+    def _paused_by_command(self, client: Client) -> None:  # noqa: B027 (only a front end with no title bar needs it)
+        """A command has had to pause a job that was running."""
 
     def progress(self, label: str, done: int, total: int | None) -> None:
         """Report on long work. It is cheap to call, and draws a bar only after the work has taken a while."""

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tfdbg_cli.core.collector import collector_paused
-from tfdbg_cli.service.protocol import Client, Screen
+from tfdbg_cli.service.protocol import Client, Screen, State
 from tfdbg_cli.shell.text import RichLine, Span, Style
 from tfdbg_cli.ui.frontend import Frontend, on_main_thread
 from tfdbg_cli.ui.plain import screen_of
@@ -79,16 +79,25 @@ class FullScreen(Frontend):
                 RichLine(Span(line, Style.DIM)) for line in display.stray.new_lines()[-_STRAY_LINES_SHOWN:]
             ]
             with display.ctrl_c_as_key():
-                return self._edit_line(display)
+                return self._edit_line(client, display)
         except (EOFError, OSError):
             self.release()
             return None
 
-    def _edit_line(self, display: Display) -> str:
+    def _edit_line(self, client: Client, display: Display) -> str:
+        """The line that is entered. It is empty if an attached job stops or ends first."""
+        state = client.state()
         self._paint(display)
         while True:
-            if not self._events:
-                self._wait_for_events(display)
+            while not self._events:
+                self._poll_for_events(display)
+                if self._events:
+                    break
+                if client.state() is not state:
+                    return ""
+                if state is State.ATTACHED:
+                    self._view.title = client.title()
+                    self._paint(display)
             line = self._handle(display, self._events.popleft())
             if line and line.strip():
                 self._view.editor.history.add(line)
@@ -106,11 +115,10 @@ class FullScreen(Frontend):
             self._events += self._display.typed_ahead
         return self._display
 
-    def _wait_for_events(self, display: Display) -> None:
-        while not self._events:
-            self._events += display.read(_POLL_SECONDS)
-            if display.size() != (self._view.columns, self._view.rows):
-                self._events.append("window resize")
+    def _poll_for_events(self, display: Display) -> None:
+        self._events += display.read(_POLL_SECONDS)
+        if display.size() != (self._view.columns, self._view.rows):
+            self._events.append("window resize")
 
     def _handle(self, display: Display, event: Event) -> str | None:
         if not isinstance(event, str):

@@ -63,6 +63,9 @@ class LineMode(Frontend):
             self._print([RichLine(Span(PROMPT, Style.BOLD), line)])
         self._show(client, client.execute(line, self._screen()))
 
+    def _paused_by_command(self, client: Client) -> None:
+        self._print([squeezed(client.title(), self._screen().width)])
+
     def _interrupted(self) -> None:
         self._print([RichLine(Span("Cancelled. Type exit to end the program, or detach to let it go on.", Style.DIM))])
 

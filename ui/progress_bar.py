@@ -31,7 +31,7 @@ class ProgressClock:
 def progress_line(label: str, done: int, total: int | None, width: int) -> RichLine:
     """A bar of at most `width` cells, or a bare count if the total is not known."""
     if not total:
-        return RichLine(fit(f"{label} {done:,}", width).rstrip())
+        return RichLine(fit(f"{label} {done:,}" if done else label, width).rstrip())
     fraction, cells = min(done / total, 1), min(width // 3, 30)
     filled = round(fraction * cells)
     caption = fit(f" {fraction:4.0%}  {label}", width - cells).rstrip()

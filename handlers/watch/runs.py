@@ -43,6 +43,8 @@ def runs(
     """
     debugger.runs = caught_up(debugger.runs)
     kept = as_runs(debugger.runs)
+    if number is None and not debugger.paused and len(debugger.passed_runs) > len(kept):
+        return _recent_runs(debugger, screen)
     if number is not None:
         shown = _run_numbered(debugger, number, rank)
         debugger.show(shown)
@@ -91,6 +93,29 @@ def runs(
 
     row = next((row for row, index in enumerate(positions) if kept.identity(index) == current), 0)
     return Output(table(positions, columns, screen), data, scroll_to=max(row - 5, 0))
+
+
+def _recent_runs(debugger: Debugger, screen: Screen) -> Output:
+    """For a job that is running, and keeps few of its runs or none: the latest ones, kept or not."""
+    kept = as_runs(debugger.runs)
+    outlines = {kept.identity(position)[0]: kept.outline(position) for position in range(len(kept))}
+    rows = {
+        passed.number: RunSummary("", passed.label, True, None, "", passed.kind, passed.step, passed.ended)
+        for passed in debugger.passed_runs
+    } | outlines
+    numbers = sorted(rows)
+    columns: list[Column[int]] = [
+        Column("run", lambda number: _run_link(number, None) if number in outlines else Span(f"#{number}")),
+        Column("step", lambda number: _step(rows[number]), right=True),
+        Column("", lambda number: dim(_date_and_time(rows[number].ended)), optional=True),
+        Column("what", lambda number: rows[number].label or "", min_width=12),
+        Column("outcome", lambda number: _outcome(rows[number]) if number in outlines else dim("not kept")),
+    ]
+    data = [
+        {"run": number, "rank": None, **vars(rows[number]), "shown": False, "kept": number in outlines}
+        for number in numbers
+    ]
+    return Output(table(numbers, columns, screen), data, scroll_to=max(len(numbers) - screen.height + 1, 0))
 
 
 def _kept_run_page(debugger: Debugger, screen: Screen) -> Output:

@@ -3,24 +3,28 @@
 import atexit
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from socket import gethostname
 from typing import TextIO
 
+from tfdbg_cli.app.attach.host import Host, this_job
 from tfdbg_cli.app.launcher import interrupts
 from tfdbg_cli.app.targets import call_model
+from tfdbg_cli.core.durations import seconds_in
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
 from tfdbg_cli.core.unseen import warn
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.controller import Controller
 from tfdbg_cli.debugger.filters import TensorFilter
-from tfdbg_cli.debugger.stop_condition import StopCondition
+from tfdbg_cli.debugger.stop_condition import Stop, StopCondition
 from tfdbg_cli.handlers.catalog import all_commands
 from tfdbg_cli.handlers.run import stops
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
 from tfdbg_cli.runtimes.models import OpenedModel
-from tfdbg_cli.service.server import Service
+from tfdbg_cli.service.server import Pause, Service
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.registry import Handler
@@ -46,6 +50,9 @@ class Options:
     json: bool = False
     stream: TextIO | None = None
     light: bool = False
+    attach: bool = True  # listen for `tfdbg attach`
+    wait: str | float | None = None  # how long a stop that nobody here can take is held for `tfdbg attach`
+    mode: str = "wrap"  # what the list of jobs says that the program runs under
 
 
 class Session:
@@ -61,18 +68,21 @@ class Session:
         if options.stop not in ("start", "fault", "spike"):
             raise BadArguments(f'stop is "start", "fault" or "spike", not "{options.stop}".')
         stop_condition = None if options.stop == "start" else StopCondition.until_fault()
+        if options.wait is not None and not options.attach:
+            raise BadArguments("A stop is held only for tfdbg attach, so waiting cannot go with attaching turned off.")
         self.options = options
+        self._wait_seconds = 0.0 if options.wait is None else seconds_in(options.wait)
         ignore = [options.ignore] if isinstance(options.ignore, str) else options.ignore
         self.debugger = debugger or Debugger(
             stop_condition, Watcher(options.debug_options), ignore, stops_at_spikes=options.stop == "spike"
         )
         self.debugger.budget = options.budget
-        self.debugger.open_counterpart = _open_counterpart
         self.first_page: Callable[[Debugger, Screen], Output] | None = None  # replaces the next stop's page
         self.frontend = open_frontend(options.ui, options.commands, options.json, options.stream)
-        self.shell = Shell(self.debugger, all_commands())
+        self.shell = shell_for(self.debugger)
         self.service = Service(self.shell)
         self._controller: Controller | None = None
+        self._host: Host | None = None
         self._same_feed = same_feed
         self._is_open = True
         _open_sessions.add(self)
@@ -81,6 +91,8 @@ class Session:
         if self._is_open:
             self._is_open = False
             self.frontend.close()
+            if self._host:
+                self._host.close()
             self.debugger.watcher.close()
             interrupts.stop_listening(self._controller)
 
@@ -91,6 +103,8 @@ class Session:
         """What an adapter needs to report a program's runs here."""
         self._controller = Controller(self.debugger, self, strict=self.options.strict, same_feed=self._same_feed)
         interrupts.listen(self._controller, self.frontend)
+        if self.options.attach and not self._same_feed:
+            self._host = Host(self._controller, lambda: self.shell, self.options.mode)
         # Only a lightly watched step can be held before its update, which is the point of stopping at a spike.
         light = self.options.light or self.options.stop == "spike"
         return Attachment(self._controller, self.options.optimize and optimization_allowed(), self, light)
@@ -111,18 +125,44 @@ class Session:
 
     def interact(self) -> None:
         debugger, page, self.first_page = self.debugger, self.first_page, None
-        with (
-            interrupts.at_prompt(debugger, self.frontend),
-            self.service.paused(
-                self.frontend, lambda screen: stops.opening(debugger, screen, page), lambda: stops.title(debugger)
-            ) as client,
-        ):
-            self.frontend.interact(client)
+        pause = pause_of(debugger, page)
+        with interrupts.at_prompt(debugger, self.frontend):
+            if not self._lend_stop(pause):
+                with self._at_own_prompt(), self.service.paused(self.frontend, pause.first_page, pause.title) as client:
+                    self.frontend.interact(client)
         if debugger.stop_condition.level is Level.UNWATCHED:
             interrupts.stop_listening(self._controller)
 
+    def _lend_stop(self, pause: Pause) -> bool:
+        """Give the stop to the attached client that has the job, or wait for one. False if none took it."""
+        if self._host is None:
+            return False
+        handover, job = self._host.handover, this_job()
+        if handover.holder:
+            self.frontend.release()
+            return handover.serve(pause)
+        if not self._wait_seconds or self.frontend.can_take_commands or self.debugger.stop is Stop.NO_PROGRAM:
+            return False
+        if job is None:
+            self.frontend.notify("This stop is not held, since the job cannot be attached to.")
+            return False
+        self.frontend.notify(pause.title().text.removeprefix("tfdbg │ "))
+        self.frontend.notify(
+            f"The job is held for {self.options.wait}. On {gethostname()}, run: tfdbg attach {job.pid}"
+        )
+        if handover.serve(pause, self._wait_seconds):
+            return True
+        self.frontend.notify("Nobody attached in time.")
+        return False
+
+    def _at_own_prompt(self) -> AbstractContextManager[None]:
+        return self._host.handover.at_own_prompt() if self._host else nullcontext()
+
     def progress(self, label: str, done: int, total: int | None) -> None:
-        self.frontend.progress(label, done, total)
+        if self._host and self._host.handover.holder:
+            self._host.handover.progress(label, done, total)
+        else:
+            self.frontend.progress(label, done, total)
 
     def release(self) -> None:
         self.frontend.release()
@@ -146,6 +186,16 @@ class Session:
 
     def register_tab_comp_context(self, context_words: Sequence[str], comp_items: Sequence[str]) -> None:
         self.shell.register_tab_comp_context(context_words, comp_items)
+
+
+def shell_for(debugger: Debugger) -> Shell:
+    debugger.open_counterpart = _open_counterpart
+    return Shell(debugger, all_commands())
+
+
+def pause_of(debugger: Debugger, page: Callable[[Debugger, Screen], Output] | None = None) -> Pause:
+    """The debugger's present stop. `page` replaces the body of its first page."""
+    return Pause(lambda screen: stops.opening(debugger, screen, page), lambda: stops.title(debugger))
 
 
 def _open_counterpart(run: Run, what: str) -> Run:

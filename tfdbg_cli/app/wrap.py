@@ -24,6 +24,8 @@ def wrap(
     ignore: Sequence[str] = (),
     runtime: str | None = None,
     light: bool = False,
+    attach: bool = True,
+    wait: str | float | None = None,
 ) -> Any:
     """An object that behaves as `target` does, and opens the debugger when it is run.
 
@@ -31,9 +33,12 @@ def wrap(
     function. `stop="fault"` runs at full speed until a result is faulty, and `stop="spike"` also until the loss or the
     gradient norm leaves its band. With `light`, the program runs natively and only a faulty step is traced, by a
     replay. With `strict`, a NaN that reaches no result is a fault too. `commands` run before any that are typed.
-    `runtime` names the adapter, if the target's type does not tell which.
+    `runtime` names the adapter, if the target's type does not tell which. `attach=False` makes no socket for
+    `tfdbg attach`. With no terminal, `wait`, such as "2h", holds a stop that long for somebody to attach.
     """
-    options = Options(stop, ui, commands, debug_options, strict, optimize, ignore, light=light)
+    options = Options(
+        stop, ui, commands, debug_options, strict, optimize, ignore, light=light, attach=attach, wait=wait
+    )
     return decorate(target, active_attachment() or Session(options).attach(), runtime, debug_options)
 
 
@@ -65,12 +70,17 @@ def debug(
     optimize: bool = True,
     ignore: Sequence[str] = (),
     light: bool = False,
+    attach: bool = True,
+    wait: str | float | None = None,
 ) -> Iterator[DebuggerMethods]:
     """Debug all that runs inside the block, as `tfdbg script.py` would. The arguments are those of `wrap`."""
     if attachment := active_attachment():
         yield Wrapper(None, attachment)
         return
-    session = Session(Options(stop, ui, commands, debug_options, strict, optimize, ignore, light=light))
+    options = Options(
+        stop, ui, commands, debug_options, strict, optimize, ignore, light=light, attach=attach, wait=wait
+    )
+    session = Session(options)
     session.debugger.sees_whole_program = True
     attachment = session.attach()
     try:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -9,10 +10,11 @@ from weakref import WeakKeyDictionary
 
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.unseen import warn
-from tfdbg_cli.debugger.kept_runs import make_room
+from tfdbg_cli.debugger.kept_runs import PassedRun, make_room
 from tfdbg_cli.debugger.state import Debugger
 from tfdbg_cli.debugger.stop_condition import FilterSearch, Stop, StopCondition
 from tfdbg_cli.trace.control import Level, Plan, Rewind
+from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.garbage import DroppedRuns
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Capability, Run
@@ -70,7 +72,7 @@ class Controller:
         self._interface = interface
         self._strict = strict
         self._same_feed = same_feed
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._count = 0
         self._kept: list[Run] = []
         self._dropped_runs = DroppedRuns()
@@ -88,7 +90,7 @@ class Controller:
         if os.getpid() != self.process:  # a forked worker shares our terminal, and perhaps a held lock
             return plan_in_fork(run)
         debugger = self.debugger
-        with self._lock:
+        with self.lock:
             if debugger.paused:  # a user's own command is running the model from the prompt
                 return Plan()
             self._count += 1
@@ -118,7 +120,7 @@ class Controller:
                 observer.node_finished(run, execution)
         if state.level <= Level.CHECK:
             return
-        with self._lock:
+        with self.lock:
             stop_condition = self.debugger.stop_condition
             if stop_condition.level is Level.UNWATCHED or stop_condition.skips:
                 return
@@ -142,8 +144,9 @@ class Controller:
         if not state.has_ended:
             for observer in self.debugger.observers:
                 observer.run_finished(run)
-        faulty = state.level > Level.UNWATCHED and self._is_faulty(run)
-        with self._lock:
+        self.debugger.passed_runs.append(PassedRun(run.number, run.kind, run.step, run.label, time.time()))
+        faulty = state.level > Level.UNWATCHED and not self._is_same_fault(run) and self._is_faulty(run)
+        with self.lock:
             if not state.has_ended and (faulty or state.level > Level.CHECK or self.debugger.watcher.watches):
                 if state.level <= Level.CHECK:
                     make_room(self._kept, self._dropped_runs)
@@ -157,7 +160,7 @@ class Controller:
     def program_ended(self) -> None:
         """Open the prompt on the last run, if the person is still waiting for a stop that will now never come."""
         debugger = self.debugger
-        with self._lock:
+        with self.lock:
             if (
                 debugger.stop_condition.level > Level.CHECK
                 and self._kept
@@ -173,6 +176,14 @@ class Controller:
 
     def _has_shown_the_end_of(self, run: Run) -> bool:
         return self.debugger.live_run is run and self.debugger.stop is Stop.RUN_END
+
+    def _is_same_fault(self, run: Run) -> bool:
+        """Ruined weights make every later step faulty. Those steps are neither searched nor stopped at."""
+        stop_condition = self.debugger.stop_condition
+        if stop_condition.passes_faults and run is not self.debugger.live_run:
+            stop_condition.passes_faults = may_have_fault(run) and not run.error
+            return stop_condition.passes_faults
+        return stop_condition.passes_faults
 
     def _is_faulty(self, run: Run) -> bool:
         try:
@@ -265,8 +276,10 @@ class Controller:
 
     def _restarted(self, run: Run) -> None:
         """Stop at the start of a retried step, whose state has been put back."""
-        with self._lock:
-            self._pause(run, Stop.RUN_START, f"Step {run.step} is back at its start. Its update will use this pass.")
+        with self.lock:
+            if self.debugger.stop_condition.retries:  # unless the client that asked for it has gone
+                reason = f"Step {run.step} is back at its start. Its update will use this pass."
+                self._pause(run, Stop.RUN_START, reason)
 
     def _interact(self, run: Run, stop: Stop, reason: str | None, execution: Execution | None) -> None:
         debugger = self.debugger

@@ -1,12 +1,24 @@
 """The recent runs that `runs`, `history` and `diff` can go back to, in bounded memory."""
 
+from typing import NamedTuple
+
 from tfdbg_cli.trace.garbage import DroppedRuns, bytes_outside_store
-from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.run import Run, RunKind
 
 _MAX_RUNS = 200
 _MAX_TENSORS = 100_000
 _OLD_VALUES_BYTES = 128 << 20
 _ALWAYS_KEPT_RUNS = 2
+
+
+class PassedRun(NamedTuple):
+    """What is remembered of every recent run, kept or not, so that `runs` can show how far a running job has come."""
+
+    number: int
+    kind: RunKind
+    step: int | None
+    label: str | None
+    ended: float  # seconds since 1970
 
 
 def make_room(runs: list[Run], garbage: DroppedRuns) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -14,6 +15,7 @@ from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import did_you_mean
 from tfdbg_cli.debugger.breakpoints import Breakpoint
 from tfdbg_cli.debugger.filters import TensorFilter, apply_filter, has_inf_or_nan
+from tfdbg_cli.debugger.kept_runs import PassedRun
 from tfdbg_cli.debugger.stop_condition import Stop, StopCondition
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.trace import edits
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from tfdbg_cli.analysis.diff.comparison import Comparison
 
 _Result = TypeVar("_Result")
+_MAX_PASSED_RUNS = 200
 _NEEDS_PROGRAM = Capability.LIVE | Capability.STEP | Capability.INJECT | Capability.REVERSE
 _WHY_UNAVAILABLE = {
     Capability.VALUES: "keeps no values",
@@ -64,6 +67,7 @@ class Debugger:
         self.filters: dict[str, TensorFilter] = {"has_inf_or_nan": has_inf_or_nan}
         self.breakpoints: list[Breakpoint] = []
         self.runs: Sequence[Run] = []  # oldest first
+        self.passed_runs: deque[PassedRun] = deque(maxlen=_MAX_PASSED_RUNS)
         self.budget: int | None = None  # bytes of values for each run; None leaves it to the runtime
         self.paused = False
         self.stop = Stop.NO_PROGRAM
@@ -100,6 +104,7 @@ class Debugger:
         if isinstance(self.runs, list):  # the controller's list changes; a recording's runs are read on demand
             snapshot.runs = self.runs.copy()
             snapshot._shown = snapshot.runs[-1] if snapshot.runs else None
+        snapshot.passed_runs = self.passed_runs.copy()
         snapshot.paused, snapshot.live_run, snapshot.execution = False, None, None
         return snapshot
 
@@ -113,7 +118,7 @@ class Debugger:
             raise Unsupported("No run is kept yet. A run is kept if it was watched, or went wrong.")
         return self._shown
 
-    def show(self, run: Run) -> None:
+    def show(self, run: Run | None) -> None:
         self._shown = run
 
     def require(self, capability: Capability, command: str) -> None:

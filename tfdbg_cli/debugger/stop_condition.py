@@ -45,6 +45,7 @@ class StopCondition:
     profile: bool = False
     retries: bool = False  # stop at the start of the held step, once it has been put back
     skips: bool = False  # go to the end of the held step, past any breakpoint, and drop its update
+    passes_faults: bool = False  # a fault has been looked at, so do not stop for another until a run is healthy
 
     @classmethod
     def until_fault(cls) -> "StopCondition":

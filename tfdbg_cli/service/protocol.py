@@ -29,6 +29,8 @@ class State(Enum):
 
     PAUSED = "paused"  # it waits for this client's commands
     RUNNING = "running"  # it does not wait for this client, which may run only the commands that need no pause
+    ATTACHED = "attached"  # it runs, yet this client has a prompt; a command that needs a pause waits for one
+    STOPPED = "stopped"  # it has stopped while this client was ATTACHED, and `open_stop` will show where
     EXITING = "exiting"  # a command ended it, and it exits as soon as this client leaves the prompt
 
 
@@ -91,7 +93,7 @@ class Client(Protocol):
         """The title of the stop as it is now. A command that shows another run or node changes it."""
 
     def execute(self, line: str, screen: Screen) -> Answer:
-        """Run a command line. Unless the state is PAUSED, a command that needs a pause is refused."""
+        """Run a command line. While the state is RUNNING, a command that needs a pause is refused."""
 
     def lines(self, start: int, stop: int) -> list[RichLine]:
         """A window of the last answer's lines, cut short at its end."""

@@ -16,7 +16,9 @@ from tfdbg_cli.shell.widths import cell_width
 
 
 @dataclass
-class _Pause:
+class Pause:
+    """One stop of the program, as a client that has the prompt sees it."""
+
     first_page: Callable[[Screen], Output]
     title: Callable[[], RichLine]
     exit: SystemExit | None = None
@@ -27,14 +29,14 @@ class Service:
 
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
-        self._prompt_client = _LocalClient(shell)
+        self._prompt_client = LocalClient(shell)
 
     def connect(self) -> Client:
         """A client for any thread, at any time. It runs the commands that need no pause, and never holds the program.
 
         It has no pages, and leaves those of the prompt alone.
         """
-        return _LocalClient(self._shell)
+        return LocalClient(self._shell)
 
     @contextmanager
     def paused(
@@ -46,7 +48,7 @@ class Service:
         thread-local state. If a command ended the program, its SystemExit is raised when the block ends.
         """
         client = self._prompt_client
-        pause = client.pause = _Pause(first_page, title)
+        pause = client.pause = Pause(first_page, title)
         self._shell.terminal_released = partial(_terminal_released, listener)
         try:
             with progress_to(listener.progress):
@@ -63,11 +65,11 @@ def _terminal_released(listener: Listener) -> Iterator[None]:
     yield
 
 
-class _LocalClient(Client):
+class LocalClient(Client):
     """`Client` states the contract of each method."""
 
     def __init__(self, shell: Shell) -> None:
-        self.pause: _Pause | None = None
+        self.pause: Pause | None = None
         self._live_shell = shell
         self._output = Output()
         self._heading: list[RichLine] = []  # the title, while the last answer is a stop's first page

@@ -47,6 +47,7 @@ class Shell(ShellProvided):
         self.menu: Menu | None = None  # the stop's menu, shown above pages that have none of their own
         self._screen = Screen(80, 24, color=False)
         self._is_snapshot = False
+        self.lacked_pause = False  # the last line was refused because it needs a pause
         # A context in which a command, such as `pdb`, may use the terminal itself. The service sets it at each stop.
         self.terminal_released: Callable[[], AbstractContextManager[object]] = nullcontext
 
@@ -63,9 +64,13 @@ class Shell(ShellProvided):
     def snapshot(self) -> Shell:
         """A shell with the same commands and no pages, which runs only the commands that need no pause."""
         snapshot = copy.copy(self)
-        snapshot.debugger, snapshot.pages, snapshot.menu = self.debugger.snapshot(), Pages(), None
-        snapshot._is_snapshot = True
+        snapshot.pages, snapshot.menu = Pages(), None
+        snapshot.point_at(self.debugger.snapshot())
         return snapshot
+
+    def point_at(self, debugger: Debugger) -> None:
+        """Use a paused debugger, or a snapshot of one, from now on. The pages stay."""
+        self.debugger, self._is_snapshot = debugger, not debugger.paused
 
     def complete(self, line: str, cursor: int) -> Completions:
         try:
@@ -76,11 +81,14 @@ class Shell(ShellProvided):
     def open(self, opening: Callable[[Screen], Output], screen: Screen) -> Output:
         """Make the first page of a stop."""
         self._screen = screen
-        return self.open_page(opening)
+        return self._add_first_page(opening)
 
     def open_page(self, opening: Callable[[Screen], Output]) -> Output:
         """Make the stop's first page again. A command calls this after it changes what the stop shows."""
         self._require_pause("Showing another run")
+        return self._add_first_page(opening)
+
+    def _add_first_page(self, opening: Callable[[Screen], Output]) -> Output:
         self.pages.drop_lazy_pages()
         page = _page("", opening, self._screen)
         self.pages.add(page)
@@ -92,7 +100,7 @@ class Shell(ShellProvided):
 
         The output becomes the current page, unless it is a remark or a short error.
         """
-        line, self._screen = line.strip(), screen
+        line, self._screen, self.lacked_pause = line.strip(), screen, False
         try:
             if len(line) > _MAX_LINE_LENGTH:
                 raise BadArguments(f"A command may be {_MAX_LINE_LENGTH:,} characters long, and this one is longer.")
@@ -139,6 +147,7 @@ class Shell(ShellProvided):
 
     def _require_pause(self, what: str) -> None:
         if self._is_snapshot:
+            self.lacked_pause = True
             names = ", ".join(command.name for command in self.registry.commands if not command.needs_pause)
             raise Unsupported(f"{what} needs the program to be paused at this prompt. These do not: {names}.")
 
@@ -146,7 +155,7 @@ class Shell(ShellProvided):
         """Add the page to the history of pages, if it deserves a place there, and return its output."""
         output, current = page.output, self.pages.current
         is_remark = output.remark or len(output.lines) <= (0 if output.ok else _MAX_REMARK_LINES)
-        if not self.debugger.paused:
+        if not (self.debugger.paused or self._is_snapshot):
             self.pages.drop_lazy_pages()
         elif not is_remark and not (current and output is current.output):
             self.pages.add(page)

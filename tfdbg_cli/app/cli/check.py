@@ -7,6 +7,7 @@ from typing import TextIO
 
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.findings import Finding, Verdict
+from tfdbg_cli.app.attach.unattended import attachable
 from tfdbg_cli.app.checker import Checker, FaultFound, LoopTooLong
 from tfdbg_cli.app.cli.output import own_stdout
 from tfdbg_cli.app.launcher import ending
@@ -74,7 +75,8 @@ def _check(arguments: Namespace, level: Level, stream: TextIO) -> int:
             opened = open_model_target(arguments)
             outcome = call_model(replace(opened, model=opened.model.in_true_float16()), checker)
         else:
-            outcome = run_target(arguments, unattended(arguments, checker))
+            with attachable(arguments, checker, "check") as observer:
+                outcome = run_target(arguments, unattended(arguments, observer))
     if isinstance(outcome.exception, KeyboardInterrupt):
         return outcome.status
     return conclude(outcome.status, outcome.exception)

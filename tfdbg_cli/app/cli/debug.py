@@ -28,6 +28,9 @@ def run(arguments: Namespace) -> int:
             arguments.json,
             stream,
             light=arguments.light,
+            attach=not arguments.no_attach,
+            wait=arguments.wait,
+            mode="debug",
         )
         session = Session(
             options,

@@ -3,6 +3,7 @@
 import argparse
 
 from tfdbg_cli.analysis.detectors import Detectors
+from tfdbg_cli.app.attach.unattended import attachable
 from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.targets import run_target, unattended
 from tfdbg_cli.core.errors import describe_exception
@@ -40,8 +41,12 @@ def run(arguments: argparse.Namespace) -> int:
         return status
 
     try:
-        with collecting_unseen(unseen), ending.if_cut_off(finish):
-            outcome = run_target(arguments, unattended(arguments, recorder))
+        with (
+            collecting_unseen(unseen),
+            ending.if_cut_off(finish),
+            attachable(arguments, recorder, "record", arguments.output) as observer,
+        ):
+            outcome = run_target(arguments, unattended(arguments, observer))
     except BaseException as error:
         close(2, error)
         raise
