@@ -1,15 +1,27 @@
 import random
-from functools import partial
 
 import pytest
 from wcwidth import wcswidth
 
-from tests.service.wire import JsonClient, answer_request
 from tests.shell.toy import NAMES, opening
+from tfdbg_cli.service import wire
 from tfdbg_cli.service.server import Service
 from tfdbg_cli.shell.text import RichLine, Style
 from tfdbg_cli.ui.choose import open_frontend
 from tfdbg_cli.ui.view import View
+
+
+class JsonClient:
+    """Passes every argument and result through the socket's codec."""
+
+    def __init__(self, client):
+        self._client = client
+
+    def __getattr__(self, name):
+        def request(*arguments):
+            return wire.loads(wire.dumps(getattr(self._client, name)(*wire.loads(wire.dumps(arguments)))))
+
+        return request
 
 
 class Driver:
@@ -41,7 +53,7 @@ class Driver:
 @pytest.fixture(params=["in process", "through JSON"])
 def driver(request, shell):
     with Service(shell).paused(open_frontend("batch"), opening, RichLine) as client:
-        yield Driver(shell, client if request.param == "in process" else JsonClient(partial(answer_request, client)))
+        yield Driver(shell, client if request.param == "in process" else JsonClient(client))
 
 
 def test_paging_a_hundred_million_lines(driver):
