@@ -15,6 +15,8 @@ from enum import Flag, StrEnum, auto
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.source import Frame, Stack, user_frame
@@ -106,6 +108,8 @@ class Execution:
     rerun: Compute | None = None  # runs the same op on other inputs, without side effects
     flops: int | None = None  # set if the runtime counts them itself
     step: int | None = None  # the training step of its run
+    # For an op with no `rerun`: shows which outputs depend on which inputs. It leaves out the op's own dropout.
+    stand_in: Compute | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +152,7 @@ class Tensor:
     load: Callable[[Tensor], Value] | None = None  # gets a value that is not in memory, or raises ValueMissing
     write: Callable[[Value], None] | None = None  # changes the native tensor, in a runtime that cannot rewind
     read_in_part: bool = False  # a large buffer of which ops touched little, so it was neither checked nor kept
+    is_lent: bool = False  # `load` works only until the report of the op in hand returns
 
     @classmethod
     def of(cls, name: str, value: Value, role: Role = Role.COMPUTED) -> Tensor:
@@ -199,3 +204,21 @@ class Tensor:
         if self.aliases:
             return [alias.tensor for alias in self.aliases]
         return self.producer.inputs if self.producer else ()
+
+    def assemble(self, values: Mapping[Tensor, Value]) -> Value:
+        """The value that it would have if its aliases had these, which are listed oldest first.
+
+        Raises ValueMissing if it is not known where their elements go.
+        """
+        whole = None
+        for alias in self.aliases:
+            if not alias.exact:
+                raise ValueMissing(f"It is not known where the elements of {self.name} came from.")
+            take, put = (tuple(slice(None) if at is None else at for at in index) for index in (alias.take, alias.put))
+            part = values[alias.tensor][*take, ...]
+            if not put:
+                return part
+            whole = np.zeros(self.shape, part.dtype) if whole is None else whole
+            whole[put] = part
+        assert whole is not None
+        return whole

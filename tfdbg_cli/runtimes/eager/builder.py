@@ -276,13 +276,13 @@ class RunBuilder:
         lent = []
         for tensor, native in zip((*execution.inputs, *execution.outputs), natives, strict=True):
             if tensor.cached_value is None and tensor.load is None and native is not None:
-                tensor.load = partial(self._read, native)
+                tensor.load, tensor.is_lent = partial(self._read, native), True
                 lent.append(tensor)
         try:
             self.observer.node_finished(self.run, execution)
         finally:
             for tensor in lent:
-                tensor.load = None
+                tensor.load, tensor.is_lent = None, False
 
     def _read(self, native: Any, tensor: Tensor) -> Value:
         return self.reader.copy(native)

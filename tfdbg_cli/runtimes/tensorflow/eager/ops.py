@@ -137,6 +137,8 @@ class EagerOps:
                 held.append(handle)
                 new_values.append(variables.read(handle, internals.variable_dtype(handle)))
                 outputs.append(self._next_version(handle, new_values[-1]))
+        elif node.op == "ResourceGather" and not node.attributes.get("batch_dims"):
+            execution.stand_in = lambda values: [values[0][values[1]]]
         elif not _is_stateful(node.op):
             execution.rerun = partial(kernels.compute, node.op, attrs, len(outputs))
         execution.outputs = outputs

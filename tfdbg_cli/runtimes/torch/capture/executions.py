@@ -147,6 +147,8 @@ class Capture:
         """Add an op that has run. An entry of `made` is replaced if the user injects into a view."""
         op, inputs, written = op_inputs.call.op, op_inputs.inputs, op_inputs.written
         execution = Execution(node, inputs, (), (), 0, 0, None, None, op_inputs.call if op.repeatable else None)
+        if op.has_own_dropout:
+            execution.stand_in = op_inputs.call.without_dropout
         inputs_finite = True
         for source in inputs:
             if not source.finite:

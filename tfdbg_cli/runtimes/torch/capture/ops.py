@@ -1,5 +1,6 @@
 """What is worked out once for each op, from its schema, and what is kept of each call."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,7 @@ _EVENTS = (
 )
 # The memory-efficient attention kernels, each with the axis of its output that runs along the queries.
 _PADDED_ATTENTION = {"_scaled_dot_product_efficient_attention": 2, "_efficient_attention_forward": 1}
+_DROPOUT_RATES = frozenset({"dropout", "dropout_p"})  # arguments of fused attention and recurrent layers
 _NOT_REPEATABLE = {OpKind.RANDOM, OpKind.COLLECTIVE, OpKind.UNINITIALISED}
 
 
@@ -82,6 +84,7 @@ class Op:
             and self.base_name not in ("as_strided", "_reshape_alias", "set")
             and torch.Tag.nondeterministic_seeded not in func.tags
         )
+        self.has_own_dropout = self.namespace == "aten" and not _DROPOUT_RATES.isdisjoint(self.names)
         self._sort_arguments(schema.arguments)
         self.is_ignored = self.namespace in ("profiler", "prim") or self.kernel.startswith(
             ("sym_", "is_same_size", "barrier")
@@ -105,7 +108,7 @@ class Op:
             return OpKind.OTHER
         if self.base_name in op_kinds.KINDS:
             return op_kinds.KINDS[self.base_name]
-        if torch.Tag.nondeterministic_seeded in self.func.tags and not {"dropout", "dropout_p"} & set(self.names):
+        if torch.Tag.nondeterministic_seeded in self.func.tags and _DROPOUT_RATES.isdisjoint(self.names):
             return OpKind.RANDOM
         return OpKind.ELEMENTWISE if torch.Tag.pointwise in self.func.tags else OpKind.OTHER
 
@@ -201,6 +204,15 @@ class Call(Mapping[str, Any]):
             made = self.op.func(*positional, **named)
             outputs = tensors_in(made) if self.op.returns else tensors_in([args[index] for index in self.op.writes])
             return [to_value(output) for output in outputs]
+
+    def without_dropout(self, values: Sequence[Value]) -> list[Value]:
+        """Repeat an op that applies dropout itself, with that turned off, so that it draws no random number."""
+        if self.op.is_fused_dropout:
+            return [values[0]]
+        call = copy.copy(self)
+        pairs = zip(self.op.names, self.args, strict=False)
+        call.args = [0.0 if name in _DROPOUT_RATES and argument is not DEFAULT else argument for name, argument in pairs]
+        return call(values)
 
     def _filled(self, argument: Any, values: Sequence[Value]) -> Any:
         if isinstance(argument, NumberSlot):

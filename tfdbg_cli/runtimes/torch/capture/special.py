@@ -67,7 +67,7 @@ def _fused_dropout(op: Op) -> tuple[Op, Op]:
     """Only the mask is a random draw. The output is computed from the input and the mask, as on the CPU."""
     draw, apply = copy.copy(op), copy.copy(op)
     draw.short_name, draw.kind, draw.reads, draw.unread = "dropout_mask", OpKind.RANDOM, [], [0]
-    apply.kind = OpKind.ELEMENTWISE
+    apply.kind, apply.has_own_dropout = OpKind.ELEMENTWISE, True
     return draw, apply
 
 

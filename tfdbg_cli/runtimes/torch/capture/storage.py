@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
@@ -135,6 +135,24 @@ class TorchTensor(Tensor):
             return Tensor.sample(self) if native is None else to_sample(native)
         except ValueMissing:
             return None
+
+    def assemble(self, values: Mapping[Tensor, Value]) -> Value:
+        """Writes each value where its tensor lay in the storage, and reads this tensor's elements from there."""
+        if all(alias.exact for alias in self.aliases):
+            return Tensor.assemble(self, values)
+        parts = [(part.layout, value) for part, value in values.items() if isinstance(part, TorchTensor)]
+        layouts = [self.layout, *(layout for layout, _ in parts)]
+        if len(parts) < len(values) or any(layout[1] is None or layout[3] != self.layout[3] for layout in layouts):
+            return Tensor.assemble(self, values)
+        memory = np.zeros(max(extent(layout)[1] for layout in layouts), np.uint8)
+
+        def view(layout: Layout, dtype: np.dtype[Any]) -> Value:
+            steps = [stride * dtype.itemsize for stride in layout[1] or ()]
+            return np.ndarray(layout[0], dtype, memory, extent(layout)[0], steps)
+
+        for layout, value in parts:
+            view(layout, value.dtype)[...] = value
+        return view(self.layout, parts[0][1].dtype).copy()
 
     def repeats_elements(self) -> bool:
         shape, strides = self.layout[:2]

@@ -1,0 +1,176 @@
+"""What the rules that replay a step share: which runs are probed, when, and what one probing of a run shows."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, Comparison, long_axes, size_of
+from tfdbg_cli.analysis.audit.probes.samples import Mixing, RowProbe, judge
+from tfdbg_cli.analysis.audit.probes.tape import ForwardPass, Tape
+from tfdbg_cli.analysis.audit.probes.tokens import Alignment, Reading, TokenProbe, alignments
+from tfdbg_cli.analysis.audit.rule import Rule
+from tfdbg_cli.core.errors import ValueMissing
+from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
+from tfdbg_cli.trace.run import Capability, Run, RunKind
+from tfdbg_cli.trace.values import Mask
+
+_MOST_RUNS = 12  # a job whose model has not been found by then is left alone
+_LARGE_MODEL = 2_000_000  # elements of weights and activations
+_MOST_LOSSES = 4  # of one step, that are probed
+
+
+@dataclass
+class Outcome:
+    """What the replays of one run have shown."""
+
+    has_model: bool = False
+    is_large: bool = False
+    mixing: Mixing | None = None
+    readings: list[Reading] = field(default_factory=list)  # one for each loss whose targets are an input's tokens
+    leak: tuple[Reading, Execution | None] | None = None  # with the first op at which an earlier position moves
+    has_next_token_loss: bool = False
+    problem: str | None = None  # why a replay could not be made
+
+
+class ProbingRule(Rule):
+    """Probes a job's first training run, and an evaluation that comes before it. The rules share the work.
+
+    A small model is probed at its third step too, since a layer that starts at zero hides what flows through it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._runs = self._training_runs = 0
+        self._is_done = self._has_probed_inference = self._is_taping = False
+
+    def judge(self, outcome: Outcome) -> None:
+        raise NotImplementedError
+
+    def run_starting(self, run: Run) -> None:
+        self._runs += 1
+        is_repeat = self._has_probed_inference and run.kind is RunKind.EVALUATION
+        self._is_taping = not (self._is_done or is_repeat or self._training_runs == 1) and self._runs <= _MOST_RUNS
+
+    def node_finished(self, run: Run, execution: Execution) -> None:
+        if not self._is_taping:
+            return
+        if Outcome not in run.indexes:
+            if Tape not in run.indexes:
+                run.indexes[Tape] = Tape(Capability.REPLAY in run.runtime.capabilities)
+            tape: Tape = run.indexes[Tape]
+            if not (tape.executions and tape.executions[-1] is execution):  # another rule may have added it
+                tape.add(execution)
+            if execution.node.phase is Phase.BACKWARD and tape.reads_live_weights:
+                _probe_once(run)
+
+    def run_finished(self, run: Run) -> None:
+        is_training = run.kind is RunKind.TRAINING
+        if not self._is_taping:
+            self._training_runs += is_training
+        elif Outcome in run.indexes or (Tape in run.indexes and (is_training or not self._has_probed_inference)):
+            outcome = _probe_once(run)
+            self.judge(outcome)
+            if outcome.has_model and is_training:
+                self._is_done = outcome.is_large or self._training_runs > 0
+                self._training_runs += 1
+            self._has_probed_inference |= outcome.has_model and not is_training
+            if outcome.problem:
+                self.could_not_check(f"{self.name} could not replay the forward pass: {outcome.problem}.")
+
+
+def _probe_once(run: Run) -> Outcome:
+    if Outcome not in run.indexes:
+        run.indexes[Outcome] = Outcome()
+        anatomy = Anatomy(run, ForwardPass(run.indexes.pop(Tape)))
+        try:
+            _probe(run, anatomy, run.indexes[Outcome])
+        except ValueMissing as error:
+            run.indexes[Outcome].problem = str(error).rstrip(".")
+    outcome: Outcome = run.indexes[Outcome]
+    return outcome
+
+
+def _probe(run: Run, anatomy: Anatomy, outcome: Outcome) -> None:
+    with_classes = [comparison for comparison in anatomy.comparisons if comparison.class_axis is not None]
+    comparisons = with_classes or anatomy.comparisons
+    outputs = [tensor for tensor in run.results if tensor in anatomy.activations and size_of(tensor) > 1]
+    outcome.has_model = bool(comparisons or outputs)
+    outcome.is_large = sum(map(size_of, anatomy.activations | anatomy.weights)) > _LARGE_MODEL
+    if not outcome.has_model:
+        return
+    aligned = [found for comparison in with_classes if (found := alignments(anatomy, comparison))]
+    outcome.has_next_token_loss = any(alignment.offset == 1 for found in aligned for alignment in found)
+    # Targets that lie ahead of the tokens show which axis is time.
+    timed = next((alignment for found in aligned for alignment in found if alignment.offset > 0), None)
+    comparison = timed.comparison if timed else next(iter(comparisons), None)
+    rows = _probe_rows(anatomy, outcome, comparison.prediction if comparison else outputs[0], comparison, timed)
+    if outcome.mixing:
+        return
+    for found in aligned[:_MOST_LOSSES]:
+        _probe_tokens(anatomy, outcome, found, rows)
+
+
+def _probe_rows(
+    anatomy: Anatomy, outcome: Outcome, prediction: Tensor, comparison: Comparison | None, timed: Alignment | None
+) -> RowProbe | None:
+    chosen = _batch_of_tokens(timed) if timed else _batch(anatomy, prediction, comparison)
+    if chosen is None:
+        return None
+    source, axis, own, is_sure = chosen
+    probe = RowProbe(anatomy, source, axis, prediction)
+    outcome.mixing = judge(anatomy, probe, prediction, own, is_sure)
+    return probe
+
+
+def _batch_of_tokens(alignment: Alignment) -> tuple[Tensor, int, Mask | None, bool] | None:
+    rows, comparison = len(alignment.tokens), alignment.comparison
+    if rows < 2 or comparison.class_axis is None:
+        return None
+    shape = list(comparison.prediction.shape)
+    shape[comparison.class_axis] = 1
+    own = np.isin(np.arange(alignment.lanes.size), alignment.lanes[rows // 2]).reshape(shape)
+    axes = [axis for axis, size in enumerate(alignment.source.shape) if size > 1]
+    return alignment.source, axes[alignment.is_sequence_first], own, True
+
+
+def _batch(
+    anatomy: Anatomy, prediction: Tensor, comparison: Comparison | None
+) -> tuple[Tensor, int, Mask | None, bool] | None:
+    """The main input, its axis that is paired with the targets, the predictions for its middle row, and whether no
+    other axis of it is paired with them too."""
+    count = prediction.shape[0]
+    data = [tensor for tensor in anatomy.data_behind(prediction) if len(tensor.shape) > 1 and tensor.dtype != "bool"]
+    paired = [tensor for tensor in data if count in tensor.shape[:2]]
+    flattened = [tensor for tensor in data if count == tensor.shape[0] * tensor.shape[1]]
+    if count < 2 or not (paired or flattened):
+        return None
+    # The oldest of the largest is the input as it came, before any reshape of the model's.
+    source = max([*flattened, *paired], key=lambda tensor: (tensor.role is Role.FEED, size_of(tensor)))
+    if source not in paired:
+        return (source, 0, None, False) if source.shape[0] > 1 else None
+    axis = source.shape.index(count)
+    if comparison is None:
+        return source, axis, None, False
+    own = (np.arange(count) == count // 2).reshape([-1] + [1] * (len(prediction.shape) - 1))
+    has_both_axes = source.shape[1 - axis] in (count, *long_axes(prediction.shape[1:])[:1])
+    is_per_sample = len(long_axes(comparison.target.shape)) == 1 and source.shape[0] != source.shape[1]
+    return source, axis, own, is_per_sample or not has_both_axes
+
+
+def _probe_tokens(anatomy: Anatomy, outcome: Outcome, found: list[Alignment], rows: RowProbe | None) -> None:
+    """Of the inputs that match one loss's targets, any that it is right for clears it, as a decoder's does."""
+    readings: list[tuple[Reading, TokenProbe]] = []
+    for alignment in sorted(found, key=lambda alignment: alignment.offset != 1):
+        probe = TokenProbe(anatomy, alignment, rows.statistics if rows else set())
+        is_same_axis = rows and rows.source is alignment.source and rows.axis == alignment.is_sequence_first
+        is_apart = bool(rows and is_same_axis and rows.keeps_rows_apart and alignment.offset > 0)
+        if reading := probe.read(is_apart):
+            if reading.shift == 1 and not reading.answer_change:
+                outcome.readings.append(reading)
+                return
+            readings.append((reading, probe))
+    if readings:
+        reading, probe = max(readings, key=lambda pair: (not pair[0].reads_future, pair[0].reads_past))
+        outcome.readings.append(reading)
+        if reading.shift == 1 and not outcome.leak:
+            outcome.leak = reading, probe.find_leak(reading)

@@ -1,0 +1,89 @@
+"""A causal model is trained to predict some other token than the next one."""
+
+from tfdbg_cli.analysis.audit.findings import Place
+from tfdbg_cli.analysis.audit.probes.rule import Outcome, ProbingRule
+from tfdbg_cli.analysis.audit.probes.tokens import Reading
+from tfdbg_cli.analysis.audit.rule import Manual
+
+# For each shift that is a mistake: the fault, what each target is, and the fix.
+_MISTAKES = {
+    0: (
+        "The targets are the input tokens with no shift, so the model learns to copy its input.",
+        "the token at its own position",
+        "Shift the targets by one: compare the logits of [:, :-1] with the tokens of [:, 1:].",
+    ),
+    2: (
+        "The targets are shifted twice, so the model learns to predict the token after the next one.",
+        "the token two positions on",
+        "Shift only once. If the model or its loss shifts the labels itself, pass it the unshifted tokens.",
+    ),
+    -1: (
+        "The targets are shifted the wrong way, so the model learns to repeat the token that it has just read.",
+        "the token one position back",
+        "Give the model the tokens of [:, :-1], and take the targets from [:, 1:].",
+    ),
+}
+
+
+class LabelShift(ProbingRule):
+    name = "label-shift"
+    manual = Manual(
+        summary="A causal model's targets are not its next tokens.",
+        explanation="""
+            With no shift the loss soon falls to zero, and the model has only learnt to copy. With two, as when a
+            script shifts labels that the model shifts again, it learns to skip a token. The rule lines the loss's
+            targets up with the input tokens, and replays the step with a token changed to see that the model is
+            causal. Masked models are not, and a head that looks further ahead is fine beside one for the next token.
+        """,
+        before="""
+            import torch
+            import torch.nn.functional as F
+            from torch import nn
+
+            embed, rnn, head = nn.Embedding(30, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 30)
+            layers = nn.ModuleList([embed, rnn, head])
+            optimizer = torch.optim.SGD(layers.parameters(), lr=0.1)
+
+            def model(tokens):
+                return head(rnn(embed(tokens))[0])
+
+            for tokens in torch.randint(30, (3, 4, 10)):
+        """,
+        wrong="""
+            logits = model(tokens)
+            loss = F.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+        """,
+        right="""
+            logits = model(tokens[:, :-1])
+            loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        """,
+        after="""
+            #
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+        """,
+        indent=4,
+    )
+
+    def judge(self, outcome: Outcome) -> None:
+        shifts = {reading.shift for reading in outcome.readings}
+        if 1 in shifts or len(shifts) > 1:  # each head has its own distance
+            return
+        for reading in outcome.readings:
+            if reading.shift in _MISTAKES and not reading.reads_future:
+                self._report(reading)
+
+    def _report(self, reading: Reading) -> None:
+        message, target, fix = _MISTAKES[reading.shift]
+        alignment = reading.alignment
+        evidence = f"Each of the {alignment.matches.sum():,} targets that were compared is {target}. "
+        places = [Place.of(alignment.comparison.execution, "the loss reads the targets")]
+        if reading.reads_past:
+            evidence += f"The model is causal: a change to token {reading.position} moved no earlier prediction."
+            self.report(message, evidence, fix, places)
+        else:
+            self.note(message, f"{evidence}No position reads another, so this may be an autoencoder.", fix, places)
+
+
+RULE = LabelShift
