@@ -96,8 +96,12 @@ add(
         return -scores[:, :-1].gather(-1, tokens[:, 1:, None]).mean()
     train([embed, qkv, head], loss_of, corpus)
     """,
-    shift("scores[:, :-1].gather(-1, tokens[:, 1:, None]).mean()", "scores[:, 1:].gather(-1, tokens[:, 1:, None]).mean()"),
-    shift("scores[:, :-1].gather(-1, tokens[:, 1:, None]).mean()", "scores[:, 1:].gather(-1, tokens[:, :-1, None]).mean()"),
+    shift(
+        "scores[:, :-1].gather(-1, tokens[:, 1:, None]).mean()", "scores[:, 1:].gather(-1, tokens[:, 1:, None]).mean()"
+    ),
+    shift(
+        "scores[:, :-1].gather(-1, tokens[:, 1:, None]).mean()", "scores[:, 1:].gather(-1, tokens[:, :-1, None]).mean()"
+    ),
     leak("triu(1).bool()", "triu(2).bool()", "masked_fill"),
     leak(".masked_fill(hidden, -1e9).softmax(-1)", ".softmax(-1).masked_fill(hidden, 0)"),
     mix("@ v).transpose(1, 2).reshape(6, 13, 16)", "@ v).transpose(1, 2).reshape(13, 6, 16).transpose(0, 1)"),

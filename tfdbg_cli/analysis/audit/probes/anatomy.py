@@ -1,19 +1,15 @@
 """Finds a model's inputs, predictions and targets in a forward pass, by its data flow alone."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tfdbg_cli.analysis.audit.flow.graph import size_of
 from tfdbg_cli.analysis.audit.probes.tape import ForwardPass
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
 from tfdbg_cli.trace.op_details import Routine, routine_of
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
-
-
-def size_of(tensor: Tensor) -> int:
-    return math.prod(tensor.shape)
 
 
 def long_axes(shape: Sequence[int]) -> tuple[int, ...]:

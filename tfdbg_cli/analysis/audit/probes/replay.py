@@ -127,5 +127,5 @@ class Replay:
 
             return [tensor], assemble
         compute = tensor.producer and compute_of(tensor.producer)
-        assert tensor.producer and compute
+        assert tensor.producer and compute is not None
         return tensor.producer.outputs, compute

@@ -4,13 +4,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, Comparison, long_axes, size_of
+from tfdbg_cli.analysis.audit.flow.graph import behind, kind_of, size_of
+from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, Comparison, is_integer, long_axes
 from tfdbg_cli.analysis.audit.probes.samples import Mixing, RowProbe, judge
 from tfdbg_cli.analysis.audit.probes.tape import ForwardPass, Tape
-from tfdbg_cli.analysis.audit.probes.tokens import Alignment, Reading, TokenProbe, alignments
+from tfdbg_cli.analysis.audit.probes.tokens import Alignment, Leak, Reading, TokenProbe, alignments
 from tfdbg_cli.analysis.audit.rule import Rule
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
+from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Capability, Run, RunKind
 from tfdbg_cli.trace.values import Mask
 
@@ -26,9 +28,10 @@ class Outcome:
     has_model: bool = False
     is_large: bool = False
     mixing: Mixing | None = None
+    pooling: Execution | None = None  # a statistic of the batch that does not look like batch norm's
     readings: list[Reading] = field(default_factory=list)  # one for each loss whose targets are an input's tokens
-    leak: tuple[Reading, Execution | None] | None = None  # with the first op at which an earlier position moves
-    has_next_token_loss: bool = False
+    leak: tuple[Reading, Leak | None] | None = None
+    has_unread_loss: bool = False  # another loss has tokens as targets, and what it predicts is not known
     problem: str | None = None  # why a replay could not be made
 
 
@@ -99,7 +102,6 @@ def _probe(run: Run, anatomy: Anatomy, outcome: Outcome) -> None:
     if not outcome.has_model:
         return
     aligned = [found for comparison in with_classes if (found := alignments(anatomy, comparison))]
-    outcome.has_next_token_loss = any(alignment.offset == 1 for found in aligned for alignment in found)
     # Targets that lie ahead of the tokens show which axis is time.
     timed = next((alignment for found in aligned for alignment in found if alignment.offset > 0), None)
     comparison = timed.comparison if timed else next(iter(comparisons), None)
@@ -108,6 +110,7 @@ def _probe(run: Run, anatomy: Anatomy, outcome: Outcome) -> None:
         return
     for found in aligned[:_MOST_LOSSES]:
         _probe_tokens(anatomy, outcome, found, rows)
+    outcome.has_unread_loss = len(outcome.readings) < len(aligned)
 
 
 def _probe_rows(
@@ -119,6 +122,7 @@ def _probe_rows(
     source, axis, own, is_sure = chosen
     probe = RowProbe(anatomy, source, axis, prediction)
     outcome.mixing = judge(anatomy, probe, prediction, own, is_sure)
+    outcome.pooling = probe.unusual_statistic() if comparison else None
     return probe
 
 
@@ -144,8 +148,12 @@ def _batch(
     flattened = [tensor for tensor in data if count == tensor.shape[0] * tensor.shape[1]]
     if count < 2 or not (paired or flattened):
         return None
-    # The oldest of the largest is the input as it came, before any reshape of the model's.
-    source = max([*flattened, *paired], key=lambda tensor: (tensor.role is Role.FEED, size_of(tensor)))
+    candidates = {*paired, *flattened}
+    read = [tensor for tensor in data if tensor in candidates and _is_whole_batch(anatomy, tensor)]
+    if not read:
+        return None
+    # The oldest of the largest is the input as it came, before any reshape of the program's.
+    source = max(read, key=size_of)
     if source not in paired:
         return (source, 0, None, False) if source.shape[0] > 1 else None
     axis = source.shape.index(count)
@@ -155,6 +163,13 @@ def _batch(
     has_both_axes = source.shape[1 - axis] in (count, *long_axes(prediction.shape[1:])[:1])
     is_per_sample = len(long_axes(comparison.target.shape)) == 1 and source.shape[0] != source.shape[1]
     return source, axis, own, is_per_sample or not has_both_axes
+
+
+def _is_whole_batch(anatomy: Anatomy, tensor: Tensor) -> bool:
+    """Whether it is the step's input, and not a data set that the batch was taken from, or noise that is added."""
+    if kind_of(behind(tensor)) is OpKind.RANDOM and tensor.role is not Role.FEED and not is_integer(tensor):
+        return tensor in anatomy.entries
+    return size_of(tensor) <= max(map(size_of, anatomy.entries))
 
 
 def _probe_tokens(anatomy: Anatomy, outcome: Outcome, found: list[Alignment], rows: RowProbe | None) -> None:

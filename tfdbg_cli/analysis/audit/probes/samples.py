@@ -7,7 +7,8 @@ from enum import Enum, auto
 
 import numpy as np
 
-from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, is_integer, long_axes, size_of
+from tfdbg_cli.analysis.audit.flow.graph import kind_of, size_of
+from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, is_integer, long_axes
 from tfdbg_cli.analysis.audit.probes.replay import Replay, Versions, moved, real_value
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.model import Execution, Tensor
@@ -35,7 +36,10 @@ def without_statistics(versions: Versions, given: Sequence[Versions]) -> Version
     before, source = versions[0], given[0]
     if source[0].shape != before.shape:
         return [before] * len(versions)
-    return [before, *(np.where(new != source[0], after, before) for new, after in zip(source[1:], versions[1:], strict=True))]
+    return [
+        before,
+        *(np.where(new != source[0], after, before) for new, after in zip(source[1:], versions[1:], strict=True)),
+    ]
 
 
 class RowProbe:
@@ -54,7 +58,9 @@ class RowProbe:
         value = real_value(anatomy.forward, source)
         is_row = (np.arange(self.count) == self.row).reshape([-1] + [1] * (value.ndim - axis - 1))
         other = _other_values(value)
-        replay = Replay(anatomy.forward, source, [np.where(is_row, other, value), np.where(is_row, value, other)], self._visit)
+        replay = Replay(
+            anatomy.forward, source, [np.where(is_row, other, value), np.where(is_row, value, other)], self._visit
+        )
         before, one, others = replay.run([wanted])[wanted]
         if replay.blocked_by:
             raise ValueMissing(f"{replay.blocked_by.node.name} cannot be run again")
@@ -117,6 +123,17 @@ class RowProbe:
             if tensor in found:
                 found.update(source for source in forward.sources[tensor] if source in self._mixed)
         return min(found, key=forward.order.__getitem__)
+
+    def unusual_statistic(self) -> Execution | None:
+        """One that is written out, and of which no running average is kept. It may be a norm along the wrong axis."""
+        anatomy, forward = self._anatomy, self._anatomy.forward
+        pooled = sorted(self.statistics & anatomy.activations, key=forward.order.__getitem__)
+        written_out = [tensor for tensor in pooled if kind_of(tensor) is OpKind.REDUCE]
+        if not written_out:
+            return None
+        unused = forward.downstream(written_out) - forward.upstream(anatomy.losses)
+        sizes = set(map(size_of, written_out))
+        return None if any(size_of(tensor) in sizes for tensor in unused) else written_out[0].producer
 
     def scrambled_by(self, tensors: Sequence[Tensor]) -> Execution | None:
         return next((self._scrambled[tensor] for tensor in tensors if tensor in self._scrambled), None)

@@ -79,6 +79,9 @@ class Tape:
             self._bytes += value.nbytes
         return tensor in self._kept
 
+    def knows(self, tensor: Tensor) -> bool:
+        return tensor in self._known
+
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._kept
 
@@ -130,6 +133,9 @@ class ForwardPass:
         while pending:
             last = pending[-1]
             sources = sources_of(last) if last.aliases else ()
+            if last.role is Role.FEED and len(last.aliases) == 1 and last.aliases[0].exact:
+                # The program made it just before it called the model, and may have scrambled it on the way.
+                sources = [source for source in last.sources() if source in self.sources and self.tape.knows(source)]
             if last not in self.sources and (new := [source for source in sources if source not in self.sources]):
                 pending += new
             else:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, Comparison, is_integer, long_axes, size_of
+from tfdbg_cli.analysis.audit.flow.graph import kind_of, size_of
+from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, Comparison, is_integer, long_axes
 from tfdbg_cli.analysis.audit.probes.replay import Replay, Versions, moved, real_value
 from tfdbg_cli.analysis.audit.probes.samples import without_statistics
 from tfdbg_cli.core.errors import ValueMissing
@@ -19,6 +20,7 @@ _OFFSETS = (1, 2, 0, -1, 3, 4)  # if the tokens repeat so that several fit, the 
 _LARGEST_TRIM = 4  # positions that may be cut from the predictions before the loss
 _FEWEST_MATCHES, _FEWEST_KINDS = 12, 3  # fewer equal tokens, or fewer different ones, could be chance
 _NO_CLASS = -1
+_RELATING_KINDS = (OpKind.REDUCE, OpKind.SOFTMAX, OpKind.NORMALIZE, OpKind.CONVOLUTION, OpKind.ATTENTION)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,13 @@ class Reading:
     row: int
     position: int  # of the changed token; in a row where the future was read, if there is one
     answer_change: float  # how far the scores moved whose target is the changed token, if they count in the loss
+    slicing: Sequence[Execution]  # the ops that shift the targets, the last one first
+
+
+@dataclass(frozen=True)
+class Leak:
+    first: Execution  # the first op at which an earlier position moves
+    masking: Execution | None  # the op just before it that applies a mask, which lets the future through
 
 
 def alignments(anatomy: Anatomy, comparison: Comparison) -> list[Alignment]:
@@ -162,7 +171,9 @@ class TokenProbe:
         row = next((row for row in told if self._counts(before, alignment.lanes[row, answers[row]])), None)
         change = 0.0 if row is None else float(changes[row, answers[row]])
         row = next(iter(positions)) if row is None else row
-        return Reading(alignment, alignment.offset - trim, reads_past, bool(leaks), row, positions[row], change)
+        slicing = _shifts_of_targets(self._anatomy, alignment)
+        shift = alignment.offset - trim
+        return Reading(alignment, shift, reads_past, bool(leaks), row, positions[row], change, slicing)
 
     def _choose_positions(self) -> dict[int, int]:
         """For each row a token that is some lane's target, with lanes on both sides. The rows differ in how late."""
@@ -222,10 +233,10 @@ class TokenProbe:
         results = Replay(forward, self._prediction, [changed]).run(losses)
         return bool(losses) and all((before != after).any() for before, after in results.values())
 
-    def find_leak(self, reading: Reading) -> Execution | None:
-        """The first op at which a changed token moves an earlier position."""
-        length, position = self._alignment.tokens.shape[1], reading.position
-        merged = self._alignment.tokens.size
+    def find_leak(self, reading: Reading) -> Leak | None:
+        """Replay with one token changed, up to the first op at which an earlier position moves."""
+        alignment, sources_of = self._alignment, self._anatomy.forward.sources
+        length = alignment.tokens.shape[1]
         leaks: list[Tensor] = []
         reached: set[Tensor] = set()
 
@@ -236,23 +247,53 @@ class TokenProbe:
             mask = moved(*versions)
             if mask.any():
                 reached.add(tensor)
-            if length in tensor.shape and (merged == length or merged not in tensor.shape):
-                earlier = tuple(slice(position if size == length else None) for size in tensor.shape)
-                if mask[earlier].any() and tensor in self._anatomy.activations and len(tensor.shape) >= min_rank:
-                    leaks.append(tensor)
+            earlier = tuple(slice(reading.position if size == length else None) for size in tensor.shape)
+            if self._has_time_axis(tensor) and mask[earlier].any():
+                leaks.append(tensor)
             return versions
 
-        # A loop over time makes tensors with no time axis, whose width may happen to equal the length.
-        min_rank = len(long_axes(self._alignment.source.shape)) + 1
-        changed = self._with_changed({reading.row: position})
-        Replay(self._anatomy.forward, self._alignment.source, [changed], visit).run([self._prediction])
+        changed = self._with_changed({reading.row: reading.position})
+        Replay(self._anatomy.forward, alignment.source, [changed], visit).run([self._prediction])
         if not leaks:
             return None
+        # Go back to where time was last an axis: a mean over time leaks, and not the sum that then uses the mean.
         tensor = leaks[0]
-        while True:  # back to where time was last an axis: a mean over it leaks, not the sum that then uses the mean
-            sources = [source for source in self._anatomy.forward.sources[tensor] if source in reached]
-            pooled = [source for source in sources if length not in source.shape and size_of(source) < size_of(tensor)]
-            is_spread = tensor.producer and tensor.producer.node.kind is not OpKind.REDUCE
-            if not (sources and (tensor.producer is None or (is_spread and (pooled or length not in tensor.shape)))):
-                return tensor.producer
-            tensor = (pooled or sources)[-1]
+        while kind_of(tensor) not in _RELATING_KINDS:
+            sources = [source for source in sources_of[tensor] if source in reached]
+            timeless = [source for source in sources if not self._has_time_axis(source)]
+            if not (timeless or (sources and not tensor.producer)):
+                break
+            tensor = (timeless or sources)[-1]
+        return Leak(tensor.producer, self._mask_before(tensor, reached)) if tensor.producer else None
+
+    def _has_time_axis(self, tensor: Tensor) -> bool:
+        """A tensor with fewer axes, or one that merges time with the batch, has an axis of that length by chance."""
+        tokens = self._alignment.tokens
+        is_merged = len(tokens) > 1 and tokens.size in tensor.shape
+        has_axes = len(tensor.shape) > len(long_axes(tokens.shape))
+        return tokens.shape[1] in tensor.shape and has_axes and not is_merged and tensor in self._anatomy.activations
+
+    def _mask_before(self, tensor: Tensor, reached: Set[Tensor]) -> Execution | None:
+        """The op that applied a table of positions against positions to the scores, if there is one."""
+        length, sources_of = self._alignment.tokens.shape[1], self._anatomy.forward.sources
+        scores: Tensor | None = tensor
+        while scores and kind_of(scores) is not OpKind.MATMUL:
+            tables = [source for source in sources_of[scores] if source.shape.count(length) > 1]
+            if any(table not in reached for table in tables):
+                return scores.producer
+            scores = next(iter(tables), None)
+        return None
+
+
+def _shifts_of_targets(anatomy: Anatomy, alignment: Alignment) -> list[Execution]:
+    """The ops that slice or pad the targets but not the inputs, the last one first."""
+    forward, rows = anatomy.forward, len(alignment.tokens)
+    own = forward.upstream([alignment.comparison.target]) - forward.upstream([alignment.source])
+    found = []
+    for tensor in sorted(own, key=forward.order.__getitem__, reverse=True):
+        producer = tensor.producer
+        if producer and producer.node.kind is OpKind.MOVE and is_integer(tensor) and producer.inputs:
+            before, after = long_axes(producer.inputs[0].shape), long_axes(tensor.shape)
+            if before != after and len(before) == len(after) <= 2 and (rows == 1 or rows in set(before) & set(after)):
+                found.append(producer)
+    return found

@@ -40,15 +40,17 @@ class FutureLeak(ProbingRule):
     def judge(self, outcome: Outcome) -> None:
         if outcome.leak is None or self.findings:
             return
-        reading, first = outcome.leak
+        reading, leak = outcome.leak
         evidence = (
             f"A replay changed only token {reading.position} of row {reading.row}. The logits at position "
             f"{reading.position - 1}, whose target is that token, moved by {reading.answer_change:.2g}."
         )
         places = [Place.of(reading.alignment.comparison.execution, "the loss reads the next tokens")]
-        if first:
-            evidence += f" The first op at which an earlier position moved is {first.node.name}."
-            places.insert(0, Place.of(first, "an earlier position reads a later one"))
+        if leak:
+            evidence += f" The first op at which an earlier position moved is {leak.first.node.name}."
+            places.insert(0, Place.of(leak.first, "an earlier position reads a later one"))
+            if leak.masking and Place.of(leak.masking).line != places[0].line:
+                places.insert(0, Place.of(leak.masking, "this mask lets later positions through"))
         self.report(
             "The model can read the token that it is trained to predict.",
             evidence,

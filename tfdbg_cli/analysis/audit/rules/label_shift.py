@@ -68,7 +68,7 @@ class LabelShift(ProbingRule):
 
     def judge(self, outcome: Outcome) -> None:
         shifts = {reading.shift for reading in outcome.readings}
-        if 1 in shifts or len(shifts) > 1:  # each head has its own distance
+        if outcome.has_unread_loss or 1 in shifts or len(shifts) > 1:  # each head has its own distance
             return
         for reading in outcome.readings:
             if reading.shift in _MISTAKES and not reading.reads_future:
@@ -78,7 +78,9 @@ class LabelShift(ProbingRule):
         message, target, fix = _MISTAKES[reading.shift]
         alignment = reading.alignment
         evidence = f"Each of the {alignment.matches.sum():,} targets that were compared is {target}. "
-        places = [Place.of(alignment.comparison.execution, "the loss reads the targets")]
+        found = [Place.of(execution, "the targets are cut out") for execution in reading.slicing]
+        loss = Place.of(alignment.comparison.execution, "the loss reads the targets")
+        places = list({place.line: place for place in (*found, loss)}.values())
         if reading.reads_past:
             evidence += f"The model is causal: a change to token {reading.position} moved no earlier prediction."
             self.report(message, evidence, fix, places)

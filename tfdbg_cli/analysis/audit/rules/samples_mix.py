@@ -61,6 +61,13 @@ class SamplesMix(ProbingRule):
     def judge(self, outcome: Outcome) -> None:
         mixing = outcome.mixing
         if mixing is None:
+            if outcome.pooling:
+                self.note(
+                    "A statistic is taken across the batch, so each sample's prediction depends on the others.",
+                    f"{outcome.pooling.node.name} pools the rows, and no running average of it is kept.",
+                    "If this is not meant as batch norm, reduce along the axis of the features.",
+                    [Place.of(outcome.pooling, "the rows are pooled")],
+                )
             return
         message, label, fix = _WORDS[mixing.mistake]
         culprit, first = mixing.culprit, mixing.first

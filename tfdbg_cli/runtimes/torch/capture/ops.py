@@ -211,7 +211,9 @@ class Call(Mapping[str, Any]):
             return [values[0]]
         call = copy.copy(self)
         pairs = zip(self.op.names, self.args, strict=False)
-        call.args = [0.0 if name in _DROPOUT_RATES and argument is not DEFAULT else argument for name, argument in pairs]
+        call.args = [
+            0.0 if name in _DROPOUT_RATES and argument is not DEFAULT else argument for name, argument in pairs
+        ]
         return call(values)
 
     def _filled(self, argument: Any, values: Sequence[Value]) -> Any:
@@ -240,6 +242,10 @@ class Call(Mapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._settings())
+
+    def __bool__(self) -> bool:
+        """A call with no settings is an empty mapping, but is still an execution's `rerun`."""
+        return True
 
     def __len__(self) -> int:
         return len(self._settings())
