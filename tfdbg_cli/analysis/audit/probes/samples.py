@@ -107,9 +107,10 @@ class RowProbe:
     def _is_in_order(self, mask: Mask) -> bool:
         """Whether the rows lie along one axis, alone or merged with another. After a gather they may not."""
         for axis, size in enumerate(mask.shape):
-            if size % self.count == 0 and len(places := _places(mask, axis)):
-                if (places // (size // self.count) == self.row).all() or (places % self.count == self.row).all():
-                    return True
+            if size % self.count or not len(places := _places(mask, axis)):
+                continue
+            if (places // (size // self.count) == self.row).all() or (places % self.count == self.row).all():
+                return True
         return False
 
     def _has_own_axis(self, mask: Mask) -> bool:

@@ -96,8 +96,11 @@ class Tape:
         except ValueMissing:
             raise ValueMissing(f"the value of {tensor.name} was not kept") from None
 
+    def is_cut(self, execution: Execution) -> bool:
+        return execution in self._cut
+
     def can_repeat(self, execution: Execution) -> bool:
-        return execution not in self._cut and compute_of(execution) is not None
+        return not self.is_cut(execution) and compute_of(execution) is not None
 
 
 def zeros_like(tensor: Tensor) -> Value:
@@ -119,12 +122,17 @@ class ForwardPass:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.sources: dict[Tensor, Sequence[Tensor]] = {}  # in running order
+        in_model = False
         for execution in tape.executions:
+            in_model = in_model or any(source.role is Role.WEIGHT for source in execution.inputs)
             if execution.node.phase is Phase.FORWARD:  # a runtime may have corrected it since
+                # The making of a batch is followed back only as far as its values were to be had.
+                is_start = tape.is_cut(execution) and not in_model
                 for tensor in execution.outputs:
-                    for source in tensor.sources():
+                    sources = () if is_start else tensor.sources()
+                    for source in sources:
                         self._enter(source)
-                    self.sources[tensor] = tensor.sources()
+                    self.sources[tensor] = sources
         self.order = {tensor: position for position, tensor in enumerate(self.sources)}
 
     def _enter(self, tensor: Tensor) -> None:
