@@ -27,8 +27,7 @@ class Mixing:
     mistake: Mistake
     culprit: Execution
     first: Execution | None  # the first op with an element that depends on two rows; None if rows only change places
-    source: Tensor
-    row: int  # the row that was changed
+    rows: int
 
 
 def without_statistics(versions: Versions, given: Sequence[Versions]) -> Versions:
@@ -153,7 +152,7 @@ def judge(anatomy: Anatomy, probe: RowProbe, prediction: Tensor, own: Mask | Non
     if not probe.is_mixed:
         reshape = probe.scrambled_by([prediction])
         if reshape and own is not None and ((probe.by_row & ~own) | (probe.by_others & own)).any():
-            return Mixing(Mistake.RESHAPE, reshape, None, source, probe.row)
+            return Mixing(Mistake.RESHAPE, reshape, None, probe.count)
         return None
     mixed = probe.first_mixed()
     first = mixed.producer
@@ -164,19 +163,19 @@ def judge(anatomy: Anatomy, probe: RowProbe, prediction: Tensor, own: Mask | Non
     if not is_sure and has_other_axis and RowProbe(anatomy, source, other_axis, prediction).keeps_rows_apart:
         return None  # the batch lies along that one
     if reshape := probe.scrambled_by(first.inputs):
-        return Mixing(Mistake.RESHAPE, reshape, first, source, probe.row)
+        return Mixing(Mistake.RESHAPE, reshape, first, probe.count)
     is_pairwise = long_axes(prediction.shape) == (probe.count, probe.count)
     if own is None or is_pairwise or mixed not in anatomy.activations or probe.count < 3:
         return None
     if _is_softmax(first) and size_of(first.inputs[0]) > probe.count:
-        return Mixing(Mistake.SOFTMAX, first, first, source, probe.row)
+        return Mixing(Mistake.SOFTMAX, first, first, probe.count)
     is_sequence = has_other_axis and len(long_axes(source.shape)) == (2 if is_integer(source) else 3)
     if is_sure and is_sequence and _relates_positions(anatomy, probe, mixed):
         # A layer that was meant for the sequence leaves its positions apart. One that relates whole samples, as a
         # contrastive loss does, comes after they have been pooled.
         positions = RowProbe(anatomy, source, other_axis, mixed)
         if any(_is_narrow(positions.by_row, axis) for axis in range(len(mixed.shape))):
-            return Mixing(Mistake.SEQUENCE, first, first, source, probe.row)
+            return Mixing(Mistake.SEQUENCE, first, first, probe.count)
     return None
 
 

@@ -14,11 +14,12 @@ from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_details import ignored_label
 from tfdbg_cli.trace.op_kind import OpKind
-from tfdbg_cli.trace.values import Mask, Value, widened
+from tfdbg_cli.trace.values import Mask, Value, is_inexact, widened
 
 _OFFSETS = (1, 2, 0, -1, 3, 4)  # if the tokens repeat so that several fit, the first is taken
 _LARGEST_TRIM = 4  # positions that may be cut from the predictions before the loss
 _FEWEST_MATCHES, _FEWEST_KINDS = 12, 3  # fewer equal tokens, or fewer different ones, could be chance
+_LARGEST_SETTING = 4  # elements; an input this small is a shape or a scale
 _NO_CLASS = -1
 _RELATING_KINDS = (OpKind.REDUCE, OpKind.SOFTMAX, OpKind.NORMALIZE, OpKind.CONVOLUTION, OpKind.ATTENTION)
 
@@ -88,6 +89,9 @@ def _token_inputs(anatomy: Anatomy, comparison: Comparison) -> Iterator[Tensor]:
             yield tensor
             continue
         sources = [source for source in anatomy.forward.sources[tensor] if anatomy.is_data(source)]
+        large = [source for source in sources if size_of(source) > _LARGEST_SETTING]
+        if len(large) > 1 and any(is_inexact(source.dtype) for source in large):
+            continue  # These are features. Synthetic ones are often made from the very labels that the loss reads.
         if is_integer(tensor) and axes == 1 and size_of(tensor) > _FEWEST_MATCHES:
             is_flattened = any(size_of(source) == size_of(tensor) for source in sources)
             flat += [] if is_flattened else [tensor]

@@ -84,7 +84,7 @@ class LabelShift(ProbingRule):
         if reading.reads_past:
             evidence += f"The model is causal: a change to token {reading.position} moved no earlier prediction."
             self.report(message, evidence, fix, places)
-        else:
+        elif len(alignment.tokens) > 1:  # one row of classes may be the conditions of a generative model
             self.note(message, f"{evidence}No position reads another, so this may be an autoencoder.", fix, places)
 
 

@@ -71,7 +71,7 @@ class SamplesMix(ProbingRule):
             return
         message, label, fix = _WORDS[mixing.mistake]
         culprit, first = mixing.culprit, mixing.first
-        evidence = f"A replay changed some rows of {mixing.source.name}, and the predictions for other rows moved."
+        evidence = f"A replay changed some of the input's {mixing.rows} rows, and the predictions for the others moved."
         places = [Place.of(culprit, label)]
         if mixing.mistake is Mistake.RESHAPE:
             evidence += (
