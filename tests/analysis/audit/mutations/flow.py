@@ -323,6 +323,43 @@ REPEATED_RANDOMNESS = [
         "loss = tf.reduce_mean((model(x + tf.random.stateless_normal((8, 6), [1, step]))[:, 0] - y) ** 2)",
         repeated("[1, step]", "[1, 2]"),
     ),
+    Program(
+        "jax draws outside the step",
+        "jax",
+        """
+        import jax
+        import jax.numpy as jnp
+        key, data, w = jax.random.key(SEED), jnp.linspace(-1, 1, 160).reshape(40, 4), jnp.ones(4)
+        loss_of = jax.jit(lambda w, x: jnp.mean((x @ w - 1) ** 2))
+        update = jax.jit(lambda w, x: w - 0.1 * jax.grad(loss_of)(w, x))
+        for step in range(5):
+            rows = jax.random.permutation(jax.random.key(1), 40)[8 * step : 8 * step + 8]
+            key, subkey = jax.random.split(key)
+            w = update(w, data[rows] + jax.random.normal(subkey, (8, 4)))
+            loss_of(w, jax.random.normal(jax.random.key(2), (8, 4)))
+        """,
+        [repeated("key, subkey =", "_, subkey =", "normal(subkey")],
+    ),
+    Program(
+        "keras dropout",
+        "tensorflow",
+        """
+        import keras
+        import numpy as np
+        keras.utils.set_random_seed(SEED)
+        class Noise(keras.Layer):
+            def __init__(self):
+                super().__init__()
+                self.seeds = keras.random.SeedGenerator(1)
+            def call(self, x, training=False):
+                return keras.random.dropout(x, 0.3, seed=self.seeds) if training else x
+        x, y = np.random.randn(40, 4).astype("float32"), np.random.randn(40).astype("float32")
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), Noise(), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        model.fit(x, y, batch_size=8, verbose=0)
+        """,
+        [repeated("seed=self.seeds", "seed=1")],
+    ),
 ]
 
 lossy = planter("lossy-cast")
@@ -455,6 +492,45 @@ DISCARDED_RESULT = [
         "edits",
         "out = model(x)\nout = tf.clip_by_value(out, -5, 5)\nloss = tf.reduce_mean((out - y[:, None]) ** 2)",
         dropped("out = tf.clip", "tf.clip"),
+    ),
+    *on_tensorflow(
+        "logging, warm-up and unused outputs",
+        """
+        model(x)
+        out, log = model(x), []
+        log.append(tf.abs(out))
+        tf.debugging.assert_near(out, out + 0)
+        loss = tf.reduce_mean((out - y[:, None]) ** 2)
+        """,
+    ),
+    Program(
+        "flax batch statistics",
+        "flax",
+        """
+        import flax.linen as nn
+        import jax
+        model = nn.Sequential([nn.Dense(4), nn.BatchNorm(use_running_average=False)])
+        data = jax.random.normal(jax.random.key(SEED), (5, 8, 4))
+        variables = model.init(jax.random.key(1), data[0])
+        params, statistics = variables["params"], variables["batch_stats"]
+        def loss_of(params, statistics, x):
+            out, new = model.apply({"params": params, "batch_stats": statistics}, x, mutable="batch_stats")
+            return ((out - x) ** 2).mean(), new["batch_stats"]
+        @jax.jit
+        def update(params, statistics, x):
+            grads, statistics = jax.grad(loss_of, has_aux=True)(params, statistics, x)
+            return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), statistics
+        for x in data:
+            params, statistics = update(params, statistics, x)
+        """,
+        [dropped("grads, statistics =", "grads, _ =", "model.apply")],
+    ),
+    Program(
+        "optax accumulates",
+        "optax",
+        JAX.format(body="    loss = jnp.mean(model(params, x) ** 2)", compile="jax.jit").replace(
+            "optax.adam(0.01)", "optax.MultiSteps(optax.sgd(0.01, 0.9), 6)"
+        ),
     ),
 ]
 

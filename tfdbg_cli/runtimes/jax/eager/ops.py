@@ -216,9 +216,9 @@ class EagerOps:
             return [inputs.get(slot) or (program, slot) for slot in slots]
 
         self.flows += [replace(flow, reads=values(flow.reads), writes=values(flow.writes)) for flow in program.flows]
-        self.flows += [
-            Flow(values([slot]), [tensor]) for slot, tensor in zip(program.main.outputs, outputs, strict=True)
-        ]
+        for slot, tensor in zip(program.main.outputs, outputs, strict=True):
+            if slot not in inputs:  # an op that returns its operand has not read it
+                self.flows.append(Flow(values([slot]), [tensor]))
 
     def _as_really_computed(self, replayed: Tensor, array: Native) -> Tensor:
         """Give a replayed output the value that the program got, and say so if their NaNs and Infs differ."""
