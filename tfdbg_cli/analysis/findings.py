@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 from tfdbg_cli.core.unseen import Unseen
-from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.model import MAIN_NODE, STANDS_FOR, Execution, Tensor
 
 
 class Verdict(StrEnum):
@@ -64,6 +64,7 @@ class CauseCode(StrEnum):
     REPEATED_EIGENVALUES = auto()
     REPLAY_RAISED = auto()
     NOT_REPRODUCED = auto()
+    OPTIMIZED_ONLY = auto()
 
     # Why a step stands out from the steps before it.
     LOSS_SPIKE = auto()
@@ -149,6 +150,7 @@ class PlaceJson(TypedDict):
     step: int | None
     iteration: int | None
     rank: int | None
+    nodes: NotRequired[list[str]]  # for a kernel of the optimised graph: all that it stands for, `node` among them
 
 
 class OriginJson(PlaceJson):
@@ -210,7 +212,7 @@ class Finding:
 def place_json(execution: Execution | None, tensor: Tensor | None, index: Sequence[int] | None = None) -> PlaceJson:
     """A place in a run, in the form that all findings share. Whatever is unknown is None."""
     frame = execution.node.location() if execution else None
-    return {
+    place: PlaceJson = {
         "node": execution.node.name if execution else None,
         "op": execution.node.op if execution else None,
         "tensor": tensor.name if tensor else None,
@@ -223,6 +225,9 @@ def place_json(execution: Execution | None, tensor: Tensor | None, index: Sequen
         "iteration": execution.iteration[-1] if execution and execution.iteration else None,
         "rank": execution.rank if execution else None,
     }
+    if execution and (nodes := execution.node.attributes.get(STANDS_FOR)):
+        place["node"], place["nodes"] = execution.node.attributes[MAIN_NODE], list(nodes)
+    return place
 
 
 def origin_json(place: PlaceJson, cause: Cause) -> OriginJson:

@@ -26,6 +26,11 @@ from tfdbg_cli.trace.values import Value, all_finite, dtype_name, is_inexact, sa
 Iteration = tuple[int, ...]  # one count for each enclosing loop, outermost first
 Compute = Callable[[Sequence[Value]], Sequence[Value]]  # runs one op: from its input values to its output values
 
+# A fault that only the optimised graph has is shown with that graph's kernels and tensors, under this scope.
+OPTIMIZED_SCOPE = "optimized"
+STANDS_FOR = "stands_for"  # the attribute of such a kernel that lists the model's nodes that were fused into it
+MAIN_NODE = "main_node"  # the attribute that names the one of them which findings give as the place
+
 
 class Phase(StrEnum):
     """The part of a training step that a node belongs to."""

@@ -16,11 +16,11 @@ from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.analysis.origin.lineage import name_and_line
 from tfdbg_cli.analysis.origin.stored import setting_cause, with_learning_rate
 from tfdbg_cli.analysis.origin.swallowed import swallowed_overflows
-from tfdbg_cli.analysis.origin.unreproduced import where_replay_raised, where_to_look
+from tfdbg_cli.analysis.origin.unreproduced import in_optimized_graph, where_replay_raised, where_to_look
 from tfdbg_cli.analysis.origin.walk import Taint, Walk, moment_of, taints_in
 from tfdbg_cli.core.names import matches
 from tfdbg_cli.trace.faults import may_have_fault, sees_every_op, tensors_to_judge
-from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
+from tfdbg_cli.trace.model import STANDS_FOR, Execution, Mark, Role, Tensor
 from tfdbg_cli.trace.op_details import arrival_of
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
@@ -266,7 +266,7 @@ def _origin(run: Run, taint: Taint) -> Origin:
         behind = _behind_wild_index(run, execution, execution.inputs, f"makes {taint.kind}")
         if behind:
             return replace(behind, path=[*behind.path, *path])
-    return traced_to_wrap(origin)
+    return in_optimized_graph(traced_to_wrap(origin))
 
 
 def _first_reader(run: Run, tensor: Tensor, path: Sequence[Hop]) -> Execution | None:
@@ -280,6 +280,7 @@ def _is_known(origin: Origin, patterns: Sequence[str]) -> bool:
     names = [origin.tensor.name] if origin.tensor else []
     if origin.execution and patterns:
         node = origin.execution.node
+        names += node.attributes.get(STANDS_FOR, ())
         names += [node.name, node.op, *([f"{frame.file}:{frame.line}"] if (frame := node.location()) else [])]
     return any(matches(pattern, name) for pattern in patterns for name in names)
 

@@ -2,23 +2,41 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
 from tfdbg_cli.analysis.findings import Cause, CauseCode, Hop, NonFinite, Origin
 from tfdbg_cli.analysis.origin.causes import routine_cause
 from tfdbg_cli.analysis.origin.elements import holds
 from tfdbg_cli.analysis.origin.lineage import ancestors
-from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.core.names import first_few
+from tfdbg_cli.trace.model import STANDS_FOR, Execution, Role, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.run_names import run_name
 from tfdbg_cli.trace.values import largest_finite
 
 _MOST_ANCESTORS = 2000  # tensors
+_MOST_NAMED = 6  # nodes
 _NEAR = 1e-6  # to the edge of an op's domain
 _EDGE_AT_ZERO = (OpKind.SQRT, OpKind.RSQRT, OpKind.LOG, OpKind.DIVIDE, OpKind.RECIPROCAL)
 _PRODUCTS = (OpKind.MULTIPLY, OpKind.MATMUL)
 _FRAGILE = (*_EDGE_AT_ZERO, *_PRODUCTS, OpKind.UNIT_DOMAIN)
+
+
+def in_optimized_graph(origin: Origin) -> Origin:
+    """The origin, with a cause that says so if it lies in a kernel of the optimised graph."""
+    kernel = origin.execution.node if origin.execution else None
+    if kernel is None or STANDS_FOR not in kernel.attributes or (origin.tensor and origin.tensor.role is Role.FEED):
+        return origin
+    nodes = first_few(kernel.attributes[STANDS_FOR], _MOST_NAMED) or "no node of the model"
+    cause = Cause(
+        CauseCode.OPTIMIZED_ONLY,
+        f"only the optimised graph has this fault, in the {kernel.op} kernel that stands for {nodes}: "
+        f"{origin.cause.text}",
+        "lower the session's graph_optimization_level, as --no-optimize does, or rescale or clamp this kernel's inputs",
+    )
+    return replace(origin, cause=cause)
 
 
 def where_replay_raised(run: Run, untraced: Sequence[Tensor]) -> Origin | None:

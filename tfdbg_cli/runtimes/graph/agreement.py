@@ -57,6 +57,8 @@ def _difference(real: Value, replayed: Value) -> str | None:
     gap = _largest_gap(real_numbers, replayed_numbers)
     if not math.isfinite(gap):  # only then need the elements be looked at one by one
         finite = np.isfinite(real_numbers)
+        if np.isfinite(replayed_numbers).all() and not finite.all():
+            return "is finite only in the replay"
         if not np.array_equal(finite, np.isfinite(replayed_numbers)):
             return "is finite only in the real run" if finite.all() else "has its NaN or Inf elsewhere"
         if not np.array_equal(np.isnan(real_numbers), np.isnan(replayed_numbers)):

@@ -91,6 +91,9 @@ class GraphCall(ABC, Generic[Result]):
         """For a compiled call: what compiles a part of its graph again, to find where it parts from the replay."""
         return None
 
+    def place_fused_fault(self, run: Run, results: Sequence[Tensor]) -> None:
+        """Called with the results that are finite only in the replay. An adapter may look in its optimised graph."""
+
     def profile(self) -> Profile:
         """Time one more call with the runtime's own profiler. Needs Capability.PROFILE."""
         raise Unsupported(f"{self.runtime.name} has no profiler.")

@@ -9,6 +9,7 @@ from tfdbg_cli.core.unseen import Unseen, report_unseen
 from tfdbg_cli.runtimes.compiled.replayed import check_compiled_call
 from tfdbg_cli.runtimes.graph.agreement import adopt_results
 from tfdbg_cli.runtimes.graph.call import GraphCall, Result
+from tfdbg_cli.runtimes.graph.optimized import nonfinite_only_in_real_run
 from tfdbg_cli.runtimes.graph.replay import Replays
 from tfdbg_cli.runtimes.graph.tracer import NodeFailed
 from tfdbg_cli.trace.control import Level, Observer, Plan, Rewind
@@ -140,6 +141,8 @@ class GraphDriver(Generic[Result]):
             )
         if outputs is not None and (compiler := self._call.compiler()):
             check_compiled_call(run, compiler)
+        elif outputs is not None and run.disagreement:
+            self._place_fused_fault()
         if plan.profile:
             self._profile()
         return None
@@ -184,6 +187,14 @@ class GraphDriver(Generic[Result]):
             if run.edits:
                 run.notice("The injected values were dropped: the program gets its own result.")
             return None, None
+
+    def _place_fused_fault(self) -> None:
+        run = self._run
+        try:
+            if results := nonfinite_only_in_real_run(run):
+                self._call.place_fused_fault(run, results)
+        except Exception as error:
+            run.notice(f"The optimised graph could not be searched for the fault: {describe_exception(error)}")
 
     def _profile(self) -> None:
         try:

@@ -20,9 +20,10 @@ _UNOBSERVED = Plan(Level.VALUES)
 class Replays:
     """Makes every replay of one call. They share the outputs of its random nodes, so that they all agree."""
 
-    def __init__(self, call: GraphCall[Any]) -> None:
+    def __init__(self, call: GraphCall[Any], known: Memo | None = None) -> None:
+        """`known` has the outputs of nodes that are not to be run."""
         self._call = call
-        self._memo: Memo = {}
+        self._memo: Memo = dict(known or {})
 
     def trace(
         self, run: Run, plan: Plan, observer: Observer | None, overrides: Mapping[str, Value] | None = None

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tfdbg_cli.core.errors import TfdbgError, Unsupported
+from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.profile import Profile
-from tfdbg_cli.trace.run import Runtime
+from tfdbg_cli.trace.run import Run, Runtime
 from tfdbg_cli.trace.values import Value, as_value, is_sequence
 
 if TYPE_CHECKING:
@@ -72,6 +73,9 @@ class Backend(ABC):
     def run_strictly(self, names: Sequence[str], feed: Feed, invoke: Invoke) -> tuple[Sequence[Native], bool]:
         """As `GraphCall.run_strictly`: the outputs, and whether any tensor may have held a NaN."""
         return invoke(), True
+
+    def place_fused_fault(self, run: Run, results: Sequence[Tensor]) -> None:  # noqa: B027
+        """As `GraphCall.place_fused_fault`. A backend that fuses nothing has nowhere to look."""
 
     def profile(self, names: Sequence[str], feed: Mapping[str, Value]) -> Profile:
         raise Unsupported("The onnx reference evaluator has no profiler; install onnxruntime.")

@@ -56,6 +56,9 @@ class OnnxCall(GraphCall[Sequence[Native]]):
     def package(self, outputs: Mapping[str, Value]) -> Sequence[Native]:
         return [self.backend.from_value(name, outputs[name]) for name in self._names]
 
+    def place_fused_fault(self, run: Run, results: Sequence[Tensor]) -> None:
+        self.backend.place_fused_fault(run, results)
+
     def profile(self) -> Profile:
         return self.backend.profile(self._names, self._values)
 

@@ -18,7 +18,9 @@ from tfdbg_cli.runtimes.onnx.model.source import ModelSource
 from tfdbg_cli.runtimes.onnx.ort.session import DATA_FOLDER_KEY, UNOPTIMIZED, SessionCloner
 from tfdbg_cli.runtimes.onnx.ort.values import from_python, run_values
 from tfdbg_cli.runtimes.onnx.runtime import ONNX_RUNTIME
+from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.profile import Profile
+from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value
 
 if TYPE_CHECKING:
@@ -97,6 +99,12 @@ class OrtBackend(Backend):
         if all(ours.tobytes() == theirs.tobytes() for ours, theirs in zip(probed, result, strict=True)):
             self._probes = probes
         return may_hide_nan
+
+    def place_fused_fault(self, run: Run, results: Sequence[Tensor]) -> None:
+        from tfdbg_cli.runtimes.onnx.ort.fused_faults import place_fused_fault
+
+        if self.cloner.optimizes():
+            place_fused_fault(self, run, results)
 
     def profile(self, names: Sequence[str], feed: Mapping[str, Value]) -> Profile:
         from tfdbg_cli.runtimes.onnx.ort.profiler import profile

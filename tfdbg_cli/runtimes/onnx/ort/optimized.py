@@ -31,13 +31,17 @@ def saving_session(
 
 
 @contextmanager
-def optimized_session(cloner: SessionCloner) -> Iterator[tuple[InferenceSession, ModelSource]]:
-    """A session whose model is the optimised graph, and its source, which can still be read after the block."""
+def optimized_session(
+    cloner: SessionCloner, model: ModelProto | None = None
+) -> Iterator[tuple[InferenceSession, ModelSource]]:
+    """A session whose model is the optimised graph, and its source, which can still be read after the block.
+
+    `model` is optimised in place of the program's own, if it is given.
+    """
     with TemporaryDirectory(prefix="tfdbg-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "optimised.onnx")
-        cloner.clone(
-            cloner.source.loadable(), {_DATA_FILE_KEY: f"{path.name}.data"}, optimized_model_filepath=str(path)
-        )
+        loadable = cloner.source.loadable() if model is None else model.SerializeToString()
+        cloner.clone(loadable, {_DATA_FILE_KEY: f"{path.name}.data"}, optimized_model_filepath=str(path))
         yield cloner.clone(str(path), graph_optimization_level=UNOPTIMIZED), ModelSource(path)
 
 
