@@ -235,6 +235,17 @@ def test_a_nan_is_followed_back_to_an_integer_that_wrapped_round(dtype, loud):
     assert "loudness makes NaN: square root of a negative number" in origin["cause"]
 
 
+@pytest.mark.parametrize(("other", "origins"), [(128, [("total", "integer_wrap")]), (0, [])])
+def test_a_sum_that_wraps_to_zero_is_no_mask(other, origins):
+    nodes = [
+        node("Add", "total", ["x", "x"]),
+        node("Cast", "real", ["total_out"], to=TensorProto.FLOAT),
+        node("Log", "level", ["real_out"]),
+    ]
+    finding = why(build(nodes, {"x": np.array([other, other], np.uint8)}))
+    assert [(origin["node"], origin["code"]) for origin in finding["origins"]] == origins
+
+
 def test_an_exception_is_followed_back_to_a_nan_that_was_cast_to_an_index():
     nodes = [
         node("Log", "size", ["x"]),

@@ -65,6 +65,14 @@ def traced_to_wrap(origin: Origin) -> Origin:
     return replace(origin, cause=replace(origin.cause, text=f"{origin.cause.text}. {_mention(wrap)}"))
 
 
+def has_wrapped(tensor: Tensor) -> bool:
+    """Whether these integers would be others, had none wrapped round on the way to them."""
+    if not is_integer(tensor.dtype):
+        return False
+    trail = _Trail([tensor])
+    return trail.wrap_behind([tensor]) is not None
+
+
 def wrap_behind_negative_index(failed: Execution, operands: Sequence[Tensor], outcome: str) -> Origin | None:
     """For an op that raised: the wrap-around that made one of its integers negative."""
     integers = [operand for operand in operands if is_integer(operand.dtype)]

@@ -2,6 +2,7 @@
 
 import math
 
+from tfdbg_cli.analysis.origin.integers import has_wrapped
 from tfdbg_cli.trace.model import Mark, Role, Tensor
 from tfdbg_cli.trace.op_details import Routine, arrival_of, routine_of
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
@@ -64,6 +65,8 @@ def _is_zero_one_mask(tensor: Tensor) -> bool:
         if not pending:
             break
         ancestor = pending.pop()
+        if has_wrapped(ancestor):
+            return False
         if not is_inexact(ancestor.dtype):
             continue
         if ancestor.stats is not None and not _is_zero_or_one(ancestor.stats):
