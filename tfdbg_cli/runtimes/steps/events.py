@@ -42,6 +42,13 @@ class TapeOpened:
 
 
 @dataclass(slots=True)
+class ClosureStep:
+    """An optimizer is about to step with a closure, which may hold the whole forward and backward pass."""
+
+    optimizer: Hashable
+
+
+@dataclass(slots=True)
 class GraphCalled:
     """A compiled graph is about to be called, as a run of its own or as a part of the open run."""
 
@@ -74,12 +81,16 @@ class GradientsCleared:
     """The program has zeroed or dropped its gradients."""
 
 
+class GradientsKept:
+    """The run is ending, and the weights still hold its gradients."""
+
+
 class Update:
     """The weights were updated, or a loss scaler chose to skip the update."""
 
 
 # The events that can show that the next run has begun.
-Opening = TopLevelOp | ModuleCall | TapeOpened
+Opening = TopLevelOp | ModuleCall | TapeOpened | ClosureStep
 Event = (
     Opening
     | ModuleReturn
@@ -89,5 +100,6 @@ Event = (
     | OptimizerSeen
     | Backward
     | GradientsCleared
+    | GradientsKept
     | Update
 )

@@ -8,8 +8,10 @@ from enum import Enum, auto
 
 from tfdbg_cli.runtimes.steps.events import (
     Backward,
+    ClosureStep,
     Event,
     GradientsCleared,
+    GradientsKept,
     GraphCalled,
     ModuleCall,
     ModuleReturn,
@@ -52,6 +54,9 @@ class Segmenter:
         self._steps_done = 0
         self._steps_before_resuming = 0
         self._steps_ended_by_hand = 0
+        self._least_step = 0  # the number that a run had reached before the first `step()`
+        self._passes = 0  # the backward passes of the open step
+        self._most_passes = 0  # of any step that made an update
         self._step_is_open = False  # a run has computed gradients, and no update has used them yet
         self._begin_run()
 
@@ -65,6 +70,7 @@ class Segmenter:
         self._preparing_sites: set[Hashable] = set()
         self._module_sites: dict[Hashable, set[Hashable]] = {}
         self._tape_site: Hashable | None = None
+        self._closure_optimizers: tuple[Hashable, ...] = ()
 
     @property
     def stage(self) -> Stage:
@@ -87,8 +93,9 @@ class Segmenter:
     def position(self) -> tuple[RunKind, int | None]:
         """The open run's kind and step number, as far as the events so far tell."""
         if self._expects_gradients or self._differentiated or self._updated:
-            return RunKind.TRAINING, self._steps_done + 1
-        return RunKind.EVALUATION if self._trains else RunKind.INFERENCE, self._steps_done or None
+            return RunKind.TRAINING, max(self._steps_done + 1, self._least_step)
+        kind = RunKind.EVALUATION if self._trains else RunKind.INFERENCE
+        return kind, max(self._steps_done, self._least_step) or None
 
     def ends_run(self, event: Opening) -> bool:
         """Whether the event belongs to the next run."""
@@ -96,6 +103,9 @@ class Segmenter:
             return self._ends_at_op(event)
         if isinstance(event, ModuleCall):
             return self._ends_at_module(event)
+        if isinstance(event, ClosureStep):  # no run can end inside the closure, so this is the last chance
+            is_repeated = self._stage is Stage.UPDATED and event.optimizer in self._closure_optimizers
+            return is_repeated or self._stage is Stage.INFERRED
         return self.is_past_update or (self._stage is Stage.BACKWARD and event.site == self._tape_site)
 
     def report(self, event: Event) -> None:
@@ -112,6 +122,8 @@ class Segmenter:
                 self._stage = Stage.INFERRED
             case TapeOpened() if self._tape_site is None:
                 self._tape_site, self._stage, self._expects_gradients = event.site, Stage.FORWARD, True
+            case ClosureStep():
+                self._closure_optimizers += (event.optimizer,)
             case GraphCalled():
                 self._graph_called(event)
             case VariableWritten() if self.is_past_backward:
@@ -126,6 +138,10 @@ class Segmenter:
             case Backward():
                 self._trains = self._differentiated = True
                 self._stage, self._gradients_cleared = Stage.BACKWARD, False
+                self._passes += 1
+            case GradientsKept() if not self._gradients_cleared:
+                # Non-finite gradients end a run early. If steps have more micro-batches than this, the step goes on.
+                self._leaves_step_open |= self._passes < self._most_passes
             case GradientsCleared():
                 self._gradients_cleared = True
             case Update():
@@ -136,16 +152,24 @@ class Segmenter:
         position = self.position
         if self._updated or (self._differentiated and not (self._leaves_step_open or self._is_accumulating())):
             self._steps_done += not self._steps_ended_by_hand
-            self._step_is_open = False
+            if self._updated and self._passes > self._most_passes:
+                self._most_passes = self._passes
+            self._step_is_open, self._passes = False, 0
         else:
             self._step_is_open |= self._differentiated
         self._begin_run()
         return position
 
     def step_ended_by_hand(self) -> None:
-        """Call once for each `step()`, after `end_run`. From now on, only those calls advance the step."""
+        """Call once for each `step()`, after `end_run`. From now on, only those calls advance the step.
+
+        Updates that came before the first call were numbered as steps. So that numbers never go back, they stay
+        where they are until the count of calls has caught up.
+        """
+        if not self._steps_ended_by_hand:
+            self._least_step = self._steps_done
         self._steps_ended_by_hand += 1
-        self._step_is_open = False
+        self._step_is_open, self._passes = False, 0
         self._steps_done = self._steps_before_resuming + self._steps_ended_by_hand
 
     def _resume_from(self, updates_made: int) -> None:

@@ -178,6 +178,7 @@ class ThreadTracer:
             if isinstance(error, Exception):
                 self.blame.explain(error)
             raised = isinstance(error, Exception)
+            self.reporter.run_ending()
             self.results.use_replaced(self._all_weights())
             self.results.end_run(self.in_script, last, raised)
             self.figures.end_run(awaits_backward=not self.in_script and builder.watching)
@@ -355,7 +356,12 @@ class ThreadTracer:
                 tensor = self.operands.tensor(gradient) if self.module_depth else self.results.use(gradient)
                 self.backward.tag(tensor, source)
 
-    def optimizer_starts(self, optimizer: torch.optim.Optimizer) -> None:
+    def optimizer_starts(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
+        if has_closure and self.in_script and not self.optimizer_step.in_closure:
+            event = events.ClosureStep(id(optimizer))
+            if self.segmenter.ends_run(event):
+                self.finish()
+            self.segmenter.report(event)
         self.reporter.optimizer_starts(optimizer)
         if not self.builder.started:
             self.start("training step")

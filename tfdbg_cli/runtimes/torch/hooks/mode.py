@@ -248,7 +248,7 @@ class TracingMode(DispatchMode):
         prepared: Prepared = []
         for piece, piece_args in pieces_of(op, args) if op.is_special else ((op, args),):
             # An unwatched run takes its names too, or a later run's would depend on which runs were watched.
-            name = tracer.sites.name(site, piece.short_name) if by_site else None
+            name = tracer.sites.name(site, stack, piece.short_name) if by_site else None
             if not builder.watching:
                 continue
             op_inputs = self._capture.read(piece, piece_args)

@@ -245,11 +245,17 @@ def _loading_state(original: Function) -> Function:
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     if torch.compiler.is_dynamo_compiling() or (tracer := _tracer()) is None:
         return None
-    tracer.safely(tracer.optimizer_starts, optimizer)
+    with_closure = wrap_closure(args, kwargs, tracer.optimizer_step.as_closure)
+    tracer.safely(tracer.optimizer_starts, optimizer, with_closure is not None)
+    return with_closure
+
+
+def wrap_closure(args: Any, kwargs: Any, wrap: Decorator) -> tuple[Any, Any] | None:
+    """The arguments of an optimizer's `step`, with its closure wrapped. None if it has no closure."""
     if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": tracer.optimizer_step.as_closure(kwargs["closure"])}
+        return args, {**kwargs, "closure": wrap(kwargs["closure"])}
     if len(args) > 1 and callable(args[1]):
-        return (args[0], tracer.optimizer_step.as_closure(args[1]), *args[2:]), kwargs
+        return (args[0], wrap(args[1]), *args[2:]), kwargs
     return None
 
 

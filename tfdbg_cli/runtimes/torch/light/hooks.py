@@ -194,11 +194,9 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tu
     if is_dynamo_compiling() or (mode := listening_mode()) is None or mode.update:
         return None
     call = OptimizerCall(mode, optimizer, sys._getframe(1))
-    by_keyword, by_position = callable(kwargs.get("closure")), len(args) > 1 and callable(args[1])
-    call.begin(has_closure=by_keyword or by_position)
-    if by_keyword:
-        return args, {**kwargs, "closure": call.as_closure(kwargs["closure"])}
-    return ((args[0], call.as_closure(args[1]), *args[2:]), kwargs) if by_position else None
+    with_closure = patches.wrap_closure(args, kwargs, call.as_closure)
+    call.begin(has_closure=with_closure is not None)
+    return with_closure
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

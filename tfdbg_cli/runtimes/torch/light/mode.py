@@ -118,12 +118,14 @@ class OptimizerCall:
         self._enter()
 
     def _prepare(self, has_closure: bool) -> None:
-        runs = self._mode.watcher.runs
-        if self._optimizer not in runs.optimizers:
-            self._mode.watcher.updates.optimizer_seen(self._optimizer)
-        runs.start("training step")
+        watcher = self._mode.watcher
+        if has_closure:
+            watcher.before_closure_step(self._optimizer)
+        if self._optimizer not in watcher.runs.optimizers:
+            watcher.updates.optimizer_seen(self._optimizer)
+        watcher.runs.start("training step")
         if not has_closure:
-            self._mode.watcher.updates.before_optimizer(self._optimizer, self._stack, 0)
+            watcher.updates.before_optimizer(self._optimizer, self._stack, 0)
 
     def as_closure(self, closure: Function) -> Function:
         mode, watcher = self._mode, self._mode.watcher

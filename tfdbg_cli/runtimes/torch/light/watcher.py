@@ -86,6 +86,12 @@ class Watcher:
         finally:
             self.runs.finish(last, error)
 
+    def before_closure_step(self, optimizer: torch.optim.Optimizer) -> None:
+        event = events.ClosureStep(id(optimizer))
+        if self._in_script and self._segmenter.ends_run(event):
+            self.finish()
+        self._segmenter.report(event)
+
     def _before(self, callee: Callee, function: Function, args: Any, kwargs: Any, stack: RawStack) -> Entry | None:
         kind, site = callee.kind, stack.site()
         if is_tracing() or self.tracer.sites.is_setup(site, stack):

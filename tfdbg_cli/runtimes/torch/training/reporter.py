@@ -110,14 +110,23 @@ class StepReporter:
 
     def holds_gradients(self) -> bool:
         """Whether the next backward pass will add to this run's gradients. Non-finite ones end their step."""
-        run = self._builder.run
+        if not self._has_gradients():
+            return False
+        if self._results.may_only_have_overflowed():
+            return True  # scaled gradients may overflow in any micro-batch, and the scaler skips the whole step
+        results = self._builder.run.results
+        return not (self._results.any_nonfinite() or any(tensor.finite is False for tensor in results))
+
+    def run_ending(self) -> None:
+        if self._segmenter.stage is Stage.BACKWARD and self._has_gradients():
+            self._segmenter.report(events.GradientsKept())
+
+    def _has_gradients(self) -> bool:
         weights: Iterable[torch.Tensor] = self._backward.leaves.values()
-        if run.finished and not self._builder.watching:  # an untraced backward pass shows no leaves
+        if self._builder.run.finished and not self._builder.watching:  # an untraced backward pass shows no leaves
             groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
             weights = (weight for group in groups for weight in group["params"])
-        if not any(weight.grad is not None for weight in weights):
-            return False
-        return not (self._results.any_nonfinite() or any(tensor.finite is False for tensor in run.results))
+        return any(weight.grad is not None for weight in weights)
 
     def expect_update(self, weights: Iterable[torch.Tensor]) -> None:
         """A wrapped call has ended in the middle of a step, so its update will be made where we do not see it."""

@@ -88,6 +88,10 @@ class Results:
     def any_nonfinite(self) -> bool:
         return any(tensor.finite is False for tensor in (*self._used, *self._gradients.values()))
 
+    def may_only_have_overflowed(self) -> bool:
+        """Whether the program has a loss scaler, and nothing that it used is non-finite but its gradients."""
+        return self._loss_scale.is_known and all(tensor.finite is not False for tensor in self._used)
+
     def note(self, execution: Execution) -> None:
         """Follow an op that read or made a non-finite value."""
         self.met_nonfinite = True

@@ -27,6 +27,8 @@ class CallSites:
         self._constructors: dict[int, CodeType] = {}  # of modules, by identity
         # A site holds the ids of code objects. Keeping its stack keeps them alive, so that no id is used again.
         self._is_setup: dict[Hashable, tuple[bool, RawStack]] = {}
+        self._program_sites: dict[Hashable, int] = {}  # sites that differ only in tfdbg's frames share a number
+        self._distinct: dict[Hashable, int] = {}
         self._names: dict[tuple[Hashable, int], str] = {}
         self._taken: Counter[Hashable] = Counter()
         self._visits: dict[Hashable, int] = {}
@@ -56,11 +58,15 @@ class CallSites:
                 return True
         return False
 
-    def name(self, site: Hashable, short_name: str) -> str:
-        """A node name that is the same in every step.
+    def name(self, site: Hashable, stack: RawStack, short_name: str) -> str:
+        """A node name that is the same in every step. Call `is_setup` first, which keeps the site's code alive.
 
         Counting ops would not do: only the first run holds the ops that made the data, which would shift its numbers.
         """
+        if (site, short_name) not in self._program_sites:  # tfdbg's own frames differ with how a step is watched
+            calls = tuple((id(code), offset) for code, offset in stack.calls())
+            self._program_sites[site, short_name] = self._distinct.setdefault((calls, short_name), len(self._distinct))
+        site = self._program_sites[site, short_name]
         visit = self._visits[site] = self._visits.get(site, 0) + 1
         name = self._names.get((site, visit))
         if name is None:
