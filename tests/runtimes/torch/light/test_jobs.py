@@ -76,7 +76,6 @@ LOOPS = {
             return loss
         for step in range(4):
             optimizer.step(closure)
-            torch.rand(1)
         """,
     "evaluation between epochs": """
         for epoch in range(2):
@@ -190,21 +189,19 @@ def test_steps_after_one_that_cannot_be_replayed_are_traced_in_full(tmp_path):
     assert runs[1].results[0].is_nonfinite()
 
 
-def test_update_of_a_large_model_is_blamed_by_its_line_and_step(tmp_path):
+def test_nan_in_a_batch_is_replayed_and_is_no_fault_if_the_model_drops_it(tmp_path):
     source = """
-        model = nn.Linear(1024, 1024)
-        optimizer = torch.optim.Adam(model.parameters(), eps=0)
-        for step in range(4):
-            x = torch.rand(2, 1024) * (step < 2)
-            if step == 2:
-                optimizer.state.clear()
-            optimizer.zero_grad(); model(x).sum().backward()
-            optimizer.step()  # origin
+        class Net(nn.Linear):
+            def forward(self, batch):
+                return super().forward(batch["x"][:, 1:])
+        model, data = Net(2, 1), np.ones((4, 5, 3), "float32")
+        data[2, 0, 0] = np.nan
+        for x in data:
+            model({"x": torch.from_numpy(x)}).sum().backward(); model.zero_grad()
         """
     path = write(tmp_path, source)
-    origin = check(path, light=True)[1].origins[0]
-    assert (origin.execution.node.location().line, origin.execution.step) == (marked_line(path), 3)
-    assert (origin.execution.node.phase, origin.tensor.name) == ("optimizer", "model.weight")
+    assert [run.replayed for run in runs_of(path, CHECK, light=True)] == [False, False, True, False]
+    assert check(path, light=True)[1].verdict == "healthy"
 
 
 def test_mask_in_every_output_is_replayed_only_now_and_then(tmp_path):

@@ -16,8 +16,7 @@ for _ in range(2):
     first_model(torch.ones(1, 2)).sum().backward(); first_optimizer.step(); first_optimizer.zero_grad()
 torch.manual_seed(0)
 """
-# After the first step, what a constructor or a transform computes is not on the tape.
-NO_REPLAY = ["a table computed in a constructor", "a transform of torch.func"]
+NO_REPLAY = "a transform of torch.func"  # after the first step, what it computes is not on the tape
 
 
 def answer(path, light):
@@ -35,13 +34,12 @@ def test_case_gets_the_same_answer(case, tmp_path):
     assert answer(path, light=True) == answer(path, light=False)
 
 
-@pytest.mark.parametrize("case", [case for case in SOURCES if case not in NO_REPLAY])
+@pytest.mark.parametrize("case", [case for case in SOURCES if case != NO_REPLAY])
 def test_case_gets_the_same_answer_later_in_a_job(case, tmp_path):
     path = write(tmp_path, EARLIER_STEPS + textwrap.dedent(SOURCES[case]))
     assert answer(path, light=True) == answer(path, light=False)
 
 
-@pytest.mark.parametrize("case", NO_REPLAY)
-def test_fault_that_is_not_on_the_tape_is_still_found(case, tmp_path):
-    _, finding = check(write(tmp_path, EARLIER_STEPS + textwrap.dedent(SOURCES[case])), light=True)
+def test_fault_that_is_not_on_the_tape_is_still_found(tmp_path):
+    _, finding = check(write(tmp_path, EARLIER_STEPS + textwrap.dedent(SOURCES[NO_REPLAY])), light=True)
     assert finding.verdict == "nonfinite"

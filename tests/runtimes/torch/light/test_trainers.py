@@ -45,14 +45,13 @@ class Task(lightning.LightningModule):
         return loss
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
-x = np.full((16, 3), 0.5, "float32")
+x = torch.rand(16, 3) + 0.5
 x[9, 0] = -1
-x = torch.from_numpy(x)
 trainer = lightning.Trainer(
     max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False, accelerator="cpu",
     gradient_clip_val=1.0
 )
-trainer.fit(Task(), torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x), batch_size=4))
+trainer.fit(Task(), torch.utils.data.DataLoader(list(zip(x * 2)), batch_size=4))
 """
 RANKS = """
 import json, sys, torch.distributed as dist
@@ -116,7 +115,7 @@ def test_trainer_with_a_bad_batch_gets_the_origin_of_the_full_mode(package, sour
     (run, finding), (full_run, full_finding) = check(path, light=True), check(path)
     ours, theirs = finding.origins[0].execution, full_finding.origins[0].execution
     assert (run.replayed, run.disagreement, run.step, ours.node.location().line) == (True, None, 3, marked_line(path))
-    assert (run.number, ours.node.op) == (full_run.number, theirs.node.op)
+    assert (run.number, run.step, ours.node.name) == (full_run.number, full_run.step, theirs.node.name)
 
 
 def test_token_of_generate_is_replayed_with_its_cache(tmp_path):

@@ -77,13 +77,36 @@ PROGRAMS = {
         "train(); tfdbg_cli.step()\nfor _ in range(2):\n    train(); train(); tfdbg_cli.step()",
         training(1, 2, 2, 3, 3),
     ),
+    "numbers do not go back at the first step()": (
+        "for _ in range(4):\n    train(); train(); train(); tfdbg_cli.step()",
+        training(1, 2, 3, *[3] * 6, 4, 4, 4),
+    ),
+    "closures with no op between them": (
+        """
+        def closure():
+            optimizer.zero_grad(); model(torch.randn(8, 4)).mean().backward()
+        optimizer.step(closure); optimizer.step(closure); evaluate(); optimizer.step(closure=closure)
+        """,
+        [*training(1, 2), (EVALUATION, 2), *training(3)],
+    ),
+    "scaled gradients that overflow in an early micro-batch": (
+        """
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**100, backoff_factor=2.0**-100)
+        for n in range(6):
+            scaler.scale(model(torch.full((8, 4), 2.0**30)).mean().sin()).backward()
+            if n % 3 == 2:
+                scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
+        """,
+        training(1, 2),
+    ),
 }
 
 
+@pytest.mark.parametrize("light", [False, True], ids=["full", "light"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_runs_of_a_script(name, tmp_path):
+def test_runs_of_a_script(name, light, tmp_path):
     source, expected = PROGRAMS[name]
-    runs = runs_of(write(tmp_path, SETUP + textwrap.dedent(source)))
+    runs = runs_of(write(tmp_path, SETUP + textwrap.dedent(source)), Plan(Level.CHECK) if light else None, light)
     assert positions(runs) == expected
     assert all(execution.step == run.step for run in runs for execution in run.executions)
 
@@ -94,6 +117,14 @@ def test_accumulation_is_one_step_watched_or_not(level, tmp_path):
     source += "    if n % 3 == 2:\n        optimizer.step(); optimizer.zero_grad()"
     runs = runs_of(write(tmp_path, SETUP + source), Plan(level))
     assert list(dict.fromkeys(positions(runs))) == training(1, 2)
+
+
+@pytest.mark.parametrize("light", [False, True], ids=["full", "light"])
+def test_a_bad_micro_batch_does_not_shift_later_steps(light, tmp_path):
+    source = "for n in range(9):\n    model(torch.full((8, 4), n - 3.0).reciprocal()).mean().backward()\n"
+    source += "    if n % 3 == 2:\n        optimizer.step(); optimizer.zero_grad()"
+    runs = runs_of(write(tmp_path, SETUP + source), Plan(Level.CHECK), light)
+    assert list(dict.fromkeys(positions(runs))) == training(1, 2, 3)
 
 
 def test_inference_has_no_step(tmp_path):

@@ -28,6 +28,7 @@ class Checksum(float):
 
 
 class Edge(StrEnum):
+    BATCH = "batch"  # an argument of a model
     OUTPUT = "output"  # of a model
     LOSS = "loss"
     READ_OUT = "value that the program read"
@@ -35,7 +36,7 @@ class Edge(StrEnum):
     BUFFER = "buffer"
 
 
-LOCAL_EDGES = (Edge.OUTPUT, Edge.LOSS, Edge.BUFFER)  # the others may have been computed from other ranks' gradients
+LOCAL_EDGES = (Edge.OUTPUT, Edge.LOSS, Edge.BUFFER)  # results that cannot hold other ranks' gradients
 
 
 class Probe:
@@ -67,7 +68,7 @@ class Probe:
             return float(self.total) == -math.inf
         if self.edge is Edge.KEPT:
             return self.shape.numel() > 1 or math.isinf(self.total)
-        return self.edge is Edge.READ_OUT and math.isinf(self.total)
+        return self.edge is Edge.BATCH or (self.edge is Edge.READ_OUT and math.isinf(self.total))
 
 
 def total_of(native: torch.Tensor) -> Number | None:

@@ -93,10 +93,14 @@ class FullCapture:
         if entry.model and tracer.builder.run.edits and tracer.in_script:
             feeds = entry.named_arguments(args, kwargs)
             self.declare(feeds, ())
-        was_busy = tracer.busy
+        return self.call_now(entry.stack, entry.function, args, kwargs)
+
+    def call_now(self, stack: RawStack, function: Function, args: Any, kwargs: Any) -> Any:
+        """Like `call`, in the middle of our own work, which the tracer otherwise ignores."""
+        tracer, was_busy = self.tracer, self.tracer.busy
         tracer.set_busy(False)
         try:
-            return self.call(entry.stack, entry.function, args, kwargs)
+            return self.call(stack, function, args, kwargs)
         finally:
             tracer.set_busy(was_busy)
 

@@ -131,10 +131,7 @@ class Replay:
 
     def _guard(self) -> Any:
         # The compiler does not run under a dispatch mode, and FSDP needs its collectives.
-        is_compiled = self._tape.has(CallKind.COMPILED) or any(
-            model.is_compiled for model in self._tape.models.values()
-        )
-        return nullcontext() if is_compiled or self._weights.is_sharded else WriteGuard(self._journal)
+        return nullcontext() if self._tape.has_compiled_code or self._weights.is_sharded else WriteGuard(self._journal)
 
     def _call(self, entry: Entry, call: Caller, substitute: Substitute | None) -> None:
         callee = entry.callee

@@ -17,12 +17,14 @@ from tfdbg_cli.runtimes.torch.light.full import FullCapture, with_level
 from tfdbg_cli.runtimes.torch.light.internals import local_part, overflow_flags
 from tfdbg_cli.runtimes.torch.light.models import Weights
 from tfdbg_cli.runtimes.torch.light.pending import PendingStep
+from tfdbg_cli.runtimes.torch.light.recompute import only_weight_of
 from tfdbg_cli.runtimes.torch.light.replay import Replay
+from tfdbg_cli.runtimes.torch.light.state import random_state, set_random_state
 from tfdbg_cli.runtimes.torch.light.step import Step
 from tfdbg_cli.runtimes.torch.light.tape import thaw
 from tfdbg_cli.trace.control import Level, Plan, Rewind
 from tfdbg_cli.trace.health import total_norm
-from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
+from tfdbg_cli.trace.model import Execution, Mark, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.raw_stack import RawStack
 from tfdbg_cli.trace.run import Capability, Run
@@ -36,6 +38,10 @@ RUINED = "its weights were non-finite before it began"
 _MATCHES = "The replay matches the real step exactly."
 _MATCHES_LOCALLY = "The replay has the real step's outputs and loss. Gradients, which ranks share, were not compared."
 _RETRY_NOTICE = "This is a retry: the program goes on with its values and gradients."
+_RECOMPUTED_NOTICE = (
+    "The update of {} was recomputed, from its gradient and from the weight and optimizer state that the real update "
+    "left. The same elements came out non-finite, but the finite values are not those of the real update."
+)
 _COMPILED = " Compiled code is replayed op by op, which rounds differently and draws other random numbers."
 _RANKS_REFUSAL = "The other ranks have this step's gradients already, so one rank cannot run it again."
 _REPLAY_PLAN = Plan(Level.VALUES, budget=256 << 20)
@@ -53,6 +59,7 @@ class BadUpdate:
     stack: RawStack
     step: int | None
     learning_rate: float | None = None
+    stand_in: torch.optim.Optimizer | None = None  # its `step` makes this update again, on a copy
 
 
 @dataclass
@@ -91,6 +98,8 @@ class StepReports:
                 try:
                     if was_traced and not is_retry:
                         self._finish(suspect, None)
+                    elif suspect.bad_updates and suspect.bad_updates[0].stand_in:
+                        self._recompute(suspect, suspect.bad_updates[0])
                     elif suspect.no_replay:
                         full.turn_on(step)
                         self._finish(suspect, None)
@@ -160,6 +169,26 @@ class StepReports:
             replay.release_values()
             self._finish(suspect, replay, is_retry)
 
+    def _recompute(self, suspect: Suspect, update: BadUpdate) -> None:
+        """Trace the update of one weight's copy, in place of a replay."""
+        stand_in, update.stand_in = update.stand_in, None
+        assert stand_in is not None
+        step, full, copy = suspect.step, self._full, only_weight_of(stand_in)
+        states = random_state()
+        full.turn_on(step, with_level(step.plan, _REPLAY_PLAN))
+        run = self._tracer.builder.run
+        health = run.health
+        stored = {"": copy, ".grad": copy.grad} | {f".{key}": member for key, member in stand_in.state[copy].items()}
+        full.declare((), [(update.name + suffix, native) for suffix, native in stored.items() if is_readable(native)])
+        full.call_now(update.stack, stand_in.step, (), {})
+        set_random_state(states)
+        for tensor in (*run.tensors, *run.stored()):
+            tensor.marks |= Mark.RECOMPUTED
+        run.health = health
+        run.notice(_RECOMPUTED_NOTICE.format(update.name))
+        self._finish(suspect, None)
+        self.link_weights(run, suspect.bad_updates)
+
     def _declare_start(self, suspect: Suspect) -> None:
         """Add the weights, and the arguments that were made before the step, so that they can be seen and edited."""
         tape, names = suspect.step.tape, self._tracer.names
@@ -177,8 +206,9 @@ class StepReports:
         if replay.failure:
             run.disagreement = f"The replay stopped early: {replay.failure}."
         elif difference := replay.difference(is_alone=not _communicates(suspect)):
-            is_compiled = tape.has(CallKind.COMPILED) or any(model.is_compiled for model in tape.models.values())
-            run.disagreement = f"The replay differs from the real step: {difference}.{_COMPILED * is_compiled}"
+            run.disagreement = (
+                f"The replay differs from the real step: {difference}.{_COMPILED * tape.has_compiled_code}"
+            )
         elif replay.totals or replay.gradients:
             run.notice(_MATCHES_LOCALLY if _communicates(suspect) else _MATCHES)
 
@@ -230,7 +260,8 @@ class StepReports:
             run.results.append(_add_update(run, suspect.bad_updates[0]))
             return
         step = suspect.step
-        missed = [probe for probe in suspect.probes if not replay or math.isfinite(replay.totals.get(probe, 0.0))]
+        probes = [probe for probe in suspect.probes if probe.edge is not Edge.BATCH]  # alone, that is no fault
+        missed = [probe for probe in probes if not replay or math.isfinite(replay.totals.get(probe, 0.0))]
         if step.has_nonfinite_gradients and _communicates(suspect):
             missed = [probe for probe in missed if probe.edge in LOCAL_EDGES]
         found = [_tensor_of(probe, suspect) for probe in missed if not probe.may_be_meant]
@@ -247,7 +278,8 @@ class StepReports:
                 run.results += found
                 return
         if found and suspect.no_replay != RUINED:
-            found[:0] = _nonfinite_batch(step)
+            batch = [probe for probe in suspect.probes if probe.edge is Edge.BATCH]
+            found[:0] = [_tensor_of(probe, suspect) for probe in batch if math.isnan(probe.total)]
         run.results += found
         if suspect.no_replay:
             run.notice(f"This step ran natively, and was not replayed: {suspect.no_replay}.")
@@ -338,17 +370,6 @@ def _nonfinite_gradients(step: Step) -> Iterator[Tensor]:
                     yield Tensor(
                         f"{name}.grad", DTYPE_NAMES[weight.dtype], (*weight.shape,), Role.GRADIENT, finite=False
                     )
-
-
-def _nonfinite_batch(step: Step) -> list[Tensor]:
-    """The models' arguments that came from outside the step with a NaN in them."""
-    found = []
-    for entry in step.tape.entries:
-        if entry.model and entry.callee.kind is CallKind.MODEL:
-            args, kwargs = thaw((entry.args, entry.kwargs), lambda x: x if isinstance(x, torch.Tensor) else x())
-            arguments = entry.named_arguments(args, kwargs)
-            found += [_tensor(name, native, Role.COMPUTED) for name, native in arguments if native.isnan().any()]
-    return found
 
 
 def _add_random_state(run: Run, step: Step) -> None:

@@ -156,6 +156,13 @@ class LightRuns:
                 replay.keep = bool(step.run.edits)
                 full.adopt(replay.pairs(), only_nonfinite=False)
 
+    def trace_from_here(self) -> None:
+        """Building a model has made a NaN or an Inf. Trace the rest of the run, so that it can be followed."""
+        if self.step.run is None:
+            self.begin_setup()
+        else:
+            self._go_full()
+
     def weights(self, optimizer: torch.optim.Optimizer | None = None) -> Weights:
         tape = self.step.tape
         optimizers = [optimizer] if optimizer else [] if tape.models else list(self.optimizers)
@@ -258,7 +265,8 @@ class LightRuns:
                 if id(probe.native()) in self.nonfinite_state:
                     continue
                 self.nonfinite_state.add(id(probe.native()))
-            is_mask = probe.edge is Edge.KEPT and probe.total == -math.inf  # as in the scores of `generate`
+            # An attention mask holds -inf, and so do the scores of `generate`.
+            is_mask = probe.edge in (Edge.KEPT, Edge.BATCH) and probe.total == -math.inf
             if not (is_mask or (step.overflowed and probe.edge in (Edge.KEPT, Edge.READ_OUT))):
                 probes.append(probe)
         step.nonfinite = []

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import MISSING, fields
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.run import Graph, Run, Runtime
 
 _NO_PLAN = Plan()
+_CONTAINERS = (dict, list, tuple)
+_MOST_MEMBERS = 256  # of one argument
 Naming = Callable[[], NamedNatives]
 
 _FACTORIES = {field.name: field.default_factory for field in fields(Run) if field.default_factory is not MISSING}
@@ -102,6 +105,16 @@ class Step:
         elif not math.isfinite(total):
             self.nonfinite.append(probe)
 
+    def probe_batch(self, entry: Entry, arguments: Iterable[object]) -> None:
+        """For a model's arguments, and the members of those that are containers. Activations are left out."""
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor):
+                if not argument.requires_grad and id(self.tape.source_of(argument)) not in self.probed:
+                    self.probe(Edge.BATCH, entry, argument)
+            elif isinstance(argument, _CONTAINERS):
+                members = argument.values() if isinstance(argument, dict) else argument
+                self.probe_batch(entry, filter(torch.is_tensor, islice(members, _MOST_MEMBERS)))
+
     def probe_gradients_of_inputs(self, entry: Entry) -> None:
         """For the tensors that take a gradient and are not weights, since this step made them."""
         for made in list(self.tape.made.values()):
@@ -147,6 +160,10 @@ class Step:
         return next(
             (float(probe.total) for probe in self.probes if probe.edge is Edge.OUTPUT and not probe.shape), None
         )
+
+    @property
+    def has_nonfinite_results(self) -> bool:
+        return any(probe.edge is not Edge.BATCH for probe in self.nonfinite)
 
     @property
     def has_nonfinite_gradients(self) -> bool:

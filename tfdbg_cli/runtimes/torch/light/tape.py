@@ -190,6 +190,10 @@ class Tape:
     def has(self, kind: CallKind) -> bool:
         return any(entry.callee.kind is kind for entry in self.entries)
 
+    @property
+    def has_compiled_code(self) -> bool:
+        return self.has(CallKind.COMPILED) or any(model.is_compiled for model in self.models.values())
+
     def _freeze(self, value: Any, depth: int) -> Any:
         kind: type = type(value)
         if kind in _ATOMS:

@@ -14,6 +14,7 @@ from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
 from tfdbg_cli.runtimes.torch.light.edges import norms_of, read_together
 from tfdbg_cli.runtimes.torch.light.internals import foreach_copy, without_grad
 from tfdbg_cli.runtimes.torch.light.models import MOST_COPIED_BYTES, Holder, Weights
+from tfdbg_cli.runtimes.torch.light.recompute import stand_in_for
 from tfdbg_cli.runtimes.torch.light.report import BadUpdate
 from tfdbg_cli.runtimes.torch.light.runs import LateCheck, LightRuns
 from tfdbg_cli.runtimes.torch.light.tape import Made, tensors_within
@@ -30,6 +31,7 @@ class Updates:
         self._hidden = ExitStack()  # gives a dropped step's optimizer its gradients and counters back
         # The identities of the weights and of the optimizer's state, the tensors among them, and room for their copies.
         self._copies: tuple[list[int], list[torch.Tensor], list[torch.Tensor]] = [], [], []
+        self._is_first_update = False  # of the optimizer that is stepping, which has no state yet
         self._by_hand: dict[int, tuple[str, RawStack]] = {}  # the last write to each weight's memory
         self._addresses: tuple[Weights | None, frozenset[int]] = None, frozenset()
 
@@ -44,6 +46,7 @@ class Updates:
         if step.gradients is None and not step.is_updated:  # the backward pass was inside a call that is taped whole
             step.has_new_gradients = True
         runs.check_before_update(optimizer)
+        self._is_first_update = not optimizer.state
         if step.is_dropped:  # an optimizer leaves a weight that has no gradient alone, and its state too
             for group in optimizer.param_groups:
                 self._hidden.callback(group.update, dict(group))
@@ -125,6 +128,8 @@ class Updates:
                 earlier = runs.late_check
                 runs.late_check = (norms, judge) if earlier is None else _joined(earlier, (norms, judge))
             elif updates := judge(read_together([norms])[0]):
+                if optimizer and step.tape.lost == _TOO_LARGE and step.plan.level:
+                    updates[0].stand_in = stand_in_for(optimizer, updates[0].weight, self._is_first_update)
                 runs.report_update(optimizer, updates)
         if step.nonfinite and not step.is_reported:
             runs.report_what_waited(optimizer)

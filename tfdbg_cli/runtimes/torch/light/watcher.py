@@ -11,7 +11,7 @@ from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.steps.segmenter import Stage
-from tfdbg_cli.runtimes.torch.capture.names import named_arguments, named_tensors
+from tfdbg_cli.runtimes.torch.capture.names import is_readable, named_arguments, named_tensors
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
 from tfdbg_cli.runtimes.torch.internals import is_tracing, write_count
 from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
@@ -32,6 +32,8 @@ _MODEL, _COMPILED, _BACKWARD, _ALIAS = CallKind.MODEL, CallKind.COMPILED, CallKi
 _COMPUTES, _WRITES, _READS_OUT, _OUTPUT = CallKind.COMPUTES, CallKind.WRITES, CallKind.READS_OUT, Edge.OUTPUT
 
 _LEAVE_OUT = Entry()  # the call belongs to an update that was dropped
+_SETUP = Entry()  # the call builds, initialises, moves or loads a model
+_STORING = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "full", "tensor", "to", "clone"})
 _STAGES_THAT_MAY_END = (Stage.INFERRED, Stage.UPDATED)  # only here does it matter what a call reads
 _SUMS = frozenset({"add", "sub", "__add__", "__sub__", "subtract"})
 _OUTPUTS: dict[CallKind, type[Made]] = {CallKind.WRITES: Alias}  # such a call returns its target
@@ -60,19 +62,37 @@ class Watcher:
         self._saved_update = False  # whether the weights and the optimizers' state were copied before it
 
     def call(self, callee: Callee, function: Function, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
-        """Make the program's call exactly once. For a module, `function` takes it as its first argument."""
+        """Make the program's call. For a module, `function` takes it as its first argument."""
         runs, stack = self.runs, capture_stack(caller)
         self.inside = True
         try:
             entry = runs.safely(self._before, callee, function, args, kwargs, stack)
             if entry is _LEAVE_OUT:
                 return args[0]
+            if entry is _SETUP:
+                return self._call_in_setup(callee, function, args, kwargs, stack)
             result = self._full.call(stack, function, args, kwargs) if self._full.is_on else function(*args, **kwargs)
             if entry is not None:
-                runs.safely(self._after, entry, args, result)
+                runs.safely(self._after, entry, args, kwargs, result)
             return result
         finally:
             self.inside = False
+
+    def _call_in_setup(self, callee: Callee, function: Function, args: Any, kwargs: Any, stack: RawStack) -> Any:
+        """For a call that builds a model after the program's set-up. If it computes a NaN or an Inf, it is traced."""
+        runs, result = self.runs, function(*args, **kwargs)
+        if runs.safely(self._has_computed_nonfinite, callee, kwargs, result):
+            runs.safely(runs.trace_from_here)
+            return self._full.call(stack, function, args, kwargs)
+        return result
+
+    def _has_computed_nonfinite(self, callee: Callee, kwargs: Any, result: Any) -> bool:
+        """False for a call that could not be made again without harm."""
+        if callee.kind is not _COMPUTES or callee.is_random or callee.name in _STORING or _writes(kwargs):
+            return False
+        step = self.runs.step
+        is_watched = not step.is_reported and (step.run is None or step.plan.level)
+        return bool(is_watched) and is_readable(result) and not self.tracer.builder.reader.finite(result)
 
     def finish(self, last: bool = False, error: BaseException | None = None) -> None:
         if not self.updates.is_by_hand:
@@ -94,15 +114,17 @@ class Watcher:
 
     def _before(self, callee: Callee, function: Function, args: Any, kwargs: Any, stack: RawStack) -> Entry | None:
         kind, site = callee.kind, stack.site()
-        if is_tracing() or self.tracer.sites.is_setup(site, stack):
+        if is_tracing():
             return None
+        if self.tracer.sites.is_setup(site, stack):
+            return None if self._full.is_on else _SETUP
         if is_transforming():
             self.runs.step.tape.lose(_TRANSFORMED)
             return None
         if kind is _MODEL:
             return self._before_module(function, args, kwargs, stack, site)
         if kind is _COMPUTES or kind is _WRITES:
-            writes = kind is _WRITES or bool(kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")))
+            writes = kind is _WRITES or (bool(kwargs) and _writes(kwargs))
             self._before_op(args, kwargs, site, writes)
             if (writes or callee.name in _SUMS) and not self._before_write(callee, args, kwargs, stack, writes):
                 return _LEAVE_OUT
@@ -288,7 +310,7 @@ class Watcher:
         groups = (group["params"] for optimizer in self.runs.optimizers for group in optimizer.param_groups)
         return [write_count(weights[-1]) for weights in groups if weights]
 
-    def _after(self, entry: Entry, args: Any, result: Any) -> None:
+    def _after(self, entry: Entry, args: Any, kwargs: Any, result: Any) -> None:
         step, callee = self.runs.step, entry.callee
         tape, kind = step.tape, callee.kind
         if kind is _COMPUTES:
@@ -305,7 +327,7 @@ class Watcher:
             elif callee.is_loss and natives and not (natives[0].requires_grad or natives[0].ndim):
                 step.probe(_OUTPUT, entry, natives[0])
         elif kind is _MODEL or kind is _COMPILED:
-            self._after_model(entry, args, result)
+            self._after_model(entry, args, kwargs, result)
         elif kind is _ALIAS:
             self._after_alias(entry, args[0], result)
         else:
@@ -334,7 +356,7 @@ class Watcher:
         kind = Gradient if entry.callee.name == "grad" or source is Gradient else Made if source is Made else Alias
         step.tape.returned(entry, tensors_within(result), (), kind)
 
-    def _after_model(self, entry: Entry, args: Any, result: Any) -> None:
+    def _after_model(self, entry: Entry, args: Any, kwargs: Any, result: Any) -> None:
         runs, segmenter = self.runs, self._segmenter
         step = runs.step
         is_single = type(result) is torch.Tensor
@@ -346,6 +368,7 @@ class Watcher:
         for output in outputs:
             step.probe(_OUTPUT, entry, output)
             differentiable |= output.requires_grad
+        step.probe_batch(entry, [*args, *kwargs.values()] if kwargs else args)
         has_updated = entry.callee.kind is _COMPILED and self._weight_writes != self._count_weight_writes()
         if entry.callee.kind is _COMPILED:
             self._updates_inside[id(entry.function)] = has_updated
@@ -358,7 +381,7 @@ class Watcher:
             self.updates.check_weights(None, {}, (entry.callee.name, entry.stack))
         elif self._in_script and not self.in_closure and segmenter.stage is not Stage.BACKWARD:
             segmenter.report(events.ModuleReturn(differentiable))
-            if step.nonfinite and segmenter.stage is Stage.INFERRED:
+            if step.nonfinite and segmenter.stage is Stage.INFERRED and step.has_nonfinite_results:
                 self.finish()
 
     def call_untaped(self, function: Function, args: Any, kwargs: Any, caller: FrameType) -> Any:
@@ -369,3 +392,7 @@ class Watcher:
             return call(capture_stack(caller), function, args, kwargs)
         finally:
             self.inside = False
+
+
+def _writes(kwargs: Any) -> bool:
+    return kwargs.get("out") is not None or bool(kwargs.get("inplace"))
