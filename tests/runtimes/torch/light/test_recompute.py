@@ -17,7 +17,7 @@ class Counting(torch.optim.SGD):
         self.counts.append(1)
         for weight in self.param_groups[0]["params"]:
             weight.data /= 3 - len(self.counts)
-model = nn.Linear(1024, 640).to(torch.{dtype})
+model = nn.Linear(1024, {units}).to(torch.{dtype})
 optimizer = {optimizer}
 optimizer.counts = []
 for step in range(3):
@@ -31,7 +31,13 @@ torch.save([model.state_dict(), optimizer.state_dict()["state"], torch.rand(1)],
 
 def job(folder, optimizer, dtype="float32", damage=""):
     return write(
-        folder, JOB.format(optimizer=optimizer.replace("...", "model.parameters()"), dtype=dtype, damage=damage)
+        folder,
+        JOB.format(
+            optimizer=optimizer.replace("...", "model.parameters()"),
+            dtype=dtype,
+            damage=damage,
+            units=1100 if dtype == "float16" else 520,
+        ),
     )
 
 
