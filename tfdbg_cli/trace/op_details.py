@@ -140,7 +140,7 @@ _OPERATIONS = {
 # These are matched against a frame's file, a colon, and its function.
 _PURE_FUNCTIONS = re.compile(
     r"/torch/(_tensor|functional|_jit_internal|nn/functional|nn/modules/(activation|dropout))\.py:"
-    r"|/torch/nn/modules/module\.py:.*call_impl$"
+    r"|/torch/nn/modules/module\.py:.*call_impl"
     r"|/tensorflow/python/(ops|util|framework|eager|autograph)/"
     r"|/keras/src/(ops/|backend/\w+/(ops/)?(numpy|nn|math)\.py:)"
     r"|/optax/"

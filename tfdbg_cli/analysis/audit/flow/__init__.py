@@ -5,6 +5,7 @@ Start with `graph`, which walks the flow in both directions. The others build on
 - `activations`: softmax, sigmoid and the losses that apply them, whether fused or spelled out.
 - `calls`: what the Python call behind an op did with its result.
 - `influence`: whether a change to some elements reaches the run's results.
+- `integers`: what a cast or an integer op has lost.
 - `novelty`: whether a run has ops that earlier runs had not.
 - `draws`: random draws, and how they reach training.
 - `states`: running averages that are never carried forward.

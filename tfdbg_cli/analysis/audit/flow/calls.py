@@ -2,12 +2,13 @@
 
 import dis
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import CodeType
 
+from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.source import is_user_file
+from tfdbg_cli.trace.source import Frame, is_user_file
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,12 @@ def call_site(execution: Execution, *, of_user: bool = False) -> object:
         return tuple((id(code), offset) for code, offset in calls if not of_user or is_user_file(code.co_filename))
     frames = execution.node.frames()
     return tuple((frame.file, frame.line) for frame in frames if not of_user or is_user_file(frame.file))
+
+
+def with_callers(place: Place, label: str) -> list[Place]:
+    """A place, and then the user's lines that led to it, innermost first. The mistake may be in what they pass."""
+    outer = dict.fromkeys(line for line in reversed(place.callers) if line != place.line)
+    return [replace(place, label=label), *(Place.at([Frame(*line)], "called from here") for line in outer)]
 
 
 def _calls(execution: Execution) -> Sequence[tuple[CodeType, int]]:

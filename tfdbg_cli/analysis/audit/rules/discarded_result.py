@@ -1,10 +1,9 @@
 """`discarded-result`: a line computes an edited copy of a tensor, or a new state, and nothing reads it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tfdbg_cli.analysis.audit.findings import Place
-from tfdbg_cli.analysis.audit.flow.calls import call_site, drops_result
+from tfdbg_cli.analysis.audit.flow.calls import call_site, drops_result, with_callers
 from tfdbg_cli.analysis.audit.flow.graph import Flow, behind, is_view, size_of
 from tfdbg_cli.analysis.audit.flow.novelty import Novelty
 from tfdbg_cli.analysis.audit.flow.states import Averages
@@ -89,7 +88,7 @@ class DiscardedResult(Rule):
                 f"In all {len(average.steps)} steps, a running average with a decay of {average.decay:.4g} began "
                 f"at {average.start:g} in every element.",
                 "Keep the new state that this line returns, and pass it to the next step.",
-                [replace(average.place, label="the new state is computed")],
+                with_callers(average.place, "the new state is computed"),
             )
 
 

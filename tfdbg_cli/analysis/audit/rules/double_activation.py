@@ -2,7 +2,7 @@
 
 from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.flow.activations import Activation, activation_of, log_of, losses_of_logits, unchanged
-from tfdbg_cli.analysis.audit.flow.graph import Flow, is_view, others_are_uniform, size_of
+from tfdbg_cli.analysis.audit.flow.graph import Flow, is_view, made_by, others_are_uniform, size_of
 from tfdbg_cli.analysis.audit.flow.novelty import Novelty
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.trace.model import Execution, Tensor
@@ -51,19 +51,21 @@ class DoubleActivation(Rule):
                     self._report_twice(first, again.name, again.execution)
             for reader, tensor in flow.uses([probabilities], unchanged):
                 if _takes_for_logs(flow, reader, tensor):
-                    self._report_no_log(first, reader)
+                    self._report_no_log(first, reader, is_proved=True)
+                elif first.name == "softmax" and _is_negated_mean_of_picks(flow, reader, tensor):
+                    self._report_no_log(first, reader, is_proved=False)  # an expected reward has this form too
 
     def _report_twice(self, first: Activation, second: str, loss: Execution) -> None:
         self.report(
             f"The loss applies {second} to values that {first.name} has already turned into probabilities.",
             f"The {first.name}'s output, of shape {first.execution.outputs[0].shape}, reaches the loss's own {second} "
-            "unchanged. The loss so sees logits between 0 and 1, and can never get near 0.",
+            "unchanged. With logits that all lie between 0 and 1, the loss can never get near 0.",
             f"Give the loss the logits, and apply {first.name} only where probabilities are wanted.",
             [Place.of(first.execution, f"the first {first.name}"), Place.of(loss, f"the loss's {second}")],
         )
 
-    def _report_no_log(self, first: Activation, loss: Execution) -> None:
-        self.report(
+    def _report_no_log(self, first: Activation, loss: Execution, is_proved: bool) -> None:
+        (self.report if is_proved else self.note)(
             "The loss expects log-probabilities, and is given probabilities.",
             f"The {first.name}'s output, of shape {first.execution.outputs[0].shape}, reaches the loss with no log "
             "taken, so confident mistakes get almost no gradient.",
@@ -85,14 +87,23 @@ def _takes_for_logs(flow: Flow, reader: Execution, probabilities: Tensor) -> boo
         )
     if operation_of(reader.node) is not Operation.LOG_PROBABILITY_LOSS or reader.inputs[0] is not probabilities:
         return False
-
     # A focal loss uses the op only to pick each target's probability, and takes the log afterwards.
-    def averages(later: Execution, tensor: Tensor) -> bool:
-        scales = later.node.kind in (OpKind.MULTIPLY, OpKind.DIVIDE) and others_are_uniform(later, tensor)
-        return scales or is_view(later) or operation_of(later.node) is Operation.SUM
-
     picked = reader.outputs[0]
-    return any(size_of(term) == 1 for term in flow.onward([picked], averages)) and not log_of(flow, picked)
+    return any(size_of(term) == 1 for term in flow.onward([picked], _averages)) and not log_of(flow, picked)
+
+
+def _averages(reader: Execution, tensor: Tensor) -> bool:
+    scales = reader.node.kind in (OpKind.MULTIPLY, OpKind.DIVIDE) and others_are_uniform(reader, tensor)
+    return scales or is_view(reader) or operation_of(reader.node) in (Operation.SUM, Operation.NEGATE)
+
+
+def _is_negated_mean_of_picks(flow: Flow, reader: Execution, probabilities: Tensor) -> bool:
+    """Whether this is a hand-written negative log likelihood that lacks its log."""
+    if operation_of(reader.node) is not Operation.GATHER or reader.inputs[0] is not probabilities:
+        return False
+    terms = list(flow.onward(reader.outputs, _averages))
+    is_negated = any(made_by(term) is Operation.NEGATE for term in terms)
+    return is_negated and any(size_of(term) == 1 for term in terms) and probabilities in flow.training
 
 
 RULE = DoubleActivation

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from tfdbg_cli.analysis.audit.flow.calls import with_callers
 from tfdbg_cli.analysis.audit.flow.draws import (
     CERTAIN,
     Draw,
@@ -162,7 +163,7 @@ class RepeatedRandomness(Rule):
                 "Split the key at each step, or fold the step's number into it."
                 if draw.is_keyed
                 else "Seed the generator once, before the training loop.",
-                [replace(draw.place, label="the draw")],
+                with_callers(draw.place, "the draw"),
             )
 
 
