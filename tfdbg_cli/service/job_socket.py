@@ -88,7 +88,7 @@ class JobSocket:
             raise
         try:
             self._path.chmod(0o600)
-            self._socket.listen(_MAX_CLIENTS)
+            self._socket.listen()
             jobs.write_description(job, self._path)
             start_hidden_thread(self._accept_clients)
         except BaseException:

@@ -141,16 +141,14 @@ def test_job_that_cannot_make_a_socket_says_so_and_goes_on(start, sockets, fault
 
 def test_program_sees_no_thread_and_keeps_its_signals_and_its_socket_across_a_fork(start):
     set_up = """
-import signal, threading
+import os, signal, threading
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
 assert threading.enumerate() == [threading.main_thread()]
 if (child := os.fork()) == 0:
     raise SystemExit(0)
 os.waitpid(child, 0)
 """
-    source = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])\n" + SERVING.replace(
-        "#SET-UP", set_up
-    )
-    job = start("check", source=source + "assert signal.SIGUSR2 in signal.sigpending()").goes_on()
+    job = start("check", source=set_up + SERVING + "assert signal.SIGUSR2 in signal.sigpending()").goes_on()
     assert job.ask("run")[0]["ok"]
     job.process.send_signal(signal.SIGUSR2)  # it would kill the job if a thread of ours left it unblocked
     assert job.goes_on().finish() == 0, job.log
