@@ -41,6 +41,8 @@ class FullScreen(Frontend):
         self._at_stop = True
         try:
             super().interact(client)
+            if self._display:
+                self._view.title = client.title()  # an attached job's no longer says that it is paused
         finally:
             self._at_stop = False
 

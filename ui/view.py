@@ -88,7 +88,8 @@ class View:
 
     def draw_busy(self, activity: RichLine) -> list[RichLine]:
         """The rows last drawn, with a new status. It asks the client nothing, since that is busy with a command."""
-        rows = [*self._drawn[:-2], RichLine(" ", activity), RichLine(Span(PROMPT, Style.DIM))]
+        title = [RichLine(" ", squeezed(self.title, self.columns - 2))] if len(self._drawn) > 2 else []
+        rows = [*title, *self._drawn[1:-2], RichLine(" ", activity), RichLine(Span(PROMPT, Style.DIM))]
         rows[-2:-2] = [RichLine()] * (self.rows - len(rows))
         return [window(row, 0, self.columns) for row in rows[-self.rows :]]
 

@@ -140,7 +140,8 @@ class Session:
         handover, job = self._host.handover, this_job()
         if handover.holder:
             self.frontend.release()
-            return handover.serve(pause)
+            if handover.serve(pause):
+                return True
         if not self._wait_seconds or self.frontend.can_take_commands or self.debugger.stop is Stop.NO_PROGRAM:
             return False
         if job is None:
@@ -160,9 +161,8 @@ class Session:
 
     def progress(self, label: str, done: int, total: int | None) -> None:
         if self._host and self._host.handover.holder:
-            self._host.handover.progress(label, done, total)
-        else:
-            self.frontend.progress(label, done, total)
+            return  # an attached client is waiting, and not the person at the job's terminal
+        self.frontend.progress(label, done, total)
 
     def release(self) -> None:
         self.frontend.release()

@@ -145,7 +145,7 @@ class Controller:
             for observer in self.debugger.observers:
                 observer.run_finished(run)
         self.debugger.passed_runs.append(PassedRun(run.number, run.kind, run.step, run.label, time.time()))
-        faulty = state.level > Level.UNWATCHED and not self._is_same_fault(run) and self._is_faulty(run)
+        faulty = state.level > Level.UNWATCHED and not self._is_same_fault(run) and self.is_faulty(run)
         with self.lock:
             if not state.has_ended and (faulty or state.level > Level.CHECK or self.debugger.watcher.watches):
                 if state.level <= Level.CHECK:
@@ -185,7 +185,7 @@ class Controller:
             return stop_condition.passes_faults
         return stop_condition.passes_faults
 
-    def _is_faulty(self, run: Run) -> bool:
+    def is_faulty(self, run: Run) -> bool:
         try:
             return self.debugger.fault(run) is not None
         except Exception as error:

@@ -116,7 +116,7 @@ class AttachedPrompt(LocalClient):
         passed = self._live_shell.debugger.passed_runs
         last = passed[-1] if passed else None
         place = "no run yet" if last is None else f"step {last.step}" if last.step else f"run #{last.number}"
-        is_held = self._live_shell.debugger.paused
+        is_held = self._live_shell.debugger.paused and self._handover.holder is not self._peer
         status = Span("paused at another prompt", Style.WARNING) if is_held else Span("running", Style.GOOD)
         return RichLine(Span("tfdbg", Style.BOLD), f" │ {self._job.name} │ {place} │ ", status)
 
@@ -149,7 +149,9 @@ class AttachedPrompt(LocalClient):
         except Unsupported as error:
             return self._remember(failure(error))
         if self._handover.wait_for_stop(self._peer, "Waiting for the job's next step. Ctrl-C cancels"):
-            self.open_stop(screen)
+            stop = self.open_stop(screen)
+            if was_free and self._handover.is_at_fault:  # the command was not meant for this stop
+                return stop.answer
             answer = self._execute_paused(line, screen)
             goes_on = line.split()[0] in _BRIEF_PAUSE or not self._output.ok
         else:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tfdbg_cli.trace.run import Run
 
 _POLL_SECONDS = 0.1
+_Progress = tuple[str, int, int | None]
 
 
 class _Cancelled(KeyboardInterrupt):
@@ -52,40 +53,43 @@ class _Mode:
 class Handover:
     """At most one client, the holder, gets the program's stops. When it leaves, the job goes on as it did before.
 
-    `serve` and `progress` are for the program's threads. The rest is for the threads of connections.
+    `serve` and `at_own_prompt` are for the program's threads. The rest is for the threads of connections.
     """
 
     def __init__(self, controller: Controller) -> None:
         self.controller = controller
         self.holder: Peer | None = None
         self.stop: Pause | None = None  # the stop that is open to a client now
+        self.is_at_fault = False  # that stop is at the end of a faulty run
         self._is_at_own_prompt = False
         self._changed = threading.Condition()
         self._tasks: deque[_Task] = deque()
         self._mode: _Mode | None = None
         self._shown_before: Run | None = None
         self._is_leaving = False
-        self._progress: tuple[str, int, int | None] | None = None
+        self._progress: _Progress | None = None
 
     # On the program's thread
 
     def serve(self, stop: "Pause", wait: float = 0) -> bool:
-        """Run the holder's commands until one resumes the program. False if no client took the stop in `wait` seconds.
+        """Run the holder's commands until one resumes the program. Raises SystemExit if one ends it.
 
-        Raises SystemExit if a command ended the program.
+        False if the stop is still the job's own to deal with: no client took it in `wait` seconds, or the holder left
+        without seeing a fault at which the job would have stopped by itself.
         """
         debugger = self.controller.debugger
+        self.is_at_fault, was_seen = self._is_at_fault(), False
         try:
             with self._changed:
                 was_asked_for = self.holder is not None
                 self.stop = stop
                 self._changed.notify_all()
                 if not self._changed.wait_for(lambda: self.holder, min(wait, threading.TIMEOUT_MAX)):
-                    self.stop = None
                     return False
                 self._mode = self._mode or self._present_mode(was_asked_for)
-            with progress_to(self.progress):
+            with progress_to(self._note_progress):
                 while self.stop and (task := self._next_task()):
+                    was_seen = True
                     self._run(task)
                     with self._changed:
                         if stop.exit or not debugger.paused:
@@ -94,9 +98,7 @@ class Handover:
                         self._changed.notify_all()
             if stop.exit:
                 raise stop.exit
-            if self._is_leaving:
-                self._restore_mode()
-            return True
+            return not debugger.paused or self._leave_stop(was_seen)
         finally:
             with self._changed:
                 self.stop = None
@@ -111,7 +113,7 @@ class Handover:
         finally:
             self._is_at_own_prompt = False
 
-    def progress(self, label: str, done: int, total: int | None) -> None:
+    def _note_progress(self, label: str, done: int, total: int | None) -> None:
         self._progress = label, done, total
 
     def _present_mode(self, was_asked_for: bool) -> _Mode:
@@ -119,7 +121,7 @@ class Handover:
         stop_condition = debugger.stop_condition
         if not was_asked_for and stop_condition.level is not Level.CHECK:
             stop_condition = StopCondition.detached()  # this is the one stop that the job was heading for
-        return _Mode(stop_condition, debugger.breakpoints.copy(), self._shown_before if was_asked_for else debugger.run)
+        return _Mode(stop_condition, debugger.breakpoints.copy(), self._shown_before)
 
     def _next_task(self) -> _Task | None:
         with self._changed:
@@ -145,18 +147,35 @@ class Handover:
             task.thread = None
         _take_pending_exception()
 
-    def _restore_mode(self) -> None:
-        """Call with the controller's lock held."""
+    def _is_at_fault(self) -> bool:
         debugger = self.controller.debugger
-        mode, self._mode = self._mode, None
-        self.controller.interrupted = False
-        if mode:
-            stop_condition = mode.stop_condition
-            if debugger.paused and debugger.stop is Stop.RUN_END and debugger.live_run is not debugger.skipped_run:
-                stop_condition = replace(stop_condition, passes_faults=True)
-            debugger.breakpoints = mode.breakpoints
-            debugger.show(mode.shown)
-            debugger.resume(stop_condition)
+        run = debugger.live_run
+        if run is None or debugger.stop is not Stop.RUN_END or run is debugger.skipped_run:
+            return False
+        return self.controller.is_faulty(run)
+
+    def _leave_stop(self, was_seen: bool) -> bool:
+        """The holder has gone from a stop. Resume the program, unless that would pass over a fault that nobody saw."""
+        debugger, is_at_fault = self.controller.debugger, self._is_at_fault()
+        self._release()
+        if is_at_fault and debugger.stop_condition.at_fault:
+            debugger.show(debugger.live_run)
+            if not was_seen:
+                return False
+            debugger.stop_condition = replace(debugger.stop_condition, passes_faults=True)
+        debugger.resume(debugger.stop_condition)
+        return True
+
+    def _release(self) -> None:
+        """Put back what the job was doing before the holder came. Call with the controller's lock held."""
+        debugger = self.controller.debugger
+        with self._changed:
+            if mode := self._mode:
+                debugger.stop_condition, debugger.breakpoints = mode.stop_condition, mode.breakpoints
+                debugger.show(mode.shown)
+            self.controller.interrupted = self._is_leaving = False
+            self.holder = self.stop = self._mode = None
+            self._changed.notify_all()
 
     # On a connection's thread
 
@@ -180,13 +199,13 @@ class Handover:
 
     def wait_for_stop(self, peer: Peer, label: str) -> bool:
         """False if the client cancelled the wait."""
-        return self._wait(peer, lambda: self.stop is not None, label)
+        return self._wait(peer, lambda: self.stop is not None, lambda: (label, 0, None))
 
     def call(self, peer: Peer, work: Callable[[], object]) -> object:
         """Do the work on the stopped thread. If the client cancels or goes, the work gets a KeyboardInterrupt."""
         task = _Task(work)
         with self._changed:
-            stop = self.stop
+            stop, self._progress = self.stop, None
             self._tasks.append(task)
             self._changed.notify_all()
 
@@ -194,7 +213,7 @@ class Handover:
             return task.is_done or stop is None or self.stop is not stop
 
         try:
-            while not self._wait(peer, is_over, "Working"):
+            while not self._wait(peer, is_over, lambda: self._progress or ("Working", 0, None)):
                 self._cancel(task)
         finally:
             self._cancel(task)
@@ -213,21 +232,19 @@ class Handover:
                 return
             self._is_leaving = True
             self._changed.notify_all()
-        with self.controller.lock, self._changed:  # the stopped thread has that lock until it has left the stop
-            self._restore_mode()
-            self.holder, self._is_leaving = None, False
-            self._changed.notify_all()
+        with self.controller.lock:  # a stopped thread holds this lock, and releases the job itself
+            if self.holder is peer:
+                self._release()
 
-    def _wait(self, peer: Peer, is_over: Callable[[], bool], label: str) -> bool:
+    def _wait(self, peer: Peer, is_over: Callable[[], bool], progress: Callable[[], _Progress]) -> bool:
         """Wait, and keep the client informed. False if it cancels; raises ConnectionLost if it goes."""
-        self._progress = None
         while True:
             with self._changed:
                 if self._changed.wait_for(is_over, _POLL_SECONDS):
                     return True
             if peer.has_cancelled():
                 return False
-            peer.tell("progress", *(self._progress or (label, 0, None)))
+            peer.tell("progress", *progress())
 
     def _cancel(self, task: _Task) -> None:
         """Raise in the stopped thread, as Ctrl-C at the job's own prompt would. Native code finishes first."""

@@ -33,7 +33,7 @@ while not os.path.exists("stop"):
 print("finished")
 """
 
-# It trains until it is stopped, and then trains a second model for as many steps in a process without tfdbg.
+# It trains until it is stopped, or for the number of steps that is its argument.
 TRAINING = """
 import hashlib, os, sys, time
 import torch

@@ -10,8 +10,12 @@ import time
 import pytest
 
 from tests.app.attach.jobs import SERVING, TRAINING, attach, tell, wait_until
+from tests.terminal import Terminal
 from tfdbg_cli.app.cli import main
+from tfdbg_cli.service.connection import Connection
+from tfdbg_cli.service.protocol import Screen
 
+SCREEN = Screen(100, 30, color=False)
 WRAPPED = SERVING.replace("#SET-UP", "import tfdbg_cli; session = tfdbg_cli.wrap(session, stop='fault')")
 IN_BLOCK = SERVING.replace(
     "nodes = [", "import tfdbg_cli; block = tfdbg_cli.debug('fault'); block.__enter__()\nnodes = ["
@@ -161,3 +165,53 @@ def test_bad_wait_is_refused_before_the_program_runs(flags, tmp_path, capsys):
     (tmp_path / "job.py").write_text("raise SystemExit(9)")
     assert main([*flags, str(tmp_path / "job.py")]) == 2
     assert "tfdbg: " in capsys.readouterr().err
+
+
+def test_fault_in_the_step_after_a_detach_is_not_missed(start):
+    job = start("--stop", "fault").goes_on()
+    with job.start_client() as client:
+        tell(client, "run")
+        (job.folder / "poison").touch()
+    wait_until(lambda: "NaN was born at log" in job.log, 30)
+
+
+def test_fault_that_a_killed_client_never_saw_is_reported_by_the_job(start):
+    job = start("--stop", "fault").goes_on()
+    with Connection(job.description) as connection:
+        connection.request("run_line", "run", SCREEN)
+        connection.request("wait")
+        connection.request("open_stop", SCREEN)
+        connection.request("run_line", "continue", SCREEN)
+        (job.folder / "poison").touch()
+        connection.request("wait")
+        (job.folder / "poison").unlink()
+    wait_until(lambda: "NaN was born at log" in job.log, 30)
+    assert job.goes_on().finish() == 0
+
+
+@pytest.mark.parametrize("ui", ["curses", "readline"])
+def test_prompt_in_a_terminal_pauses_with_ctrl_c_and_lets_go_on_a_hang_up(start, ui):
+    job = start("check").goes_on()
+    with Terminal(["tfdbg", "attach", "--ui", ui, job.pid]) as terminal:
+        terminal.enter("run")
+        terminal.find("neg_out")
+        terminal.enter("exit")
+        terminal.find("exit ends the job")
+        assert job.is_still()
+        terminal.enter("continue")
+        terminal.find("Ctrl-C pauses it")
+        terminal.press("ctrl c")
+        terminal.find("Interrupted.")
+        assert job.is_still()
+    assert job.goes_on().finish() == 0
+
+
+def test_full_screen_shows_a_held_fault_as_it_comes_and_leaves_when_the_job_ends(start):
+    job = start("--stop", "fault", "--wait", "1h").goes_on()
+    with Terminal(["tfdbg", "attach", job.pid]) as terminal:
+        terminal.find("running")
+        (job.folder / "poison").touch()
+        terminal.find("NaN was born at log")
+        job.process.kill()
+        terminal.find("The job has ended.")
+        assert terminal.is_restored

@@ -67,7 +67,7 @@ class _UnattendedJob:
                 note_unseen(_ENDED_EARLY)
 
     def progress(self, label: str, done: int, total: int | None) -> None:
-        self.host.handover.progress(label, done, total)
+        """It has no screen to draw on."""
 
     def release(self) -> None:
         """It has no terminal to give back."""
