@@ -40,8 +40,7 @@ def answer_lines(
     if answer["findings"]:
         rule = answer["findings"][0]["rule"]
         explain = "help" if at_prompt else "tfdbg audit --explain"
-        hint = f"More: {explain} {rule}. If it is meant, mark the line: # tfdbg: ignore[{rule}]"
-        lines += wrapped(hint, screen, style=Style.DIM)
+        lines += pack_lines([dim(f"More: {explain} {rule}"), dim(f"If it is meant: # tfdbg: ignore[{rule}]")], screen)
     return lines
 
 

@@ -56,7 +56,8 @@ def test_every_link_of_the_answer_at_the_prompt_leads_somewhere(tmp_path):
     assert any(".softmax(-1)" in line.text for line in page.lines)
     links = [span.command for line in page.lines for span in line.spans if span.command]
     assert {link.split()[0] for link in links} == {"help", "ps", "runs", "pt"}
-    assert [link for link in links if shell.execute(link, SCREEN).error] == []
+    for link in links:
+        assert shell.execute(link, SCREEN).data is not None, link
     assert shell.execute("audit --ignore double-activation", SCREEN).data["verdict"] == "healthy"
 
 
