@@ -13,7 +13,9 @@ from tfdbg_cli.trace.values import Value
 
 @dataclass(eq=False)
 class OptimizerFacts:
-    made_at: Stack
+    """An optimizer, or in a runtime with tapes, the request for some weights' gradients."""
+
+    made_at: Stack | None
     steps: int = 0  # how often the program has asked it for an update
     rate: float | None = None  # the largest of its learning rates, at its last step
 
@@ -25,6 +27,8 @@ class WeightFacts:
     trainable: bool
     is_initial: bool  # nothing was loaded or copied into it, and it was never trained
     is_parameter: bool = True  # false for a buffer, or for a plain tensor that asks for a gradient
+    is_unregistered: bool = False  # the model that uses it does not list it among its weights
+    gets_gradient: bool | None = None  # None where the trace shows that
     made_at: Stack | None = None
     cast_at: Stack | None = None  # where it was given its dtype, if that was after it was made
     in_eval_mode: bool = False

@@ -12,6 +12,7 @@ from tfdbg_cli.runtimes.adapter import Attachment, FunctionWrapper, RuntimeAdapt
 from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.runtimes.jax.arrays import Native
 from tfdbg_cli.runtimes.jax.eager.tracer import ThreadTracer
+from tfdbg_cli.runtimes.jax.facts import Gatherer
 from tfdbg_cli.runtimes.jax.graph.call import RUNTIME
 from tfdbg_cli.runtimes.jax.internals import Differentiation, Dispatch, Hooks, intercepting
 from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch_function
@@ -26,6 +27,7 @@ class _Tracers:
     def __init__(self, attachment: Attachment) -> None:
         self.attachment = attachment
         self.by_thread: dict[int, ThreadTracer] = {}
+        self.gatherer: Gatherer | None = None  # in an audit
 
     def current(self) -> ThreadTracer:
         thread = threading.get_ident()
@@ -53,7 +55,10 @@ def _dispatch(dispatch: Dispatch) -> Sequence[Native]:
         return dispatch.run()
     if dispatch.function and dispatch.function is _wrapped.function:
         return tracer.run_jitted(dispatch)
-    return tracer.dispatch(dispatch)
+    results = tracer.dispatch(dispatch)
+    if _installed and (gatherer := _installed[-1].gatherer):
+        tracer.capture(gatherer.dispatched, dispatch, results)
+    return results
 
 
 def _value_read(array: jax.Array) -> None:
@@ -136,6 +141,8 @@ class JaxAdapter(RuntimeAdapter):
                 patch_function(undo, jax.stages.Compiled, "__call__", _noticing_compiled_calls)
                 undo.callback(internals.intercept_all_threads, bool(_installed))
                 internals.intercept_all_threads(True)
+                if attachment.facts:
+                    tracers.gatherer = Gatherer(attachment.facts, undo, lambda array: tracers.current().name_of(array))
                 _installed.append(tracers)
                 undo.callback(_installed.remove, tracers)
                 yield

@@ -1,6 +1,7 @@
 """The entry point of the TensorFlow adapter."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from tfdbg_cli.runtimes.adapter import Attachment, RuntimeAdapter
 try:
     from tfdbg_cli.runtimes.tensorflow import wrappers
     from tfdbg_cli.runtimes.tensorflow.eager.tracer import ThreadTracer
+    from tfdbg_cli.runtimes.tensorflow.facts import gathering
     from tfdbg_cli.runtimes.tensorflow.graph.call import RUNTIME
     from tfdbg_cli.runtimes.tensorflow.graph.tracer import GraphTracer
 except (ImportError, AttributeError) as error:
@@ -31,9 +33,12 @@ class TensorFlowAdapter(RuntimeAdapter):
             return wrappers.WrappedCallable(target, attachment)
         raise Unsupported(f"A {type(target).__name__} cannot be run. Wrap a session, a function or a Keras model.")
 
-    def install(self, attachment: Attachment) -> AbstractContextManager[None]:
+    @contextmanager
+    def install(self, attachment: Attachment) -> Iterator[None]:
         graphs = GraphTracer(attachment)
-        return wrappers.watching_program(graphs, ThreadTracer(graphs), every_thread=True)
+        facts = gathering(graphs, attachment.facts) if attachment.facts else nullcontext()
+        with facts, wrappers.watching_program(graphs, ThreadTracer(graphs), every_thread=True):
+            yield
 
 
 def is_session(target: object) -> bool:

@@ -22,6 +22,7 @@ from tensorflow.python.framework import op_def_registry, ops, stack
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import gradients_util, resource_variable_ops
 from tensorflow.python.profiler.internal import flops_registry  # noqa: F401  (importing it registers the counters)
+from tensorflow.python.trackable import base as trackable
 from tensorflow.python.util import _pywrap_util_port, deprecation
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
@@ -72,6 +73,11 @@ SESSION_RUN = _hook_point(BaseSession, "run")
 SESSION_MAKE_CALLABLE = _hook_point(BaseSession, "make_callable")
 SESSION_PARTIAL_RUN = _hook_point(BaseSession, "partial_run_setup")
 SESSION_INIT = _hook_point(BaseSession, "__init__")
+VARIABLE_INIT = _hook_point(resource_variable_ops.ResourceVariable, "__init__")
+VARIABLE_ASSIGN = _hook_point(resource_variable_ops.ResourceVariable, "assign")
+RESTORE_VARIABLE = _hook_point(resource_variable_ops, "shape_safe_assign_variable_handle")
+# A variable that is made after its checkpoint was restored gets one of these for its initial value.
+RESTORED_VALUES = (trackable.CheckpointInitialValue, trackable.CheckpointInitialValueCallable)
 
 # Keras's methods, by module, class and name. A program may import Keras late or never, so they are looked up on use.
 KERAS_RATE = "keras.src.optimizers.base_optimizer", "BaseOptimizer", "_get_current_learning_rate"

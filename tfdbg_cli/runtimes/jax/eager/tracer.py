@@ -80,11 +80,11 @@ class ThreadTracer:
         transforms = internals.current_transforms()
         if not self.in_call and (self._builder.full or self._steps.begins_next_step(transforms)):
             self._finish()
-        self._capture(self._steps.before, dispatch, transforms)
+        self.capture(self._steps.before, dispatch, transforms)
         results = self._run_op(dispatch, expand=not is_op or self._attachment.auditing)
         if not is_op:
-            self._capture(compare_inner_call, dispatch, results)
-        self._capture(self._steps.after, dispatch, results)
+            self.capture(compare_inner_call, dispatch, results)
+        self.capture(self._steps.after, dispatch, results)
         return results
 
     def run_jitted(self, dispatch: Dispatch) -> Sequence[Native]:
@@ -105,7 +105,7 @@ class ThreadTracer:
             return results
         try:
             results = drive(call, attachment.observer, attachment.light)
-            self._capture(steps.after, dispatch, results)
+            self.capture(steps.after, dispatch, results)
         finally:
             call.finish()
             steps.end_run()
@@ -134,9 +134,9 @@ class ThreadTracer:
         builder, steps, leaves = self._builder, self._steps, jax.tree.leaves((args, kwargs))
         with intercepting(False):
             self._finish()
-            self._capture(steps.call_starting, leaves, differentiates)
+            self.capture(steps.call_starting, leaves, differentiates)
             if differentiates:
-                self._capture(steps.backward_starting, args)
+                self.capture(steps.backward_starting, args)
             args, kwargs = self._start_call(function, args, kwargs, label)
         self.in_call = True
         try:
@@ -147,9 +147,9 @@ class ThreadTracer:
             raise
         else:
             with intercepting(False):
-                self._capture(self._add_results, result)
+                self.capture(self._add_results, result)
                 if steps.has_new_gradients:
-                    self._capture(steps.gradients_returned, leaves, jax.tree.leaves(result))
+                    self.capture(steps.gradients_returned, leaves, jax.tree.leaves(result))
             return result
         finally:
             self.in_call = False
@@ -188,8 +188,13 @@ class ThreadTracer:
             if not self.in_call:
                 self._finish()
 
+    def name_of(self, array: object) -> str | None:
+        """The name of an array that the open run has seen."""
+        known = self._identities.get(array)
+        return known.name if isinstance(known, Tensor) else None
+
     def differentiated(self, call: Differentiation) -> None:
-        self._capture(self._add_figures, call)
+        self.capture(self._add_figures, call)
 
     def _add_figures(self, call: Differentiation) -> None:
         self._builder.run.health = self._steps.figures.of_eager(call)
@@ -236,7 +241,7 @@ class ThreadTracer:
         readable = self._with_copies_of_donated(dispatch) if any(dispatch.donated) else dispatch
         started = time.perf_counter()
         results = list(dispatch.run())
-        self._capture(self._ops.add, readable, results, started, expand)
+        self.capture(self._ops.add, readable, results, started, expand)
         if not self.in_call and len(results) == 1:
             tensor = self._identities.get(results[0])
             if isinstance(tensor, Tensor) and tensor.finite is False:
@@ -255,7 +260,7 @@ class ThreadTracer:
                     self._identities.set(arguments[position], known)
         return replace(dispatch, arguments=arguments)
 
-    def _capture(self, action: Callable[..., None], *arguments: object) -> None:
+    def capture(self, action: Callable[..., None], *arguments: object) -> None:
         """Do a piece of tfdbg's own work, whose failure must not reach the program."""
         try:
             action(*arguments)

@@ -74,6 +74,7 @@ class _Gatherer:
 
     def model_called(self, module: torch.nn.Module, name: str) -> None:
         self._weights.add(module.parameters())
+        self._weights.refresh()
         has_modes = any(
             (isinstance(layer, _DROPOUTS) and layer.p > 0) or vars(layer).get("track_running_stats")
             for layer in module.modules()
@@ -90,6 +91,8 @@ class _Gatherer:
     def backward_ended(self) -> None:
         leaves = list(self._tracer.backward.leaves.values())
         self._weights.add(leaves)
+        self._weights.note_modes()
+        self._weights.refresh()
         self._unapplied, self._cleared_at = list(map(ref, filter(_has_gradient, leaves[-8:]))), None
         if self._unapplied:
             self._events.append(facts.BackwardEnded(capture_stack()))
@@ -98,6 +101,7 @@ class _Gatherer:
         self._optimizer_seen(optimizer)
         known: facts.OptimizerFacts = self._weights.optimizers[optimizer]
         known.steps += 1
+        self._weights.note_holder(optimizer, known)
         rates = [group.get("lr") for group in optimizer.param_groups]
         known.rate = max((float(rate) for rate in rates if rate is not None), default=None)
         if any(weight.grad is not None and _has_gradient(weight) for weight in weights_of(optimizer)):

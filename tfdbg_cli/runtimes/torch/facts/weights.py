@@ -20,7 +20,9 @@ class _Record:
     owner: ref[torch.nn.Module] | None = None
     made_at: Stack | None = None
     cast_at: Stack | None = None
+    optimizer: OptimizerFacts | None = None  # kept after the program has dropped it
     earlier_optimizer: OptimizerFacts | None = None
+    in_eval_mode: bool = False  # at the last backward pass
     missed_by: Stack | None = None
     is_left_out_on_purpose: bool = False
 
@@ -36,7 +38,7 @@ class Weights:
         self._records = WeakIdKeyDictionary()  # a _Record for each weight
         self.optimizers = WeakIdKeyDictionary()  # the OptimizerFacts of each optimizer
         self._last_optimizer: OptimizerFacts | None = None
-        self._index: dict[tuple[int, Layout], tuple[ref[torch.Tensor], OptimizerFacts | None]] | None = None
+        self._index: dict[tuple[int, Layout], ref[torch.Tensor]] | None = None
 
     def registering(self, module: torch.nn.Module, name: str, weight: object) -> None:
         # A weight that takes another's place was loaded or tied, and one that is known already is shared.
@@ -57,6 +59,17 @@ class Weights:
                 self._records[weight] = _Record()
                 if not isinstance(weight, torch.nn.Parameter):
                     self._storage(weight).is_initial = self._storage(weight).arrival is None
+
+    def note_holder(self, optimizer: torch.optim.Optimizer, facts: OptimizerFacts) -> None:
+        held = list(filter(is_readable, weights_of(optimizer)))
+        self.add(held)
+        for weight in held:
+            self._records[weight].optimizer = facts
+
+    def note_modes(self) -> None:
+        for record in self._records.values():
+            owner = record.owner() if record.owner else None
+            record.in_eval_mode = owner is not None and not owner.training
 
     def overwritten(self, natives: Iterable[torch.Tensor]) -> None:
         for native in filter(is_readable, natives):
@@ -111,35 +124,32 @@ class Weights:
             return None
         if self._index is None:
             self._index = self._make_index()
-        reference, optimizer = self._index.get((id(tensor.storage), tensor.layout), (None, None))
+        reference = self._index.get((id(tensor.storage), tensor.layout))
         weight = reference() if reference else None
         if weight is None:
             return None
         record: _Record = self._records[weight]
-        owner = record.owner() if record.owner else None
         return WeightFacts(
             trainable=weight.requires_grad,
             is_initial=tensor.storage.is_initial,
             is_parameter=isinstance(weight, torch.nn.Parameter),
+            is_unregistered=tensor.storage.is_guessed and record.owner is not None,
             made_at=record.made_at,
             cast_at=record.cast_at,
-            in_eval_mode=owner is not None and not owner.training,
-            optimizer=optimizer,
+            in_eval_mode=record.in_eval_mode,
+            optimizer=record.optimizer,
             earlier_optimizer=record.earlier_optimizer,
             missed_by=record.missed_by,
             is_left_out_on_purpose=record.is_left_out_on_purpose,
         )
 
-    def _make_index(self) -> dict[tuple[int, Layout], tuple[ref[torch.Tensor], OptimizerFacts | None]]:
-        holders: dict[int, OptimizerFacts] = {}
+    def _make_index(self) -> dict[tuple[int, Layout], ref[torch.Tensor]]:
         for optimizer, facts in sorted(self.optimizers.items(), key=lambda pair: pair[1].steps):
-            held = weights_of(optimizer)
-            self.add(held)
-            holders |= dict.fromkeys(map(id, held), facts)
+            self.note_holder(optimizer, facts)
         index = {}
         for weight in filter(is_readable, list(self._records)):
             storage, layout = self._storages.locate(weight)
-            index[id(storage), layout] = ref(weight), holders.get(id(weight))
+            index[id(storage), layout] = ref(weight)
         return index
 
     def _storage(self, native: torch.Tensor) -> StorageState:

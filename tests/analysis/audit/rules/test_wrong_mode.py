@@ -1,0 +1,72 @@
+from tests.analysis.audit.rules.look_alikes import cases, check
+
+
+@cases(
+    torch={
+        "Monte Carlo dropout": """
+            model = network(nn.Dropout())
+            train(model, torch.optim.Adam(model.parameters()))
+            with torch.no_grad():
+                mean = torch.stack([model(held_out) for _ in range(3)]).mean(0)
+                print(F.mse_loss(mean, held_out_targets).item())
+                print(model(held_out.repeat(3, 1)).std().item())
+        """,
+        "norm that is frozen after an evaluation": """
+            model = network(nn.BatchNorm1d(12))
+            optimizer = torch.optim.Adam(model.parameters())
+            train(model, optimizer)
+            with torch.no_grad():
+                print(F.mse_loss(model.eval()(held_out), held_out_targets).item())
+            model.train()
+            model[1].eval()
+            train(model, optimizer)
+        """,
+        "rollouts": """
+            model = network(nn.Dropout())
+            optimizer = torch.optim.Adam(model.parameters())
+            for x, y in batches:
+                with torch.no_grad():
+                    actions = torch.cat([torch.multinomial(model(state[None]).softmax(1), 1) for state in x[:3]])
+                optimizer.zero_grad()
+                (-model(x[:3]).log_softmax(1).gather(1, actions) * y[:3, :1]).mean().backward()
+                optimizer.step()
+        """,
+        "recomputation": """
+            from torch.utils.checkpoint import checkpoint
+            model = network(nn.Dropout())
+            optimizer = torch.optim.Adam(model.parameters())
+            train(lambda x: checkpoint(model, x.requires_grad_(), use_reentrant=True), optimizer)
+            train(lambda x: checkpoint(model, x, use_reentrant=False), optimizer)
+        """,
+        "statistics that are measured again": """
+            model = network(nn.BatchNorm1d(12), nn.Dropout())
+            train(model, torch.optim.Adam(model.parameters()))
+            torch.optim.swa_utils.update_bn(batches, model)
+        """,
+    },
+    jax={
+        "Monte Carlo dropout": """
+            def noisy(params, x, key):
+                hidden = x @ params["w1"]
+                return hidden * jax.random.bernoulli(key, 0.5, hidden.shape) / 0.5 @ params["w2"]
+            loss = lambda params, x, y, key: jnp.mean((noisy(params, x, key) - y) ** 2)
+            step = jax.jit(lambda params, *batch: descend(params, jax.grad(loss)(params, *batch)))
+            keys = jax.random.split(jax.random.key(0), 9)
+            for (x, y), key in zip(batches[:3], keys):
+                params = step(params, x, y, key)
+            print([jax.jit(loss)(params, *batches[3], key) for key in keys[3:6]])
+            print(jax.jit(jax.vmap(loss, (None, None, None, 0)))(params, *batches[4], keys[6:]).mean())
+        """,
+    },
+    tensorflow={
+        "Monte Carlo dropout": """
+            model = network(layers.Dropout(0.5))
+            model.compile("sgd", "mse")
+            model.train_on_batch(*batches[0])
+            x, y = batches[1]
+            print(float(tf.reduce_mean((tf.add_n([model(x, training=True) for _ in range(3)]) / 3 - y) ** 2)))
+        """,
+    },
+)
+def test_a_mode_that_is_meant_is_no_finding(program):
+    check(program)

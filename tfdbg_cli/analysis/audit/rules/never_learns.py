@@ -1,0 +1,270 @@
+"""A trainable weight feeds the loss, and no update writes it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import Enum
+
+from tfdbg_cli.analysis.audit.findings import Place
+from tfdbg_cli.analysis.audit.flow.graph import behind, is_uniform
+from tfdbg_cli.analysis.audit.rule import Manual
+from tfdbg_cli.analysis.audit.training import examples
+from tfdbg_cli.analysis.audit.training.cuts import Paths
+from tfdbg_cli.analysis.audit.training.rule import TrainingRule, places_at, subject
+from tfdbg_cli.analysis.audit.training.samples import Fingerprint
+from tfdbg_cli.analysis.audit.training.step import SUMS, Step
+from tfdbg_cli.trace.facts import Event, GradientsGone, GradientStopped, OptimizerFacts, OptimizerMade, WeightFacts
+from tfdbg_cli.trace.model import Role, Tensor
+from tfdbg_cli.trace.source import Stack
+
+_FEWEST_STEPS = 3
+_STEPS_TO_WAIT = 32  # for an optimizer that steps only now and then
+
+
+_Turn = tuple[int | None, int]  # a step, and how often its gradients had been thrown away
+
+
+class _Cause(Enum):
+    """Each has the reason, and the fix."""
+
+    CUT_OFF = (
+        "no gradient comes back from the loss",
+        "Keep the path to the loss differentiable: do not detach it, stop its gradient or run it without gradients.",
+    )
+    MADE_LATE = ("the optimizer was made first", "Make the optimizer after the last change to the model.")
+    UNREGISTERED = (
+        "the model does not list its layer, so the optimizer never got it",
+        "Keep layers in attributes or in the framework's own containers, such as a ModuleList, not in a plain list.",
+    )
+    LEFT_OUT = (
+        "it is not among the weights that are updated",
+        "Pass it to the optimizer, or freeze it if that is meant.",
+    )
+    NOT_APPLIED = ("the gradients are never applied", "Apply the update after each backward pass.")
+    DROPPED = ("the updated value is computed and then dropped", "Store the new value, and use it in the next step.")
+
+
+@dataclass
+class _Weight:
+    """One weight that no update has changed so far."""
+
+    fingerprint: Fingerprint | None
+    steps: set[_Turn] = field(default_factory=set)  # those in which it fed the loss
+    gradient_steps: set[_Turn] = field(default_factory=set)
+    facts: WeightFacts | None = None
+    is_judged: bool = False  # whether the next five are filled in
+    is_kernel: bool = False
+    is_in_trained_model: bool = False
+    cut: list[Place] | None = None  # None if no cut shows on its path
+    has_update_op: bool = False  # an optimizer's arithmetic is applied to it, though that changes nothing
+    uses: list[Place] = field(default_factory=list)
+    dropped: list[Place] = field(default_factory=list)  # the op that computes its new value
+    new_values: set[Fingerprint] = field(default_factory=set)
+
+
+class NeverLearns(TrainingRule):
+    name = "never-learns"
+    manual = Manual(
+        summary="A trainable weight feeds the loss, and no update writes it.",
+        explanation="The rest of the model makes up for the stuck layer, so the loss still falls, only less far. The "
+        "rule follows each weight for three steps or more, and then says why it stays: its gradient is cut off, no "
+        "optimizer holds it, or its update is never applied or stored. Frozen layers, unused heads and master copies "
+        "are left alone. A weight that was loaded, copied or put in eval mode may be meant to stay, and gets a note.",
+        wrong="""
+            optimizer = torch.optim.Adam(model.parameters())
+            model[2] = nn.Linear(16, 3)
+        """,
+        right="""
+            model[2] = nn.Linear(16, 3)
+            optimizer = torch.optim.Adam(model.parameters())
+        """,
+        before=examples.DATA + examples.MODEL,
+        after=examples.LOOP,
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stuck: dict[str, _Weight] = {}
+        self._changed: set[str] = set()
+        self._trained: set[str] = set()
+        self._trains_parameters = False
+        self._optimizers: list[OptimizerFacts] = []
+        self._detached: dict[str, Stack] = {}
+        self._clearings = 0  # of gradients that were never applied, in the open run
+        self._backward_place: list[Place] = []
+        self._update_place: list[Place] = []
+
+    def event_happened(self, event: Event) -> None:
+        if isinstance(event, OptimizerMade):
+            self._optimizers.append(event.optimizer)
+        elif isinstance(event, GradientsGone):
+            self._clearings += 1
+        elif isinstance(event, GradientStopped):
+            self._detached.setdefault(event.tensor_name, event.stack)
+
+    def step_finished(self, step: Step) -> None:
+        for weight in step.weights:
+            if weight.name not in self._changed:
+                self._stuck.setdefault(weight.name, _Weight(step.samples.fingerprint(weight)))
+        self._follow_updates(step)
+        self._drop_changed(step)
+        gradients = {tensor.gradient_of: tensor for tensor in step.run.results if tensor.gradient_of}
+        # With no update to end a step, all the passes of a loop are one run.
+        turns = {(step.run.step, turn) for turn in range(max(self._clearings, 1))}
+        paths = Paths(step, self._trained, self._detached)
+        for weight in step.weights:
+            if known := self._stuck.get(weight.name):
+                known.steps |= turns
+                known.facts = self.facts.about(weight) or known.facts
+                if weight in gradients and gradients[weight].finite is False:
+                    known.steps -= turns  # a loss scaler skips such a step
+                elif weight in gradients or (known.facts and known.facts.gets_gradient):
+                    known.gradient_steps |= turns
+                if len(known.steps) >= _FEWEST_STEPS and not known.is_judged:
+                    self._judge(step, paths, weight, known)
+        self._backward_place = self._backward_place or step.backward_place()
+        self._detached, self._clearings = {}, 0
+
+    def _follow_updates(self, step: Step) -> None:
+        for update in step.updates:
+            self._trained.add(update.name)
+            if not self._update_place:
+                self._update_place = [Place.of(update.execution, "the other weights are updated")]
+            if not self._trains_parameters:
+                facts = self.facts.about(update.weight)
+                self._trains_parameters = facts is None or facts.is_parameter
+            known, new = self._stuck.get(update.name), step.samples.fingerprint(update.new)
+            if known and new and new != step.samples.fingerprint(update.old) and update.new not in step.feeds_loss:
+                known.new_values.add(new)
+                known.dropped = known.dropped or _places_of_dropping(step, update.execution.position, update.weight)
+
+    def _drop_changed(self, step: Step) -> None:
+        read = {tensor.name: step.samples.fingerprint(tensor) for tensor in step.stored}
+        values = set(read.values())
+        for name, known in list(self._stuck.items()):
+            differs = read.get(name, known.fingerprint) != known.fingerprint
+            differs &= bool(step.backward) or known.facts is None  # a later model may have a weight of this name
+            if name in step.written or differs or known.fingerprint is None or not values.isdisjoint(known.new_values):
+                self._changed.add(name)
+                del self._stuck[name]
+
+    def _judge(self, step: Step, paths: Paths, weight: Tensor, known: _Weight) -> None:
+        if known.facts and not known.facts.trainable:
+            return
+        known.is_judged, known.is_kernel = True, step.is_kernel(weight)
+        known.is_in_trained_model = paths.is_in_trained_model(weight)
+        known.uses = [Place.of(reader, f"{weight.name} is used") for reader, _ in step.layers_of(weight)][:1]
+        if not known.gradient_steps and paths.is_cut_off(weight) and (cut := paths.first_cut(weight)):
+            known.cut = [] if paths.freezes(cut, weight) else paths.place_of(cut)
+        known.has_update_op = not step.updates or any(
+            reader.node.kind in SUMS
+            and reader.outputs[0] not in step.feeds_loss
+            and not any(is_uniform(behind(operand)) for operand in reader.inputs if operand is not weight)
+            for reader in step.flow.readers(weight)
+        )
+
+    def needs_more_steps(self) -> bool:
+        return any(len(self._stuck[name].steps) < _STEPS_TO_WAIT for names in self._groups().values() for name in names)
+
+    def job_finished(self) -> None:
+        for (cause, is_proved, _), names in self._groups().items():
+            known = self._stuck[names[0]]
+            did = "got a gradient" if known.gradient_steps else "fed the loss"
+            count = len(known.gradient_steps or known.steps)
+            reason, fix = cause.value
+            (self.report if is_proved else self.note)(
+                f"{subject(names, 'never learns', 'never learn')}.",
+                f"{names[0]} {did} in {count} steps and never changed: {reason}.",
+                fix,
+                self._places(cause, names[0], known),
+                names,
+            )
+
+    def _groups(self) -> dict[tuple[_Cause, bool, object], list[str]]:
+        """The stuck weights, by their cause, by whether that proves a mistake, and by the cut that they share."""
+        groups = defaultdict(list)
+        for name, known in self._stuck.items():
+            if known.is_judged and (verdict := self._verdict(name, known)):
+                groups[*verdict, known.cut[0].line if known.cut else None].append(name)
+        return groups
+
+    def _verdict(self, name: str, known: _Weight) -> tuple[_Cause, bool] | None:
+        facts, anything_learns = known.facts, bool(self._trained & self._changed)
+        if len(known.new_values) >= 2 and (known.is_kernel or (facts and facts.is_parameter)):
+            # Meta-learning starts from the same weights for many tasks before it moves them.
+            return _Cause.DROPPED, not self.cut_short or len(known.steps) >= _STEPS_TO_WAIT
+        if facts is None:
+            return self._verdict_on_argument(name, known)
+        if not facts.trainable or not (facts.is_parameter or facts.optimizer or known.is_kernel):
+            return None
+        looks_unmeant = facts.is_initial and not facts.in_eval_mode
+        if facts.optimizer and not known.gradient_steps:
+            if known.cut == []:
+                return None
+            # A program may begin with a layer under no_grad, and let it learn later.
+            is_lasting = bool(known.cut) or not self.cut_short
+            is_in_model = known.is_in_trained_model or not anything_learns
+            return _Cause.CUT_OFF, looks_unmeant and is_in_model and is_lasting
+        if facts.optimizer:
+            if facts.optimizer.steps or not (anything_learns or self._optimizers):
+                return None
+            return _Cause.NOT_APPLIED, not (self.cut_short and (anything_learns or len(known.steps) < _STEPS_TO_WAIT))
+        return self._verdict_outside_optimizers(known, facts, anything_learns)
+
+    def _verdict_outside_optimizers(
+        self, known: _Weight, facts: WeightFacts, anything_learns: bool
+    ) -> tuple[_Cause, bool] | None:
+        """A teacher is such a weight too, and so is a model whose input is what the program optimises."""
+        steps_in_vain = not anything_learns and any(optimizer.steps for optimizer in self._optimizers)
+        would_get_gradient = known.gradient_steps or (facts.gets_gradient is False and known.cut is None)
+        if not would_get_gradient or not (steps_in_vain or (anything_learns and self._trains_parameters)):
+            return None
+        if not (known.gradient_steps or known.is_in_trained_model):
+            return None
+        is_proved = steps_in_vain or (facts.is_initial and not facts.in_eval_mode)
+        if facts.is_unregistered and facts.is_parameter:
+            return _Cause.UNREGISTERED, is_proved
+        return _Cause.MADE_LATE if facts.earlier_optimizer else _Cause.LEFT_OUT, is_proved
+
+    def _verdict_on_argument(self, name: str, known: _Weight) -> tuple[_Cause, bool] | None:
+        """Nothing marks an argument as trainable. It counts if it is passed in one tree with weights that learn."""
+        tree, separator, _ = name.partition("/")
+        shares_tree = separator and any(other.startswith(f"{tree}/") for other in self._trained & self._changed)
+        if shares_tree and known.cut and known.is_in_trained_model and known.has_update_op:
+            return _Cause.CUT_OFF, True
+        return None
+
+    def _places(self, cause: _Cause, name: str, known: _Weight) -> list[Place]:
+        facts = known.facts
+        made = places_at(facts and facts.made_at, f"{name} is made")
+        holder = (facts and (facts.optimizer or facts.earlier_optimizer)) or next(reversed(self._optimizers), None)
+        optimizer = places_at(holder and holder.made_at, "the optimizer is made")
+        match cause:
+            case _Cause.CUT_OFF:
+                return [*(known.cut or []), *known.uses]
+            case _Cause.DROPPED:
+                return known.dropped
+            case _Cause.NOT_APPLIED:
+                return [*(self._backward_place if optimizer else self._update_place), *optimizer]
+            case _Cause.LEFT_OUT if not optimizer:
+                gradients = [] if known.gradient_steps else self._backward_place
+                return [*gradients, *self._update_place, *made]
+            case _Cause.LEFT_OUT:
+                return [*optimizer, *made]
+        return [*made, *optimizer]
+
+
+def _places_of_dropping(step: Step, position: int, weight: Tensor) -> list[Place]:
+    """A function that is passed its weights may compute and return new ones, which its caller then drops."""
+    execution = step.run.executions[position]
+    computed = Place.of(execution, "the new value is computed")
+    if weight.role is Role.WEIGHT or not step.backward or len(computed.callers) < 2:
+        return [computed]
+    first = Place.of(step.run.executions[0]).callers
+    shared = [frame for frame in execution.node.frames() if (frame.file, frame.line) in first]
+    call = [Place.at(shared, "the step is called")] if shared else []
+    new = execution.outputs[0]
+    is_returned = any(behind(result) is new for result in step.run.results)
+    return [*call, computed] if is_returned else [computed, *call]
+
+
+RULE = NeverLearns

@@ -1,0 +1,145 @@
+"""Gathers what an audit needs and no op shows: which variables are trainable, differentiated or missed by a load."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from weakref import ref
+
+import tensorflow as tf
+
+from tfdbg_cli.core.errors import describe_exception
+from tfdbg_cli.core.unseen import Unseen, report_unseen
+from tfdbg_cli.runtimes.patching import Decorator, Function, patch_function
+from tfdbg_cli.runtimes.tensorflow import internals
+from tfdbg_cli.runtimes.tensorflow.graph.tracer import GraphTracer
+from tfdbg_cli.trace.facts import ArraysLoaded, JobFacts, OptimizerFacts, WeightFacts
+from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.raw_stack import capture_stack
+from tfdbg_cli.trace.source import Stack
+
+
+@dataclass
+class _Record:
+    variable: ref[Any]  # Keras's variable if it has one, since only that knows whether it is frozen
+    made_at: Stack
+    is_initial: bool = True
+    request: OptimizerFacts | None = None  # set once a tape has been asked for its gradient
+    gets_gradient: bool = False
+    missed_by: Stack | None = None
+
+
+@contextmanager
+def gathering(graphs: GraphTracer, job: JobFacts) -> Iterator[None]:
+    with ExitStack() as undo:
+        gatherer = _Gatherer(graphs, job, undo)
+        job.describers.append(gatherer.describe)
+        patch_function(undo, *internals.VARIABLE_INIT, _after(gatherer.made))
+        patch_function(undo, *internals.VARIABLE_ASSIGN, _after(gatherer.assigned))
+        patch_function(undo, *internals.RESTORE_VARIABLE, _after(gatherer.restored))
+        patch_function(undo, tf.GradientTape, "gradient", _after(gatherer.differentiated))
+        patch_function(undo, tf.train.Checkpoint, "restore", _after(gatherer.checkpoint_restored))
+        yield
+
+
+def _after(note: Callable[..., None]) -> Decorator:
+    """A decorator that calls the function, and then `note` with its result and its arguments."""
+
+    def decorate(original: Function) -> Function:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            try:
+                note(result, *args, **kwargs)
+            except Exception as error:
+                reason = f"Variables could not be followed: {describe_exception(error)}"
+                report_unseen(Unseen("what happened to variables", reason))
+            return result
+
+        return noted
+
+    return decorate
+
+
+class _Gatherer:
+    def __init__(self, graphs: GraphTracer, job: JobFacts, undo: ExitStack) -> None:
+        self._graphs, self._job, self._undo = graphs, job, undo
+        self._records: dict[str, _Record] = {}
+        self._has_patched_keras = False
+
+    def describe(self, tensor: Tensor) -> WeightFacts | None:
+        record = self._records.get(tensor.name)
+        variable = record.variable() if record else None
+        if record is None or variable is None:
+            return None
+        return WeightFacts(
+            trainable=variable.trainable,
+            is_initial=record.is_initial,
+            gets_gradient=record.gets_gradient,
+            made_at=record.made_at,
+            optimizer=record.request,
+            missed_by=record.missed_by,
+        )
+
+    def _record_of(self, handle: object) -> _Record | None:
+        is_eager = isinstance(handle, internals.EagerTensor) and handle.dtype is tf.resource
+        return self._records.get(self._graphs.name_of_variable(handle)) if is_eager else None
+
+    def made(self, result: None, variable: tf.Variable, *args: object, **kwargs: object) -> None:
+        if not isinstance(variable.handle, internals.EagerTensor):
+            return
+        wrapper = _keras_variable_being_made()
+        record = _Record(ref(variable if wrapper is None else wrapper), capture_stack())
+        # A variable that is given an array or a checkpoint's value may be given trained values.
+        given = args[0] if args else kwargs.get("initial_value")
+        record.is_initial = isinstance(given, tf.Tensor) or callable(given)
+        record.is_initial &= not isinstance(getattr(given, "func", given), internals.RESTORED_VALUES)
+        self._records[self._graphs.name_of_variable(variable.handle)] = record
+        if wrapper is not None and not self._has_patched_keras and hasattr(sys.modules.get("keras"), "Model"):
+            self._has_patched_keras = True
+            patch_function(self._undo, sys.modules["keras"].Model, "load_weights", _after(self._weights_loaded))
+
+    def assigned(self, result: object, variable: tf.Variable, *args: object, **kwargs: object) -> None:
+        self.restored(result, variable.handle)
+
+    def restored(self, result: object, handle: object, *args: object, **kwargs: object) -> None:
+        if record := self._record_of(handle):
+            record.is_initial = False
+
+    def differentiated(
+        self, gradients: object, tape: object, target: object, sources: object, *args: object, **kwargs: object
+    ) -> None:
+        for source, gradient in zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False):
+            if record := self._record_of(getattr(source, "handle", None)):
+                record.request = record.request or OptimizerFacts(None)
+                record.gets_gradient |= gradient is not None
+
+    def checkpoint_restored(
+        self, status: object, checkpoint: tf.train.Checkpoint, save_path: object, *args: object, **kwargs: object
+    ) -> None:
+        if save_path is not None:  # a job's first start has no checkpoint
+            held = tf.train.TrackableView(checkpoint).descendants()
+            self._loaded(one for one in held if isinstance(one, tf.Variable) or hasattr(type(one), "handle"))
+
+    def _weights_loaded(self, result: object, model: Any, *args: object, **kwargs: object) -> None:
+        self._loaded(model.weights)
+
+    def _loaded(self, variables: Iterable[Any]) -> None:
+        stack = capture_stack()
+        self._job.events.append(ArraysLoaded((), stack))
+        for variable in variables:
+            if (record := self._record_of(variable.handle)) and record.is_initial and variable.shape:
+                record.missed_by = stack
+
+
+def _keras_variable_being_made() -> object:
+    """Keras makes TensorFlow's variable from inside a method of its own."""
+    kind = getattr(sys.modules.get("keras"), "Variable", None)
+    frame: FrameType | None = sys._getframe()
+    while kind and frame:
+        if frame.f_globals.get("__name__", "").startswith("keras."):
+            if isinstance(maker := frame.f_locals.get("self"), kind.__mro__[1]):
+                return maker
+        frame = frame.f_back
+    return None
