@@ -1,6 +1,6 @@
 """Gathers what an audit needs and no run shows: initial weights, loaded arrays, and eager stops of the gradient."""
 
-import pickle
+import pickle  # noqa: TID251  (only to see what the program itself unpickles)
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack

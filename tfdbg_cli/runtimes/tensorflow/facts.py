@@ -138,8 +138,8 @@ def _keras_variable_being_made() -> object:
     kind = getattr(sys.modules.get("keras"), "Variable", None)
     frame: FrameType | None = sys._getframe()
     while kind and frame:
-        if frame.f_globals.get("__name__", "").startswith("keras."):
-            if isinstance(maker := frame.f_locals.get("self"), kind.__mro__[1]):
-                return maker
+        is_keras = frame.f_globals.get("__name__", "").startswith("keras.")
+        if is_keras and isinstance(maker := frame.f_locals.get("self"), kind.__mro__[1]):
+            return maker
         frame = frame.f_back
     return None

@@ -432,7 +432,8 @@ PROGRAMS = [
             Mutation(
                 "weights-not-loaded",
                 'served = build(12)\n    served.load_weights(f"{folder}/model.weights.h5")',
-                'served = build(10)\n    served.load_weights(f"{folder}/model.weights.h5", skip_mismatch=True)  # origin',
+                'served = build(10)\n    served.load_weights(f"{folder}/model.weights.h5", '
+                "skip_mismatch=True)  # origin",
             ),
         ],
     ),

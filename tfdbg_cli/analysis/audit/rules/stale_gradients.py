@@ -91,9 +91,8 @@ class StaleGradients(TrainingRule):
                 if reused or (reused := self._carried_into(step, used)):
                     self._note_reuse(update, reused)
                 spent |= used
-            elif added := _as_sum(step, execution):
-                if added.old in stale or self._is_spent(step, added, spent):
-                    stale[execution.outputs[0]] = stale.get(added.old) or _place_of_sum(execution)
+            elif (added := _as_sum(step, execution)) and (added.old in stale or self._is_spent(step, added, spent)):
+                stale[execution.outputs[0]] = stale.get(added.old) or _place_of_sum(execution)
         for tensor in spent | stale.keys():
             sample = step.samples.floats(tensor)
             if sample is not None and (step.is_gradient(tensor) or is_stored(tensor) or kind_of(tensor) is OpKind.ADD):
@@ -131,7 +130,7 @@ class StaleGradients(TrainingRule):
         if self._reuses[update.name] >= _FEWEST_REUSES and not self.findings:
             self.report(
                 "Gradients are not cleared after an update, so the next update applies them again.",
-                f"{_FEWEST_REUSES} updates of {update.name} used a sum that still held the gradient of the update before.",
+                f"{_FEWEST_REUSES} updates of {update.name} used a sum that still held an earlier update's gradient.",
                 "Clear the gradients, or the sum that holds them, after each update.",
                 [added_at, Place.of(update.execution, "the update uses the sum")],
             )

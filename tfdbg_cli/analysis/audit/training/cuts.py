@@ -1,4 +1,4 @@
-"""How a weight stands to the loss: whether its gradient is cut off, and whether it is one model with trained weights."""
+"""How a weight stands to the loss: whether its gradient is cut off, and whether it is in the trained model."""
 
 from collections.abc import Collection, Mapping
 from functools import cached_property

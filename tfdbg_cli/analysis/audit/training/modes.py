@@ -105,9 +105,8 @@ class ModeWatcher:
             if output in before_layers and self._is_dropout(step, execution, mask, activation):
                 yield TrainingOp(execution, True, output)
         for execution in step.run.executions:
-            if execution.node.phase is not Phase.BACKWARD and execution.outputs:
-                if normalised := self._normalised_by(step, execution, before_layers):
-                    yield TrainingOp(execution, False, normalised)
+            if execution.outputs and (normalised := self._normalised_by(step, execution, before_layers)):
+                yield TrainingOp(execution, False, normalised)
 
     def _is_dropout(self, step: Step, execution: Execution, mask: Tensor, activation: Tensor) -> bool:
         """Dropout scales up what it keeps. A mask that hides tokens or patches from the model does not."""
@@ -154,9 +153,9 @@ class ModeWatcher:
         for tensor in execution.inputs:
             source = behind(tensor)
             is_data = tensor not in self._activations and tensor not in self._noise and not is_uniform(tensor)
-            if is_data and source.role in (Role.FEED, Role.COMPUTED) and kind_of(source) is not OpKind.CONSTANT:
-                if any(source.shape[:1] == prediction.shape[:1] for prediction in predictions):
-                    return True
+            is_data &= source.role in (Role.FEED, Role.COMPUTED) and kind_of(source) is not OpKind.CONSTANT
+            if is_data and any(source.shape[:1] == prediction.shape[:1] for prediction in predictions):
+                return True
         return False
 
 

@@ -63,8 +63,10 @@ class _Gatherer:
     def op_starting(self, op: Op, args: Sequence[Any], caller: FrameType | None) -> None:
         tracer = self._tracer
         if op.writes:
-            if op.kind is OpKind.CAST or op.is_collective or tracer.segmenter.is_past_backward:
-                self._weights.overwritten(tensors_in([args[index] for index in op.writes if index < len(args)]))
+            is_copy = op.kind is OpKind.CAST or op.is_collective
+            if is_copy or tracer.segmenter.is_past_backward:
+                written = tensors_in([args[index] for index in op.writes if index < len(args)])
+                self._weights.overwritten(written, is_copy)
             if op.base_name == "zero" and self._unapplied:
                 self._note_clearing()
         elif op.kernel == "detach" and not tracer.backward_depth and args[0].requires_grad:
@@ -91,7 +93,7 @@ class _Gatherer:
     def backward_ended(self) -> None:
         leaves = list(self._tracer.backward.leaves.values())
         self._weights.add(leaves)
-        self._weights.note_modes()
+        self._weights.backward_ended(leaves)
         self._weights.refresh()
         self._unapplied, self._cleared_at = list(map(ref, filter(_has_gradient, leaves[-8:]))), None
         if self._unapplied:

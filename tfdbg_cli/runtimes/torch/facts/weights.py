@@ -37,6 +37,7 @@ class Weights:
         self._storages = storages
         self._records = WeakIdKeyDictionary()  # a _Record for each weight
         self.optimizers = WeakIdKeyDictionary()  # the OptimizerFacts of each optimizer
+        self._with_gradients: dict[int, StorageState] = {}  # by identity
         self._last_optimizer: OptimizerFacts | None = None
         self._index: dict[tuple[int, Layout], ref[torch.Tensor]] | None = None
 
@@ -66,14 +67,17 @@ class Weights:
         for weight in held:
             self._records[weight].optimizer = facts
 
-    def note_modes(self) -> None:
+    def backward_ended(self, leaves: Iterable[torch.Tensor]) -> None:
+        self._with_gradients = {id(storage): storage for storage in map(self._storage, filter(is_readable, leaves))}
         for record in self._records.values():
             owner = record.owner() if record.owner else None
             record.in_eval_mode = owner is not None and not owner.training
 
-    def overwritten(self, natives: Iterable[torch.Tensor]) -> None:
-        for native in filter(is_readable, natives):
-            self._storage(native).is_initial = False
+    def overwritten(self, natives: Iterable[torch.Tensor], is_copy: bool) -> None:
+        """Any other write to a weight that has no gradient is taken for a part of its initialisation."""
+        for storage in map(self._storage, filter(is_readable, natives)):
+            if is_copy or id(storage) in self._with_gradients:
+                storage.is_initial = False
 
     def before_conversion(self, module: torch.nn.Module) -> list[tuple[torch.Tensor, torch.dtype, bool]]:
         weights = filter(is_readable, module.parameters(recurse=False))
