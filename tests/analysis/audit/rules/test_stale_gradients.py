@@ -38,6 +38,17 @@ from tests.analysis.audit.rules.look_alikes import cases, check
                 (-critic(fake).mean()).backward()
                 for_generator.step()
         """,
+        "both passes of a GAN before either update": """
+            generator, critic = nn.Sequential(*(nn.Linear(2, 2) for _ in range(5)), nn.Linear(2, 6)), network()
+            for_generator, for_critic = (torch.optim.SGD(net.parameters(), 0.1) for net in (generator, critic))
+            for x, noise in batches[:4]:
+                for_critic.zero_grad()
+                (critic(generator(noise)) - critic(x)).mean().backward()
+                for_generator.zero_grad()
+                (-critic(generator(noise)).mean()).backward(inputs=list(generator.parameters()))
+                for_critic.step()
+                for_generator.step()
+        """,
         "a backward pass for the input's gradient": """
             model = network()
             optimizer = torch.optim.SGD(model.parameters(), 0.1)

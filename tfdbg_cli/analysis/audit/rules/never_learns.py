@@ -86,7 +86,7 @@ class NeverLearns(TrainingRule):
         self._stuck: dict[str, _Weight] = {}
         self._changed: set[str] = set()
         self._trained: set[str] = set()
-        self._trains_parameters = False
+        self._trains_parameters = self._writes_trainable = False
         self._optimizers: list[OptimizerFacts] = []
         self._detached: dict[str, Stack] = {}
         self._clearings = 0  # of gradients that were never applied, in the open run
@@ -105,6 +105,9 @@ class NeverLearns(TrainingRule):
         for weight in step.weights:
             if weight.name not in self._changed:
                 self._stuck.setdefault(weight.name, _Weight(step.samples.fingerprint(weight)))
+            if weight.name in step.written and not self._writes_trainable:
+                facts = self.facts.about(weight)
+                self._writes_trainable = facts is not None and facts.trainable
         self._follow_updates(step)
         self._drop_changed(step)
         gradients = {tensor.gradient_of: tensor for tensor in step.run.results if tensor.gradient_of}
@@ -214,7 +217,8 @@ class NeverLearns(TrainingRule):
         self, known: _Weight, facts: WeightFacts, anything_learns: bool
     ) -> tuple[_Cause, bool] | None:
         """A teacher is such a weight too, and so is a model whose input is what the program optimises."""
-        steps_in_vain = not anything_learns and any(optimizer.steps for optimizer in self._optimizers)
+        has_stepped = any(optimizer.steps for optimizer in self._optimizers)
+        steps_in_vain = has_stepped and not (anything_learns or self._writes_trainable)
         would_get_gradient = known.gradient_steps or (facts.gets_gradient is False and known.cut is None)
         if not would_get_gradient or not (steps_in_vain or (anything_learns and self._trains_parameters)):
             return None

@@ -184,7 +184,7 @@ class WrongMode(TrainingRule):
                 self._judge(known, call)
 
     def _judge(self, known: _Pass, call: Place) -> None:
-        is_trained_on = known.inputs <= self._training_inputs
+        is_trained_on = len(known.inputs & self._training_inputs) > len(known.inputs) / 2
         is_last = known.steps_before_last == self._steps and not self.cut_short
         # A rollout comes before the first step, and a pass that resets a norm's statistics asks for training mode.
         is_final_inference = is_last and known.has_dropout and not (known.was_asked_for or known.has_statistics)

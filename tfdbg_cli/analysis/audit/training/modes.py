@@ -169,7 +169,12 @@ def _data_of_layer(execution: Execution) -> Tensor | None:
         first = execution.inputs[0]
         return execution.inputs[1] if behind(first).role is Role.WEIGHT and execution.inputs[1:] else first
     looks_up = operation_of(execution.node) is Operation.GATHER and len(execution.inputs) > 1
-    return execution.inputs[1] if looks_up and behind(execution.inputs[0]).role is Role.WEIGHT else None
+    if not looks_up:
+        return None
+    # Where weights are arguments, a table is known by giving a vector for each token of each row.
+    table, ids = behind(execution.inputs[0]), execution.inputs[1]
+    is_embedding = table.role is Role.FEED and len(table.shape) == 2 and len(execution.outputs[0].shape) == 3
+    return ids if table.role is Role.WEIGHT or (is_embedding and is_inexact(table.dtype)) else None
 
 
 def _is_setting(tensor: Tensor) -> bool:

@@ -95,8 +95,9 @@ class _Gatherer:
         self._weights.add(leaves)
         self._weights.backward_ended(leaves)
         self._weights.refresh()
-        self._unapplied, self._cleared_at = list(map(ref, filter(_has_gradient, leaves[-8:]))), None
-        if self._unapplied:
+        self._unapplied, self._cleared_at = [], None
+        if any(map(_has_gradient, leaves)):
+            self._unapplied = list(map(ref, leaves))
             self._events.append(facts.BackwardEnded(capture_stack()))
 
     def optimizer_starts(self, optimizer: torch.optim.Optimizer) -> None:
