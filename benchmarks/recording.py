@@ -10,12 +10,16 @@ from benchmarks.harness import TFDBG, Figure, process_cost, ratios
 from tests.recording.light_job import light_steps
 from tests.recording.support import is_fault, recorder_for
 from tests.recording.toy_job import write_job
+from tfdbg_cli.recording.format import layout
 from tfdbg_cli.recording.rank_info import RankInfo
+from tfdbg_cli.recording.rank_states import seal_state
 from tfdbg_cli.recording.writer import UNLIMITED, Policy, Writer
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution, Node, Tensor
+from tfdbg_cli.trace.ranks import Collective, RankState
 from tfdbg_cli.trace.run import Capability, Run, Runtime
+from tfdbg_cli.trace.source import Frame
 from tfdbg_cli.trace.statistics import measure as statistics_of
 
 
@@ -94,6 +98,11 @@ def many_ranks(folder: Path) -> Iterator[Figure]:
     write_job(folder, ranks=256, steps=10, layers=200, culprit=200, bad_step=8)
     yield Figure("open 256 ranks of 10 runs", _seconds(folder, "--json", "-x", "run_info"), "s")
     yield Figure("check 256 ranks of 10 runs", _seconds("check", folder, status=1), "s")
+    for rank in range(256):
+        waits_in = None if rank == 200 else Collective("all_reduce", tuple(range(256)), "0", 80)
+        state = RankState(rank, 256, 10, Frame("train.py", 40), waits_in, stalled=60, time=1)
+        (folder / layout.rank_folder(rank) / layout.STATE_FILE).write_bytes(seal_state(state))
+    yield Figure("ranks, over 256 ranks that hang", _seconds(folder, "--json", "-x", "ranks"), "s", at_most=2)
 
 
 def ten_gigabytes(folder: Path) -> Iterator[Figure]:

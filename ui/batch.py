@@ -81,6 +81,14 @@ class JsonBatch(Batch):
         super().__init__(commands, stream)
         self._pending: _Record | None = None  # the resuming command's own answer, printed if no stop follows
 
+    @property
+    def unfinished(self) -> list[list[str]]:
+        return super().unfinished + ([[self._pending.command, self._pending.json]] if self._pending else [])
+
+    def take_over(self, unfinished: list[list[str]]) -> None:
+        super().take_over(unfinished)
+        self._pending = next((_Record(command, json, True) for command, json in unfinished[1:]), None)
+
     def close(self) -> None:
         super().close()
         if self._pending and os.getpid() == self._process:

@@ -40,6 +40,14 @@ class Frontend(ABC):
         """Whether a stop that a signal asks for would be of use to anyone."""
         return True
 
+    @property
+    def unfinished(self) -> list[list[str]]:
+        """The work that is left, as JSON data, for another rank's front end to `take_over`. First come the commands."""
+        return [list(self._queued)]
+
+    def take_over(self, unfinished: list[list[str]]) -> None:
+        self._queued = deque(unfinished[0])
+
     def interact(self, client: Client) -> None:
         """Show a stop, and run commands until one resumes the program or ends it."""
         try:

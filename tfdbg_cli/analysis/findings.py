@@ -15,6 +15,7 @@ class Verdict(StrEnum):
     ERROR = "error"
     UNCHECKED = "unchecked"  # nothing was seen, or the watch was cut short before any fault
     SPIKE = "spike"
+    HANG = "hang"
     SAME = "same"
     DIVERGE = "diverge"
 
@@ -22,7 +23,7 @@ class Verdict(StrEnum):
 class CauseCode(StrEnum):
     """What programs branch on, since the wording of a cause may change. A code is never renamed or reused.
 
-    docs/why.md and docs/diff.md say what each one means.
+    docs/why.md, docs/diff.md and docs/ranks.md say what each one means.
     """
 
     # Why an op raised, or why a NaN or an Inf appeared.
@@ -69,6 +70,11 @@ class CauseCode(StrEnum):
     # Why a step stands out from the steps before it.
     LOSS_SPIKE = auto()
     GRADIENT_SPIKE = auto()
+
+    # Why ranks wait for each other.
+    MISSED_COLLECTIVE = auto()
+    EXTRA_COLLECTIVE = auto()
+    MISMATCHED_COLLECTIVE = auto()
 
     # Why two runs diverge.
     DIFFERENT_INPUT = auto()

@@ -31,6 +31,7 @@ from tfdbg_cli.runtimes.tvm.feeder import TvmFeeder
 if TYPE_CHECKING:
     from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
     from tfdbg_cli.runtimes.adapter import RuntimeAdapter
+    from tfdbg_cli.runtimes.declaration import Collectives
 
 __all__ = ["DebugGraphDecoratorRegistry", "DebuggerStateRegistry"]
 
@@ -99,6 +100,20 @@ def _url_schemes() -> dict[str, Factory]:
 
 DebugGraphDecoratorRegistry._built_in = lambda: BUILT_IN
 DebuggerStateRegistry._built_in = _url_schemes
+
+
+def collectives_of(runtime: str) -> Collectives | None:
+    """For a runtime that the program has imported."""
+    if runtime != "torch":
+        return None
+    collectives: Collectives = import_module("tfdbg_cli.runtimes.torch.distributed.collectives").TorchCollectives()
+    return collectives
+
+
+def watch_this_fork() -> None:
+    """Call in a forked rank, once its parent's adapters are removed. Any other fork stays unwatched."""
+    if patches := sys.modules.get("tfdbg_cli.runtimes.torch.hooks.patches"):
+        patches.forget_fork()
 
 
 def adapter_for(runtime: str, options: DebugOptions | None = None) -> RuntimeAdapter:

@@ -1,6 +1,7 @@
 """Puts one debugging session together: the debugger, its shell, the service and a front end."""
 
 import atexit
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -132,6 +133,18 @@ class Session:
                     self.frontend.interact(client)
         if debugger.stop_condition.level is Level.UNWATCHED:
             interrupts.stop_listening(self._controller)
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether an attached client has the job's stops."""
+        return bool(self._host and self._host.handover.holder)
+
+    def offer_stop(self, seconds: float) -> None:
+        """Stay at the stop for this long, with no prompt. A client that attaches meanwhile gets it."""
+        if self._host:
+            self._host.handover.serve(pause_of(self.debugger), seconds)
+        else:
+            time.sleep(seconds)
 
     def _lend_stop(self, pause: Pause) -> bool:
         """Give the stop to the attached client that has the job, or wait for one. False if none took it."""

@@ -4,8 +4,10 @@ from argparse import Namespace
 from enum import Enum, auto
 from pathlib import Path
 
-from tfdbg_cli.app.launcher.script import ProgramExit, run_script
+from tfdbg_cli.app.launcher.script import ProgramExit, run_script, run_worker
 from tfdbg_cli.app.plugins import DEFAULT_FORMAT, declared_format, format_of_file, formats, open_demo
+from tfdbg_cli.app.ranks.following import following_ranks
+from tfdbg_cli.app.ranks.job import current_job
 from tfdbg_cli.app.script_files import is_script
 from tfdbg_cli.core.errors import BadInput, TfdbgError
 from tfdbg_cli.runtimes.adapter import Attachment, optimization_allowed
@@ -57,6 +59,8 @@ def _what_to_give() -> str:
 
 def target_kind(arguments: Namespace) -> TargetKind:
     """As `kind_of`, and raises BadInput for flags that this kind of target would ignore."""
+    if getattr(arguments, "worker", None):
+        return TargetKind.SCRIPT
     kind = kind_of(arguments.target, arguments.module)
     if (arguments.feed or arguments.shape) and (kind is not TargetKind.MODEL or arguments.target is None):
         raise BadInput("--feed and --shape are for a model file; a script, a recording and the demo have their inputs.")
@@ -82,8 +86,21 @@ def run_target(arguments: Namespace, attachment: Attachment) -> ProgramExit:
     if kind is TargetKind.RECORDING:
         raise BadInput(f"{arguments.target} is a folder, and only a model or a script can be run.")
     if kind is TargetKind.SCRIPT:
-        return run_script(arguments.target, arguments.arguments, attachment, arguments.module)
+        return _run_program(arguments, attachment)
     return call_model(open_model_target(arguments), attachment.observer)
+
+
+def _run_program(arguments: Namespace, attachment: Attachment) -> ProgramExit:
+    job = current_job()
+    if job is None:
+        return run_script(arguments.target, arguments.arguments, attachment, arguments.module)
+    if arguments.worker:
+        outcome = run_worker(arguments.worker, job.attach(attachment))
+    else:
+        with following_ranks(job, arguments):
+            outcome = run_script(arguments.target, arguments.arguments, job.attach(attachment), arguments.module)
+    job.program_ended(outcome.status, outcome.exception)
+    return outcome
 
 
 def call_model(model: OpenedModel, observer: Observer) -> ProgramExit:

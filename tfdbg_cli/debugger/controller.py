@@ -68,8 +68,9 @@ class Controller:
         """`same_feed` says that every run gets the same input, so there is no point in waiting for another outcome."""
         self.debugger = debugger
         self.interrupted = False
+        self.defers_interrupt = False  # the next run is to start, since other ranks may have started theirs
         self.process = os.getpid()
-        self._interface = interface
+        self.interface = interface
         self._strict = strict
         self._same_feed = same_feed
         self.lock = threading.RLock()
@@ -95,7 +96,8 @@ class Controller:
                 return Plan()
             self._count += 1
             run.number = self._count
-            if self.interrupted or (debugger.stop_condition.at_start and not debugger.stop_condition.unwatched_runs):
+            is_interrupted = self.interrupted and not self.defers_interrupt
+            if is_interrupted or (debugger.stop_condition.at_start and not debugger.stop_condition.unwatched_runs):
                 self._pause(run, Stop.RUN_START, _INTERRUPTED if self.interrupted else None)
             plan = self._plan(run)
             self._active_runs[run] = _RunState(plan.level, plan.stepping)
@@ -135,7 +137,7 @@ class Controller:
                 self._pause(run, Stop.NODE, reason, execution)
             else:
                 total, self._holds_terminal = len(run.graph.nodes), True
-                self._interface.progress("Running", execution.position, total if execution.position < total else None)
+                self.interface.progress("Running", execution.position, total if execution.position < total else None)
 
     def run_finished(self, run: Run) -> None:
         if (state := self._active_runs.get(run)) is None:
@@ -172,7 +174,7 @@ class Controller:
     def release_terminal(self) -> None:
         if self._holds_terminal:
             self._holds_terminal = False
-            self._interface.release()
+            self.interface.release()
 
     def _has_shown_the_end_of(self, run: Run) -> bool:
         return self.debugger.live_run is run and self.debugger.stop is Stop.RUN_END
@@ -291,7 +293,7 @@ class Controller:
         debugger.paused = self._holds_terminal = True
         self.interrupted = False
         try:
-            self._interface.interact()
+            self.interface.interact()
         except BaseException:
             debugger.resume(StopCondition.detached())
             raise

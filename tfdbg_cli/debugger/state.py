@@ -22,6 +22,7 @@ from tfdbg_cli.trace import edits
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.health import HealthLog
 from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.ranks import RankState
 from tfdbg_cli.trace.run import Capability, PendingUpdate, Run, RunKind
 from tfdbg_cli.trace.values import Value
 
@@ -83,6 +84,9 @@ class Debugger:
         self.comparison: Comparison | None = None  # the result of the last `diff`
         # Gives `diff` its other side: opens the named recording, or runs the named model on the given run's feed.
         self.open_counterpart: Callable[[Run, str], Run] | None = None
+        self.rank_states: Callable[[], list[RankState]] | None = None  # where each rank of a live job is now
+        # At the job's own prompt: leaves it, so that this rank gets it. Returns false if that is this process.
+        self.switch_rank: Callable[[int], bool] | None = None
         self._shown: Run | None = None
         self._cached_finding: tuple[list[Tensor], int, Finding] | None = None
 

@@ -29,7 +29,7 @@ class HealthWriter:
 
     def __init__(self, folder: Folder, values: bool, log: HealthLog | None = None) -> None:
         self.log = log or HealthLog()
-        self._folder, self._values = folder, values
+        self.folder, self._values = folder, values
         self._training: list[HealthEntry] = []  # not yet written
         self._evaluation: list[HealthEntry] = []
         self._oldest_file = self._next_file = 1
@@ -75,10 +75,10 @@ class HealthWriter:
         replaced, self._oldest_file = range(self._oldest_file, self._next_file - 1), self._next_file - 1
         self._bytes_in_batches = 0
         for number in replaced:
-            self._folder.remove(layout.health_file(number))
+            self.folder.remove(layout.health_file(number))
 
     def _write(self, content: bytes) -> None:
-        self._folder.write(layout.health_file(self._next_file), content)
+        self.folder.write(layout.health_file(self._next_file), content)
         self._next_file += 1
 
     def _encode(

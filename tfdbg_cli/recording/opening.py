@@ -12,11 +12,13 @@ from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.recording.ending import crash_of, unseen_by
 from tfdbg_cli.recording.format import layout
 from tfdbg_cli.recording.format.folder import Folder, open_folder, reason
+from tfdbg_cli.recording.rank_states import recorded_states
 from tfdbg_cli.recording.ranks import link_collectives
 from tfdbg_cli.recording.reader import RankReader
 from tfdbg_cli.recording.runs import RecordedRuns
 from tfdbg_cli.recording.tfdbg_v1.dumps import DumpedRuns, is_dump
-from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.ranks import RankState
+from tfdbg_cli.trace.run import Capability, Run, Runtime
 
 _OPENING_ATTEMPTS = 20
 
@@ -28,12 +30,19 @@ class Recording:
     crash: str | None = None  # the exception or the exit status that the job failed with
     is_light: bool = False  # of most steps it has only the health figures
 
+    def rank_states(self) -> list[RankState]:
+        """Where each rank was when it last reported."""
+        return recorded_states(self.runs.readers) if isinstance(self.runs, RecordedRuns) else []
+
 
 def open_recording(path_or_url: str) -> Recording:
     """Open a folder or an fsspec URL. Raises BadInput if it holds no run that can be read."""
     folder = open_folder(path_or_url)
     try:
         names = folder.names()
+        if names == [layout.LAUNCHER_FOLDER]:  # no rank got as far as recording
+            folder = folder.child(layout.LAUNCHER_FOLDER)
+            names = folder.names()
         if not _is_ours(names) and (restarts := layout.restart_folders(names)):  # the first attempt made no run
             folder = folder.child(restarts[-1])
             names = folder.names()
@@ -63,9 +72,15 @@ def _open(folder: Folder, names: list[str]) -> Recording:
     if not ranks and header.HasField("rank"):
         readers[0].rank = header.rank
     runs = RecordedRuns(readers)
-    if not runs:
+    if runs:
+        shown = _first_shown(runs)
+    elif any(layout.STATE_FILE in reader.names for reader in readers):  # a job can hang before its first run is over
+        shown = Run(Runtime("no runtime", Capability.NONE), label="no run had finished", finished=True)
+        shown.missed(Unseen("any run", "The recording holds no run: none had finished.", cut_short=True))
+    else:
         raise BadInput(f"The recording {folder.location} holds no run: the job ended before one had finished.")
-    shown = _first_shown(runs)
+    if layout.LAUNCHER_FOLDER in names and layout.run_files((launcher := folder.child(layout.LAUNCHER_FOLDER)).names()):
+        shown.missed(Unseen("the launcher's runs", f"The process that started the ranks is in {launcher.location}."))
     for unseen in unseen_by(readers):
         shown.missed(unseen)
     if (present := sum(bool(reader.files) for reader in readers)) < header.world_size:

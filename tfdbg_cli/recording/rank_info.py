@@ -27,7 +27,13 @@ class RankInfo:
 
     @classmethod
     def of_this_process(cls) -> "RankInfo":
+        if assigned := _assigned.get(os.getpid()):
+            return assigned
         return cls(*_rank_and_size(), _count("TORCHELASTIC_RESTART_COUNT"), _count("SLURM_RESTART_COUNT"))
+
+    def assign(self) -> None:
+        """For a process whose parent told it its rank, and set no variable."""
+        _assigned[os.getpid()] = self
 
     @property
     def attempt(self) -> str:
@@ -35,6 +41,9 @@ class RankInfo:
         if self.requeues and self.restarts is not None:
             return f"{self.requeues}.{self.restarts}"
         return str(self.requeues or self.restarts or "")
+
+
+_assigned: dict[int, RankInfo] = {}  # by process id, so that a fork does not inherit one
 
 
 def _rank_and_size() -> tuple[int | None, int]:

@@ -21,6 +21,7 @@ from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.garbage import DroppedRuns
 from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.ranks import RankState
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.run_names import run_name
 
@@ -56,6 +57,8 @@ class FlightRecorder:
         self._light_plan = Plan(Level.CHECK, budget=policy.budget) | self._extras
         self._process = os.getpid()
         self._lock = threading.RLock()
+        self._state_lock = threading.Lock()
+        self._has_made_way = False
         self._dropped_runs = DroppedRuns()
         self._numbers = count(1)
         self._finished = self._failures = 0
@@ -139,6 +142,23 @@ class FlightRecorder:
             if not is_full or (unseen.cut_short and not any(known.cut_short for known in self._unseen)):
                 self._unseen[unseen] = None
 
+    def write_state(self, state: RankState) -> None:
+        """Note where this rank is. Any thread may call this, even while the program's own is stuck in a run."""
+        with self._state_lock, suppress(OSError):  # the next one tries again
+            self._writer.write_state(state)
+
+    def make_way(self, rank_info: RankInfo) -> None:
+        """Call before this process starts ranks. `rank_info` is its own place among them, and may have no rank."""
+        with self._lock, self._state_lock:
+            if self._rank_info.rank is None and not self._has_made_way:
+                self._has_made_way = True
+                try:
+                    self._writer.move(rank_info)
+                except OSError as error:
+                    self._say(f"the recording could not make way for the ranks: {reason(error)}.")
+                else:
+                    self._health.folder, self._rank_info = self._writer.folder, rank_info
+
     def program_ended(self, status: int, error: str | None = None, unseen: Sequence[Unseen] = ()) -> None:
         """Say how the program ended, before `close`. `unseen` holds the unchecked parts that belong to no run."""
         self._status, self._error = status, error
@@ -166,6 +186,8 @@ class FlightRecorder:
             return
         if self._failures:
             self._say(f"{self._failures:,} of {counted(self._finished, 'run')} could not be recorded in full.")
+        elif self._has_made_way and self._rank_info.rank is None:
+            return  # rank 0 has reported
         elif not self._finished:
             self._say("nothing was recorded: this process finished no run on a runtime that tfdbg knows.")
         elif not self._rank_info.rank:

@@ -187,7 +187,7 @@ class RecordedRuns(Runs):
     @property
     def is_light(self) -> bool:
         """Whether most steps left only their health figures."""
-        return self.entries[0][0].header.light
+        return (self.entries[0][0] if self.entries else self.readers[0]).header.light
 
     def recorded_health(self, rank: int | None) -> RecordedHealth:
         reader = next((reader for reader in self.readers if reader.rank == rank), self.readers[0])

@@ -40,7 +40,7 @@ class ValueFiles:
 
     def __init__(self, folder: Folder, budget: int) -> None:
         self.outgrown = False  # whether the latest run was larger than the whole budget
-        self._folder = folder
+        self.folder = folder
         self._budget = budget
         self._ever_outgrown = False
         self._files: OrderedDict[str, _File] = OrderedDict()  # least recently used first
@@ -54,7 +54,7 @@ class ValueFiles:
             return
         name = f"evidence-{run.number:08d}.npz"
         stored, reruns = [], []
-        with create_value_file(self._folder, name) as writer:
+        with create_value_file(self.folder, name) as writer:
             for tensor, value in evidence.values.items():
                 with suppress(CannotStore):
                     number = encoded.tensors.ids[tensor]
@@ -110,7 +110,7 @@ class ValueFiles:
         return next(iter(self._files.values()))
 
     def _remove_oldest(self) -> None:
-        self._folder.remove(next(iter(self._files)))
+        self.folder.remove(next(iter(self._files)))
         self._used -= self._files.popitem(last=False)[1].size
 
     def _count(self, name: str, tensors: Iterable[Tensor], run: Run) -> None:
@@ -139,7 +139,7 @@ class ValueFiles:
         if not tensors:
             return
         name, stored = f"{kind}-{run.number:08d}.npz", {}
-        with create_value_file(self._folder, name) as writer:
+        with create_value_file(self.folder, name) as writer:
             # Go backwards, because recomputing a value also brings back those just before it.
             for tensor in reversed(tensors):
                 if (value := tensor.value_or_none()) is not None:

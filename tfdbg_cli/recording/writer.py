@@ -6,7 +6,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 
@@ -19,10 +19,12 @@ from tfdbg_cli.recording.format.encoding import EncodedRun, encode_unseen, sourc
 from tfdbg_cli.recording.format.folder import Folder, open_folder, reason
 from tfdbg_cli.recording.format.privacy import withhold_errors, withhold_source, withhold_values
 from tfdbg_cli.recording.rank_info import RankInfo
+from tfdbg_cli.recording.rank_states import seal_state
 from tfdbg_cli.recording.value_files import ValueFiles, fit_within
 from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ranks import Activity, RankState
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.statistics import Statistics
@@ -76,6 +78,7 @@ class Writer:
         self._may_be_faulty = may_be_faulty
         self._recent: deque[tuple[layout.RunFile, int]] = deque()  # the runs that may be dropped, with their sizes
         self._recent_bytes = 0
+        self._has_state = False
         self._collectives = Counter[str]()
         self._source_files: dict[str, str] = {}
         self._weight_statistics: dict[int, tuple[weakref.ref[Value], Statistics | None]] = {}
@@ -142,13 +145,34 @@ class Writer:
             withhold_errors([ending], ending.unseen)
         self.folder.write(layout.ENDING_FILE, layout.seal(ending))
 
+    def write_state(self, state: RankState) -> None:
+        # A rank that crashed by itself before any run, as on a wrong argument, has nothing that is worth its folder.
+        self._has_state = state.activity is not Activity.FAILED or state.collective is not None
+        self.folder.write(layout.STATE_FILE, seal_state(state if self._policy.source else replace(state, frame=None)))
+
+    def move(self, rank_info: RankInfo) -> None:
+        """Make way for the ranks that this process is starting: move its files from the job's folder into its own.
+
+        That is a rank's folder or, if `rank_info` has no rank, the launcher's.
+        """
+        job, rank = self.folder, rank_info.rank
+        names = [name for name in job.names() if name != layout.HEADER_FILE]
+        own = job.child(layout.LAUNCHER_FOLDER if rank is None else layout.rank_folder(rank))
+        own.claim(layout.HEADER_FILE, layout.seal(_header(self._policy, rank_info, live=True)))
+        for name in names:
+            own.write(name, job.read(name))
+            job.remove(name)
+        job.remove(layout.HEADER_FILE)
+        self.folder = self.values.folder = own
+
     def _is_empty(self) -> bool:
-        return not self._recent and self.first_fault is None
+        return not (self._recent or self._has_state) and self.first_fault is None
 
     def close(self) -> None:
         """Give the folder back if no run was written, so that a corrected command can use it."""
         if self._is_empty():
             with suppress(OSError):
+                self.folder.remove(layout.STATE_FILE)
                 self.folder.remove(layout.HEADER_FILE)
 
     def _commit(
@@ -249,10 +273,8 @@ class Writer:
                 body.sources.add(path=path, file=name)
 
 
-def _claim(job: Folder, policy: Policy, rank_info: RankInfo, live: bool) -> Folder:
-    """Make this rank's folder and write its header. Raises BadInput if that would mix two recordings."""
-    folder = job if rank_info.rank is None else job.child(layout.rank_folder(rank_info.rank))
-    header = pb.Header(
+def _header(policy: Policy, rank_info: RankInfo, live: bool) -> pb.Header:
+    return pb.Header(
         writer=f"tfdbg {version('tfdbg-cli')}",
         rank=rank_info.rank,
         world_size=rank_info.world_size,
@@ -261,16 +283,25 @@ def _claim(job: Folder, policy: Policy, rank_info: RankInfo, live: bool) -> Fold
         writes_ending=live,
         light=policy.light,
     )
+
+
+def _claim(job: Folder, policy: Policy, rank_info: RankInfo, live: bool) -> Folder:
+    """Make this rank's folder and write its header. Raises BadInput if that would mix two recordings."""
+    folder = job if rank_info.rank is None else job.child(layout.rank_folder(rank_info.rank))
     try:
-        others = [name for name in job.names() if rank_info.rank is None or not layout.RANK_FOLDER.fullmatch(name)]
+        others = [name for name in job.names() if rank_info.rank is None or not _is_of_another_process(name)]
         if others or folder.names() or _holds_another_job(job, rank_info):
             raise FileExistsError
-        folder.claim(layout.HEADER_FILE, layout.seal(header))
+        folder.claim(layout.HEADER_FILE, layout.seal(_header(policy, rank_info, live)))
     except (FileExistsError, NotADirectoryError):
         raise BadInput(f"{job.location} already exists, and a recording never overwrites. Name a new folder.") from None
     except OSError as error:
         raise BadInput(f"Cannot record to {job.location}: {reason(error)}.") from None
     return folder
+
+
+def _is_of_another_process(name: str) -> bool:
+    return name == layout.LAUNCHER_FOLDER or bool(layout.RANK_FOLDER.fullmatch(name))
 
 
 def _holds_another_job(job: Folder, rank_info: RankInfo) -> bool:

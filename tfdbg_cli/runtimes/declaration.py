@@ -6,14 +6,33 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from types import FrameType
+
     from tfdbg_cli.runtimes.adapter import RuntimeAdapter
     from tfdbg_cli.runtimes.models import ModelFormat, Variant
+    from tfdbg_cli.trace.ranks import Collective
     from tfdbg_cli.trace.values import Value
 
 Arguments = Mapping[str, object] | Sequence[object]  # a feed, by input name or by position
+
+
+class Collectives(Protocol):
+    """Tells what a runtime's ranks are doing. It is called on another thread than the program's."""
+
+    def place(self) -> tuple[int, int] | None:
+        """This process's rank and the job's size, once the program has set them."""
+
+    def started(self) -> object:
+        """A value that changes whenever this rank starts a collective."""
+
+    def waited_in(self, frame: FrameType) -> Collective | None:
+        """The collective that the rank waits in. `frame` is the innermost of the program's thread."""
+
+    def failed_in(self, error: BaseException) -> Collective | None:
+        """The collective that raised, if this exception says that another rank has gone or is late."""
 
 
 class Feeder:

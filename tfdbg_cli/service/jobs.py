@@ -32,6 +32,8 @@ class Job:
     rank: int | None = None
     world_size: int = 1
     recording: str | None = None
+    board: str | None = None  # the name of the folder in which its ranks post their states
+    has_prompt: bool = False  # of the job's ranks, this is the one at whose stop the job is paused
 
     @property
     def name(self) -> str:

@@ -36,6 +36,7 @@ class RemoteClient(Client):
         self.has_job_ended = False
         self._progress = progress
         self._confirms_exit = confirms_exit
+        self._parked: dict[int, Connection] = {}  # to the ranks that `rank N` has left, by process id
         self._last_line = ""
         self._local: Output | None = None  # the last answer, if it was made in this process
         self._known_state: State | None = None  # set while only this client's next request can change the state
@@ -45,9 +46,9 @@ class RemoteClient(Client):
         return self.connection.job
 
     def move_to(self, job: Job, screen: Screen) -> StopEvent:
-        """Go on at another process. The one that is left goes on as it did before this client came."""
-        connection = Connection(job)
-        self.detach()
+        """Go on at another process. One that is left paused stays so, until a command resumes the job."""
+        connection = self._parked.pop(job.pid, None) or Connection(job)
+        self._parked[self.job.pid] = self.connection
         self.connection, self.has_detached, self.has_job_ended = connection, False, False
         return self.open_stop(screen)
 
@@ -65,8 +66,13 @@ class RemoteClient(Client):
     def detach(self) -> None:
         if not self.has_detached:
             self.has_detached, self._known_state = True, State.RUNNING
-            with self.connection, suppress(TfdbgError):
-                self.connection.request("detach", timeout=_DETACH_SECONDS)
+            self._parked[self.job.pid] = self.connection
+            self._leave_parked()
+
+    def _leave_parked(self) -> None:
+        while self._parked:
+            with self._parked.popitem()[1] as connection, suppress(TfdbgError):
+                connection.request("detach", timeout=_DETACH_SECONDS)
 
     def state(self) -> State:
         if self.has_job_ended:
@@ -100,6 +106,8 @@ class RemoteClient(Client):
         except TfdbgError as error:
             return self._answer_here(failure(error))
         self._known_state = None if state in (State.ATTACHED, State.STOPPED, State.PAUSED) else state
+        if self._known_state:
+            self._leave_parked()
         return self._answer_here(Output()) if self._known_state else answer
 
     def _switch_rank(self, words: list[str], screen: Screen) -> Output | Answer:

@@ -21,7 +21,9 @@ def find_job(target: str, rank: int | None = None) -> Job:
         raise BadInput(f"No job {what}. {_WHERE_TO_LOOK}")
     if len({job.identity for job in found}) > 1:
         raise BadInput(f"{target} fits several jobs. Give one's process: {', '.join(str(job.pid) for job in found)}.")
-    return found[0] if rank is None else jobs.with_rank(found[0], rank)
+    if rank is not None:
+        return jobs.with_rank(found[0], rank)
+    return next((job for job in jobs.ranks_of(found[0]) if job.has_prompt), found[0])
 
 
 def _of_process(running: list[Job], pid: int) -> list[Job]:

@@ -65,7 +65,7 @@ class Host:
         with _lock:
             _hosts.discard(self)
             if not list(_hosts):
-                _close_socket()
+                close_socket()
 
 
 def this_job() -> Job | None:
@@ -121,7 +121,7 @@ def _open_prompt(peer: Peer) -> Prompt:
 
 
 @atexit.register
-def _close_socket() -> None:
+def close_socket() -> None:
     global _socket
     closing, _socket = _socket, None
     if closing:

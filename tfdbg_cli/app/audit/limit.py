@@ -32,6 +32,10 @@ class Limit:
         self._steps = self._runs_since_step = self._ops_since_step = 0
         self._has_enough_steps = False
 
+    def ignore_time(self) -> None:
+        """For a program that turns out to be one rank of many."""
+        self._is_timed = False
+
     def run_finished(self, run: Run) -> None:
         """Call after the audit has heard the run."""
         steps = len(self._audit.steps)

@@ -12,20 +12,10 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from tfdbg_cli.analysis.audit.result import RankReport
+from tfdbg_cli.app.ranks.board import JOB_VARIABLES
 
 WAIT_SECONDS = 60
 _POLL_SECONDS = 0.02
-# Together these are the same on every rank of a job, and differ between two jobs that run at once.
-_JOB_VARIABLES = (
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
-    "SLURM_JOB_ID",
-    "SLURM_STEP_ID",
-    "PMIX_NAMESPACE",
-    "PMI_JOBID",
-)
 
 
 class Mailbox:
@@ -37,7 +27,7 @@ class Mailbox:
 
     def __init__(self, rank: int, ranks: int) -> None:
         self.rank, self.ranks = rank, ranks
-        job = hashlib.sha256(repr([os.environ.get(name) for name in _JOB_VARIABLES]).encode()).hexdigest()[:16]
+        job = hashlib.sha256(repr([os.environ.get(name) for name in JOB_VARIABLES]).encode()).hexdigest()[:16]
         self._folder = user_cache_path("tfdbg") / f"audit-{job}"
         self._file(rank).unlink(missing_ok=True)  # an earlier job that was killed may have left it
         if rank == 0:

@@ -9,6 +9,7 @@ from tfdbg_cli.app.attach.finding import find_job
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.service import jobs
+from tfdbg_cli.service.connection import NoAnswer
 from tfdbg_cli.service.jobs import Job
 from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.service.remote import RemoteClient
@@ -27,7 +28,13 @@ def run(arguments: Namespace) -> int:
     job = find_job(arguments.job, arguments.rank)
     frontend = open_frontend(arguments.ui, arguments.commands, arguments.json)
     has_person = not isinstance(frontend, Batch)
-    client = RemoteClient(job, frontend.progress, confirms_exit=has_person)
+    try:
+        client = RemoteClient(job, frontend.progress, confirms_exit=has_person)
+    except NoAnswer as error:
+        if job.board is None:
+            raise
+        frontend.notify(f"{error} Only its last known state can be shown.")
+        return _print_last_known(job.board, job.started, arguments)
     try:
         frontend.interact(client)
         while client.wait_for_stop(pause_on_ctrl_c=has_person):
@@ -40,6 +47,18 @@ def run(arguments: Namespace) -> int:
     elif client.has_detached and has_person:
         frontend.notify(f"Detached from {client.job.name}, which goes on.")
     return 2 if frontend.failed else 0
+
+
+def _print_last_known(board: str, since: float, arguments: Namespace) -> int:
+    """Answer `ranks` from the states that the job's processes have posted, which needs none of them to run."""
+    from tfdbg_cli.app.ranks.board import Board, by_rank
+    from tfdbg_cli.handlers.ranks.commands import ranks_page
+
+    page = ranks_page(by_rank(Board(board, since).states()), screen_of(sys.stdout))
+    text = "\n".join(line.text for line in page.lines)
+    record = {"command": "ranks", "ok": True, "text": text, "data": page.data}
+    print_lines([RichLine(dumps(record))] if arguments.json else page.lines, sys.stdout)
+    return 0 if arguments.commands == ["ranks"] else 2
 
 
 def _print_jobs(as_json: bool) -> None:

@@ -1,18 +1,23 @@
 """`tfdbg audit SCRIPT`: proves the mistakes that spoil training and never make a NaN."""
 
 from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import NoReturn, TextIO
 
 from tfdbg_cli.analysis.audit.audit import Audit
 from tfdbg_cli.analysis.audit.catalog import all_rules
 from tfdbg_cli.analysis.audit.ignoring import Ignored
 from tfdbg_cli.analysis.audit.kept_runs import audit_kept_runs
-from tfdbg_cli.analysis.audit.result import EXIT_STATUS, Result
+from tfdbg_cli.analysis.audit.result import EXIT_STATUS, RankReport, Result, Seen
+from tfdbg_cli.analysis.ranks.hangs import ranks_named, unreported
 from tfdbg_cli.app.audit.auditor import Auditor
 from tfdbg_cli.app.audit.limit import Limit
 from tfdbg_cli.app.audit.ranks import WAIT_SECONDS, Mailbox
 from tfdbg_cli.app.cli.output import own_stdout
 from tfdbg_cli.app.launcher import ending
+from tfdbg_cli.app.ranks.answers import Answer, Answers
+from tfdbg_cli.app.ranks.job import current_job
 from tfdbg_cli.app.targets import TargetKind, optimizes, run_target, target_kind
 from tfdbg_cli.core.errors import BadArguments, describe_exception
 from tfdbg_cli.core.names import did_you_mean, first_few
@@ -22,6 +27,7 @@ from tfdbg_cli.handlers.explain.audit_screen import answer_lines, manual_lines
 from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.text import RichLine
+from tfdbg_cli.trace.ranks import RankState
 from tfdbg_cli.ui.plain import print_lines, screen_of
 
 _MOST_RANKS_NAMED = 4
@@ -45,11 +51,19 @@ class _Command:
     def __init__(self, arguments: Namespace, stream: TextIO) -> None:
         self._arguments, self._stream = arguments, stream
         rules, broken = all_rules()
-        self._audit = Audit(rules.values(), Ignored(arguments.ignore, rules))
+        self._ignored = Ignored(arguments.ignore, rules)
+        self._audit = Audit(rules.values(), self._ignored)
         self._audit.unseen += broken
-        job = RankInfo.of_this_process()
-        self._mailbox = Mailbox(job.rank, job.world_size) if job.rank is not None and job.world_size > 1 else None
-        self._auditor = Auditor(self._audit, Limit(self._audit, arguments.steps, job.world_size), self._stop)
+        place, job = RankInfo.of_this_process(), current_job()
+        limit = Limit(self._audit, arguments.steps, place.world_size)
+        self._auditor = Auditor(self._audit, limit, self._stop)
+        # Ranks that a launcher such as torchrun started may be on other machines. Those that a script started are not.
+        self._mailbox, self._job = None, job
+        if place.rank is not None and place.world_size > 1 and not (job and job.is_followed):
+            self._mailbox = Mailbox(place.rank, place.world_size)
+        elif job:
+            self._answers = Answers(job, self._speak)
+            job.before_first_child.append(lambda place: limit.ignore_time())
 
     def run(self) -> int:
         with self._auditor.coverage.collecting(), ending.if_cut_off(self._program_ended):
@@ -78,6 +92,10 @@ class _Command:
     def _answer(self, crashed: bool = False) -> int:
         audit, mailbox = self._audit, self._mailbox
         self._auditor.note_coverage()
+        if mailbox is None and self._job and not self._job.is_alone:
+            content = {"report": asdict(audit.report), "seen": asdict(audit.seen)}
+            ends_job = crashed or audit.seen.stopped_early
+            return self._answers.give(content, 2 if crashed else 0, ends_job=ends_job, has_cause=crashed)
         if mailbox is None:
             return _print(audit.conclude(), self._arguments, self._stream)
         report = audit.report
@@ -91,6 +109,20 @@ class _Command:
             advice = "Every rank must run under tfdbg audit, and share its cache folder (XDG_CACHE_HOME)."
             audit.unseen.append(Unseen(named, f"This answer leaves out {named}. {'' if crashed else advice}".strip()))
         return _print(audit.conclude(others, mailbox.rank), self._arguments, self._stream)
+
+    def _speak(self, answers: Sequence[Answer], states: Sequence[RankState]) -> int:
+        """Answer for the ranks that the script started. This process may be one of them, or only their launcher."""
+        has_ranks = any(answer.rank is not None for answer in answers)
+        counted = [answer for answer in answers if answer.rank is not None or answer.ends_job or not has_ranks]
+        reports: dict[int, RankReport] = {}
+        for answer in counted:  # a rank answers twice if the script starts its ranks twice
+            number = answer.rank if answer.rank is not None and answer.rank not in reports else -1 - len(reports)
+            reports[number] = RankReport.from_fields(answer.content["report"])
+        audit = Audit(all_rules()[0].values(), self._ignored)
+        audit.seen = Seen(**max((answer.content["seen"] for answer in counted), key=lambda seen: seen["runs"]))
+        if missing := {*unreported(states), *(state.rank for state in states)} - set(reports):
+            audit.unseen.append(Unseen(ranks_named(missing), f"This answer leaves out {ranks_named(missing)}."))
+        return _print(audit.conclude(reports, min(reports)), self._arguments, self._stream)
 
 
 def _print(result: Result, arguments: Namespace, stream: TextIO) -> int:

@@ -7,15 +7,19 @@ from typing import TextIO
 
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.findings import Finding, Verdict
+from tfdbg_cli.analysis.ranks.hangs import HangFinding, find_hang
 from tfdbg_cli.app.attach.unattended import attachable
 from tfdbg_cli.app.checker import Checker, FaultFound, LoopTooLong
 from tfdbg_cli.app.cli.output import own_stdout
 from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.launcher.script import ProgramExit
+from tfdbg_cli.app.ranks.job import current_job
+from tfdbg_cli.app.ranks.job_check import JobCheck
 from tfdbg_cli.app.targets import TargetKind, call_model, open_model_target, run_target, target_kind, unattended
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.explain.why import finding_lines, not_seen
+from tfdbg_cli.handlers.ranks.screens import hang_report
 from tfdbg_cli.handlers.render.layout import dim, wrapped
 from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.output import Screen
@@ -47,6 +51,10 @@ def _check_recording(arguments: Namespace, stream: TextIO) -> int:
     recording = open_recording(arguments.target)
     shown = recording.first_shown
     finding = Detectors(arguments.ignore).judge(shown)
+    # A rank that gave up waiting has raised, but is not the cause.
+    if finding.verdict is not Verdict.NONFINITE and (hang := find_hang(recording.rank_states())):
+        _report(hang, None, "", arguments.json, stream)
+        return 1
     crashed_at_known_fault = finding.ignored and shown.error
     if recording.crash and not (finding.is_fault or crashed_at_known_fault):
         crash = Finding(Verdict.ERROR, notes=[f"The job crashed outside any op: {recording.crash}"])
@@ -60,15 +68,25 @@ def _check_recording(arguments: Namespace, stream: TextIO) -> int:
 def _check(arguments: Namespace, level: Level, stream: TextIO) -> int:
     # A float16 overflow often ends as a wrong finite number, which only a strict check finds.
     checker, outcome = Checker(arguments.strict or arguments.true_float16, arguments.ignore, level), ProgramExit()
+    job = current_job()
+    job_check = JobCheck(job, arguments.json, stream) if job else None
 
     def conclude(status: int, uncaught: BaseException | None = None) -> int:
         shown, finding = checker.conclusion(uncaught)
         if status and not (uncaught or finding.is_fault):
             finding = replace(finding, notes=[f"The program exited with status {status}.", *finding.notes])
-        _report(finding, shown, f"the results of {counted(checker.runs, 'run')}", arguments.json, stream)
+        subject = f"the results of {counted(checker.runs, 'run')}"
+        own_status = 0 if uncaught else status  # an uncaught exception that is no fault was ignored
+        if job and job_check and not job.is_alone:
+            job.program_ended(status, uncaught)
+            lines = summary(finding, shown, subject, screen_of(stream))
+            status = job_check.give(finding, lines, checker.runs, own_status)
+        else:
+            _report(finding, shown, subject, arguments.json, stream)
+            status = _status(finding) or own_status
         if finding.is_fault:
             ending.abandon_program()
-        return _status(finding) or (0 if uncaught else status)  # an uncaught exception that is no fault was ignored
+        return status
 
     with suppress(FaultFound), checker.coverage.collecting(), ending.if_cut_off(conclude):
         if arguments.true_float16:
@@ -93,7 +111,9 @@ def _report(finding: Finding, run: Run | None, subject: str, json: bool, stream:
 
 def summary(finding: Finding, run: Run | None, subject: str, screen: Screen) -> list[RichLine]:
     """The finding as `why` shows it, cut to a length that suits a log."""
-    if run is None:
+    if isinstance(finding, HangFinding):
+        lines = hang_report(finding, screen)
+    elif run is None:
         first, *others = finding.notes if finding.is_fault else ["Unchecked.", *finding.notes]
         lines = [line for note in (first + not_seen(finding), *others) for line in wrapped(note, screen)]
     else:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from tfdbg_cli.app.cli.output import own_stdout
 from tfdbg_cli.app.coverage import Coverage, names_of
 from tfdbg_cli.app.launcher import ending
+from tfdbg_cli.app.ranks.job import current_job
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.app.targets import TargetKind, open_model_target, run_target, target_kind
 from tfdbg_cli.core.watches import read_watches
@@ -37,8 +38,12 @@ def run(arguments: Namespace) -> int:
             _debugger_for_recording(arguments) if kind is TargetKind.RECORDING else None,
             kind is TargetKind.MODEL,
         )
+        if job := current_job():
+            job.session, job.prompt_stream = session, stream if arguments.json else None
 
         def finish(status: int) -> int:
+            if job:
+                job.catch_up_with_commands(is_closing=True)
             session.close()
             return 2 if session.frontend.failed else 0 if session.debugger.exiting else status
 
@@ -51,8 +56,9 @@ def run(arguments: Namespace) -> int:
                     session.debug_model(open_model_target(arguments))
                 else:
                     status = _debug_script(session, arguments)
-        finally:
+        except BaseException:
             session.close()
+            raise
         return finish(status)
 
 
@@ -68,7 +74,9 @@ def _debug_script(session: Session, arguments: Namespace) -> int:
     with coverage.collecting():
         outcome = run_target(arguments, session.attach())
     session.program_ended()
-    if session.current_run is None and not outcome.status:
+    job = current_job()
+    has_stopped = session.current_run is not None or bool(job and job.board.posts("turn"))
+    if not (has_stopped or outcome.status or (job and job.is_launcher)):
         session.frontend.notify(_closing_words(arguments.stop, coverage))
     return outcome.status
 

@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
@@ -37,7 +37,15 @@ other forms, each with its own --help:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv`, the process is taken to exist for this command alone, and may be ended by it."""
-    words = list(sys.argv[1:] if argv is None else argv)
+    return _main(list(sys.argv[1:] if argv is None else argv), owns_process=argv is None)
+
+
+def run_as_worker(flags: Sequence[str], worker: object) -> int:
+    """Run a command on the function of a `multiprocessing` process, in the place of a script."""
+    return _main([*flags, "-m", "__main__"], owns_process=True, worker=worker)
+
+
+def _main(words: list[str], owns_process: bool, worker: object = None) -> int:
     name = words.pop(0) if words and words[0] in _SUBCOMMANDS else "debug"
     parser = parser_for(name)
     try:
@@ -48,8 +56,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             command = import_module(f"tfdbg_cli.app.cli.{name}")
         handling_signals = nullcontext() if name in _RUN_NO_PROGRAM else interrupts.command_running()
-        with ending.owning_process() if argv is None else nullcontext(), handling_signals:
-            with ending.if_cut_off(_ended_before_comparison) if name == "diff" else nullcontext():
+        with ending.owning_process() if owns_process else nullcontext(), handling_signals:
+            with (
+                ending.if_cut_off(_ended_before_comparison) if name == "diff" else nullcontext(),
+                _joining_job(name, arguments, worker) if owns_process else nullcontext(),
+            ):
                 status: int = command.run(arguments)
             ending.leave_if_abandoned(status)
     except ChildEnded as child:
@@ -60,6 +71,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         _report(error)
         return 2
     return status
+
+
+def _joining_job(name: str, arguments: argparse.Namespace, worker: object) -> AbstractContextManager[object]:
+    """A script may be one rank of many, or may start them."""
+    if not hasattr(arguments, "flags"):
+        return nullcontext()
+    from tfdbg_cli.app.ranks.job import joined
+
+    arguments.form, arguments.worker = name, worker
+    return joined()
 
 
 def _ended_before_comparison(status: int) -> int:
@@ -86,10 +107,12 @@ def _parse_with_target(parser: argparse.ArgumentParser, name: str, words: list[s
             parser.error("give a TARGET: a model, a script or a recording")
         return arguments
     before, target, after = words[:position], words[position], words[position + 1 :]
+    if target == "accelerate" and after[:1] == ["launch"] and not os.path.exists(target):
+        before, target = [*before, "-m"], "accelerate.commands.accelerate_cli"
     if "-m" in before or is_script(target):
         _reject_late_output(name, before, target, after)
         arguments = parser.parse_args([*before, target])
-        arguments.arguments = after
+        arguments.arguments, arguments.flags = after, before
         return arguments
     _reject_other_command(name, before, target, after)
     arguments = parser.parse_args([*before, *after, target])

@@ -5,6 +5,7 @@ import argparse
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.app.attach.unattended import attachable
 from tfdbg_cli.app.launcher import ending
+from tfdbg_cli.app.ranks.job import current_job
 from tfdbg_cli.app.targets import run_target, unattended
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.unseen import Unseen, collecting_unseen
@@ -30,8 +31,12 @@ def run(arguments: argparse.Namespace) -> int:
         may_be_faulty=detectors.may_be_faulty,
     )
     unseen: list[Unseen] = []
+    if job := current_job():
+        job.record_states(recorder)
 
     def close(status: int, error: BaseException | None) -> None:
+        if job:
+            job.program_ended(status, error)
         recorder.program_ended(status, describe_exception(error) if error else None, unseen)
         recorder.close()
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from tfdbg_cli.app.ranks.job import current_job
 from tfdbg_cli.core.unseen import Unseen, note_unseen, report_unseen
 from tfdbg_cli.runtimes.patching import Function, patch_function
 from tfdbg_cli.trace.source import is_own_file, is_user_file
@@ -51,7 +52,13 @@ def note_children(undo: ExitStack, misses_threads: Callable[[], bool]) -> None:
         after(os, "fork", _note_fork)
 
 
+def _is_followed(process: int | None) -> bool:
+    return bool((job := current_job()) and process in job.children)
+
+
 def _note_process(process: Any) -> None:
+    if _is_followed(process.pid):
+        return
     if not process.daemon and getattr(vars(process).get("_popen"), "method", "fork") != "fork":
         report_unseen(_SPAWNED)
     elif not process.daemon or _is_asked_by_user():
@@ -59,11 +66,14 @@ def _note_process(process: Any) -> None:
 
 
 def _note_fork() -> None:
-    if _is_asked_by_user():
+    is_for_process = str(sys._getframe(2).f_globals.get("__name__")).startswith("multiprocessing")  # noted as that
+    if _is_asked_by_user() and not is_for_process:
         note_unseen(_CHILD)
 
 
 def _note_command(child: "subprocess.Popen[Any]") -> None:
+    if _is_followed(child.pid):
+        return
     words = [str(word) for word in child.args] if isinstance(child.args, list | tuple) else str(child.args).split()
     runs_script = any(word.endswith(".py") and is_user_file(word) for word in words)
     runs_python = any(os.path.basename(word).startswith("python") for word in words[:1])

@@ -9,6 +9,8 @@ from types import ModuleType
 
 from tfdbg_cli.app.launcher.children import note_children
 from tfdbg_cli.app.plugins import ONE_THREAD_ONLY, adapter_for, results_only_adapter, watchable_modules
+from tfdbg_cli.app.ranks.job import current_job
+from tfdbg_cli.app.ranks.monitor import runtime_imported
 from tfdbg_cli.runtimes.adapter import Attachment
 
 _active: list[Attachment] = []
@@ -26,6 +28,8 @@ def watching_all_runtimes(attachment: Attachment) -> Iterator[None]:
 
         def install(module: str) -> None:
             package = modules[module]
+            if current_job():
+                runtime_imported(package)
             try:
                 installed.enter_context(adapter_for(package).install(attachment))
             except Exception as error:  # it would otherwise come out of the program's own `import`

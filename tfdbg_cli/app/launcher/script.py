@@ -6,9 +6,10 @@ import os
 import runpy
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -16,6 +17,7 @@ from types import ModuleType, TracebackType
 from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.launcher.forks import ChildEnded
 from tfdbg_cli.app.launcher.hooks import watching_all_runtimes
+from tfdbg_cli.app.plugins import watch_this_fork
 from tfdbg_cli.core.errors import BadInput, causes
 from tfdbg_cli.core.streams import print_to_stderr
 from tfdbg_cli.runtimes.adapter import Attachment
@@ -31,6 +33,37 @@ class ProgramExit:
     exception: BaseException | None = None  # an uncaught exception, which has been printed already
 
 
+@dataclass
+class Worker:
+    """The function that a `multiprocessing` process was started to run, with its arguments."""
+
+    function: Callable[[], object]
+    exception: Exception | None = None  # what it raised, which is for `multiprocessing` to report
+
+
+_watching: list[ExitStack] = []  # of each script that is running
+
+
+def run_worker(worker: Worker, attachment: Attachment) -> ProgramExit:
+    def execute() -> None:
+        worker.function()
+
+    def keep(error: BaseException) -> int:
+        if not isinstance(error, Exception):
+            return _report_uncaught(error)
+        worker.exception = error.with_traceback(_without_our_frames(error.__traceback__))
+        return 1
+
+    return _run_to_exit(execute, attachment, keep)
+
+
+def stop_parents_watch() -> None:
+    """In a fork that is to be watched by itself, remove the adapters that it has inherited."""
+    while _watching:
+        _watching.pop().close()
+    watch_this_fork()
+
+
 def run_script(name: str, arguments: Sequence[str], attachment: Attachment, is_module: bool = False) -> ProgramExit:
     process, ours = os.getpid(), _main_state()
     folder = os.getcwd() if is_module else str(Path(name).resolve().parent)
@@ -38,7 +71,7 @@ def run_script(name: str, arguments: Sequence[str], attachment: Attachment, is_m
     try:
         if is_module:
             _require_module(name)
-        outcome = _run_to_exit(name, attachment, is_module)
+        outcome = _run_to_exit(partial(_execute, name, is_module), attachment, _report_uncaught)
     finally:
         # The script's atexit hooks must see its own argv and `__main__`. Hooks run in reverse, so this one runs first.
         atexit.register(_set_main_state, *_main_state())
@@ -64,7 +97,9 @@ def _require_module(name: str) -> None:
         raise BadInput(f"No module named {name}.")
 
 
-def _run_to_exit(name: str, attachment: Attachment, is_module: bool) -> ProgramExit:
+def _run_to_exit(
+    execute: Callable[[], None], attachment: Attachment, report: Callable[[BaseException], int]
+) -> ProgramExit:
     watching, thread = ExitStack(), threading.current_thread()
 
     def finish_open_runs(status: int) -> int:
@@ -75,10 +110,12 @@ def _run_to_exit(name: str, attachment: Attachment, is_module: bool) -> ProgramE
 
     try:
         with ending.if_cut_off(finish_open_runs), watching, ending.script_running():
+            _watching.append(watching)
+            watching.callback(_watching.clear)
             watching.enter_context(watching_all_runtimes(attachment))
             try:
                 with _as_main_thread(watching):
-                    _execute(name, is_module)
+                    execute()
             except SystemExit as request:
                 if type(request) is SystemExit and not ending.is_stopping():  # our FaultFound is a subclass
                     _join_threads()
@@ -87,7 +124,7 @@ def _run_to_exit(name: str, attachment: Attachment, is_module: bool) -> ProgramE
     except SystemExit as request:
         return ProgramExit(_status_of(request))
     except BaseException as error:
-        return ProgramExit(_report_uncaught(error), error)
+        return ProgramExit(report(error), error)
     return ProgramExit()
 
 

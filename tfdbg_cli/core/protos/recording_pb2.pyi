@@ -50,6 +50,48 @@ class Ending(_message.Message):
     runs: int
     def __init__(self, status: _Optional[int] = ..., error: _Optional[str] = ..., first_fault: _Optional[int] = ..., unseen: _Optional[_Iterable[_Union[Unseen, _Mapping]]] = ..., runs: _Optional[int] = ...) -> None: ...
 
+class RankState(_message.Message):
+    __slots__ = ("rank", "world_size", "step", "file", "line", "function", "code", "collective", "activity", "stalled", "time")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    STALLED_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    world_size: int
+    step: int
+    file: str
+    line: int
+    function: str
+    code: str
+    collective: PendingCollective
+    activity: str
+    stalled: float
+    time: float
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., step: _Optional[int] = ..., file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ..., code: _Optional[str] = ..., collective: _Optional[_Union[PendingCollective, _Mapping]] = ..., activity: _Optional[str] = ..., stalled: _Optional[float] = ..., time: _Optional[float] = ...) -> None: ...
+
+class PendingCollective(_message.Message):
+    __slots__ = ("name", "members", "group", "sequence", "operands", "repeats")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    OPERANDS_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    members: _containers.RepeatedScalarFieldContainer[int]
+    group: str
+    sequence: int
+    operands: str
+    repeats: int
+    def __init__(self, name: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ..., group: _Optional[str] = ..., sequence: _Optional[int] = ..., operands: _Optional[str] = ..., repeats: _Optional[int] = ...) -> None: ...
+
 class Unseen(_message.Message):
     __slots__ = ("part", "reason", "cut_short")
     PART_FIELD_NUMBER: _ClassVar[int]

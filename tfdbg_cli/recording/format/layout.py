@@ -13,6 +13,8 @@ from tfdbg_cli.recording.format.folder import Folder, reason
 FORMAT_VERSION = 1
 HEADER_FILE = "recording.pb"
 ENDING_FILE = "ending.pb"
+STATE_FILE = "state.pb"
+LAUNCHER_FOLDER = "launcher"  # the runs of a process that started the ranks, and was not one of them
 RANK_FOLDER = re.compile(r"rank-([0-9]{1,9})")
 RESTART_FOLDER = re.compile(r"restart-[0-9]{1,9}(\.[0-9]{1,9})?")
 # The only file names that a recording's messages may refer to. Any other could lead out of its folder.

@@ -46,6 +46,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_in_child)
 
 
+def forget_fork() -> None:
+    """Let this process be watched afresh, though a watched one forked it."""
+    global _forked
+    _forked = False
+
+
 def is_forked() -> bool:
     """Whether this process is a child of a watched one, such as a DataLoader's worker."""
     return _forked

@@ -65,6 +65,8 @@ def watching_script(runtime: Runtime, attachment: Attachment) -> Iterator[None]:
                 mode.update.abandon()
             if not watcher.inside:  # it stays true in a forked process
                 mode.safely(watcher.finish, True, sys.exception())
+            else:
+                runs.full.turn_off()
 
 
 class LightCalls(threading.local):

@@ -1,0 +1,143 @@
+"""Holds the other ranks at a step's edge while one is paused, so that none waits in a collective and times out.
+
+The paused rank posts the edge at which the others are to wait. Nothing is sent through the job's process groups.
+"""
+
+import os
+import time
+from typing import TYPE_CHECKING, NoReturn
+
+from tfdbg_cli.app.launcher import ending, interrupts
+from tfdbg_cli.app.ranks.board import is_alive
+from tfdbg_cli.app.ranks.turns import POLL_SECONDS, Outcome, Turns, needs_others
+from tfdbg_cli.debugger.controller import Controller
+from tfdbg_cli.debugger.stop_condition import Stop
+from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.ranks import RankState
+from tfdbg_cli.trace.run import Run, RunKind
+
+if TYPE_CHECKING:
+    from tfdbg_cli.app.ranks.job import Job
+
+_EXIT_SECONDS = 5  # how long a rank gets to end by itself, after `exit` on another
+
+
+class Gate:
+    """Stands on both sides of a controller: as the `Observer` before it, and as its `UserInterface`."""
+
+    def __init__(self, job: "Job", controller: Controller) -> None:
+        self._job, self._controller, self._debugger = job, controller, controller.debugger
+        self._interface, controller.interface = controller.interface, self
+        self._turns = Turns(job, self._debugger, self._interface)
+        # An edge is the number of training steps so far, and of other runs since. One rank may evaluate alone.
+        self._edge = (0, 0)
+        self._last_counted = 0  # a run that is stepped through again finishes twice
+        self._has_posted = self._is_holding = False
+        job.monitor.is_paused = lambda: self._debugger.paused or self._is_holding
+        job.monitor.listeners.append(self._end_if_stranded)
+
+    def run_starting(self, run: Run) -> Plan:
+        job, controller = self._job, self._controller
+        if job.is_alone or self._debugger.paused or os.getpid() != job.process:
+            return controller.run_starting(run)
+        stop_condition = self._debugger.stop_condition
+        stops_anyway = stop_condition.at_start and not stop_condition.unwatched_runs
+        is_agreed = stops_anyway or (job.board.has_been_paused() and self._hold()) or self._has_posted
+        # The others may be in this step already, so a stop that they do not expect is put off until the next.
+        controller.defers_interrupt = not is_agreed
+        plan = controller.run_starting(run)
+        if controller.interrupted or self._debugger.stop_condition.level > Level.CHECK:
+            # While a person steps through the run, the others wait here until its first collective needs them.
+            is_stepping = self._debugger.stop_condition.at_node is not None
+            self._post(self._edge if is_stepping else (self._edge[0], self._edge[1] + 1))
+        else:
+            self._withdraw()
+        return plan
+
+    def node_finished(self, run: Run, execution: Execution) -> None:
+        self._controller.node_finished(run, execution)
+
+    def run_finished(self, run: Run) -> None:
+        if run.number > self._last_counted:
+            steps, others = self._edge
+            self._edge = (steps + 1, 0) if run.kind is RunKind.TRAINING else (steps, others + 1)
+            self._last_counted = run.number
+        self._controller.run_finished(run)
+
+    def interact(self) -> None:
+        if self._job.is_alone:
+            self._interface.interact()
+            return
+        if self._debugger.stop is not Stop.NODE or not self._has_posted:
+            self._post(self._edge)
+        try:
+            if self._turns.stop() is Outcome.EXIT:
+                self._exit()
+        finally:
+            if self._debugger.exiting or self._debugger.stop_condition.level <= Level.CHECK:
+                self._withdraw()
+
+    def progress(self, label: str, done: int, total: int | None) -> None:
+        self._interface.progress(label, done, total)
+
+    def release(self) -> None:
+        self._interface.release()
+
+    def _hold(self) -> bool:
+        """Wait for as long as another rank asks. True if this one is to stop here, as the others have."""
+        began = time.time()
+        try:
+            while True:
+                outcome = self._turns.follow()
+                if outcome is Outcome.EXIT:
+                    self._exit()
+                if outcome is Outcome.SWITCH:
+                    self._controller.interrupted = True
+                    return True
+                if not self._is_asked_to_wait(began):
+                    return False
+                if self._controller.interrupted:  # a client has attached to this rank
+                    return True
+                if not self._is_holding:
+                    self._is_holding = True
+                    self._withdraw()  # or two ranks could wait for each other
+                    self._controller.release_terminal()
+                    self._job.monitor.report()
+                time.sleep(POLL_SECONDS)
+        finally:
+            self._is_holding = False
+
+    def _is_asked_to_wait(self, since: float) -> bool:
+        board = self._job.board
+        asking = [
+            process
+            for process, edge in board.posts("edge").items()
+            if process != self._job.process and tuple(edge) <= self._edge and is_alive(process)
+        ]
+        states = board.states(asking)
+        return any(process not in states or not needs_others(states[process], since) for process in asking)
+
+    def _post(self, edge: tuple[int, int]) -> None:
+        self._has_posted = True
+        self._job.board.post("edge", edge)
+        self._job.board.mark_paused()
+
+    def _withdraw(self) -> None:
+        if self._has_posted:
+            self._has_posted = False
+            self._job.board.withdraw("edge")
+
+    def _exit(self) -> NoReturn:
+        self._debugger.exiting = True
+        request = SystemExit(0)
+        interrupts.stop_program(request)
+        raise request
+
+    def _end_if_stranded(self, state: RankState) -> None:
+        """A rank that is stuck when the job is ended would never come to an edge."""
+        job = self._job
+        if not (job.is_alone or job.is_launcher or self._debugger.exiting) and job.board.has_been_paused():
+            turn = self._turns.latest()
+            if turn and turn.outcome == Outcome.EXIT and time.time() - turn.time > _EXIT_SECONDS:
+                ending.cut_off(0)

@@ -1,0 +1,1 @@
+"""What torch.distributed is doing, read from another thread. Start with `collectives.py`."""

@@ -1,0 +1,21 @@
+"""The private names that tell of pending collectives. Older releases lack some, and then only the stack tells."""
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # of gloo, and of NCCL
+
+
+def flight_records(with_entries: bool) -> list[dict[str, Any]]:
+    """The dump of each backend's flight recorder. One with entries takes tens of milliseconds."""
+    dumps = filter(None, (getattr(torch._C._distributed_c10d, name, None) for name in _DUMPS))
+    return [json.loads(dump(with_entries, False)) for dump in dumps]
+
+
+def members_of(group_name: str) -> tuple[int, ...]:
+    world = dist.distributed_c10d._world
+    groups = [group for group, name in list(world.pg_names.items()) if name == group_name]
+    return tuple(world.pg_group_ranks.get(groups[0], ())) if groups else ()
