@@ -317,6 +317,106 @@ add(
     train([project, rnn, head], loss_of, signals, classes)
     """,
 )
+add(
+    "model that delays its own input",
+    "torch",
+    """
+    embed, rnn, head = nn.Embedding(30, 8), nn.LSTM(8, 8, batch_first=True), nn.Linear(8, 30)
+    def loss_of(tokens):
+        logits = head(rnn(F.pad(embed(tokens), (0, 0, 1, -1)))[0])
+        return F.cross_entropy(logits.transpose(1, 2), tokens)
+    train([embed, rnn, head], loss_of, corpus)
+    """,
+    shift("(logits.transpose(1, 2), tokens)", "(logits[:, :-1].transpose(1, 2), tokens[:, 1:])"),
+)
+add(
+    "autoencoder of sentences",
+    "torch",
+    """
+    embed, head = nn.Embedding(30, 13), nn.Linear(13, 30)
+    encoder, decoder = nn.GRU(13, 13, batch_first=True), nn.GRU(13, 13, batch_first=True)
+    def loss_of(tokens):
+        x = embed(tokens)
+        hidden, _ = decoder(x[:, :-1], encoder(x)[1])
+        return F.cross_entropy(head(hidden).transpose(1, 2), tokens[:, 1:])
+    train([embed, encoder, decoder, head], loss_of, corpus)
+    """,
+)
+add(
+    "two-layer GRU with a cell of its own, in bfloat16",
+    "torch",
+    """
+    embed, cell, head = nn.Embedding(30, 8), nn.Linear(16, 8), nn.LazyLinear(30)
+    rnn = nn.GRU(8, 8, 2, batch_first=True, dropout=0.1)
+    @torch.autocast("cpu")
+    def loss_of(tokens):
+        inputs, targets = tokens[:, :-1], tokens[:, 1:]
+        state, states = torch.zeros(6, 8), torch.empty(6, 12, 8)
+        for step in range(12):
+            state = states[:, step] = cell(torch.cat([state, embed(inputs[:, step])], 1)).tanh()
+        hidden, _ = rnn(states)
+        return F.cross_entropy(head(hidden).flatten(0, 1), targets.flatten())
+    head(rnn(torch.zeros(1, 1, 8))[0])
+    train([embed, cell, rnn, head], loss_of, corpus)
+    """,
+    leak("dropout=0.1)", "dropout=0.1, bidirectional=True)", "= rnn("),
+    shift("tokens[:, :-1], tokens[:, 1:]", "tokens[:, 1:], tokens[:, :-1]"),
+)
+add(
+    "Llama with padding and checkpoints",
+    "torch",
+    """
+    from transformers import LlamaConfig, LlamaForCausalLM
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2)
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=30, use_cache=False, **sizes))
+    model.gradient_checkpointing_enable()
+    def loss_of(tokens):
+        is_real = torch.arange(13) < torch.tensor([13, 9, 7, 12, 10, 6])[:, None]
+        labels = tokens.masked_fill(~is_real, -100)
+        return model(tokens * is_real, attention_mask=is_real.long(), labels=labels).loss
+    train([model], loss_of, corpus)
+    """,
+    shift("labels=labels).loss", "labels=F.pad(labels[:, 1:], (0, 1), value=-100)).loss"),
+)
+add(
+    "classifier of tokens, with attention and two directions",
+    "torch",
+    """
+    embed, rnn, head = nn.Embedding(30, 8), nn.LSTM(8, 4, batch_first=True, bidirectional=True), nn.Linear(8, 4)
+    attention = nn.MultiheadAttention(8, 2, batch_first=True)
+    def loss_of(tokens, y):
+        x = embed(tokens)
+        x = x + attention(x, x, x)[0]
+        _, (last, _) = rnn(x)
+        return F.cross_entropy(head(last.transpose(0, 1).flatten(1)), y)
+    train([embed, attention, rnn, head], loss_of, corpus, classes)
+    """,
+    mix("2, batch_first=True)", "2)", "attention(x"),
+    mix("last.transpose(0, 1).flatten(1)), y)", "last.view(6, -1)), y)"),
+)
+add(
+    "tagger of signals that are made from their tags",
+    "torch",
+    """
+    centres, rnn, head = torch.randn(30, 3), nn.GRU(3, 8, batch_first=True), nn.Linear(8, 30)
+    def loss_of(tags):
+        hidden, _ = rnn(centres[tags] + torch.randn(6, 13, 3))
+        return F.cross_entropy(head(hidden).transpose(1, 2), tags)
+    train([rnn, head], loss_of, corpus)
+    """,
+)
+add(
+    "masked model that predicts as many tokens as a row has",
+    "torch",
+    """
+    embed, head = nn.Embedding(30, 8), nn.Linear(8, 30)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    def loss_of(tokens):
+        is_hidden = (torch.arange(78) % 6 == 0).view(6, 13)
+        return F.cross_entropy(head(layer(embed(tokens.masked_fill(is_hidden, 0)))[is_hidden]), tokens[is_hidden])
+    train([embed, layer, head], loss_of, corpus)
+    """,
+)
 
 _JAX_DECODER = """
     def loss_of(w, tokens):

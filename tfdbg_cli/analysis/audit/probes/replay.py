@@ -19,7 +19,7 @@ Visit = Callable[[Tensor, Versions, Sequence[Versions]], Versions]
 
 # A smaller change than this share of a typical element may be rounding, as when a softmax subtracts another maximum.
 _TOLERANCES = {"float64": 1e-8, "float32": 3e-5, "float16": 4e-3}
-_COARSE_TOLERANCE = 3e-2
+_COARSE_TOLERANCE = 1.5e-2
 _SAMPLE = 2048
 
 

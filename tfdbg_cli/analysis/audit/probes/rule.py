@@ -2,19 +2,17 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from tfdbg_cli.analysis.audit.flow.graph import behind, kind_of, size_of
-from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, Comparison, is_integer, long_axes
+from tfdbg_cli.analysis.audit.flow.graph import size_of
+from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, Comparison
+from tfdbg_cli.analysis.audit.probes.batches import batch_of, batch_of_tokens
+from tfdbg_cli.analysis.audit.probes.leaks import Leak, LeakSearch
 from tfdbg_cli.analysis.audit.probes.samples import Mixing, RowProbe, judge
 from tfdbg_cli.analysis.audit.probes.tape import ForwardPass, Tape
-from tfdbg_cli.analysis.audit.probes.tokens import Alignment, Leak, Reading, TokenProbe, alignments
+from tfdbg_cli.analysis.audit.probes.tokens import Alignment, Reading, TokenProbe, alignments
 from tfdbg_cli.analysis.audit.rule import Rule
 from tfdbg_cli.core.errors import ValueMissing
-from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.model import Execution, Phase, Tensor
 from tfdbg_cli.trace.run import Capability, Run, RunKind
-from tfdbg_cli.trace.values import Mask
 
 _MOST_RUNS = 12  # a job whose model has not been found by then is left alone
 _LARGE_MODEL = 2_000_000  # elements of weights and activations
@@ -30,7 +28,7 @@ class Outcome:
     mixing: Mixing | None = None
     pooling: Execution | None = None  # a statistic of the batch that does not look like batch norm's
     readings: list[Reading] = field(default_factory=list)  # one for each loss whose targets are an input's tokens
-    leak: tuple[Reading, Leak | None] | None = None
+    leak: Leak | None = None
     has_unread_loss: bool = False  # another loss has tokens as targets, and what it predicts is not known
     problem: str | None = None  # why a replay could not be made
 
@@ -116,60 +114,13 @@ def _probe(run: Run, anatomy: Anatomy, outcome: Outcome) -> None:
 def _probe_rows(
     anatomy: Anatomy, outcome: Outcome, prediction: Tensor, comparison: Comparison | None, timed: Alignment | None
 ) -> RowProbe | None:
-    chosen = _batch_of_tokens(timed) if timed else _batch(anatomy, prediction, comparison)
-    if chosen is None:
+    batch = batch_of_tokens(timed) if timed else batch_of(anatomy, prediction, comparison)
+    if batch is None:
         return None
-    source, axis, own, is_sure = chosen
-    probe = RowProbe(anatomy, source, axis, prediction)
-    outcome.mixing = judge(anatomy, probe, prediction, own, is_sure)
+    probe = RowProbe(anatomy, batch.source, batch.axis, prediction)
+    outcome.mixing = judge(anatomy, batch, probe, prediction)
     outcome.pooling = probe.unusual_statistic() if comparison else None
     return probe
-
-
-def _batch_of_tokens(alignment: Alignment) -> tuple[Tensor, int, Mask | None, bool] | None:
-    rows, comparison = len(alignment.tokens), alignment.comparison
-    if rows < 2 or comparison.class_axis is None:
-        return None
-    shape = list(comparison.prediction.shape)
-    shape[comparison.class_axis] = 1
-    own = np.isin(np.arange(alignment.lanes.size), alignment.lanes[rows // 2]).reshape(shape)
-    axes = [axis for axis, size in enumerate(alignment.source.shape) if size > 1]
-    return alignment.source, axes[alignment.is_sequence_first], own, True
-
-
-def _batch(
-    anatomy: Anatomy, prediction: Tensor, comparison: Comparison | None
-) -> tuple[Tensor, int, Mask | None, bool] | None:
-    """The main input, its axis that is paired with the targets, the predictions for its middle row, and whether no
-    other axis of it is paired with them too."""
-    count = prediction.shape[0]
-    data = [tensor for tensor in anatomy.data_behind(prediction) if len(tensor.shape) > 1 and tensor.dtype != "bool"]
-    paired = [tensor for tensor in data if count in tensor.shape[:2]]
-    flattened = [tensor for tensor in data if count == tensor.shape[0] * tensor.shape[1]]
-    if count < 2 or not (paired or flattened):
-        return None
-    candidates = {*paired, *flattened}
-    read = [tensor for tensor in data if tensor in candidates and _is_whole_batch(anatomy, tensor)]
-    if not read:
-        return None
-    # The oldest of the largest is the input as it came, before any reshape of the program's.
-    source = max(read, key=size_of)
-    if source not in paired:
-        return (source, 0, None, False) if source.shape[0] > 1 else None
-    axis = source.shape.index(count)
-    if comparison is None:
-        return source, axis, None, False
-    own = (np.arange(count) == count // 2).reshape([-1] + [1] * (len(prediction.shape) - 1))
-    has_both_axes = source.shape[1 - axis] in (count, *long_axes(prediction.shape[1:])[:1])
-    is_per_sample = len(long_axes(comparison.target.shape)) == 1 and source.shape[0] != source.shape[1]
-    return source, axis, own, is_per_sample or not has_both_axes
-
-
-def _is_whole_batch(anatomy: Anatomy, tensor: Tensor) -> bool:
-    """Whether it is the step's input, and not a data set that the batch was taken from, or noise that is added."""
-    if kind_of(behind(tensor)) is OpKind.RANDOM and tensor.role is not Role.FEED and not is_integer(tensor):
-        return tensor in anatomy.entries
-    return size_of(tensor) <= max(map(size_of, anatomy.entries))
 
 
 def _probe_tokens(anatomy: Anatomy, outcome: Outcome, found: list[Alignment], rows: RowProbe | None) -> None:
@@ -188,4 +139,4 @@ def _probe_tokens(anatomy: Anatomy, outcome: Outcome, found: list[Alignment], ro
         reading, probe = max(readings, key=lambda pair: (not pair[0].reads_future, pair[0].reads_past))
         outcome.readings.append(reading)
         if reading.shift == 1 and not outcome.leak:
-            outcome.leak = reading, probe.find_leak(reading)
+            outcome.leak = LeakSearch(probe, reading).find()

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import accumulate
+from operator import mul
 
 import numpy as np
 
@@ -28,6 +30,17 @@ class Mixing:
     culprit: Execution
     first: Execution | None  # the first op with an element that depends on two rows; None if rows only change places
     rows: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The axis of an input that is taken to run over the samples."""
+
+    source: Tensor
+    axis: int
+    own: Mask | None = None  # the predictions that belong to its middle row, if that is known
+    has_targets_for_rows: bool = False  # there is a target for each row, and not one for each position of a row
+    is_certain: bool = False  # the other axis is known to be time
 
 
 def without_statistics(versions: Versions, given: Sequence[Versions]) -> Versions:
@@ -86,14 +99,14 @@ class RowProbe:
                     return without_statistics(versions, given)
                 self._mixed[tensor] = bool(both.sum() >= 0.9 * by_others.sum())
         reshape = next((self._scrambled[source] for source in sources if source in self._scrambled), None)
-        if not reshape and self._may_scramble(tensor) and self._is_in_order(moved(*given[0][:2])):
+        if not reshape and self._scrambles(tensor, versions):
             reshape = tensor.producer
         if reshape and not self._has_own_axis(moved(before, one)):
             self._scrambled[tensor] = reshape
         return versions
 
-    def _may_scramble(self, tensor: Tensor) -> bool:
-        """Whether it is a reshape that makes a new axis as long as the batch."""
+    def _scrambles(self, tensor: Tensor, versions: Versions) -> bool:
+        """Whether it is a reshape of rows that were in order, which makes a new axis as if for the batch."""
         producer = tensor.producer
         if producer is None or producer.node.kind is not OpKind.RESHAPE or tensor.aliases:
             return False
@@ -101,7 +114,13 @@ class RowProbe:
         for end in (0, -1):
             while old and new and old[end] == new[end]:
                 del old[end], new[end]
-        return self.count in new
+        old_cuts, new_cuts = (set(accumulate(shape, mul)) for shape in (old, new))
+        regroups = not (old_cuts <= new_cuts or new_cuts <= old_cuts)  # it neither only splits nor only merges
+        if not (self.count in new or (regroups and any(size % self.count == 0 for size in new))):
+            return False
+        mask = moved(*versions[:2])
+        was_in_order = self._is_in_order(mask.reshape(producer.inputs[0].shape))
+        return was_in_order and (self.count in new or not self._is_in_order(mask))
 
     def _is_in_order(self, mask: Mask) -> bool:
         """Whether the rows lie along one axis, alone or merged with another. After a gather they may not."""
@@ -142,13 +161,9 @@ class RowProbe:
         return self._mixed[tensor]
 
 
-def judge(anatomy: Anatomy, probe: RowProbe, prediction: Tensor, own: Mask | None, is_sure: bool) -> Mixing | None:
-    """The mistake that mixes the rows, if they mix in a way that is never meant.
-
-    `own` marks the predictions that belong to the changed row, if that is known. `is_sure` says that the probe's axis
-    is the one along which targets are paired with inputs, so that the other cannot be the batch.
-    """
-    source = probe.source
+def judge(anatomy: Anatomy, batch: Batch, probe: RowProbe, prediction: Tensor) -> Mixing | None:
+    """The mistake that mixes the rows, if they mix in a way that is never meant."""
+    source, own = batch.source, batch.own
     if not probe.is_mixed:
         reshape = probe.scrambled_by([prediction])
         if reshape and own is not None and ((probe.by_row & ~own) | (probe.by_others & own)).any():
@@ -160,7 +175,7 @@ def judge(anatomy: Anatomy, probe: RowProbe, prediction: Tensor, own: Mask | Non
         return None
     other_axis = 1 - probe.axis
     has_other_axis = len(source.shape) > 1 and source.shape[other_axis] > 1
-    if not is_sure and has_other_axis and RowProbe(anatomy, source, other_axis, prediction).keeps_rows_apart:
+    if not batch.is_certain and has_other_axis and RowProbe(anatomy, source, other_axis, prediction).keeps_rows_apart:
         return None  # the batch lies along that one
     if reshape := probe.scrambled_by(first.inputs):
         return Mixing(Mistake.RESHAPE, reshape, first, probe.count)
@@ -170,7 +185,7 @@ def judge(anatomy: Anatomy, probe: RowProbe, prediction: Tensor, own: Mask | Non
     if _is_softmax(first) and size_of(first.inputs[0]) > probe.count:
         return Mixing(Mistake.SOFTMAX, first, first, probe.count)
     is_sequence = has_other_axis and len(long_axes(source.shape)) == (2 if is_integer(source) else 3)
-    if is_sure and is_sequence and _relates_positions(anatomy, probe, mixed):
+    if (batch.is_certain or batch.has_targets_for_rows) and is_sequence and _relates_positions(anatomy, probe, mixed):
         # A layer that was meant for the sequence leaves its positions apart. One that relates whole samples, as a
         # contrastive loss does, comes after they have been pooled.
         positions = RowProbe(anatomy, source, other_axis, mixed)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfdbg_cli.analysis.audit.flow.graph import kind_of, size_of
+from tfdbg_cli.analysis.audit.flow.graph import size_of
 from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, Comparison, is_integer, long_axes
 from tfdbg_cli.analysis.audit.probes.replay import Replay, Versions, moved, real_value
 from tfdbg_cli.analysis.audit.probes.samples import without_statistics
@@ -21,7 +21,6 @@ _LARGEST_TRIM = 4  # positions that may be cut from the predictions before the l
 _FEWEST_MATCHES, _FEWEST_KINDS = 12, 3  # fewer equal tokens, or fewer different ones, could be chance
 _LARGEST_SETTING = 4  # elements; an input this small is a shape or a scale
 _NO_CLASS = -1
-_RELATING_KINDS = (OpKind.REDUCE, OpKind.SOFTMAX, OpKind.NORMALIZE, OpKind.CONVOLUTION, OpKind.ATTENTION)
 
 
 @dataclass(frozen=True)
@@ -52,12 +51,6 @@ class Reading:
     position: int  # of the changed token; in a row where the future was read, if there is one
     answer_change: float  # how far the scores moved whose target is the changed token, if they count in the loss
     slicing: Sequence[Execution]  # the ops that shift the targets, the last one first
-
-
-@dataclass(frozen=True)
-class Leak:
-    first: Execution  # the first op at which an earlier position moves
-    masking: Execution | None  # the op just before it that applies a mask, which lets the future through
 
 
 def alignments(anatomy: Anatomy, comparison: Comparison) -> list[Alignment]:
@@ -149,39 +142,44 @@ class TokenProbe:
     """Changes tokens of one input. `statistics` are the tensors that pool a batch on purpose, as batch norm does."""
 
     def __init__(self, anatomy: Anatomy, alignment: Alignment, statistics: Set[Tensor]) -> None:
-        self._anatomy, self._alignment, self._statistics = anatomy, alignment, statistics
+        self.anatomy, self.alignment, self._statistics = anatomy, alignment, statistics
         self._prediction = alignment.comparison.prediction
 
     def read(self, rows_are_independent: bool) -> Reading | None:
         """Change one token in each row, or in one row only if the rows may affect each other."""
-        alignment = self._alignment
+        alignment = self.alignment
         positions = self._choose_positions()
         if not rows_are_independent:
             positions = dict(list(positions.items())[:1])
         if not positions:
             return None
-        replay = Replay(self._anatomy.forward, alignment.source, [self._with_changed(positions)], self._hold)
+        replay = Replay(self.anatomy.forward, alignment.source, [self.with_changed(positions)], self.hold)
         before, after = replay.run([self._prediction])[self._prediction]
         if replay.blocked_by:
             raise ValueMissing(f"{replay.blocked_by.node.name} cannot be run again")
-        changes = self._lane_changes(before, after)[alignment.lanes]
-        if np.delete(changes, list(positions), axis=0).any():
+        changes, is_clear = self.lane_changes(before, after)
+        if np.delete(is_clear, list(positions), axis=0).any():
             return None  # Other rows moved, so these are not the rows of the batch.
+        positions = {row: position for row, position in positions.items() if changes[row].any()}
+        if not positions:
+            return None
         trim = self._trim(changes, positions)
+        if trim < 0 and alignment.offset - trim != 1 and len(positions) < 2:
+            return None  # One lane may have stayed still by chance.
         answers = {row: position - alignment.offset for row, position in positions.items()}
         leaks = [row for row, position in positions.items() if changes[row, : max(position - trim, 0)].any()]
         reads_past = any(changes[row, max(position - trim + 1, 0) :].any() for row, position in positions.items())
-        told = [row for row in leaks if changes[row, answers[row]]]
+        told = [row for row in leaks if is_clear[row, answers[row]]]
         row = next((row for row in told if self._counts(before, alignment.lanes[row, answers[row]])), None)
         change = 0.0 if row is None else float(changes[row, answers[row]])
         row = next(iter(positions)) if row is None else row
-        slicing = _shifts_of_targets(self._anatomy, alignment)
+        slicing = _shifts_of_targets(self.anatomy, alignment)
         shift = alignment.offset - trim
         return Reading(alignment, shift, reads_past, bool(leaks), row, positions[row], change, slicing)
 
     def _choose_positions(self) -> dict[int, int]:
         """For each row a token that is some lane's target, with lanes on both sides. The rows differ in how late."""
-        alignment, chosen = self._alignment, {}
+        alignment, chosen = self.alignment, {}
         for row, matches in enumerate(alignment.matches):
             places = np.flatnonzero(matches) + alignment.offset
             places = places[(places >= 2) & (places < len(matches) - 1)]
@@ -189,35 +187,39 @@ class TokenProbe:
                 chosen[row] = int(places[(len(places) * 2 // 3 + row) % (len(places) - 1)])
         return chosen
 
-    def _with_changed(self, positions: dict[int, int]) -> Value:
+    def with_changed(self, positions: dict[int, int]) -> Value:
         """Each gets one of the batch's rarest tokens, which is unlikely to be padding or to have a special meaning."""
-        tokens = self._alignment.tokens.copy()
+        tokens = self.alignment.tokens.copy()
         rare = [token for token, _ in Counter(tokens.ravel().tolist()).most_common()[::-1][:2]]
         for row, position in positions.items():
             tokens[row, position] = rare[int(tokens[row, position] == rare[0])]
-        return self._alignment.as_input(tokens)
+        return self.alignment.as_input(tokens)
 
-    def _hold(self, tensor: Tensor, versions: Versions, given: Sequence[Versions]) -> Versions:
-        is_pooled = tensor in self._statistics or (size_of(tensor) == 1 and tensor in self._anatomy.activations)
+    def hold(self, tensor: Tensor, versions: Versions, given: Sequence[Versions]) -> Versions:
+        is_pooled = tensor in self._statistics or (size_of(tensor) == 1 and tensor in self.anatomy.activations)
         return without_statistics(versions, given) if is_pooled else versions
 
-    def _lane_changes(self, before: Value, after: Value) -> Value:
-        """The largest change of each lane's scores, or 0 if it is only rounding."""
-        axis = self._alignment.comparison.class_axis
+    def lane_changes(self, before: Value, after: Value) -> tuple[Value, Mask]:
+        """For each of the alignment's lanes, the largest change of a score, and whether it is more than rounding."""
+        axis = self.alignment.comparison.class_axis
         assert axis is not None
         old, new = (np.moveaxis(value, axis, -1).reshape(-1, value.shape[axis]) for value in (before, after))
-        changes = np.zeros(len(old))
+        changes, is_clear = np.zeros(len(old)), np.zeros(len(old), bool)
         for lane in np.flatnonzero((old != new).any(1)):
-            if (mask := moved(old[lane], new[lane])).any():
-                changes[lane] = np.abs(widened(new[lane][mask]) - widened(old[lane][mask])).max()
-        return changes
+            differs = old[lane] != new[lane]
+            changes[lane] = np.nan_to_num(np.abs(widened(new[lane][differs]) - widened(old[lane][differs]))).max()
+            is_clear[lane] = moved(old[lane], new[lane]).any()
+        return changes[self.alignment.lanes], is_clear[self.alignment.lanes]
 
     def _trim(self, changes: Value, positions: dict[int, int]) -> int:
-        """How many positions were cut from the start of the predictions. A token moves its own position's most."""
-        spare = self._alignment.tokens.shape[1] - changes.shape[1]
-        firsts = {position - int(np.argmax(changes[row] > 0)) for row, position in positions.items()}
-        if firsts == {0}:
-            return 0
+        """The position that the first lane stands for. A token moves its own position's lane most.
+
+        It is negative if the model delays its input, so that a lane reads only the tokens before its own.
+        """
+        spare = self.alignment.tokens.shape[1] - changes.shape[1]
+        lead = max(position - int(np.argmax(changes[row] > 0)) for row, position in positions.items())
+        if lead <= 0:
+            return lead
 
         def own_change(trim: int) -> float:
             return float(sum(changes[row, position - trim] for row, position in positions.items() if position >= trim))
@@ -226,67 +228,16 @@ class TokenProbe:
 
     def _counts(self, scores: Value, lane: int) -> bool:
         """Whether the loss depends on a lane. It does not if a mask leaves that lane out, as for a prompt."""
-        axis, forward = self._alignment.comparison.class_axis, self._anatomy.forward
+        axis, forward = self.alignment.comparison.class_axis, self.anatomy.forward
         assert axis is not None
         changed = scores.copy()
         lanes = np.moveaxis(changed, axis, -1)
         place = np.unravel_index(lane, lanes.shape[:-1])
         lanes[place] = np.roll(lanes[place], 1) * 2
-        reached = forward.downstream([self._alignment.comparison.execution.outputs[0]])
-        losses = [loss for loss in self._anatomy.losses if loss in reached]
+        reached = forward.downstream([self.alignment.comparison.execution.outputs[0]])
+        losses = [loss for loss in self.anatomy.losses if loss in reached]
         results = Replay(forward, self._prediction, [changed]).run(losses)
         return bool(losses) and all((before != after).any() for before, after in results.values())
-
-    def find_leak(self, reading: Reading) -> Leak | None:
-        """Replay with one token changed, up to the first op at which an earlier position moves."""
-        alignment, sources_of = self._alignment, self._anatomy.forward.sources
-        length = alignment.tokens.shape[1]
-        leaks: list[Tensor] = []
-        reached: set[Tensor] = set()
-
-        def visit(tensor: Tensor, versions: Versions, given: Sequence[Versions]) -> Versions:
-            if leaks:
-                return [versions[0]] * 2
-            versions = self._hold(tensor, versions, given)
-            mask = moved(*versions)
-            if mask.any():
-                reached.add(tensor)
-            earlier = tuple(slice(reading.position if size == length else None) for size in tensor.shape)
-            if self._has_time_axis(tensor) and mask[earlier].any():
-                leaks.append(tensor)
-            return versions
-
-        changed = self._with_changed({reading.row: reading.position})
-        Replay(self._anatomy.forward, alignment.source, [changed], visit).run([self._prediction])
-        if not leaks:
-            return None
-        # Go back to where time was last an axis: a mean over time leaks, and not the sum that then uses the mean.
-        tensor = leaks[0]
-        while kind_of(tensor) not in _RELATING_KINDS:
-            sources = [source for source in sources_of[tensor] if source in reached]
-            timeless = [source for source in sources if not self._has_time_axis(source)]
-            if not (timeless or (sources and not tensor.producer)):
-                break
-            tensor = (timeless or sources)[-1]
-        return Leak(tensor.producer, self._mask_before(tensor, reached)) if tensor.producer else None
-
-    def _has_time_axis(self, tensor: Tensor) -> bool:
-        """A tensor with fewer axes, or one that merges time with the batch, has an axis of that length by chance."""
-        tokens = self._alignment.tokens
-        is_merged = len(tokens) > 1 and tokens.size in tensor.shape
-        has_axes = len(tensor.shape) > len(long_axes(tokens.shape))
-        return tokens.shape[1] in tensor.shape and has_axes and not is_merged and tensor in self._anatomy.activations
-
-    def _mask_before(self, tensor: Tensor, reached: Set[Tensor]) -> Execution | None:
-        """The op that applied a table of positions against positions to the scores, if there is one."""
-        length, sources_of = self._alignment.tokens.shape[1], self._anatomy.forward.sources
-        scores: Tensor | None = tensor
-        while scores and kind_of(scores) is not OpKind.MATMUL:
-            tables = [source for source in sources_of[scores] if source.shape.count(length) > 1]
-            if any(table not in reached for table in tables):
-                return scores.producer
-            scores = next(iter(tables), None)
-        return None
 
 
 def _shifts_of_targets(anatomy: Anatomy, alignment: Alignment) -> list[Execution]:

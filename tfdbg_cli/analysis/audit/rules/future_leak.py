@@ -38,26 +38,35 @@ class FutureLeak(ProbingRule):
     )
 
     def judge(self, outcome: Outcome) -> None:
-        if outcome.leak is None or self.findings:
+        leak = outcome.leak
+        if leak is None or self.findings:
             return
-        reading, leak = outcome.leak
+        reading = leak.reading
         evidence = (
-            f"A replay changed only token {reading.position} of row {reading.row}. The logits at position "
+            f"A replay changed token {reading.position} of row {reading.row}. The logits at position "
             f"{reading.position - 1}, whose target is that token, moved by {reading.answer_change:.2g}."
         )
         places = [Place.of(reading.alignment.comparison.execution, "the loss reads the next tokens")]
-        if leak:
+        if leak.first:
             evidence += f" The first op at which an earlier position moved is {leak.first.node.name}."
             places.insert(0, Place.of(leak.first, "an earlier position reads a later one"))
-            if leak.masking and Place.of(leak.masking).line != places[0].line:
-                places.insert(0, Place.of(leak.masking, "this mask lets later positions through"))
-        self.report(
-            "The model can read the token that it is trained to predict.",
-            evidence,
-            "Let each position read only itself and earlier ones: mask attention before its softmax, pad a "
-            "convolution on the left only, and run a recurrent layer forwards only.",
-            places,
-        )
+        if leak.masking and Place.of(leak.masking).line != places[0].line:
+            places.insert(0, Place.of(leak.masking, "this mask lets later positions through"))
+        if leak.is_encoded:
+            self.note(
+                "A summary of the whole sequence tells the model about the tokens that it is trained to predict.",
+                evidence,
+                "This is right for an autoencoder. Otherwise, summarise only the positions so far.",
+                places,
+            )
+        else:
+            self.report(
+                "The model can read the token that it is trained to predict.",
+                evidence,
+                "Let each position read only itself and earlier ones: mask attention before its softmax, pad a "
+                "convolution on the left only, and run a recurrent layer forwards only.",
+                places,
+            )
 
 
 RULE = FutureLeak
