@@ -346,20 +346,25 @@ add(
     "two-layer GRU with a cell of its own, in bfloat16",
     "torch",
     """
-    embed, cell, head = nn.Embedding(30, 8), nn.Linear(16, 8), nn.LazyLinear(30)
-    rnn = nn.GRU(8, 8, 2, batch_first=True, dropout=0.1)
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.cell = nn.Embedding(30, 8), nn.Linear(16, 8)
+            self.rnn = nn.GRU(8, 8, 2, batch_first=True, dropout=0.1)
+            self.head = nn.Linear(8 + 8 * self.rnn.bidirectional, 30, bias=False)
+        def forward(self, inputs):
+            state, states = torch.zeros(6, 8), torch.empty(6, 12, 8)
+            for step in range(12):
+                state = states[:, step] = self.cell(torch.cat([state, self.embed(inputs[:, step])], 1)).tanh()
+            return self.head(self.rnn(states)[0])
+    model = Model()
     @torch.autocast("cpu")
     def loss_of(tokens):
         inputs, targets = tokens[:, :-1], tokens[:, 1:]
-        state, states = torch.zeros(6, 8), torch.empty(6, 12, 8)
-        for step in range(12):
-            state = states[:, step] = cell(torch.cat([state, embed(inputs[:, step])], 1)).tanh()
-        hidden, _ = rnn(states)
-        return F.cross_entropy(head(hidden).flatten(0, 1), targets.flatten())
-    head(rnn(torch.zeros(1, 1, 8))[0])
-    train([embed, cell, rnn, head], loss_of, corpus)
+        return F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+    train([model], loss_of, corpus)
     """,
-    leak("dropout=0.1)", "dropout=0.1, bidirectional=True)", "= rnn("),
+    leak("dropout=0.1)", "dropout=0.1, bidirectional=True)", "self.rnn(states"),
     shift("tokens[:, :-1], tokens[:, 1:]", "tokens[:, 1:], tokens[:, :-1]"),
 )
 add(

@@ -104,5 +104,5 @@ class LeakSearch:
         has_positions = self._has_time_axis(tensor) or self._is_merged(tensor) or tensor is self._alignment.source
         if not has_positions and ((before != by_earlier) & (before != by_later)).any():
             self._summaries.append(tensor)
-            changed = before
+            return [before] * len(versions)
         return [before, changed, by_earlier, by_later]

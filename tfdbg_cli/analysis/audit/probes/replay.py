@@ -30,7 +30,7 @@ def moved(before: Value, after: Value) -> Mask:
     mask = np.asarray(before != after)
     if is_inexact(dtype_name(before)) and mask.any():
         old, new = widened(before[mask]), widened(after[mask])
-        sample = np.abs(old[:: max(1, old.size // _SAMPLE)])
+        sample = np.nan_to_num(np.abs(old[:: max(1, old.size // _SAMPLE)]), posinf=0)
         tolerance = _TOLERANCES.get(dtype_name(before), _COARSE_TOLERANCE)
         with np.errstate(all="ignore"):
             mask[mask] = np.abs(new - old) > tolerance * (np.abs(old) + np.median(sample))

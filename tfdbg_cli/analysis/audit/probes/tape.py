@@ -10,7 +10,7 @@ from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import Value, dense_bytes, is_inexact
 
 _LARGEST_SOURCE = 8 << 20  # bytes; of a larger tensor, such as a data set, only the rows that are taken are kept
-_LARGEST_INTEGERS = 1 << 20  # bytes
+_SMALL_MODEL = 32 << 20  # bytes
 _MOST_BYTES = 1 << 30
 _STORED_ROLES = (Role.FEED, Role.WEIGHT, Role.CONSTANT)
 
@@ -56,13 +56,13 @@ class Tape:
 
     def _read(self, tensor: Tensor, only_moves: bool) -> bool:
         """Make sure that a replay will have an op's input, and return whether it will."""
-        size = dense_bytes(tensor.dtype, tensor.shape)
         if tensor in self._known:
-            if size <= _LARGEST_INTEGERS and not is_inexact(tensor.dtype) and tensor.producer is None:
-                self._keep(tensor)
             return True
+        size = dense_bytes(tensor.dtype, tensor.shape)
         if tensor.role is Role.WEIGHT and tensor.load and not tensor.is_lent and tensor.cached_value is None:
             self.reads_live_weights = is_known = True
+            if self._bytes + size <= _SMALL_MODEL:  # a script that only predicts may free it before its run ends
+                self._keep(tensor)
         elif sources_of(tensor) and tensor.aliases and all(source in self._known for source in tensor.sources()):
             is_known = True
         elif only_moves and size > _LARGEST_SOURCE and not (tensor.is_lent and is_inexact(tensor.dtype)):
