@@ -31,6 +31,7 @@ class LeakSearch:
         self._reached: set[Tensor] = set()
         self._first: Tensor | None = None  # the first in which an earlier position moved
         self._summaries: list[Tensor] = []  # they have no time axis, and depend on tokens on both sides
+        self._is_decoding = False
 
     def find(self) -> Leak:
         self._replay([self._reading.position], self._look_for_first)
@@ -100,9 +101,15 @@ class LeakSearch:
         return has_layer or follows_encoder or kind_of(oldest) is not OpKind.REDUCE
 
     def _hold_summaries(self, tensor: Tensor, versions: Versions, given: Sequence[Versions]) -> Versions:
-        before, changed, by_earlier, by_later = self._probe.hold(tensor, versions, given)
-        has_positions = self._has_time_axis(tensor) or self._is_merged(tensor) or tensor is self._alignment.source
-        if not has_positions and ((before != by_earlier) & (before != by_later)).any():
+        """Keep the token out of each summary, until a decoder starts again from what was there before them."""
+        versions = before, _, by_earlier, by_later = self._probe.hold(tensor, versions, given)
+        if self._is_decoding or tensor is self._alignment.source:
+            return versions
+        if self._has_time_axis(tensor) or self._is_merged(tensor):
+            order, pairs = self._forward.order, zip(self._forward.sources[tensor], given, strict=True)
+            places = [order[source] for source, values in pairs if moved(values[0], values[1]).any()]
+            self._is_decoding = bool(self._summaries and places) and max(places) < order[self._summaries[0]]
+        elif ((before != by_earlier) & (before != by_later)).any():
             self._summaries.append(tensor)
-            return [before] * len(versions)
-        return [before, changed, by_earlier, by_later]
+            return [before, before, by_earlier, by_later]
+        return versions
