@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tfdbg_cli.analysis.audit.flow.graph import size_of
+from tfdbg_cli.analysis.audit.flow.graph import kind_of, made_by, size_of
 from tfdbg_cli.analysis.audit.probes.tape import ForwardPass
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_details import Routine, routine_of
+from tfdbg_cli.trace.op_details import Operation, Routine, routine_of
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
@@ -99,7 +99,9 @@ def _only_takes_settings(made: Tensor, data: Sequence[Tensor]) -> bool:
     """Whether these inputs only give an op its shape, axes or bounds, as they do in TensorFlow."""
     if not all(is_integer(source) and len(source.shape) == 1 for source in data):
         return False
-    kind = made.producer.node.kind if made.producer else None
+    if made_by(made) is Operation.GATHER:
+        return False
+    kind = kind_of(made)
     are_literals = all(size_of(source) <= 6 and source.role is not Role.FEED for source in data)
     return kind in (OpKind.RESHAPE, OpKind.TRANSPOSE, OpKind.REDUCE) or (kind is OpKind.MOVE and are_literals)
 
