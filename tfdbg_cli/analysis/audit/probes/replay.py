@@ -8,7 +8,7 @@ import numpy as np
 
 from tfdbg_cli.analysis.audit.probes.tape import ForwardPass, compute_of
 from tfdbg_cli.core.errors import ValueMissing, describe_exception
-from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.model import Compute, Execution, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.values import Mask, Value, dtype_name, is_inexact, widened
 
@@ -115,9 +115,7 @@ class Replay:
                 others = [first if is_choice or other.shape != first.shape else other for other in others]
                 self._values[output] = [first, *others]
 
-    def _maker(
-        self, tensor: Tensor, sources: Sequence[Tensor]
-    ) -> tuple[Sequence[Tensor], Callable[[Sequence[Value]], Sequence[Value]]]:
+    def _maker(self, tensor: Tensor, sources: Sequence[Tensor]) -> tuple[Sequence[Tensor], Compute]:
         if tensor.aliases:
             order = self._forward.order
 
@@ -126,6 +124,7 @@ class Replay:
                 return [tensor.assemble(dict(pairs))]
 
             return [tensor], assemble
-        compute = tensor.producer and compute_of(tensor.producer)
-        assert tensor.producer and compute is not None
+        assert tensor.producer
+        compute = compute_of(tensor.producer)
+        assert compute
         return tensor.producer.outputs, compute
