@@ -67,7 +67,8 @@ def stop_parents_watch() -> None:
 def run_script(name: str, arguments: Sequence[str], attachment: Attachment, is_module: bool = False) -> ProgramExit:
     process, ours = os.getpid(), _main_state()
     folder = os.getcwd() if is_module else str(Path(name).resolve().parent)
-    _set_main_state([name, *arguments], [folder, *sys.path[1:]], ModuleType("__main__"))
+    search_path = sys.path if sys.flags.safe_path else sys.path[1:]  # without the folder that Python added for tfdbg
+    _set_main_state([name, *arguments], [folder, *search_path], ModuleType("__main__"))
     try:
         if is_module:
             _require_module(name)
