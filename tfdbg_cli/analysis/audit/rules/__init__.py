@@ -1,7 +1,6 @@
 """The built-in rules, one to a file. A file is named for its rule, and gives the rule's class as `RULE`."""
 
 from importlib import import_module
-from importlib.util import find_spec
 
 from tfdbg_cli.analysis.audit.rule import Rule
 
@@ -28,5 +27,4 @@ NAMES = (
 
 
 def built_in_rules() -> list[type[Rule]]:
-    modules = [f"{__name__}.{name.replace('-', '_')}" for name in NAMES]
-    return [import_module(module).RULE for module in modules if find_spec(module)]
+    return [import_module(f"{__name__}.{name.replace('-', '_')}").RULE for name in NAMES]
