@@ -128,7 +128,7 @@ class Step:
         for tensor in self.stored:
             if tensor.role is Role.WEIGHT and tensor.name in self._earlier.variables:
                 names[tensor] = tensor.name
-            elif tensor not in names and (key := self.samples.fingerprint(tensor)) in self._earlier.arguments:
+            elif tensor not in names and (key := self.samples.fingerprint(tensor)) and key in self._earlier.arguments:
                 names[tensor] = self._earlier.arguments[key]
         return names
 
@@ -174,7 +174,7 @@ class Step:
         if behind(tensor) is weight:
             return True
         one, other = self.samples.floats(tensor), self.samples.floats(weight)
-        return one is not None and other is not None and other.any() and np.allclose(one, other, _MOST_DECAY, 0)
+        return one is not None and other is not None and bool(other.any()) and np.allclose(one, other, _MOST_DECAY, 0)
 
     def layers_of(self, weight: Tensor) -> Iterator[tuple[Execution, Tensor]]:
         """The forward ops that compute with a weight, each with the view of it that they read."""
