@@ -159,6 +159,12 @@ class Controller:
             del self._active_runs[run]
             self.release_terminal()
 
+    def pause_after(self, run: Run) -> None:
+        """Stop at the end of a run that has just finished with no stop. It cannot be run again."""
+        with self.lock:
+            self._interact(run, Stop.RUN_END, _INTERRUPTED, None)
+            self.debugger.must_rewind = False
+
     def program_ended(self) -> None:
         """Open the prompt on the last run, if the person is still waiting for a stop that will now never come."""
         debugger = self.debugger

@@ -74,7 +74,7 @@ def attached(target, *commands, rank=None):
     """The JSON record of each command."""
     words = [word for command in commands for word in ("-x", command)]
     command = [*TFDBG, "attach", str(target), "--json", *words, *([] if rank is None else ["--rank", str(rank)])]
-    return records(subprocess.run(command, capture_output=True, text=True, timeout=120).stdout)
+    return records(subprocess.run(command, capture_output=True, text=True, timeout=60).stdout)
 
 
 def wait_until(attempt, job, seconds=200):

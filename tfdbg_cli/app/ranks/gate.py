@@ -43,14 +43,15 @@ class Gate:
             return controller.run_starting(run)
         stop_condition = self._debugger.stop_condition
         stops_anyway = stop_condition.at_start and not stop_condition.unwatched_runs
-        is_agreed = stops_anyway or (job.board.has_been_paused() and self._hold()) or self._has_posted
+        is_agreed = stops_anyway or (job.board.has_been_paused() and self._hold(at_end=False)) or self._has_posted
         # The others may be in this step already, so a stop that they do not expect is put off until the next.
         controller.defers_interrupt = not is_agreed
         plan = controller.run_starting(run)
         if controller.interrupted or self._debugger.stop_condition.level > Level.CHECK:
             # While a person steps through the run, the others wait here until its first collective needs them.
             is_stepping = self._debugger.stop_condition.at_node is not None
-            self._post(self._edge if is_stepping else (self._edge[0], self._edge[1] + 1))
+            edge = self._edge if is_stepping else (self._edge[0], self._edge[1] + 1)
+            self._post(edge, at_end=plan.level > Level.CHECK and self._debugger.stop_condition.level > Level.CHECK)
         else:
             self._withdraw()
         return plan
@@ -64,13 +65,23 @@ class Gate:
             self._edge = (steps + 1, 0) if run.kind is RunKind.TRAINING else (steps, others + 1)
             self._last_counted = run.number
         self._controller.run_finished(run)
+        job = self._job
+        if job.is_alone or self._debugger.paused or run.error or os.getpid() != job.process:
+            return
+        # A program may call a collective between two steps, to log its loss. A rank paused before it holds the rest.
+        if self._has_posted:
+            self._post(self._edge, at_end=False)
+        if job.board.has_been_paused() and self._hold(at_end=True):
+            self._controller.pause_after(run)
+            if self._has_posted:
+                self._post(self._edge, at_end=False)
 
     def interact(self) -> None:
         if self._job.is_alone:
             self._interface.interact()
             return
         if self._debugger.stop is not Stop.NODE or not self._has_posted:
-            self._post(self._edge)
+            self._post(self._edge, at_end=self._debugger.stop is not Stop.RUN_START)
         try:
             if self._turns.stop() is Outcome.EXIT:
                 self._exit()
@@ -84,7 +95,7 @@ class Gate:
     def release(self) -> None:
         self._interface.release()
 
-    def _hold(self) -> bool:
+    def _hold(self, at_end: bool) -> bool:
         """Wait for as long as another rank asks. True if this one is to stop here, as the others have."""
         began = time.time()
         try:
@@ -95,7 +106,7 @@ class Gate:
                 if outcome is Outcome.SWITCH:
                     self._controller.interrupted = True
                     return True
-                if not self._is_asked_to_wait(began):
+                if not self._is_asked_to_wait(began, at_end):
                     return False
                 if self._controller.interrupted:  # a client has attached to this rank
                     return True
@@ -108,19 +119,21 @@ class Gate:
         finally:
             self._is_holding = False
 
-    def _is_asked_to_wait(self, since: float) -> bool:
+    def _is_asked_to_wait(self, since: float, at_end: bool) -> bool:
         board = self._job.board
         asking = [
             process
-            for process, edge in board.posts("edge").items()
-            if process != self._job.process and tuple(edge) <= self._edge and is_alive(process)
+            for process, (edge, holds_at_end) in board.posts("edge").items()
+            if tuple(edge) <= self._edge and (holds_at_end or not at_end)
         ]
+        asking = [process for process in asking if process != self._job.process and is_alive(process)]
         states = board.states(asking)
         return any(process not in states or not needs_others(states[process], since) for process in asking)
 
-    def _post(self, edge: tuple[int, int]) -> None:
+    def _post(self, edge: tuple[int, int], at_end: bool) -> None:
+        """With `at_end`, the others wait at the end of the run before that edge. Otherwise, at the next one's start."""
         self._has_posted = True
-        self._job.board.post("edge", edge)
+        self._job.board.post("edge", [edge, at_end])
         self._job.board.mark_paused()
 
     def _withdraw(self) -> None:
