@@ -45,7 +45,7 @@ class JobCheck:
         if not is_explained and (hang := find_hang(states)):
             self._print(dict(hang.to_json()), hang_report(hang, screen_of(self._stream)))
             return 1
-        notes = []
+        notes: list[str] = []
         if not is_fault:
             finding, notes = _covering_all(finding, answers, states)
         heading = []

@@ -58,6 +58,11 @@ def needs_others(state: RankState, since: float) -> bool:
     return is_waiting and (state.time > since + 1 or state.stalled >= STALL_SECONDS)
 
 
+def _is_held(state: RankState, since: float) -> bool:
+    """An older state may tell of a pause that is over."""
+    return state.activity is Activity.PAUSED and state.time > since
+
+
 class Turns:
     def __init__(self, job: "Job", debugger: Debugger, interface: UserInterface) -> None:
         self._job, self._debugger, self._interface = job, debugger, interface
@@ -90,6 +95,7 @@ class Turns:
         is_first_stop = debugger.stop is Stop.RUN_START and debugger.run.number == 1 and debugger.reason is None
         began = time.time()
         board.post("claim", [self._claim, debugger.run.step or 0, self._job.monitor.place.rank or 0])
+        self._job.monitor.report()
         try:
             while debugger.paused:
                 turn = self.latest()
@@ -139,7 +145,7 @@ class Turns:
             return all(state.rank > rank or needs_others(state, began) for state in others.values())
         claims = {process: claim for process, claim in job.board.posts("claim").items() if is_alive(process)}
         has_settled = all(
-            process in claims or state.activity is Activity.PAUSED or needs_others(state, began)
+            process in claims or _is_held(state, began) or needs_others(state, began)
             for process, state in others.items()
         )
         limit = _PATIENCE_SECONDS if self._claim is _Claim.OTHERS_FAULT else _GRACE_SECONDS
@@ -182,17 +188,17 @@ class Turns:
 
     def _switch(self, rank: int) -> bool:
         """Leave the prompt, so that this rank gets it. False if it has it already."""
-        deadline = time.monotonic() + _GRACE_SECONDS
+        began = time.time()
         while True:
             states = self._job.states()
             process = max((process for process in states if states[process].rank == rank), key=is_alive)
             state = states[process]
             if process == self._job.process:
                 return False
-            if state.activity is Activity.PAUSED and not state.silent:
+            if _is_held(state, began):
                 self._next_process, self._debugger.paused = process, False
                 return True
-            if state.activity is not Activity.RUNNING or time.monotonic() > deadline:
+            if state.activity in (Activity.ENDED, Activity.FAILED) or time.time() - began > _GRACE_SECONDS:
                 where = f"is inside {state.collective.name}" if state.collective else "is not at a step's edge"
                 raise Unsupported(f"Rank {rank} {where}, so it cannot take the prompt. (ranks shows where it is)")
             time.sleep(POLL_SECONDS)
