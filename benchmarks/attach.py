@@ -7,7 +7,7 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,12 +17,17 @@ import torch
 import tfdbg_cli
 from benchmarks.harness import TFDBG, Figure, ratios
 from benchmarks.light import _inference, _mlp, _training
+from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.app.attach.unattended import attachable
 from tfdbg_cli.app.checker import Checker
+from tfdbg_cli.recording.recorder import FlightRecorder
+from tfdbg_cli.recording.watcher import Watcher
+from tfdbg_cli.recording.writer import Policy
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.torch.adapter import TorchAdapter
 from tfdbg_cli.service import jobs
 from tfdbg_cli.service.remote import RemoteClient
+from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.ui.view import View
 
 # Between steps it computes in Python, which is the worst case for a thread that waits for the GIL.
@@ -47,8 +52,8 @@ def measure() -> Iterator[Figure]:
 
 
 def idle_cost() -> Iterator[Figure]:
-    for name, step, count in (("tiny MLP step", _training(_mlp()), 150), ("tiny inference", _inference(), 1500)):
-        for form, watching in (("debug", _debugging), ("check", _checking)):
+    for name, step, count in (("tiny MLP step", _training(_mlp()), 100), ("tiny inference", _inference(), 1000)):
+        for form, watching in (("debug", _debugging), ("record", _recording), ("check", _checking)):
             silent, listening = (partial(_repeat, partial(watching, listens), step, count) for listens in (False, True))
             ratio = ratios(silent, {"listening": listening})["listening"]
             yield Figure(f"{name}, {form} --light, idle listener", ratio, "x --no-attach", at_most=1.03)
@@ -62,14 +67,27 @@ def _repeat(watching: Callable, step: Callable[[], object], count: int) -> None:
             step()
 
 
-def _debugging(listens: bool):
+def _debugging(listens: bool) -> AbstractContextManager[object]:
     return tfdbg_cli.debug("fault", light=True, attach=listens)
 
 
 @contextmanager
-def _checking(listens: bool) -> Iterator[None]:
+def _recording(listens: bool) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        recorder = FlightRecorder(folder, Policy(light=True), Detectors().is_faulty, Watcher(None))
+        with closing(recorder), _unattended(recorder, listens):
+            yield
+
+
+def _checking(listens: bool) -> AbstractContextManager[None]:
+    """Unlike the others, `check` computes the health figures only if it can be attached to."""
+    return _unattended(Checker(), listens)
+
+
+@contextmanager
+def _unattended(observer: Observer, listens: bool) -> Iterator[None]:
     flags = Namespace(target=__file__, module=False, feed=[], shape=[], ignore=[], strict=False, no_attach=not listens)
-    with attachable(flags, Checker(), "check") as observer, TorchAdapter().install(Attachment(observer, light=True)):
+    with attachable(flags, observer, "check") as outer, TorchAdapter().install(Attachment(outer, light=True)):
         yield
 
 
@@ -100,7 +118,7 @@ def paging(folder: Path) -> Iterator[Figure]:
         client.execute("run", view.screen)
         client.wait_for_stop()
         client.open_stop(view.screen)
-        view.show(client.execute("pt weight -a", view.screen))
+        view.show(client.execute("pt model.weight -a", view.screen))
         assert client.page().line_count > 10_000, client.lines(0, 3)
         yield Figure("a page of a million elements, paused", _page_milliseconds(view), "ms", at_most=100)
 

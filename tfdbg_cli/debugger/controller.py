@@ -20,6 +20,7 @@ from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Capability, Run
 
 _INTERRUPTED = "Interrupted."
+_UNWATCHED = Plan()
 
 
 class UserInterface(Protocol):
@@ -43,6 +44,13 @@ def plan_in_fork(run: Run) -> Plan:
     if Capability.REVERSE in run.runtime.capabilities:
         warn("a forked process runs unwatched. Only the main process can be debugged.")
     return Plan()
+
+
+def _joined(plan: Plan, other: Plan) -> Plan:
+    """`plan | other`, without its cost when one of them asks for nothing, as is usual at every step of a long job."""
+    if other.level is Level.UNWATCHED:
+        return plan
+    return other if plan is _UNWATCHED and other.health else plan | other
 
 
 @dataclass(slots=True)
@@ -107,7 +115,7 @@ class Controller:
                 self.release_terminal()
         try:
             for observer in debugger.observers:
-                plan |= observer.run_starting(run)
+                plan = _joined(plan, observer.run_starting(run))
         except BaseException:
             self.release_terminal()
             raise
@@ -223,7 +231,7 @@ class Controller:
             stop_condition.unwatched_runs -= 1
             return Plan()
         if stop_condition.level is Level.UNWATCHED:
-            return Plan()
+            return _UNWATCHED
         stepping = Capability.STEP in run.runtime.capabilities and bool(stop_condition.at_node or debugger.breakpoints)
         # With the same feed every run ends in a stop, where its values will be wanted.
         level = Level.VALUES if self._same_feed else stop_condition.level
