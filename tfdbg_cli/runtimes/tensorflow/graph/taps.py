@@ -115,11 +115,20 @@ class TappedFunction:
             node.attr["parallel_iterations"].i = 1
 
     def _stage(self, definition: FunctionDef, instruction: Instruction) -> None:
+        """The tap must run before anything that may fail on its values, so readers get them through an Identity.
+
+        A control input on the reader itself would also hold back the ops of an inlined call that do not read those
+        values. If the tapped op then raised, as an iterator does at its end, fewer ops would run than in the original.
+        """
         name = f"{instruction.op.name}/tapped"
-        references = {_reference(definition, tensor) for tensor in instruction.op.outputs}
-        for reader in definition.node_def:  # so that the tap runs before anything that may fail on its values
-            if not references.isdisjoint(reader.input):
-                reader.input.append(f"^{name}")
+        readers = list(definition.node_def)
+        for slot, tensor in enumerate(instruction.op.outputs):
+            reference, gate = _reference(definition, tensor), f"{name}_{slot}"
+            for reader in readers:
+                if reference in reader.input:
+                    reader.input[:] = [f"{gate}:output:0" if given == reference else given for given in reader.input]
+            identity = definition.node_def.add(name=gate, op="Identity", input=[reference, f"^{name}"])
+            identity.attr["T"].type = tensor.dtype.as_datatype_enum
         _add_stage(definition, name, instruction.op.outputs, self._areas[instruction])
 
 
