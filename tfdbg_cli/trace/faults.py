@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
+from tfdbg_cli.trace.values import nonfinite_mask
 
 # These can turn an Inf into a finite number that is wrong. A sigmoid or a softmax treats it as any large number.
 SWALLOWING_KINDS = frozenset(
@@ -57,6 +58,26 @@ def _may_be_overflow(tensor: Tensor) -> bool:
 def _lost_an_inf(execution: Execution, output: Tensor) -> bool:
     """An op may swallow an overflow in some elements, and pass on a mask's -inf in others."""
     return not output.is_nonfinite() or execution.node.kind not in (OpKind.CAST, OpKind.ELEMENTWISE)
+
+
+def is_unreproduced(result: Tensor) -> bool:
+    """Whether a result of the real run is non-finite in a way that its value in the replay cannot account for."""
+    if result.producer or len(result.aliases) != 1:
+        return False
+    replayed = result.aliases[0].tensor
+    is_twin = (replayed.name, replayed.shape) == (result.name, result.shape) and not result.aliases[0].exact
+    return is_twin and adds_nonfinite(result, replayed)
+
+
+def adds_nonfinite(tensor: Tensor, replayed: Tensor) -> bool:
+    """Whether it is non-finite where the replay is finite, and the replay has nothing worse than a mask's -inf."""
+    stats = replayed.statistics() if tensor.is_nonfinite() else None
+    if stats is None or stats.nan or stats.posinf:
+        return False
+    if stats.finite:
+        return True
+    value, masked = tensor.value_or_none(), replayed.value_or_none()
+    return value is not None and masked is not None and bool((nonfinite_mask(value) & ~nonfinite_mask(masked)).any())
 
 
 def tensors_to_judge(run: Run) -> Sequence[Tensor]:

@@ -96,6 +96,7 @@ class Node:
 
 # Set after the class is made, since `dataclass` would take a property for the argument's default value.
 Node.meaning = property(attrgetter("kind"), Node.__post_init__)  # type: ignore[attr-defined]
+del Node.__dataclass_fields__["meaning"]  # or `replace(node, kind=...)` would bring the old kind back under this name
 
 
 @dataclass(slots=True, eq=False)

@@ -10,10 +10,11 @@ from tfdbg_cli.analysis.origin.causes import routine_cause
 from tfdbg_cli.analysis.origin.elements import holds
 from tfdbg_cli.analysis.origin.lineage import ancestors
 from tfdbg_cli.core.names import first_few
-from tfdbg_cli.trace.model import STANDS_FOR, Execution, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.faults import is_unreproduced
+from tfdbg_cli.trace.model import OPTIMIZED_SCOPE, STANDS_FOR, Execution, Role, Tensor
+from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.run_names import run_name
+from tfdbg_cli.trace.run_names import run_name_of
 from tfdbg_cli.trace.values import largest_finite
 
 _MOST_ANCESTORS = 2000  # tensors
@@ -21,6 +22,7 @@ _MOST_NAMED = 6  # nodes
 _NEAR = 1e-6  # to the edge of an op's domain
 _EDGE_AT_ZERO = (OpKind.SQRT, OpKind.RSQRT, OpKind.LOG, OpKind.DIVIDE, OpKind.RECIPROCAL)
 _PRODUCTS = (OpKind.MULTIPLY, OpKind.MATMUL)
+_COMPUTE_NOTHING = {*MOVING_KINDS, OpKind.CONSTANT, OpKind.CONTROL, OpKind.STATEFUL}
 _FRAGILE = (*_EDGE_AT_ZERO, *_PRODUCTS, OpKind.UNIT_DOMAIN)
 
 
@@ -30,10 +32,11 @@ def in_optimized_graph(origin: Origin) -> Origin:
     if kernel is None or STANDS_FOR not in kernel.attributes or (origin.tensor and origin.tensor.role is Role.FEED):
         return origin
     nodes = first_few(kernel.attributes[STANDS_FOR], _MOST_NAMED) or "no node of the model"
+    is_folded = origin.tensor and origin.tensor.role is Role.WEIGHT and origin.tensor.name.startswith(OPTIMIZED_SCOPE)
+    reason = f"the optimiser computed a weight for it that holds {origin.kind}" if is_folded else origin.cause.text
     cause = Cause(
         CauseCode.OPTIMIZED_ONLY,
-        f"only the optimised graph has this fault, in the {kernel.op} kernel that stands for {nodes}: "
-        f"{origin.cause.text}",
+        f"only the optimised graph has this fault, in the {kernel.op} kernel that stands for {nodes}: {reason}",
         "lower the session's graph_optimization_level, as --no-optimize does, or rescale or clamp this kernel's inputs",
     )
     return replace(origin, cause=cause)
@@ -55,19 +58,22 @@ def where_replay_raised(run: Run, untraced: Sequence[Tensor]) -> Origin | None:
 
 
 def where_to_look(run: Run, untraced: Sequence[Tensor]) -> Origin | None:
-    """For a result that is finite in the replay: the op that came nearest to failing, or else the result's own."""
-    tensors = islice(ancestors(untraced[:1]), _MOST_ANCESTORS) if run.disagreement else ()
+    """For a result that is finite in the replay: the op that came nearest to failing, or the last to compute it."""
+    is_replayed = run.disagreement or any(map(is_unreproduced, untraced[:1]))  # perhaps in an earlier run
+    tensors = islice(ancestors(untraced[:1]), _MOST_ANCESTORS) if is_replayed else ()
     makers = [tensor.producer for tensor in tensors if tensor.producer]
     if not makers:
         return None
     result = untraced[0]
     near_misses = ((maker, _near_miss(maker)) for maker in sorted(makers, key=lambda maker: maker.position))
-    lead, closeness = next((pair for pair in near_misses if pair[1]), (makers[0], None))
-    reason = f"This op is a lead: it {closeness}" if closeness else "This op makes that result"
+    # A framework adds ops that only pass a result on or store it. Their line is the call's, which says little.
+    last = next((maker for maker in makers if maker.node.kind not in _COMPUTE_NOTHING), makers[0])
+    lead, closeness = next((pair for pair in near_misses if pair[1]), (last, None))
+    reason = f"This op is a lead: it {closeness}" if closeness else "This op is the last to compute that result"
     cause = Cause(
         CauseCode.NOT_REPRODUCED,
-        f"the cause is not known: {result.name} has {_kind_in(result)} in {run_name(run)}, but is finite when the ops "
-        f"run one by one, without the fusion that may round or reorder them. {reason}",
+        f"the cause is not known: {result.name} has {_kind_in(result)} in {run_name_of(makers[0], run)}, but is finite "
+        f"when the ops run one by one, without the fusion that may round or reorder them. {reason}",
         "run it with --no-optimize, which turns fusion off; if the fault goes, clamp or widen this op's input",
     )
     return Origin(lead, None, cause, path=[Hop(result, _kind_in(result))])

@@ -12,6 +12,7 @@ from tfdbg_cli.analysis.origin.dependence import Contribution, contributions
 from tfdbg_cli.analysis.origin.elements import holds, mask_of
 from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.core.progress import report_progress
+from tfdbg_cli.trace.faults import is_unreproduced
 from tfdbg_cli.trace.model import Mark, Phase, Role, Tensor
 from tfdbg_cli.trace.values import Mask
 
@@ -109,6 +110,9 @@ class Walk:
         self._mark_seen(taint)
         if Mark.INJECTED in tensor.marks:
             self.origins.append(taint)
+            return
+        if is_unreproduced(tensor):  # a mask in the replay's result must not excuse the other elements
+            self.untraced.append(tensor)
             return
         rest = self._pass_on(taint, kind, contributions(tensor, taint.mask, kind))
         if rest is None:

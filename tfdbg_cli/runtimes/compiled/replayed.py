@@ -125,7 +125,9 @@ class ReplayedGraph(CapturedGraph):
 
     def outcomes_of_first(self, count: int, backward: bool) -> Sequence[Outcome]:
         first, later = self._executions[:count], self._executions[count:]
-        read = {_source(tensor) for execution in later for tensor in execution.inputs} | set(self._results.values())
+        # What an op reads also leaves the compiled part if the op cannot be in it, as a write to a variable cannot.
+        outside = [*later, *(execution for execution in first if not self._compiler.can_apply(execution))]
+        read = {_source(tensor) for execution in outside for tensor in execution.inputs} | set(self._results.values())
         made = (tensor for execution in first if self._compiler.can_apply(execution) for tensor in execution.outputs)
         outputs = [tensor for tensor in made if tensor in read]
         compiled = self._compiler.run_compiled(*self._computation(first, outputs, widen=False))

@@ -9,10 +9,10 @@ from tfdbg_cli.core.unseen import Unseen, report_unseen
 from tfdbg_cli.runtimes.compiled.replayed import check_compiled_call
 from tfdbg_cli.runtimes.graph.agreement import adopt_results
 from tfdbg_cli.runtimes.graph.call import GraphCall, Result
-from tfdbg_cli.runtimes.graph.optimized import nonfinite_only_in_real_run
 from tfdbg_cli.runtimes.graph.replay import Replays
 from tfdbg_cli.runtimes.graph.tracer import NodeFailed
 from tfdbg_cli.trace.control import Level, Observer, Plan, Rewind
+from tfdbg_cli.trace.faults import is_unreproduced
 from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.run import Graph, Run
 
@@ -191,7 +191,7 @@ class GraphDriver(Generic[Result]):
     def _place_fused_fault(self) -> None:
         run = self._run
         try:
-            if results := nonfinite_only_in_real_run(run):
+            if results := list(filter(is_unreproduced, run.results)):
                 self._call.place_fused_fault(run, results)
         except Exception as error:
             run.notice(f"The optimised graph could not be searched for the fault: {describe_exception(error)}")

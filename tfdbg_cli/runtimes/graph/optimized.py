@@ -9,18 +9,6 @@ from tfdbg_cli.trace.model import OPTIMIZED_SCOPE, Alias, Node, Role, Tensor
 from tfdbg_cli.trace.run import Run
 
 
-def nonfinite_only_in_real_run(run: Run) -> list[Tensor]:
-    """The results for which the replay has no NaN or Inf to follow."""
-    return [
-        result
-        for result in run.results
-        if result.producer is None
-        and result.aliases
-        and result.is_nonfinite()
-        and not any(alias.tensor.is_nonfinite() for alias in result.aliases)
-    ]
-
-
 def add_optimized_path(run: Run, optimized: Run, results: Mapping[Tensor, Tensor], nodes: Mapping[Node, Node]) -> None:
     """Copy the kernels that carried the fault into the run, where the search for origins follows it as any other.
 
@@ -48,7 +36,7 @@ def add_optimized_path(run: Run, optimized: Run, results: Mapping[Tensor, Tensor
     for result, output in results.items():
         result.aliases = [Alias(copy_of(output), exact=False)]
     run.disagreement = (
-        f"The node-by-node replay is finite, and the real run is not. The tensors under {OPTIMIZED_SCOPE}/ are from "
+        f"The node-by-node replay does not have this fault. The tensors under {OPTIMIZED_SCOPE}/ are from "
         "a second pass over the optimised graph. The results are the real run's; every other tensor is the replay's."
     )
 

@@ -17,10 +17,11 @@ from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED
 from tfdbg_cli.runtimes.onnx.ort.values import run_values
 from tfdbg_cli.runtimes.onnx.replay.program import Program
 from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.faults import adds_nonfinite
 from tfdbg_cli.trace.model import MAIN_NODE, OPTIMIZED_SCOPE, STANDS_FOR, Node, Role, Tensor
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import Graph, Run
-from tfdbg_cli.trace.values import Value, all_finite
+from tfdbg_cli.trace.values import Value
 
 
 def place_fused_fault(backend: OrtBackend, run: Run, results: Sequence[Tensor]) -> None:
@@ -41,23 +42,32 @@ def place_fused_fault(backend: OrtBackend, run: Run, results: Sequence[Tensor]) 
         nodes = _nodes_of_kernels(program, saved.graph, optimized.replay.program)
         call = OnnxCall(optimized, names, feed, lambda: run_values(session, names, feed))
         traced, faulty = _trace(call, run, results, {})
-        if not faulty and not all(map(all_finite, call.run())):
+        if not faulty and _has_fault(results, call.run()):
             traced, faulty = _trace(call, run, results, _tapped(optimized, saved, feed))
     if faulty:
         add_optimized_path(run, traced, faulty, nodes)
         return
     unfused = backend.cloner.clone(backend.source.loadable(), graph_optimization_level=UNOPTIMIZED)
-    outcome = "is finite" if all(map(all_finite, run_values(unfused, names, feed))) else "has the fault too"
-    run.notice(f"The optimised graph was finite when it ran again. With fusion off, the whole model {outcome}.")
+    outcome = "has it too" if _has_fault(results, run_values(unfused, names, feed)) else "does not have it"
+    run.notice(f"The optimised graph did not repeat the fault. With fusion off, the whole model {outcome}.")
 
 
 def _trace(call: OnnxCall, run: Run, results: Sequence[Tensor], known: Memo) -> tuple[Run, dict[Tensor, Tensor]]:
-    """A run of the optimised graph, and its non-finite outputs by the results that they stand for."""
+    """A run of the optimised graph, and its faulty outputs by the results that they stand for."""
     weights = {name: Tensor.of(name, value, Role.WEIGHT) for name, value in call.weights().items()}
     traced = Run(run.runtime, feeds=run.feeds, load_graph=lambda: Graph(call.nodes(), weights))
     traced.store.budget = run.store.budget
     outputs = Replays(call, known).trace(traced, Plan(Level.VALUES), None)
-    return traced, {result: outputs[result.name] for result in results if outputs[result.name].is_nonfinite()}
+    return traced, {result: outputs[result.name] for result in results if _repeats(result, outputs[result.name])}
+
+
+def _repeats(result: Tensor, output: Tensor) -> bool:
+    """Whether another pass has the result's fault. The result's alias is its value in the replay."""
+    return adds_nonfinite(output, result.aliases[0].tensor)
+
+
+def _has_fault(results: Sequence[Tensor], values: Sequence[Value]) -> bool:
+    return any(_repeats(result, Tensor.of(result.name, value)) for result, value in zip(results, values, strict=True))
 
 
 def _tapped(optimized: OrtBackend, saved: onnx.ModelProto, feed: Mapping[str, Value]) -> Memo:
@@ -94,4 +104,4 @@ def _standing_for(kernel: Node, nodes: Sequence[Node]) -> Node:
     main = max(namesakes, key=lambda node: len(node.op), default=nodes[-1] if nodes else kernel)
     attributes = {**kernel.attributes, STANDS_FOR: [node.name for node in nodes], MAIN_NODE: main.name}
     name = f"{OPTIMIZED_SCOPE}/{kernel.name.rstrip('/')}"
-    return replace(kernel, name=name, inputs=(), outputs=(), attributes=attributes, stack=main.stack, meaning=None)
+    return replace(kernel, name=name, inputs=(), outputs=(), attributes=attributes, stack=main.stack)

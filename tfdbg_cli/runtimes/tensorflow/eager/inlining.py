@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
+from tfdbg_cli.runtimes.compiled.replayed import place_faults
 from tfdbg_cli.runtimes.eager.builder import RunBuilder
 from tfdbg_cli.runtimes.eager.inline import InlineTracer
 from tfdbg_cli.runtimes.graph.agreement import adopt_results
@@ -31,7 +32,7 @@ def call_inline(call: FunctionCall, node: Node, builder: RunBuilder, ops: EagerO
     run = builder.run
     stored: dict[str, Tensor] = {}
     traced = None
-    edits = dict(run.edits)
+    edits, first_execution = dict(run.edits), len(run.executions)
     try:
         for name, native in call.arguments.items():
             is_variable = native.dtype is tf.resource and name in call.variables
@@ -47,6 +48,10 @@ def call_inline(call: FunctionCall, node: Node, builder: RunBuilder, ops: EagerO
     if traced is None or _same_edits(edits, run.edits):
         results = call.run()
         outputs = _adopt(call, results, traced, builder, node, stored)
+        if traced is not None and run.disagreement:
+            with suppress(Exception):  # the fault is still reported, with only a lead for its place
+                if compiler := call.compiler():
+                    place_faults(run, run.executions[first_execution:], list(outputs.values()), compiler)
     else:
         results = call.package({name: tensor.value().copy() for name, tensor in traced.items()})
         outputs = traced
