@@ -5,7 +5,8 @@ variable names, `ours` and `mine` belong to the subject, and `theirs` and `other
 
 Start with `search.compare`, which returns a `comparison.Comparison`. It works in four stages:
 
-1. `pairing` finds each subject tensor's partner in the reference, with help from `similarity` and `weights`.
+1. `pairing` pairs the feeds and the results. For each tensor between them it asks `partners`, which weighs the evidence
+   with help from `similarity` and `weights`.
 2. `metrics` measures the error of each `pair`, and `tolerance` says how much of it rounding explains.
 3. `regions` cuts both runs at the pairs, and splits each pair's error into what was added there and what was inherited.
    `blame` ranks the regions by their effect on the results.

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from tfdbg_cli.analysis.diff.blame import effect_of
 from tfdbg_cli.analysis.diff.metrics import ErrorMetrics
 from tfdbg_cli.analysis.diff.pair import Pair
-from tfdbg_cli.analysis.diff.pairing import Pairing, is_comparable
+from tfdbg_cli.analysis.diff.pairing import Pairing
+from tfdbg_cli.analysis.diff.partners import is_comparable
 from tfdbg_cli.analysis.diff.regions import Region
 from tfdbg_cli.analysis.diff.tolerance import Rounding, Tolerance
 from tfdbg_cli.analysis.findings import Cause, CauseCode, PlaceJson, Verdict, origin_json, place_json
