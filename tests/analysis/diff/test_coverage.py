@@ -35,6 +35,16 @@ def test_two_scripts_diverge_at_a_detach(tmp_path):
     assert (done.returncode, origin["code"], origin["side"], origin["line"]) == (1, "missing_gradient", "B", 9)
 
 
+def test_a_script_that_steps_its_optimizer_without_a_backward_pass_diverges(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "train.py").write_text(textwrap.dedent(DETACH))
+    (tmp_path / "forgetful.py").write_text(textwrap.dedent(DETACH).replace(".backward()", ".item()"))
+    done = run_tfdbg("diff", "--json", "train.py", "forgetful.py", cwd=tmp_path)
+    origin = json.loads(done.stdout)["origin"]
+    assert (done.returncode, origin["code"], origin["side"]) == (1, "missing_gradient", "B")
+    assert "B runs no backward pass" in origin["cause"]
+
+
 @pytest.mark.parametrize("of_one_run", [True, False])
 def test_a_side_that_was_cut_short_is_unchecked(of_one_run):
     model, unseen = dense(), Unseen("the rest", "The watch gave up.", cut_short=True)

@@ -113,7 +113,7 @@ def trainer(mistake):
         if mistake == "detach":
             hidden = hidden.detach()
         loss = head(hidden).square().mean()
-        if mistake != "inference":
+        if mistake not in ("inference", "no backward"):
             loss.backward()
         if mistake not in ("inference", "no step"):
             optimizer.step()
@@ -127,6 +127,7 @@ def trainer(mistake):
     [
         ("detach", "missing_gradient", "hidden.detach()"),
         ("frozen", "missing_gradient", "body(x)"),
+        ("no backward", "missing_gradient", "body(x)"),
         ("left out", "missing_update", "optimizer.step()"),
         ("no step", "missing_update", "optimizer.step()"),
     ],

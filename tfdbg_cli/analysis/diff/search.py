@@ -154,7 +154,8 @@ def _judge_what_no_pair_shows(comparison: Comparison) -> None:
         leads = origin is None or not origin.culprit.is_certain or origin.culprit.code in vague
     else:
         culprit = missing_training(comparison.pairing)
-        leads = origin is None or (node is not None and node.node.phase is not Phase.FORWARD)
+        makers = (node, origin.pair.subject.producer, origin.pair.reference.producer) if origin else ()
+        leads = origin is None or any(maker and maker.node.phase is not Phase.FORWARD for maker in makers)
     if culprit is None:
         return
     pair = replace(comparison.results[0])

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tfdbg_cli.analysis.diff.culprit import Culprit
+from tfdbg_cli.analysis.diff.flow import is_weight_or_literal
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.findings import CauseCode
+from tfdbg_cli.analysis.origin.lineage import ancestors
 from tfdbg_cli.core.names import first_few
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
 from tfdbg_cli.trace.op_details import detached_at
@@ -39,8 +41,12 @@ class _Training:
 
     @property
     def trains(self) -> bool:
-        """The run's kind cannot tell, since a forward pass that might be differentiated already counts as training."""
-        return any(execution.node.phase is not Phase.FORWARD for execution in self.run.executions)
+        """The run's kind cannot tell, since a forward pass that might be differentiated already counts as training.
+
+        An optimizer that finds no gradients runs no op, so only its learning rate shows that it was stepped.
+        """
+        has_stepped = self.run.health is not None and self.run.health.lr is not None
+        return has_stepped or any(execution.node.phase is not Phase.FORWARD for execution in self.run.executions)
 
 
 def missing_training(pairing: Pairing) -> Culprit | None:
@@ -80,7 +86,54 @@ def missing_training(pairing: Pairing) -> Culprit | None:
             else:
                 reason += "{there} reads the weight, but leaves it unchanged."
             return Culprit(update.producer, update, code, reason, (names,), on_reference, is_measured=False)
+    return _missing_from_results(pairing, subject, reference) if same_runtime else None
+
+
+def _missing_from_results(pairing: Pairing, subject: _Training, reference: _Training) -> Culprit | None:
+    """A pure step, as JAX's is, returns its new weights or its gradients as plain results.
+
+    So look for a result that the backward pass reaches on one side only. That is not enough, since a gradient may be
+    written by hand: on the other side, the result must also be an input passed on, or be made from zeros.
+    """
+    reached = _after_backward(subject.run) | _after_backward(reference.run)
+    for pair in pairing.results:
+        if (pair.subject in reached) == (pair.reference in reached):
+            continue
+        on_reference = pair.subject in reached
+        lacking, trained = (pair.reference, pair.subject) if on_reference else (pair.subject, pair.reference)
+        here, there = (reference, subject) if on_reference else (subject, reference)
+        original = pairing.originals[lacking]
+        if original.producer is None and original.role in (Role.FEED, Role.WEIGHT):
+            code, reason = CauseCode.MISSING_UPDATE, "Only {here} updates {0}. {there} returns it unchanged."
+            maker = pairing.originals[trained].producer
+            return Culprit(maker, trained, code, reason, (original.name,), not on_reference, is_measured=False)
+        alike = _ancestors_of_its_shape(lacking)
+        if not any(tensor.producer and _range(tensor) == (0, 0) for tensor in alike):
+            continue
+        stored = set(here.run.stored()).intersection(alike)
+        for weight in (tensor for tensor in alike if tensor in stored):
+            if any(_without_gradient(here.run, [weight])):
+                return _missing_gradient(here.run, there, {weight.name: weight}, on_reference)
+        code, reason = CauseCode.MISSING_GRADIENT, "Only {here} computes a gradient for {0}. {there} has zeros for it."
+        maker = pairing.originals[trained].producer
+        return Culprit(maker, trained, code, reason, (trained.name,), not on_reference, is_measured=False)
     return None
+
+
+def _ancestors_of_its_shape(result: Tensor) -> list[Tensor]:
+    """An update works element by element, so these include the old weight and its gradient."""
+    return list(ancestors([result], lambda source: source.shape == result.shape))
+
+
+def _after_backward(run: Run) -> set[Tensor]:
+    """The tensors that depend on a gradient. The zeros that stand in for a missing one are made from a literal."""
+    reached: set[Tensor] = set()
+    for tensor in (*run.tensors, *run.results):
+        sources = tensor.sources()
+        is_backward = tensor.producer is not None and tensor.producer.node.phase is Phase.BACKWARD
+        if not reached.isdisjoint(sources) or (is_backward and not all(map(is_weight_or_literal, sources))):
+            reached.add(tensor)
+    return reached
 
 
 def _twin(weight: Tensor | None, owner: Run, other: Run) -> Tensor | None:

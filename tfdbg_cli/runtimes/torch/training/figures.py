@@ -143,6 +143,10 @@ class StepFigures:
         # By now a variable may hold the next step's batch, so what it held at the backward pass comes first.
         run.variables = self._variables() | run.variables
         if segmenter.is_past_update:
+            if run.health is None and (optimizer := self._optimizer and self._optimizer()):
+                run.health = StepHealth()  # a step with no backward pass has only a learning rate
+                with unobserved():
+                    self._meter.read_learning_rate(run.health, [optimizer])
             self._end_step(None)
         elif awaits_backward and segmenter.position[0] is RunKind.TRAINING:
             self._catch_up()
