@@ -86,7 +86,7 @@ def _arrays_in(loaded: object) -> list[object]:
             return []
     if loaded.zip is None or sum(member.file_size for member in loaded.zip.infolist()) > _LARGEST_READ_ARCHIVE:
         return []
-    arrays = []
+    arrays: list[object] = []
     for key in loaded.files:
         try:
             arrays.append(loaded[key])

@@ -73,7 +73,7 @@ class LostUpdates(TrainingRule):
             if outcome := _outcome_of(step, update, 1.0 if rate is None else rate):
                 self._outcomes[update.name][step.run.step] = outcome
                 if update.name not in self._places:
-                    cast = places_at(facts and facts.cast_at, f"the weights become {update.weight.dtype}")
+                    cast = places_at(facts.cast_at if facts else None, f"the weights become {update.weight.dtype}")
                     self._places[update.name] = [*cast, Place.of(update.execution, "the update rounds away")]
                     self._dtypes[update.name] = update.weight.dtype
 

@@ -184,7 +184,7 @@ class NeverLearns(TrainingRule):
 
     def _groups(self) -> dict[tuple[_Cause, bool, object], list[str]]:
         """The stuck weights, by their cause, by whether that proves a mistake, and by the cut that they share."""
-        groups = defaultdict(list)
+        groups: defaultdict[tuple[_Cause, bool, object], list[str]] = defaultdict(list)
         for name, known in self._stuck.items():
             if known.is_judged and (verdict := self._verdict(name, known)):
                 groups[*verdict, known.cut[0].line if known.cut else None].append(name)
@@ -239,9 +239,9 @@ class NeverLearns(TrainingRule):
 
     def _places(self, cause: _Cause, name: str, known: _Weight) -> list[Place]:
         facts = known.facts
-        made = places_at(facts and facts.made_at, f"{name} is made")
+        made = places_at(facts.made_at if facts else None, f"{name} is made")
         holder = (facts and (facts.optimizer or facts.earlier_optimizer)) or next(reversed(self._optimizers), None)
-        optimizer = places_at(holder and holder.made_at, "the optimizer is made")
+        optimizer = places_at(holder.made_at if holder else None, "the optimizer is made")
         match cause:
             case _Cause.CUT_OFF:
                 return [*(known.cut or []), *known.uses]

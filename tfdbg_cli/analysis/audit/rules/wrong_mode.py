@@ -12,7 +12,7 @@ from tfdbg_cli.analysis.audit.training.rule import TrainingRule, places_at
 from tfdbg_cli.analysis.audit.training.samples import Fingerprint
 from tfdbg_cli.analysis.audit.training.step import Step
 from tfdbg_cli.trace.facts import ArraysLoaded, Event, ModelCalled
-from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.model import Execution, Phase, Tensor
 from tfdbg_cli.trace.run import Run, RunKind
 from tfdbg_cli.trace.source import Stack, is_user_file
 
@@ -127,7 +127,7 @@ class WrongMode(TrainingRule):
         known.awaited_backward &= step.run.kind is RunKind.TRAINING
         if call and call.mode_set_at is not None:
             known.was_asked_for = all(call.mode_set_at is not mode for mode in self._modes_of_training)
-        sources = ancestors(op.activation for op in ops)
+        sources = _sources_of(ops)
         entries = [entry for entry in watcher.entries.values() if entry.tensor in sources]
         known.inputs.update(entry.fingerprint for entry in entries)
         # Position ids are the same in every batch, so it is the inputs together that must repeat.
@@ -227,12 +227,21 @@ def _route_of(execution: Execution) -> _Route:
     return tuple((frame.file, frame.line) for frame in execution.node.frames() if is_user_file(frame.file))
 
 
+def _sources_of(ops: list[TrainingOp]) -> set[Tensor]:
+    """What the pass computed them from. It stops at the backward pass, behind which lie the training batches."""
+
+    def passes(execution: Execution) -> bool:
+        return execution.node.phase is not Phase.BACKWARD
+
+    return ancestors((op.activation for op in ops), passes)
+
+
 def _runs_twice(step: Step, ops: list[TrainingOp]) -> bool:
     """Whether one tensor meets several masks, or one input goes through the same first layer more than once."""
     masked = [tensor for op in ops if op.is_dropout for tensor in op.execution.inputs if tensor.dtype != "bool"]
     if any(1 < size_of(behind(tensor)) < size_of(tensor) for tensor in masked):
         return True
-    sources = ancestors(op.activation for op in ops)
+    sources = _sources_of(ops)
     layers = {tensor.producer for tensor in sources if tensor.producer and is_layer(tensor.producer)}
     calls = Counter(
         tuple(behind(tensor, is_selection if slot else _is_no_slice) for slot, tensor in enumerate(layer.inputs))
