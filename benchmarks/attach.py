@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import tfdbg_cli
-from benchmarks.harness import TFDBG, Figure, ratios
+from benchmarks.harness import TFDBG, Figure
 from benchmarks.light import _inference, _mlp, _training
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.app.attach.unattended import attachable
@@ -47,24 +47,35 @@ def measure() -> Iterator[Figure]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         os.environ[jobs.FOLDER_VARIABLE] = folder
-        yield from idle_cost()
         yield from paging(Path(folder))
+        yield from idle_cost()
 
 
 def idle_cost() -> Iterator[Figure]:
-    for name, step, count in (("tiny MLP step", _training(_mlp()), 100), ("tiny inference", _inference(), 1000)):
+    for name, step, count in (("tiny MLP step", _training(_mlp()), 60), ("tiny inference", _inference(), 400)):
         for form, watching in (("debug", _debugging), ("record", _recording), ("check", _checking)):
-            silent, listening = (partial(_repeat, partial(watching, listens), step, count) for listens in (False, True))
-            ratio = ratios(silent, {"listening": listening})["listening"]
+            ratio = _idle_ratio(watching, step, count)
             yield Figure(f"{name}, {form} --light, idle listener", ratio, "x --no-attach", at_most=1.03)
     seconds = [_median_seconds(partial(_wrap_and_close, listens), 30) for listens in (False, True)]
     yield Figure("opening and closing the socket", (seconds[1] - seconds[0]) * 1000, "ms", at_most=5)
 
 
-def _repeat(watching: Callable, step: Callable[[], object], count: int) -> None:
-    with watching():
-        for _ in range(count):
-            step()
+def _idle_ratio(
+    watching: Callable[[bool], AbstractContextManager[object]], step: Callable[[], object], count: int
+) -> float:
+    """The median ratio of CPU times, over rounds that take turns to go first. It counts the listener's thread too."""
+
+    def seconds(listens: bool) -> float:
+        with watching(listens):
+            for _ in range(20):
+                step()
+            start = time.process_time()
+            for _ in range(count):
+                step()
+            return time.process_time() - start
+
+    rounds = [{listens: seconds(listens) for listens in order} for order in [(False, True), (True, False)] * 3]
+    return statistics.median(times[True] / times[False] for times in rounds)
 
 
 def _debugging(listens: bool) -> AbstractContextManager[object]:
