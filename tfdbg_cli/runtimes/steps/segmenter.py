@@ -40,6 +40,12 @@ class Stage(Enum):
     UPDATED = auto()
 
 
+# Looked up once, since an enum's attributes are slow to read, and every op and call passes through here.
+_PREPARING, _FORWARD, _INFERRED = Stage.PREPARING, Stage.FORWARD, Stage.INFERRED
+_BACKWARD, _UPDATED = Stage.BACKWARD, Stage.UPDATED
+_TRAINING, _EVALUATION, _INFERENCE = RunKind.TRAINING, RunKind.EVALUATION, RunKind.INFERENCE
+
+
 class Segmenter:
     """Follows one thread of a program.
 
@@ -62,7 +68,7 @@ class Segmenter:
 
     def _begin_run(self) -> None:
         self.ops = 0  # in the open run; the adapter adds to this, since an event for each op would cost too much
-        self._stage = Stage.PREPARING
+        self.stage = _PREPARING  # others may read it
         self._top_level_ops = 0
         self._value_was_read = False  # since the last module call
         self._gradients_cleared = False  # since the last backward pass
@@ -73,16 +79,12 @@ class Segmenter:
         self._closure_optimizers: tuple[Hashable, ...] = ()
 
     @property
-    def stage(self) -> Stage:
-        return self._stage
-
-    @property
     def has_tape(self) -> bool:
         return self._tape_site is not None
 
     @property
     def is_past_backward(self) -> bool:
-        return self._stage is Stage.BACKWARD or self._stage is Stage.UPDATED
+        return self.stage is _BACKWARD or self.stage is _UPDATED
 
     @property
     def is_past_update(self) -> bool:
@@ -93,8 +95,8 @@ class Segmenter:
     def position(self) -> tuple[RunKind, int | None]:
         """The open run's kind and step number, as far as the events so far tell."""
         if self._expects_gradients or self._differentiated or self._updated:
-            return RunKind.TRAINING, max(self._steps_done + 1, self._least_step)
-        kind = RunKind.EVALUATION if self._trains else RunKind.INFERENCE
+            return _TRAINING, max(self._steps_done + 1, self._least_step)
+        kind = _EVALUATION if self._trains else _INFERENCE
         return kind, max(self._steps_done, self._least_step) or None
 
     def ends_run(self, event: Opening) -> bool:
@@ -104,30 +106,30 @@ class Segmenter:
         if isinstance(event, ModuleCall):
             return self._ends_at_module(event)
         if isinstance(event, ClosureStep):  # no run can end inside the closure, so this is the last chance
-            is_repeated = self._stage is Stage.UPDATED and event.optimizer in self._closure_optimizers
-            return is_repeated or self._stage is Stage.INFERRED
-        return self.is_past_update or (self._stage is Stage.BACKWARD and event.site == self._tape_site)
+            is_repeated = self.stage is _UPDATED and event.optimizer in self._closure_optimizers
+            return is_repeated or self.stage is _INFERRED
+        return self.is_past_update or (self.stage is _BACKWARD and event.site == self._tape_site)
 
     def report(self, event: Event) -> None:
         match event:
             case TopLevelOp():
                 self._top_level_ops += 1
-                if self._stage is Stage.PREPARING:
+                if self.stage is _PREPARING:
                     self._preparing_sites.add(event.site)
             case ModuleCall():
                 self._module_called(event)
             case ModuleReturn(differentiable=True):
-                self._stage = Stage.FORWARD
-            case ModuleReturn() if self._stage is Stage.PREPARING:
-                self._stage = Stage.INFERRED
+                self.stage = _FORWARD
+            case ModuleReturn() if self.stage is _PREPARING:
+                self.stage = _INFERRED
             case TapeOpened() if self._tape_site is None:
-                self._tape_site, self._stage, self._expects_gradients = event.site, Stage.FORWARD, True
+                self._tape_site, self.stage, self._expects_gradients = event.site, _FORWARD, True
             case ClosureStep():
                 self._closure_optimizers += (event.optimizer,)
             case GraphCalled():
                 self._graph_called(event)
             case VariableWritten() if self.is_past_backward:
-                self._stage, self._updated = Stage.UPDATED, True
+                self.stage, self._updated = _UPDATED, True
             case VariableWritten():
                 self._updated |= self._step_is_open or self._leaves_step_open
             case ValueRead():
@@ -137,7 +139,7 @@ class Segmenter:
                 self._resume_from(event.updates_made)
             case Backward():
                 self._trains = self._differentiated = True
-                self._stage, self._gradients_cleared = Stage.BACKWARD, False
+                self.stage, self._gradients_cleared = _BACKWARD, False
                 self._passes += 1
             case GradientsKept() if not self._gradients_cleared:
                 # Non-finite gradients end a run early. If steps have more micro-batches than this, the step goes on.
@@ -145,7 +147,7 @@ class Segmenter:
             case GradientsCleared():
                 self._gradients_cleared = True
             case Update():
-                self._stage, self._updated = Stage.UPDATED, True
+                self.stage, self._updated = _UPDATED, True
 
     def end_run(self) -> tuple[RunKind, int | None]:
         """Returns the kind and step number of the run that has ended, and begins the next."""
@@ -189,44 +191,44 @@ class Segmenter:
         self._expects_gradients |= self._trains and call.records_graph and call.training_mode
         self._module_sites.setdefault(call.module, set()).add(call.site)
         self._value_was_read = False
-        if self._stage is Stage.BACKWARD:  # the next micro-batch of the same step
-            self._stage = Stage.FORWARD
+        if self.stage is _BACKWARD:  # the next micro-batch of the same step
+            self.stage = _FORWARD
             self._module_sites = {call.module: {call.site}}
 
     def _ends_at_op(self, op: TopLevelOp) -> bool:
-        stage = self._stage
+        stage = self.stage
         if op.run_is_full is None:
-            if self._top_level_ops >= (_LONGEST_STEP if stage is Stage.FORWARD else LONGEST_IMPLICIT_RUN):
-                return stage is not Stage.BACKWARD or self._top_level_ops >= _LONGEST_STEP
+            if self._top_level_ops >= (_LONGEST_STEP if stage is _FORWARD else LONGEST_IMPLICIT_RUN):
+                return stage is not _BACKWARD or self._top_level_ops >= _LONGEST_STEP
         elif op.run_is_full and (not self.has_tape or self.is_past_update):
             return True
-        if stage is Stage.PREPARING:
+        if stage is _PREPARING:
             return False
         if op.site not in self._preparing_sites:
             # In a program that trains, a call without gradients may be a teacher's, with the step still to come.
-            is_over = stage is Stage.UPDATED or (stage is Stage.INFERRED and not self._trains)
+            is_over = stage is _UPDATED or (stage is _INFERRED and not self._trains)
             return is_over and not op.continues_run
         # The line that prepared this run's batch is running again, so a loop has come round.
-        if stage is Stage.FORWARD:
+        if stage is _FORWARD:
             # With no backward pass yet, it is a loop over time, unless the program read the loss and skipped the step.
             return self._value_was_read
-        return stage is not Stage.BACKWARD or not self._continues_accumulating()
+        return stage is not _BACKWARD or not self._continues_accumulating()
 
     def _ends_at_module(self, call: ModuleCall) -> bool:
-        stage, earlier_sites = self._stage, self._module_sites.get(call.module)
-        if stage is Stage.FORWARD:
+        stage, earlier_sites = self.stage, self._module_sites.get(call.module)
+        if stage is _FORWARD:
             if earlier_sites is None:
                 return not (self._trains or call.takes_graph)
             if call.takes_graph:
                 return self.ops >= _LONGEST_STEP
             return call.site in earlier_sites or self._value_was_read or not self._trains
-        if stage is Stage.INFERRED:
+        if stage is _INFERRED:
             # A teacher or a frozen encoder runs before the model that learns from it.
             return not (self._trains and call.records_graph and earlier_sites is None)
-        if stage is Stage.BACKWARD:
+        if stage is _BACKWARD:
             is_repeated = earlier_sites is not None and call.site in earlier_sites
             return not call.records_graph or (is_repeated and not self._continues_accumulating())
-        return stage is Stage.UPDATED
+        return stage is _UPDATED
 
     def _continues_accumulating(self) -> bool:
         return self.ops < _LONGEST_STEP and self._is_accumulating()

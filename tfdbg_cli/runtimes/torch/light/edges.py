@@ -15,7 +15,7 @@ from tfdbg_cli.runtimes.torch.light.internals import foreach_norm, local_part, w
 from tfdbg_cli.runtimes.torch.light.tape import Entry, Made
 
 Number = float | torch.Tensor  # a tensor until its device has been waited for
-_WIDE = frozenset({torch.float32, torch.float64})
+_WIDE = {torch.float32: 4, torch.float64: 8}  # with their widths in bytes
 _NARROW = frozenset({torch.float16, torch.bfloat16})
 _SCANNED_BYTES = 8192
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -45,10 +45,10 @@ class Probe:
     __slots__ = ("edge", "entry", "shape", "source", "total")
 
     def __init__(
-        self, edge: Edge, entry: Entry | None, source: Made | torch.Tensor, native: torch.Tensor, total: Number
+        self, edge: Edge, entry: Entry | None, source: Made | torch.Tensor, shape: torch.Size, total: Number
     ) -> None:
         self.edge, self.entry, self.source, self.total = edge, entry, source, total
-        self.shape = native.shape
+        self.shape = shape
 
     def native(self) -> torch.Tensor | None:
         return self.source() if isinstance(self.source, Made) else self.source
@@ -79,11 +79,12 @@ def total_of(native: torch.Tensor) -> Number | None:
             return None
         native = numbers if numbers.dtype in _WIDE else numbers.sum(dtype=torch.float32)
     if native.is_cpu:
-        if native.numel() == 1:
+        size, width = native.nbytes, _WIDE.get(dtype) or native.itemsize
+        if size == width:
             return native.item()
-        if (size := native.nbytes) <= _SCANNED_BYTES and native.is_contiguous() and (address := address_of(native)):
+        if size <= _SCANNED_BYTES and native.is_contiguous() and (address := address_of(native)):
             # With so few elements, a checksum of the bytes is several times cheaper than any op.
-            content, width = bytes_at(address)[:size], dtype.itemsize if dtype in _WIDE else 4
+            content = bytes_at(address)[:size]
             tops = content[width - 1 :: width]
             if 0x7F not in tops and 0xFF not in tops:
                 return Checksum(crc32(content))

@@ -23,7 +23,6 @@ is_autocasting: Callable[[], bool] = _require("_C._is_any_autocast_enabled")
 
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 foreach_norm: Callable[..., list[torch.Tensor]] = _require("_foreach_norm")
-foreach_copy: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = _require("_foreach_copy_")
 _Result = TypeVar("_Result")
 _set_grad_enabled = _require("_C._set_grad_enabled")
 _set_write_counts = _require("_C._autograd._unsafe_set_version_counter")

@@ -12,7 +12,6 @@ from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
-from tfdbg_cli.runtimes.torch.capture.special import current_rank
 from tfdbg_cli.runtimes.torch.health import HealthMeter
 from tfdbg_cli.runtimes.torch.light import ranks
 from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
@@ -118,7 +117,6 @@ class LightRuns:
         elif step.run is None:
             run = step.run = NativeRun(self._runtime, label, feeds, weights)
             run.kind, run.step = self.segmenter.position
-            run.rank = current_rank()
             step.plan = self._observer.run_starting(run)
             run.name_feeds = run.name_weights = tuple
             if self._wants_every_op():

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import MISSING, fields
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import torch
 
 from tfdbg_cli.runtimes.torch.capture.names import NamedNatives
+from tfdbg_cli.runtimes.torch.capture.special import current_rank
 from tfdbg_cli.runtimes.torch.capture.storage import StorageTable, TorchTensor
 from tfdbg_cli.runtimes.torch.light.edges import Edge, Gradients, Number, Probe, read_together, total_of
 from tfdbg_cli.runtimes.torch.light.internals import base_of
@@ -41,6 +43,10 @@ class NativeRun(Run):
             raise AttributeError(name)
         made = vars(self)[name] = _stored(self.name_feeds(), Role.FEED) if name == "feeds" else _FACTORIES[name]()
         return made
+
+    @cached_property
+    def rank(self) -> int | None:  # type: ignore[override]
+        return current_rank()
 
     def load_graph(self) -> Graph:
         return Graph(weights=_stored(self.name_weights(), Role.WEIGHT))
@@ -98,7 +104,7 @@ class Step:
         made = self.tape.source_of(native)
         if made is not None:
             self.probed.add(id(made))
-        probe = Probe(edge, entry, native if made is None else made, native, total)
+        probe = Probe(edge, entry, native if made is None else made, native.shape, total)
         self.probes.append(probe)
         if not isinstance(total, float):
             self.unread.append(probe)
@@ -131,8 +137,7 @@ class Step:
                     self.probe(edge, None, target)
         tape, probed = self.tape, self.probed
         for made in tape.made.values():
-            native = made()
-            if native is None or type(made) is not Made or id(made) in probed:
+            if type(made) is not Made or id(made) in probed or (native := made()) is None:
                 continue
             base = base_of(native)
             if (base is None or id(base) in tape.made) and (may_wait or native.is_cpu):

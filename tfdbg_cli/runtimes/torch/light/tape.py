@@ -107,16 +107,17 @@ class Tape:
     def add(self, callee: Callee, function: Function, args: Any, kwargs: Any, stack: RawStack) -> Entry:
         """Call just before the function runs."""
         entry = Entry()
-        entry.callee, entry.function, entry.stack, entry.modes = callee, function, stack, current_modes()
+        entry.callee, entry.function, entry.stack = callee, function, stack
+        entry.modes = current_modes()
         entry.model = entry.outputs = entry.random = None
         if self.lost:
             entry.args, entry.kwargs = (), {}
             return entry
-        frozen = [*args]
-        for index in range(callee.kind is _MODEL, len(frozen)):
-            if type(frozen[index]) not in _ATOMS:
-                frozen[index] = self._freeze(frozen[index], 0)
-        entry.args, entry.kwargs = tuple(frozen), kwargs
+        frozen: tuple[Any, ...] = ()
+        for argument in args:
+            is_module = callee.kind is _MODEL and not frozen
+            frozen += (argument if is_module or type(argument) in _ATOMS else self._freeze(argument, 0),)
+        entry.args, entry.kwargs = frozen, kwargs
         if kwargs:
             entry.kwargs = kwargs = kwargs.copy()
             for key, argument in kwargs.items():

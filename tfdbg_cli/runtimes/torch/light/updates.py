@@ -11,8 +11,8 @@ import torch
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
 from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.copies import Copies
 from tfdbg_cli.runtimes.torch.light.edges import norms_of, read_together
-from tfdbg_cli.runtimes.torch.light.internals import foreach_copy, without_grad
 from tfdbg_cli.runtimes.torch.light.models import MOST_COPIED_BYTES, Holder, Weights
 from tfdbg_cli.runtimes.torch.light.recompute import stand_in_for
 from tfdbg_cli.runtimes.torch.light.report import BadUpdate
@@ -29,8 +29,8 @@ class Updates:
     def __init__(self, runs: LightRuns) -> None:
         self._runs = runs
         self._hidden = ExitStack()  # gives a dropped step's optimizer its gradients and counters back
-        # The identities of the weights and of the optimizer's state, the tensors among them, and room for their copies.
-        self._copies: tuple[list[int], list[torch.Tensor], list[torch.Tensor]] = [], [], []
+        self._copied: list[int] = []  # the identities of the weights and of the tensors in the optimizer's state
+        self._copies: Copies | None = None  # None if they are too large
         self._is_first_update = False  # of the optimizer that is stepping, which has no state yet
         self._by_hand: dict[int, tuple[str, RawStack]] = {}  # the last write to each weight's memory
         self._addresses: tuple[Weights | None, frozenset[int]] = None, frozenset()
@@ -82,16 +82,16 @@ class Updates:
                 if type(state) is dict:
                     holders.append(state)
                     members += state.values()
-        identities, natives, copies = self._copies
-        if identities != list(map(id, members)) or (copies and not _copy_into(copies, natives)):
-            natives = [member for member in members if isinstance(member, torch.Tensor)]
-            size = sum(native.numel() * native.element_size() for native in natives)
-            is_small = size <= MOST_COPIED_BYTES and all(map(is_readable, natives))
-            copies = [native.detach().clone() for native in natives] if is_small else []
-            self._copies = (list(map(id, members)), natives, copies) if is_small else ([], [], [])
-        if not copies:
+        natives = [member for member in members if isinstance(member, torch.Tensor)]
+        identities = list(map(id, natives))
+        if identities != self._copied or (self._copies and not self._copies.refresh()):
+            is_small = (
+                all(map(_is_plain, natives)) and 0 < sum(native.nbytes for native in natives) <= MOST_COPIED_BYTES
+            )
+            self._copied, self._copies = identities, Copies(natives) if is_small else None
+        if self._copies is None:
             return False
-        tape.saved += zip(natives, copies, strict=True)
+        tape.saved += self._copies.pairs
         tape.save_holders(holders)
         return True
 
@@ -208,18 +208,12 @@ class Updates:
                 step.restart_tape()
 
 
-def _copy_into(copies: list[torch.Tensor], natives: list[torch.Tensor]) -> bool:
-    """False if the weights have changed their dtype or shape."""
-    try:
-        without_grad(foreach_copy, copies, natives)
-    except RuntimeError:
-        return False
-    return copies[0].dtype is natives[0].dtype
-
-
 def _address(native: torch.Tensor) -> int:
-    is_plain = is_readable(native) and native.layout is torch.strided
-    return native.untyped_storage().data_ptr() if is_plain else id(native)
+    return native.untyped_storage().data_ptr() if _is_plain(native) else id(native)
+
+
+def _is_plain(native: torch.Tensor) -> bool:
+    return is_readable(native) and native.layout is torch.strided
 
 
 def _joined(first: LateCheck, second: LateCheck) -> LateCheck:
