@@ -100,7 +100,9 @@ def _arithmetic_cause(tensor: Tensor, execution: Execution, kind: NonFinite, ind
     op_kind, slots = inner_op(execution.node) or (execution.node.kind, range(len(operands)))
     numbers = [number for number in operands if isinstance(number, float)]
     known = numbers if len(numbers) == len(operands) > max(slots, default=0) else []
-    cause = _from_numbers(op_kind, [known[slot] for slot in slots]) if known else None
+    # The inner op needs only its own operands. An op such as `addcdiv_` has written over another, which is lost.
+    inner = [number for slot in slots if slot < len(operands) and isinstance(number := operands[slot], float)]
+    cause = _from_numbers(op_kind, inner) if inner and len(inner) == len(slots) else None
     if cause is None:
         return _nan_cause(execution, known) if kind is NonFinite.NAN else _inf_cause(tensor, execution, index, known)
     if op_kind is OpKind.DIVIDE and execution.node.phase is Phase.OPTIMIZER and tensor.dtype == "float16":

@@ -45,6 +45,9 @@ _PREPARING, _FORWARD, _INFERRED = Stage.PREPARING, Stage.FORWARD, Stage.INFERRED
 _BACKWARD, _UPDATED = Stage.BACKWARD, Stage.UPDATED
 _TRAINING, _EVALUATION, _INFERENCE = RunKind.TRAINING, RunKind.EVALUATION, RunKind.INFERENCE
 
+# Only in these stages does it matter whether an op continues the run, which takes time to find out.
+STAGES_THAT_MAY_END = (_INFERRED, _UPDATED)
+
 
 class Segmenter:
     """Follows one thread of a program.

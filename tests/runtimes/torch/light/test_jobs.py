@@ -204,6 +204,20 @@ def test_nan_in_a_batch_is_replayed_and_is_no_fault_if_the_model_drops_it(tmp_pa
     assert check(path, light=True)[1].verdict == "healthy"
 
 
+def test_update_is_replayed_from_weights_that_are_strided_or_have_moved(tmp_path):
+    source = """
+        model = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+        optimizer = torch.optim.RMSprop(model.parameters(), alpha=0, eps=0)
+        for step in range(4):
+            if step == 2:
+                model.bias.data = model.bias.data + 1
+            optimizer.zero_grad(); model(torch.ones(1, 3, 4, 4) * (step < 3)).sum().backward(); optimizer.step()
+        """
+    run, finding = check(write(tmp_path, source), light=True)
+    assert (run.step, run.replayed, run.disagreement) == (4, True, None)
+    assert finding.origins[0].cause.code == "zero_over_zero"
+
+
 def test_mask_in_every_output_is_replayed_only_now_and_then(tmp_path):
     source = """
         class Net(nn.Linear):

@@ -60,6 +60,7 @@ def test_op_and_cause_are_recomputed_and_the_job_is_left_alone(changes, op, caus
     origin, node = finding.origins[0], finding.origins[0].execution.node
     assert (node.op, origin.cause.code, origin.execution.step) == (op, cause, step)
     assert (node.location().line, node.phase) == (marked_line(path), "optimizer")
+    assert check(path)[1].origins[0].cause.code == cause
     assert Mark.RECOMPUTED in origin.tensor.marks
     assert any("was recomputed" in notice for notice in run.notices)
     runpy.run_path(str(path))

@@ -1,15 +1,9 @@
-"""Light watching of real trainers, of `generate`, and of jobs with two ranks."""
-
-import json
-import subprocess
-import sys
+"""Light watching of real trainers, and of `generate`."""
 
 import pytest
 
 from tests.runtimes.torch.programs import check, marked_line, runs_of, write
 from tfdbg_cli.trace.control import Level, Plan
-
-torch = pytest.importorskip("torch")
 
 GPT2 = """
 import transformers
@@ -53,57 +47,6 @@ trainer = lightning.Trainer(
 )
 trainer.fit(Task(), torch.utils.data.DataLoader(list(zip(x * 2)), batch_size=4))
 """
-RANKS = """
-import json, sys, torch.distributed as dist
-from tfdbg_cli.analysis.origin.search import find_fault
-from tfdbg_cli.runtimes.adapter import Attachment
-from tfdbg_cli.runtimes.torch.adapter import TorchAdapter
-from tfdbg_cli.trace.control import Level, Plan
-rank = int(sys.argv[1])
-dist.init_process_group("gloo", f"file://{__file__}.store", rank=rank, world_size=2)
-
-class Dropping:
-    def __init__(self):
-        self.seen = []
-    def run_starting(self, run):
-        return Plan(Level.CHECK)
-    def node_finished(self, run, execution):
-        pass
-    def run_finished(self, run):
-        origins = [[o.execution.node.op, o.cause.code] for o in find_fault(run).origins[:1]]
-        self.seen.append([run.step, run.replayed, origins, run.health.grad_norm if not origins else None])
-        if run.pending:
-            run.pending.drop()
-
-def train(kind, skips):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 2))
-    if kind == "ddp":
-        model = nn.parallel.DistributedDataParallel(model)
-    else:
-        from torch.distributed.fsdp import fully_shard
-        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-        fully_shard(model[0], mesh=mesh), fully_shard(model, mesh=mesh)
-    optimizer, norms = torch.optim.Adam(model.parameters()), []
-    for step in range(4):
-        x = torch.rand(3, 4) + rank - 5.0 * (rank == 1 and step == 2)
-        optimizer.zero_grad()
-        model(x.sqrt()).square().mean().backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        norms.append(float(getattr(norm, "full_tensor", norm.clone)()))
-        if not (skips and step == 2):
-            optimizer.step()
-    return [getattr(weight, "to_local", weight.detach)() for weight in model.parameters()], norms
-
-answer = {}
-for kind in ("ddp", "fsdp"):
-    (expected, norms), observer = train(kind, skips=True), Dropping()
-    with TorchAdapter().install(Attachment(observer, light=True)):
-        weights, _ = train(kind, skips=False)
-    answer[kind] = dict(runs=observer.seen, norms=norms, same=all(map(torch.equal, weights, expected)))
-print(json.dumps(answer))
-dist.destroy_process_group()
-"""
 
 
 @pytest.mark.parametrize(
@@ -129,19 +72,3 @@ model.eval().generate(torch.tensor([[1, 2, 3]]), max_new_tokens=6, min_new_token
     assert (run.number, run.disagreement) == (check(path)[0].number, None)
     assert finding.origins[0].execution.node.location().line == marked_line(path)
     assert not runs_of(path, Plan(Level.CHECK), light=True)[run.number - 2].replayed
-
-
-def test_two_ranks_find_the_rank_at_fault_and_go_on_together(tmp_path):
-    path = write(tmp_path, RANKS)
-    ranks = [subprocess.Popen([sys.executable, path, str(rank)], stdout=subprocess.PIPE, text=True) for rank in (0, 1)]
-    try:
-        answers = [json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    for kind in ("ddp", "fsdp"):
-        first, second = (answer[kind] for answer in answers)
-        assert first["same"] and second["same"]
-        assert [run[:2] for run in first["runs"]] == [[step, step == 3] for step in (1, 2, 3, 4)]
-        assert (first["runs"][2][2][0][1], second["runs"][2][2][0][0]) == ("other_rank", "aten.sqrt")
-        assert first["runs"][1][3] == pytest.approx(first["norms"][1], rel=1e-5)

@@ -8,6 +8,7 @@ Start at `watcher`, which follows one thread from step to step. Around it:
 - `tape` keeps those calls, and `state` and `models` what they began with, so that `replay` can make them again;
 - `edges` checks a step's outputs, loss and gradients, and `updates` its new weights; `ranks` is for FSDP;
 - `report` shows a suspect step to the observer, through the op-by-op tracer that `full` drives;
-- `copies` lets a small model's update be replayed, and `recompute` makes a large one's again after the fact;
-- `pending` is what the debugger can do with a step that is held before its update.
+- `recompute` makes a large model's bad update again, since no replay can.
+
+What the debugger can do with a step that is held before its update is in `rescue`.
 """

@@ -61,7 +61,9 @@ class FullCapture:
         self._is_silent = False
 
     def turn_on(self, step: Step, plan: Plan | None = None) -> None:
-        """Trace into the step's run, from the next `call` on."""
+        """Trace into the step's run, from the next `call` on. `plan` replaces the step's own, but for its budget."""
+        if plan and step.plan.budget is not None:
+            plan = replace(plan, budget=step.plan.budget)
         self._step, self._plan = step, plan
         if not self.is_on:
             self._hooks.enter_context(patches.hooked(self.tracer))
@@ -161,11 +163,6 @@ class FullCapture:
             if self._before_report:
                 self._before_report(run)
             self._observer.run_finished(run)
-
-
-def with_level(plan: Plan, other: Plan) -> Plan:
-    """`other`, with the budget that the observer gave."""
-    return replace(other, budget=other.budget if plan.budget is None else plan.budget)
 
 
 def _forget_stored(run: Run) -> None:

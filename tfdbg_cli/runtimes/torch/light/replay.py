@@ -153,7 +153,7 @@ class Replay:
         if entry.outputs and type(entry.outputs[0]) is Gradient and callee.name == "grad" and args[0].grad is None:
             args[0].grad = torch.zeros_like(args[0])  # the real step began with zeros where the replay has None
         if entry.outputs is None:
-            with _raising_again():
+            with _ignoring_errors():
                 call(entry, args, kwargs)
             return
         result = call(entry, args, kwargs)
@@ -209,7 +209,7 @@ class Replay:
 
 
 @contextmanager
-def _raising_again() -> Iterator[None]:
+def _ignoring_errors() -> Iterator[None]:
     """For a call that raised in the real step too."""
     try:
         yield

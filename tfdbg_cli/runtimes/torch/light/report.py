@@ -13,15 +13,15 @@ from tfdbg_cli.runtimes.torch.capture.operands import constant
 from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_value
 from tfdbg_cli.runtimes.torch.light.calls import CallKind
 from tfdbg_cli.runtimes.torch.light.edges import LOCAL_EDGES, Edge, Probe
-from tfdbg_cli.runtimes.torch.light.full import FullCapture, with_level
+from tfdbg_cli.runtimes.torch.light.full import FullCapture
 from tfdbg_cli.runtimes.torch.light.internals import local_part, overflow_flags
 from tfdbg_cli.runtimes.torch.light.models import Weights
-from tfdbg_cli.runtimes.torch.light.pending import PendingStep
 from tfdbg_cli.runtimes.torch.light.recompute import only_weight_of
 from tfdbg_cli.runtimes.torch.light.replay import Replay
 from tfdbg_cli.runtimes.torch.light.state import random_state, set_random_state
 from tfdbg_cli.runtimes.torch.light.step import Step
 from tfdbg_cli.runtimes.torch.light.tape import thaw
+from tfdbg_cli.runtimes.torch.rescue.pending import PendingStep
 from tfdbg_cli.trace.control import Level, Plan, Rewind
 from tfdbg_cli.trace.health import total_norm
 from tfdbg_cli.trace.model import Execution, Mark, Node, Phase, Role, Tensor
@@ -142,7 +142,7 @@ class StepReports:
     def _replay(self, suspect: Suspect, pending: PendingStep | None, is_retry: bool) -> None:
         step, full = suspect.step, self._full
         with Replay(step, suspect.weights) as replay:
-            full.turn_on(step, with_level(step.plan, _RETRY_PLAN if is_retry else _REPLAY_PLAN))
+            full.turn_on(step, _RETRY_PLAN if is_retry else _REPLAY_PLAN)
             run = self._tracer.builder.run
             run.replayed, health = True, run.health
             self._add_earlier_updates(suspect, run)
@@ -175,7 +175,7 @@ class StepReports:
         assert stand_in is not None
         step, full, copy = suspect.step, self._full, only_weight_of(stand_in)
         states = random_state()
-        full.turn_on(step, with_level(step.plan, _REPLAY_PLAN))
+        full.turn_on(step, _REPLAY_PLAN)
         run = self._tracer.builder.run
         health = run.health
         stored = {"": copy, ".grad": copy.grad} | {f".{key}": member for key, member in stand_in.state[copy].items()}

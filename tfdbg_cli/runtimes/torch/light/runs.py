@@ -19,12 +19,12 @@ from tfdbg_cli.runtimes.torch.light.edges import Edge, Gradients, Probe
 from tfdbg_cli.runtimes.torch.light.full import FullCapture
 from tfdbg_cli.runtimes.torch.light.internals import scale_of
 from tfdbg_cli.runtimes.torch.light.models import Models, Weights
-from tfdbg_cli.runtimes.torch.light.pending import PendingStep
 from tfdbg_cli.runtimes.torch.light.replay import Replay
 from tfdbg_cli.runtimes.torch.light.report import RUINED, BadUpdate, StepReports, Suspect
 from tfdbg_cli.runtimes.torch.light.step import Naming, NativeRun, Step
 from tfdbg_cli.runtimes.torch.rescue.batch import TorchBatch
 from tfdbg_cli.runtimes.torch.rescue.loaders import Loaders
+from tfdbg_cli.runtimes.torch.rescue.pending import PendingStep
 from tfdbg_cli.runtimes.torch.training.reporter import StepReporter
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.raw_stack import RawStack

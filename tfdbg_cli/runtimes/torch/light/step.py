@@ -81,7 +81,7 @@ class Step:
     gradients: Gradients | None = None  # before clipping
     edited_gradients: Gradients | None = None
     saved_before_backward = -1  # how many of the tape's saved tensors; -1 before any backward pass
-    earlier_tape: dict[int, Made] = {}  # noqa: RUF012  # what the step made before its tape was restarted
+    made_earlier: dict[int, Made] = {}  # noqa: RUF012  # what the step made before its tape was restarted
 
     def __init__(self) -> None:
         self.tape = Tape()
@@ -93,7 +93,7 @@ class Step:
 
     def restart_tape(self) -> None:
         """Forget the calls so far, which were found healthy or have been reported."""
-        self.earlier_tape, self.tape = self.tape.made, Tape()
+        self.made_earlier, self.tape = self.tape.made, Tape()
         self.probes, self.nonfinite, self.unread, self.probed = [], [], [], set()
         self.gradients = self.edited_gradients = None
 

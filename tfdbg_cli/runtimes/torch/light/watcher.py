@@ -10,7 +10,7 @@ import torch
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps import events
-from tfdbg_cli.runtimes.steps.segmenter import Stage
+from tfdbg_cli.runtimes.steps.segmenter import STAGES_THAT_MAY_END, Stage
 from tfdbg_cli.runtimes.torch.capture.names import is_readable, named_arguments, named_tensors
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
 from tfdbg_cli.runtimes.torch.internals import is_tracing, write_count
@@ -34,7 +34,6 @@ _COMPUTES, _WRITES, _READS_OUT, _OUTPUT = CallKind.COMPUTES, CallKind.WRITES, Ca
 _LEAVE_OUT = Entry()  # the call belongs to an update that was dropped
 _SETUP = Entry()  # the call builds, initialises, moves or loads a model
 _STORING = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "full", "tensor", "to", "clone"})
-_STAGES_THAT_MAY_END = (Stage.INFERRED, Stage.UPDATED)  # only here does it matter what a call reads
 _SUMS = frozenset({"add", "sub", "__add__", "__sub__", "subtract"})
 _OUTPUTS: dict[CallKind, type[Made]] = {CallKind.WRITES: Alias}  # such a call returns its target
 _UNPICKLING = frozenset({"empty", "tensor"})
@@ -126,8 +125,13 @@ class Watcher:
         if kind is _COMPUTES or kind is _WRITES:
             writes = kind is _WRITES or (bool(kwargs) and _writes(kwargs))
             self._before_op(args, kwargs, site, writes)
-            if (writes or callee.name in _SUMS) and not self._before_write(callee, args, kwargs, stack, writes):
-                return _LEAVE_OUT
+            if writes:
+                if not self._before_write(callee, args, kwargs, stack):
+                    return _LEAVE_OUT
+            elif callee.name in _SUMS and self._computes_new_weight(args):
+                self.updates.by_hand(callee.name, args[0], args[1:], stack)
+                if self.runs.step.is_dropped:
+                    return _LEAVE_OUT
         elif kind is _COMPILED:
             return self._before_compiled(callee, function, args, kwargs, stack, site)
         elif kind is _BACKWARD:
@@ -149,7 +153,7 @@ class Watcher:
         segmenter.ops += 1
         if not self._in_script:
             return
-        continues = writes or segmenter.stage not in _STAGES_THAT_MAY_END or self._continues_run(args, kwargs)
+        continues = writes or segmenter.stage not in STAGES_THAT_MAY_END or self._continues_run(args, kwargs)
         event = events.TopLevelOp(site, continues)
         if not self.in_closure and segmenter.ends_run(event):
             self.finish()
@@ -166,21 +170,21 @@ class Watcher:
                 if torch.is_grad_enabled():
                     return False
                 continues = True
-            made = step.tape.made.get(id(native)) or step.earlier_tape.get(id(native))
+            made = step.tape.made.get(id(native)) or step.made_earlier.get(id(native))
             continues |= made is not None and made() is native
         return continues
 
-    def _before_write(self, callee: Callee, args: Any, kwargs: Any, stack: RawStack, writes: bool) -> bool:
-        """For a call that writes in place, or that may compute a new weight. Returns whether to make it."""
+    def _computes_new_weight(self, args: Any) -> bool:
+        """Whether a sum is an update that is not in place, such as `weight - rate * gradient`."""
+        if not (self._segmenter.is_past_backward and args and isinstance(args[0], torch.Tensor)):
+            return False
+        builds_graph = args[0].requires_grad and torch.is_grad_enabled()
+        return not builds_graph and self.updates.holds_weight(args[0])
+
+    def _before_write(self, callee: Callee, args: Any, kwargs: Any, stack: RawStack) -> bool:
+        """For a call that writes in place. Returns whether to make it."""
         runs, updates = self.runs, self.updates
         step, past_backward = runs.step, self._segmenter.is_past_backward
-        if not writes:
-            weight = args[0] if args and isinstance(args[0], torch.Tensor) else None
-            builds_graph = weight is None or (weight.requires_grad and torch.is_grad_enabled())
-            if weight is None or builds_graph or not past_backward or not updates.holds_weight(weight):
-                return True
-            updates.by_hand(callee.name, weight, args[1:], stack)
-            return not step.is_dropped
         if callee.name == "grad":
             self._gradient_written(cleared=len(args) < 2 or args[1] is None)
             return True

@@ -1,5 +1,6 @@
-"""Finds the rows of a held step's batch that are to blame for its fault or spike, for the command `samples`.
+"""What can be done with a step that is held before its update, for the commands `samples` and `skip`.
 
 Start with `batch.py`, which knows the rows and runs the trials. `search.py` decides which rows each trial replaces,
-and `loaders.py` remembers the data set indices of the batches that a DataLoader has returned.
+and `loaders.py` remembers the data set indices of the batches that a DataLoader has returned. `pending.py` is the
+held step itself, which can be tried with a changed batch, or dropped.
 """

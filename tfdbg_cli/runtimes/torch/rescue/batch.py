@@ -20,7 +20,7 @@ from tfdbg_cli.runtimes.torch.rescue.search import Outcome, Parts, Search, searc
 from tfdbg_cli.trace.values import Value
 
 if TYPE_CHECKING:
-    from tfdbg_cli.runtimes.torch.light.pending import PendingStep
+    from tfdbg_cli.runtimes.torch.rescue.pending import PendingStep
 
 _NOT_IN_GRADIENTS = (
     "In a trial, this batch's own loss and gradients are finite, so the fault lies elsewhere, such as in a buffer or "

@@ -7,7 +7,7 @@ from weakref import WeakSet, ref
 import torch
 
 from tfdbg_cli.runtimes.steps import events
-from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
+from tfdbg_cli.runtimes.steps.segmenter import STAGES_THAT_MAY_END, Segmenter, Stage
 from tfdbg_cli.runtimes.torch.capture.names import NamedNatives, is_readable
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
 from tfdbg_cli.runtimes.torch.capture.ops import Op, tensors_in
@@ -19,8 +19,6 @@ from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.model import Phase, Role
 from tfdbg_cli.trace.op_kind import OpKind
 from tfdbg_cli.trace.run import RunKind
-
-_STAGES_THAT_MAY_END = (Stage.INFERRED, Stage.UPDATED)  # only here does it matter what an op reads
 
 
 class StepReporter:
@@ -76,7 +74,7 @@ class StepReporter:
         self._segmenter.report(events.ModuleReturn(differentiable))
 
     def top_level_op(self, op: Op, args: Sequence[Any], site: Hashable, builds_graph: bool) -> events.TopLevelOp:
-        if self._segmenter.stage not in _STAGES_THAT_MAY_END:
+        if self._segmenter.stage not in STAGES_THAT_MAY_END:
             return events.TopLevelOp(site)
         return events.TopLevelOp(site, self._continues_run(op, tensors_in(args), builds_graph))
 
