@@ -49,7 +49,7 @@ def _copy(optimizer: torch.optim.Optimizer, weight: torch.Tensor, is_first: bool
     if not is_first:
         state[copy] = {key: _finite_copy(member) for key, member in optimizer.state.get(weight, {}).items()}
     settings = deepcopy({key: setting for key, setting in group.items() if key != "params"})
-    members = {key: member for key, member in vars(optimizer).items() if isinstance(member, _SETTINGS)}
+    members: dict[str, Any] = {key: member for key, member in vars(optimizer).items() if isinstance(member, _SETTINGS)}
     members |= {"defaults": deepcopy(optimizer.defaults), "state": state}
     stand_in = object.__new__(type(optimizer))
     torch.optim.Optimizer.__setstate__(stand_in, {**members, "param_groups": [{**settings, "params": [copy]}]})
