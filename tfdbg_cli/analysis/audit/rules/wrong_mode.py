@@ -238,8 +238,7 @@ def _sources_of(ops: list[TrainingOp]) -> set[Tensor]:
 
 def _runs_twice(step: Step, ops: list[TrainingOp]) -> bool:
     """Whether one tensor meets several masks, or one input goes through the same first layer more than once."""
-    masked = [tensor for op in ops if op.is_dropout for tensor in op.execution.inputs if tensor.dtype != "bool"]
-    if any(1 < size_of(behind(tensor)) < size_of(tensor) for tensor in masked):
+    if any(op.shares_input for op in ops):
         return True
     sources = _sources_of(ops)
     layers = {tensor.producer for tensor in sources if tensor.producer and is_layer(tensor.producer)}

@@ -32,6 +32,7 @@ class TrainingOp:
     execution: Execution
     is_dropout: bool  # otherwise it updates a norm's statistics
     activation: Tensor  # what the model goes on with
+    shares_input: bool = False  # one input meets several masks, as when a function is mapped over keys
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class ModeWatcher:
         for execution, mask, activation in self._masking:
             output = execution.outputs[0]
             if output in before_layers and self._is_dropout(step, execution, mask, activation):
-                yield TrainingOp(execution, True, output)
+                yield TrainingOp(execution, True, output, size_of(behind(activation)) < size_of(output))
         for execution in step.run.executions:
             if execution.outputs and (normalised := self._normalised_by(step, execution, before_layers)):
                 yield TrainingOp(execution, False, normalised)
