@@ -7,6 +7,7 @@ from pathlib import Path
 from tfdbg_cli.app.launcher.script import ProgramExit, run_script, run_worker
 from tfdbg_cli.app.plugins import DEFAULT_FORMAT, declared_format, format_of_file, formats, open_demo
 from tfdbg_cli.app.ranks.following import following_ranks
+from tfdbg_cli.app.ranks.gate import as_rank
 from tfdbg_cli.app.ranks.job import current_job
 from tfdbg_cli.app.script_files import is_script
 from tfdbg_cli.core.errors import BadInput, TfdbgError
@@ -95,10 +96,10 @@ def _run_program(arguments: Namespace, attachment: Attachment) -> ProgramExit:
     if job is None:
         return run_script(arguments.target, arguments.arguments, attachment, arguments.module)
     if arguments.worker:
-        outcome = run_worker(arguments.worker, job.attach(attachment))
+        outcome = run_worker(arguments.worker, as_rank(job, attachment))
     else:
         with following_ranks(job, arguments):
-            outcome = run_script(arguments.target, arguments.arguments, job.attach(attachment), arguments.module)
+            outcome = run_script(arguments.target, arguments.arguments, as_rank(job, attachment), arguments.module)
     job.program_ended(outcome.status, outcome.exception)
     return outcome
 

@@ -5,28 +5,40 @@ The paused rank posts the edge at which the others are to wait. Nothing is sent 
 
 import os
 import time
-from typing import TYPE_CHECKING, NoReturn
+from dataclasses import replace
+from typing import NoReturn
 
+from tfdbg_cli.app.attach import host
 from tfdbg_cli.app.launcher import ending, interrupts
 from tfdbg_cli.app.ranks.board import is_alive
+from tfdbg_cli.app.ranks.job import Job
+from tfdbg_cli.app.ranks.monitor import MonitoredObserver
 from tfdbg_cli.app.ranks.turns import POLL_SECONDS, Outcome, Turns, needs_others
 from tfdbg_cli.debugger.controller import Controller
 from tfdbg_cli.debugger.stop_condition import Stop
+from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.ranks import RankState
 from tfdbg_cli.trace.run import Run, RunKind
 
-if TYPE_CHECKING:
-    from tfdbg_cli.app.ranks.job import Job
-
 _EXIT_SECONDS = 5  # how long a rank gets to end by itself, after `exit` on another
+
+
+def as_rank(job: Job, attachment: Attachment) -> Attachment:
+    """The attachment to give the adapters, so that the job hears of every run. Call just before the program starts."""
+    host.describe_job(board=job.board.name, **({"identity": job.board.name} if job.is_followed else {}))
+    observer = attachment.observer
+    if isinstance(observer, Controller):
+        observer.debugger.rank_states = job.rank_states
+        observer = Gate(job, observer)
+    return replace(attachment, observer=MonitoredObserver(observer, job.monitor))
 
 
 class Gate:
     """Stands on both sides of a controller: as the `Observer` before it, and as its `UserInterface`."""
 
-    def __init__(self, job: "Job", controller: Controller) -> None:
+    def __init__(self, job: Job, controller: Controller) -> None:
         self._job, self._controller, self._debugger = job, controller, controller.debugger
         self._interface, controller.interface = controller.interface, self
         self._turns = Turns(job, self._debugger, self._interface)

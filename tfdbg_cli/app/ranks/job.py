@@ -4,29 +4,43 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Protocol, TextIO
 
 from tfdbg_cli.analysis.ranks.hangs import find_hang
 from tfdbg_cli.app.attach import host
 from tfdbg_cli.app.ranks.board import Board, by_rank, job_name
-from tfdbg_cli.app.ranks.gate import Gate
-from tfdbg_cli.app.ranks.monitor import Monitor, MonitoredObserver
+from tfdbg_cli.app.ranks.monitor import Monitor
 from tfdbg_cli.core.streams import print_to_stderr
-from tfdbg_cli.debugger.controller import Controller
 from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.rank_states import SECONDS_BETWEEN_STATES
-from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.ranks import STALL_SECONDS, RankState
 
 if TYPE_CHECKING:
-    from tfdbg_cli.app.session import Session
+    from tfdbg_cli.debugger import Debugger
     from tfdbg_cli.recording.recorder import FlightRecorder
+    from tfdbg_cli.shell.output import Output, Screen
+    from tfdbg_cli.ui.frontend import Frontend
 
 FOLLOWED_VARIABLE = "TFDBG_FOLLOWED"  # names the board, in a rank that a watched script has started
 _NOTICE_SECONDS = 30  # how long ranks wait before the job's log says why
 
 _jobs: list["Job"] = []
+
+
+class Prompt(Protocol):
+    """What the ranks need of `app.session.Session`, which states the contracts."""
+
+    frontend: "Frontend"
+    first_page: "Callable[[Debugger, Screen], Output] | None"
+
+    @property
+    def is_lent(self) -> bool: ...
+
+    def offer_stop(self, seconds: float) -> None: ...
+
+    def interact(self) -> None: ...
+
+    def release(self) -> None: ...
 
 
 def current_job() -> "Job | None":
@@ -53,7 +67,7 @@ class Job:
         self.is_launcher = False  # it has started ranks, and is not one of them
         self.children: list[int] = []  # the process ids of the ranks that it has started
         self.before_first_child: list[Callable[[RankInfo], None]] = []  # each is told this process's own place
-        self.session: Session | None = None  # if the command has a prompt of its own
+        self.session: Prompt | None = None  # if the command has a prompt of its own
         self.prompt_stream: TextIO | None = None  # where a child's prompt must print, if not to standard output
         self.board = Board(parents_board or job_name(), time.time())
         self.monitor = Monitor()
@@ -67,15 +81,6 @@ class Job:
     @property
     def is_alone(self) -> bool:
         return not (self.is_followed or self._has_siblings or self.children)
-
-    def attach(self, attachment: Attachment) -> Attachment:
-        """Call just before the program starts."""
-        host.describe_job(board=self.board.name, **({"identity": self.board.name} if self.is_followed else {}))
-        observer = attachment.observer
-        if isinstance(observer, Controller):
-            observer.debugger.rank_states = self.rank_states
-            observer = Gate(self, observer)
-        return replace(attachment, observer=MonitoredObserver(observer, self.monitor))
 
     def catch_up_with_commands(self, is_closing: bool = False) -> None:
         """Go on from where the rank that last had the prompt left off. That rank answers its own last command."""

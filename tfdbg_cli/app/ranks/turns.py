@@ -5,21 +5,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from enum import IntEnum, StrEnum, auto
-from typing import TYPE_CHECKING
 
 from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.app.attach import host
 from tfdbg_cli.app.ranks.board import is_alive
+from tfdbg_cli.app.ranks.job import Job, Prompt
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.controller import UserInterface
 from tfdbg_cli.debugger.stop_condition import Stop, StopCondition
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.ranks import STALL_SECONDS, Activity, RankState
-
-if TYPE_CHECKING:
-    from tfdbg_cli.app.ranks.job import Job
-    from tfdbg_cli.app.session import Session
 
 POLL_SECONDS = 0.02
 _GRACE_SECONDS = 5  # how long the other ranks get to stop too
@@ -64,9 +60,10 @@ def _is_held(state: RankState, since: float) -> bool:
 
 
 class Turns:
-    def __init__(self, job: "Job", debugger: Debugger, interface: UserInterface) -> None:
+    def __init__(self, job: Job, debugger: Debugger, interface: UserInterface) -> None:
         self._job, self._debugger, self._interface = job, debugger, interface
         self._claim = _Claim.NO_FAULT
+        self._was_shown = False  # this stop has had the prompt
         self._next_process: int | None = None
         self._followed: Turn | None = None
 
@@ -88,7 +85,7 @@ class Turns:
     def stop(self) -> Outcome | None:
         """See a stop through, until the program is resumed. Returns EXIT if another rank has ended the job."""
         session, debugger, board = self._job.session, self._debugger, self._job.board
-        self._claim = _claim_of(debugger)
+        self._claim, self._was_shown = _claim_of(debugger), False
         if session is None or session.is_lent:
             self._interact(self._interface.interact)
             return None
@@ -116,7 +113,7 @@ class Turns:
             board.withdraw("claim")
         return None
 
-    def _wait(self, session: "Session") -> None:
+    def _wait(self, session: Prompt) -> None:
         """A client may attach to this rank meanwhile. Ctrl-C at a terminal is meant for the prompt."""
         session.release()
         with suppress(*([KeyboardInterrupt] if session.frontend.can_take_commands else [])):
@@ -124,9 +121,10 @@ class Turns:
 
     def _goes_on_with(self, turn: Turn) -> bool:
         """Resume if the rank that had the prompt has. A fault of this rank's own is not passed over unseen."""
+        may_pass = self._was_shown or self._claim > _Claim.OWN_FAULT or turn.claim == _Claim.OWN_FAULT
         if turn.outcome == Outcome.DETACH:
             self._debugger.resume(StopCondition.detached())
-        elif turn.outcome == Outcome.RESUME and (self._claim > _Claim.OWN_FAULT or turn.claim == _Claim.OWN_FAULT):
+        elif turn.outcome == Outcome.RESUME and may_pass:
             self._debugger.resume(replace(StopCondition.until_fault(), passes_faults=self._claim != _Claim.NO_FAULT))
         return not self._debugger.paused
 
@@ -152,11 +150,12 @@ class Turns:
         is_best = min(claims, key=claims.__getitem__, default=job.process) == job.process
         return is_best and (has_settled or time.time() - began > limit)
 
-    def _take_prompt(self, session: "Session", turn: Turn | None) -> None:
+    def _take_prompt(self, session: Prompt, turn: Turn | None) -> None:
         from tfdbg_cli.handlers.ranks.commands import ranks  # a job with no prompt loads no commands
 
         debugger, board = self._debugger, self._job.board
         self._post(Outcome.TAKEN)
+        self._was_shown = True
         self._job.catch_up_with_commands()
         if turn and turn.outcome == Outcome.SWITCH:
             session.first_page = ranks.function
