@@ -10,14 +10,15 @@ from benchmarks.harness import TFDBG, Figure, process_cost, ratios
 from tests.recording.light_job import light_steps
 from tests.recording.support import is_fault, recorder_for
 from tests.recording.toy_job import write_job
+from tfdbg_cli.core.collective import Collective
 from tfdbg_cli.recording.format import layout
 from tfdbg_cli.recording.rank_info import RankInfo
-from tfdbg_cli.recording.rank_states import seal_state
+from tfdbg_cli.recording.rank_state import RankState
+from tfdbg_cli.recording.state_files import seal_state
 from tfdbg_cli.recording.writer import UNLIMITED, Policy, Writer
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution, Node, Tensor
-from tfdbg_cli.trace.ranks import Collective, RankState
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 from tfdbg_cli.trace.source import Frame
 from tfdbg_cli.trace.statistics import measure as statistics_of

@@ -8,14 +8,14 @@ from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.ranks.screens import hang_lines, rank_table
 from tfdbg_cli.handlers.render.layout import wrapped
 from tfdbg_cli.handlers.watch.runs import runs
-from tfdbg_cli.recording.rank_states import recorded_states
+from tfdbg_cli.recording.rank_state import RankState
 from tfdbg_cli.recording.runs import RecordedRuns, as_runs
+from tfdbg_cli.recording.state_files import recorded_states
 from tfdbg_cli.shell.declare import command
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import Style
-from tfdbg_cli.trace.ranks import RankState
 
 
 @command(family="Watch", needs_pause=False)

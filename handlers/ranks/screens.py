@@ -6,9 +6,9 @@ from tfdbg_cli.analysis.ranks.hangs import HangFinding
 from tfdbg_cli.handlers.render.formatting import source_link
 from tfdbg_cli.handlers.render.layout import dim, pack_lines, wrapped
 from tfdbg_cli.handlers.render.table import Column, table
+from tfdbg_cli.recording.rank_state import STALL_SECONDS, Activity, RankState
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
-from tfdbg_cli.trace.ranks import STALL_SECONDS, Activity, RankState
 
 _MOST_CULPRITS = 3
 _MOST_ROWS = 8

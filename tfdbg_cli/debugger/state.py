@@ -17,12 +17,12 @@ from tfdbg_cli.debugger.breakpoints import Breakpoint
 from tfdbg_cli.debugger.filters import TensorFilter, apply_filter, has_inf_or_nan
 from tfdbg_cli.debugger.kept_runs import PassedRun
 from tfdbg_cli.debugger.stop_condition import Stop, StopCondition
+from tfdbg_cli.recording.rank_state import RankState
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.trace import edits
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.health import HealthLog
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.ranks import RankState
 from tfdbg_cli.trace.run import Capability, PendingUpdate, Run, RunKind
 from tfdbg_cli.trace.values import Value
 

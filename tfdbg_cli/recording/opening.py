@@ -12,12 +12,12 @@ from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.recording.ending import crash_of, unseen_by
 from tfdbg_cli.recording.format import layout
 from tfdbg_cli.recording.format.folder import Folder, open_folder, reason
-from tfdbg_cli.recording.rank_states import recorded_states
+from tfdbg_cli.recording.rank_state import RankState
 from tfdbg_cli.recording.ranks import link_collectives
 from tfdbg_cli.recording.reader import RankReader
 from tfdbg_cli.recording.runs import RecordedRuns
+from tfdbg_cli.recording.state_files import recorded_states
 from tfdbg_cli.recording.tfdbg_v1.dumps import DumpedRuns, is_dump
-from tfdbg_cli.trace.ranks import RankState
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 
 _OPENING_ATTEMPTS = 20

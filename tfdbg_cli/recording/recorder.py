@@ -15,13 +15,13 @@ from tfdbg_cli.recording.evidence import FaultTest
 from tfdbg_cli.recording.format.folder import reason
 from tfdbg_cli.recording.health_files import HealthWriter
 from tfdbg_cli.recording.rank_info import RankInfo
+from tfdbg_cli.recording.rank_state import RankState
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.recording.writer import Policy, Writer, available_values
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.garbage import DroppedRuns
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.ranks import RankState
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.run_names import run_name
 

@@ -19,12 +19,12 @@ from tfdbg_cli.recording.format.encoding import EncodedRun, encode_unseen, sourc
 from tfdbg_cli.recording.format.folder import Folder, open_folder, reason
 from tfdbg_cli.recording.format.privacy import withhold_errors, withhold_source, withhold_values
 from tfdbg_cli.recording.rank_info import RankInfo
-from tfdbg_cli.recording.rank_states import seal_state
+from tfdbg_cli.recording.rank_state import Activity, RankState
+from tfdbg_cli.recording.state_files import seal_state
 from tfdbg_cli.recording.value_files import ValueFiles, fit_within
 from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.op_kind import OpKind
-from tfdbg_cli.trace.ranks import Activity, RankState
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.statistics import Statistics

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from types import FrameType
 
+    from tfdbg_cli.core.collective import Collective
     from tfdbg_cli.runtimes.adapter import RuntimeAdapter
     from tfdbg_cli.runtimes.models import ModelFormat, Variant
-    from tfdbg_cli.trace.ranks import Collective
     from tfdbg_cli.trace.values import Value
 
 Arguments = Mapping[str, object] | Sequence[object]  # a feed, by input name or by position

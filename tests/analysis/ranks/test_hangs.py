@@ -3,7 +3,8 @@ import random
 import pytest
 
 from tfdbg_cli.analysis.ranks.hangs import find_hang
-from tfdbg_cli.trace.ranks import Activity, Collective, RankState
+from tfdbg_cli.core.collective import Collective
+from tfdbg_cli.recording.rank_state import Activity, RankState
 from tfdbg_cli.trace.source import Frame
 
 REDUCE = Collective("all_reduce", group="0", sequence=7, operands="Float[4]", repeats=6)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tfdbg_cli.analysis.findings import Cause, CauseCode, Finding, FindingJson, Verdict, origin_json, place_json
+from tfdbg_cli.core.collective import Collective
 from tfdbg_cli.core.names import first_few
 from tfdbg_cli.core.unseen import Unseen
-from tfdbg_cli.trace.ranks import STALL_SECONDS, Activity, Collective, RankState
+from tfdbg_cli.recording.rank_state import STALL_SECONDS, Activity, RankState
 
 _MOST_RANKS_NAMED = 6
 _COUNTERPARTS = {"send": "recv", "recv": "send"}

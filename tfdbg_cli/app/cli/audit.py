@@ -25,9 +25,9 @@ from tfdbg_cli.core.streams import flush_standard_streams, print_to_stderr
 from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.handlers.explain.audit_screen import answer_lines, manual_lines
 from tfdbg_cli.recording.rank_info import RankInfo
+from tfdbg_cli.recording.rank_state import RankState
 from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.text import RichLine
-from tfdbg_cli.trace.ranks import RankState
 from tfdbg_cli.ui.plain import print_lines, screen_of
 
 _MOST_RANKS_NAMED = 4

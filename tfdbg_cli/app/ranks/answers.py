@@ -13,7 +13,7 @@ from typing import Any
 from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.ranks.board import by_rank, is_alive
 from tfdbg_cli.app.ranks.job import Job
-from tfdbg_cli.trace.ranks import STALL_SECONDS, RankState
+from tfdbg_cli.recording.rank_state import STALL_SECONDS, RankState
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5  # how long the other ranks get, once one has the cause

@@ -19,9 +19,9 @@ from typing import Any
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.recording.format.folder import open_folder
 from tfdbg_cli.recording.rank_info import RankInfo
-from tfdbg_cli.recording.rank_states import read_state, seal_state
+from tfdbg_cli.recording.rank_state import Activity, RankState
+from tfdbg_cli.recording.state_files import read_state, seal_state
 from tfdbg_cli.service import jobs
-from tfdbg_cli.trace.ranks import Activity, RankState
 
 _PAUSED_FILE = "paused"
 _SILENT_SECONDS = 3.0

@@ -16,10 +16,10 @@ from tfdbg_cli.app.ranks.monitor import MonitoredObserver
 from tfdbg_cli.app.ranks.turns import POLL_SECONDS, Outcome, Turns, needs_others
 from tfdbg_cli.debugger.controller import Controller
 from tfdbg_cli.debugger.stop_condition import Stop
+from tfdbg_cli.recording.rank_state import RankState
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.ranks import RankState
 from tfdbg_cli.trace.run import Run, RunKind
 
 _EXIT_SECONDS = 5  # how long a rank gets to end by itself, after `exit` on another

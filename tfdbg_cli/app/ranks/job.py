@@ -12,8 +12,8 @@ from tfdbg_cli.app.ranks.board import Board, by_rank, job_name
 from tfdbg_cli.app.ranks.monitor import Monitor
 from tfdbg_cli.core.streams import print_to_stderr
 from tfdbg_cli.recording.rank_info import RankInfo
-from tfdbg_cli.recording.rank_states import SECONDS_BETWEEN_STATES
-from tfdbg_cli.trace.ranks import STALL_SECONDS, RankState
+from tfdbg_cli.recording.rank_state import STALL_SECONDS, RankState
+from tfdbg_cli.recording.state_files import SECONDS_BETWEEN_STATES
 
 if TYPE_CHECKING:
     from tfdbg_cli.debugger import Debugger

@@ -10,9 +10,9 @@ from tfdbg_cli.app.ranks.job import Job
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.ranks.screens import hang_report
 from tfdbg_cli.handlers.render.layout import wrapped
+from tfdbg_cli.recording.rank_state import RankState
 from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.text import RichLine, Span, Style
-from tfdbg_cli.trace.ranks import RankState
 from tfdbg_cli.ui.plain import print_lines, screen_of
 
 

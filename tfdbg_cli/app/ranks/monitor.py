@@ -13,11 +13,11 @@ from types import FrameType
 
 from tfdbg_cli.app.plugins import collectives_of
 from tfdbg_cli.recording.rank_info import RankInfo
+from tfdbg_cli.recording.rank_state import STALL_SECONDS, Activity, RankState
 from tfdbg_cli.runtimes.declaration import Collectives
 from tfdbg_cli.service.job_socket import start_hidden_thread
 from tfdbg_cli.trace.control import Observer, Plan
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.ranks import STALL_SECONDS, Activity, RankState
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import Frame, is_user_file
 

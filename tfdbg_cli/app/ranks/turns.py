@@ -14,8 +14,8 @@ from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.controller import UserInterface
 from tfdbg_cli.debugger.stop_condition import Stop, StopCondition
+from tfdbg_cli.recording.rank_state import STALL_SECONDS, Activity, RankState
 from tfdbg_cli.trace.control import Level
-from tfdbg_cli.trace.ranks import STALL_SECONDS, Activity, RankState
 
 POLL_SECONDS = 0.02
 _GRACE_SECONDS = 5  # how long the other ranks get to stop too

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from tfdbg_cli.core.collective import Collective
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.runtimes.torch.distributed import internals
-from tfdbg_cli.trace.ranks import Collective
 
 # The collectives whose operands must have the same shape and dtype on every rank.
 _SYMMETRIC = ("all_reduce", "broadcast", "reduce")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
+from tfdbg_cli.core.collective import Collective
 from tfdbg_cli.trace.source import Frame
 
 STALL_SECONDS = 2.0  # a rank that starts no run and no collective for this long has stalled
@@ -15,18 +16,6 @@ class Activity(StrEnum):
     PAUSED = auto()  # tfdbg holds it
     ENDED = auto()
     FAILED = auto()  # it raised, or exited with a status other than 0
-
-
-@dataclass(frozen=True)
-class Collective:
-    """A call that cannot return until other ranks make theirs."""
-
-    name: str  # such as "all_reduce"
-    members: tuple[int, ...] = ()  # the ranks that take part; empty if all do
-    group: str = ""  # the process group's name, which is the same on each member
-    sequence: int | None = None  # which of the group's collectives it is, where the framework counts them
-    operands: str = ""  # such as "Float[4,8]", where every member must give the same
-    repeats: int = 0  # how many of the rank's recent collectives had this name and these operands
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, replace
 
+from tfdbg_cli.core.collective import Collective
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.recording.format import layout
 from tfdbg_cli.recording.format.decoding import optional
 from tfdbg_cli.recording.format.encoding import valid_utf8
 from tfdbg_cli.recording.format.folder import Folder
+from tfdbg_cli.recording.rank_state import Activity, RankState
 from tfdbg_cli.recording.reader import RankReader
-from tfdbg_cli.trace.ranks import Activity, Collective, RankState
 from tfdbg_cli.trace.source import Frame
 
 SECONDS_BETWEEN_STATES = 5.0  # a rank also writes its state whenever it stalls or goes on
