@@ -63,3 +63,25 @@ def test_nan_on_a_rank_that_accelerate_launches(tmp_path):
     done = finished([*TFDBG, "check", "--json", *launch, script], tmp_path)
     assert done.returncode == 1, done.stderr
     assert place(json.loads(done.stdout)) == ("nonfinite", 1, 3, line_of("torch.sqrt", script))
+
+
+STARTS_ITS_SECOND_RANK = """
+import os, subprocess, sys
+from tests.recording.support import levels, rooted
+session, (sound, negative) = rooted().session, levels(1, -1)
+session.run(None, sound)
+if "LOCAL_RANK" in os.environ:
+    session.run(None, negative)
+else:
+    os.environ.update(LOCAL_RANK="0", WORLD_SIZE="2")
+    subprocess.run([sys.executable, __file__], env={**os.environ, "LOCAL_RANK": "1"})
+"""
+
+
+def test_a_process_that_becomes_rank_0_takes_its_earlier_runs_along(tmp_path):
+    (tmp_path / "job.py").write_text(STARTS_ITS_SECOND_RANK)
+    done = finished([*TFDBG, "record", "-o", "night", "job.py"], tmp_path, PYTHONPATH=str(TRAINING.parents[3]))
+    assert done.returncode == 0, done.stderr
+    assert finding_in(tmp_path / "night")["origin"]["rank"] == 1
+    (runs,) = commands_on(tmp_path / "night", "runs")
+    assert [run["rank"] for run in runs["data"]] == [0, 1, 1]

@@ -43,3 +43,14 @@ def test_ranks_wait_at_a_steps_edge_while_a_client_has_one_and_go_on_when_it_lea
         assert [(row["state"], row["collective"]) for row in ranks["data"]] == [("paused", None)] * 2
     stdout, stderr = outputs(tmp_path)
     assert stdout.startswith("Checked 2 ranks.") and stderr.count("is done") == 2
+
+
+def test_with_no_terminal_the_rank_at_fault_waits_and_a_client_is_led_to_it(tmp_path):
+    with started([*forked_ranks(2), "--light", "--stop", "fault", "--wait", "1h", TRAINING, "nan"], tmp_path) as job:
+        wait_until(lambda: "tfdbg attach" in outputs(tmp_path)[1], job)
+        why, _, received, _, again = attached(job.pid, "why", "rank 0", "why", "rank 1", "why")
+        assert job.wait(120) == 0
+    assert (why["data"]["origin"]["rank"], received["data"]["origin"]["code"]) == (1, "other_rank")
+    assert again["data"] == why["data"]
+    stderr = outputs(tmp_path)[1]
+    assert (stderr.count("tfdbg attach"), stderr.count("is done")) == (1, 2)
