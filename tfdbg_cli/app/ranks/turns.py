@@ -180,6 +180,7 @@ class Turns:
             elif self._next_process:
                 self._interface.release()
                 debugger.paused = True
+                self._job.monitor.report()
                 self._post(Outcome.SWITCH, self._next_process)
                 self._next_process = None
             elif not debugger.paused:
