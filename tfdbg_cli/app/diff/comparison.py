@@ -15,10 +15,11 @@ from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.handlers.explain.diff_screen import comparison_lines
-from tfdbg_cli.recording.runs import as_runs, pairs_by_step
+from tfdbg_cli.recording.runs import RecordedRuns, as_runs, pairs_by_step
 from tfdbg_cli.runtimes.compiled.graph import listening
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine
+from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.run_names import run_name
 
@@ -111,7 +112,10 @@ def compare_sides(first: SideRuns, second: SideRuns, tolerance: Tolerance, gaps:
     count, gaps = 0, [] if gaps is None else gaps
     missed = [unseen for side in (first, second) for unseen in side.unseen if unseen.cut_short]
     warnings: list[str] = []
+    our_health, their_health = _recorded_health(first), _recorded_health(second)
     for ours, theirs in _run_pairs(first, second):
+        ours.health = ours.health or our_health.get((ours.number, ours.rank))
+        theirs.health = theirs.health or their_health.get((theirs.number, theirs.rank))
         try:
             found = compare(Side("A", _named(first, ours), ours), Side("B", _named(second, theirs), theirs), tolerance)
         except Unsupported as error:
@@ -144,6 +148,15 @@ def compare_sides(first: SideRuns, second: SideRuns, tolerance: Tolerance, gaps:
         found.missed(unseen)
     gaps += (unseen.part for unseen in missed)
     return _inside_the_optimiser(found, first, second) or found
+
+
+def _recorded_health(side: SideRuns) -> dict[tuple[int, int | None], StepHealth]:
+    """A recording keeps these apart from its runs. They show an optimizer's step that ran no op."""
+    runs = side.runs
+    if not isinstance(runs, RecordedRuns):
+        return {}
+    ranks = [reader.rank for reader in runs.readers]
+    return {(entry.run, rank): entry.health for rank in ranks for entry in runs.recorded_health(rank).log.training}
 
 
 def _only_sampled(comparison: Comparison) -> Iterator[str]:
