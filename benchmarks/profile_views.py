@@ -9,7 +9,7 @@ from tfdbg_cli.handlers.catalog import all_commands
 from tfdbg_cli.shell.dispatcher import Shell
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.trace.model import Execution, Node, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 

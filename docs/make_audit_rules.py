@@ -10,8 +10,8 @@ PAGE = Path(__file__).with_name("audit-rules.md")
 HEAD = """\
 # The rules of `tfdbg audit`
 
-[audit.md](audit.md) says how to run them. `help RULE` and `tfdbg audit --explain RULE` show the same text. The tests
-audit both versions of the code. This page is made from the rules by `python docs/make_audit_rules.py`.
+[audit.md](guides/audit.md) says how to run them. `help RULE` and `tfdbg audit --explain RULE` show the same text.
+The tests audit both versions of the code. This page is made from the rules by `python docs/make_audit_rules.py`.
 
 | Rule | Finds |
 |---|---|"""

@@ -9,14 +9,14 @@ from tfdbg_cli.trace.run import Capability
 PAGE = Path(__file__).with_name("runtimes.md")
 
 _ROWS = {
-    "[ONNX Runtime](onnx.md)": "onnx.runtime:ONNX_RUNTIME",
-    "[ONNX reference evaluator](onnx.md)": "onnx.runtime:REFERENCE",
-    "[PyTorch](pytorch.md)": "torch.adapter:RUNTIME",
-    "[JAX](jax.md), transformed": "jax.graph.call:RUNTIME",
-    "[JAX](jax.md), eager": "jax.eager.tracer:EAGER_RUNTIME",
-    "[TensorFlow](tensorflow.md), graphs": "tensorflow.graph.call:RUNTIME",
-    "[TensorFlow](tensorflow.md), eager": "tensorflow.eager.tracer:EAGER_RUNTIME",
-    "[TVM](tvm.md)": "tvm.call:RUNTIME",
+    "[ONNX Runtime](runtimes/onnx.md)": "onnx.runtime:ONNX_RUNTIME",
+    "[ONNX reference evaluator](runtimes/onnx.md)": "onnx.runtime:REFERENCE",
+    "[PyTorch](runtimes/pytorch.md)": "torch.adapter:RUNTIME",
+    "[JAX](runtimes/jax.md), transformed": "jax.graph.call:RUNTIME",
+    "[JAX](runtimes/jax.md), eager": "jax.eager.tracer:EAGER_RUNTIME",
+    "[TensorFlow](runtimes/tensorflow.md), graphs": "tensorflow.graph.call:RUNTIME",
+    "[TensorFlow](runtimes/tensorflow.md), eager": "tensorflow.eager.tracer:EAGER_RUNTIME",
+    "[TVM](runtimes/tvm.md)": "tvm.call:RUNTIME",
 }
 _COLUMNS = {
     Capability.VALUES: "values",

@@ -6,7 +6,7 @@ from tfdbg_cli.runtimes.adapter import RuntimeAdapter, Wrapper
 from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.trace.model import Node
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Runtime
 
 # Released plug-ins use these names.

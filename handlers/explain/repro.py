@@ -19,7 +19,7 @@ from tfdbg_cli.shell.kinds import as_typed, parse_path
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Style
 from tfdbg_cli.trace.model import STANDS_FOR, Execution
-from tfdbg_cli.trace.op_details import compiler_of
+from tfdbg_cli.trace.ops.details import compiler_of
 from tfdbg_cli.trace.run import Reproduction, Run
 from tfdbg_cli.trace.run_names import run_name
 

@@ -29,7 +29,7 @@ from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import STANDS_FOR, Execution, Phase, Tensor
-from tfdbg_cli.trace.op_details import arrival_of, compiler_of, kernel_of
+from tfdbg_cli.trace.ops.details import arrival_of, compiler_of, kernel_of
 from tfdbg_cli.trace.run import Capability, Run
 from tfdbg_cli.trace.run_names import run_name, run_name_of
 from tfdbg_cli.trace.values import is_inexact, widened

@@ -12,14 +12,14 @@ from tfdbg_cli import diff
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.findings import CauseCode, Finding, Verdict
 from tfdbg_cli.trace.model import Execution, Node, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 
 ROOT = Path(__file__).parents[2]
 
 
 def documented_codes(page):
-    section = (ROOT / "docs" / page).read_text("utf-8").partition("### Cause codes")[2].partition("\n#")[0]
+    section = (ROOT / "docs/guides" / page).read_text("utf-8").partition("### Cause codes")[2].partition("\n#")[0]
     return set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE))
 
 
@@ -29,7 +29,7 @@ def codes_given_by(package):
 
 
 def test_each_page_lists_exactly_the_codes_that_its_command_gives():
-    assert documented_codes("why.md") == codes_given_by("origin") | codes_given_by("health")
+    assert documented_codes("why.md") == codes_given_by("origin") | codes_given_by("health") | codes_given_by("ranks")
     assert documented_codes("diff.md") | {"exception"} == codes_given_by("diff") | codes_given_by("../app/diff")
     assert documented_codes("why.md") | documented_codes("diff.md") == set(CauseCode)
 

@@ -10,7 +10,7 @@ from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.runs import as_runs
 from tfdbg_cli.recording.writer import Policy, Writer
 from tfdbg_cli.trace.model import Execution, Node, Phase, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Capability, Run, RunKind, Runtime
 
 

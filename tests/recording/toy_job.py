@@ -6,7 +6,7 @@ from tests.recording.support import is_fault
 from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.writer import Policy, Writer
 from tfdbg_cli.trace.model import Execution, Node, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 
 

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from tfdbg_cli.trace.model import Node
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 
 def test_a_copy_of_a_node_takes_a_new_kind_under_either_name():

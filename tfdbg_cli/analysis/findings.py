@@ -23,7 +23,7 @@ class Verdict(StrEnum):
 class CauseCode(StrEnum):
     """What programs branch on, since the wording of a cause may change. A code is never renamed or reused.
 
-    docs/why.md, docs/diff.md and docs/ranks.md say what each one means.
+    docs/guides/why.md and docs/guides/diff.md say what each one means.
     """
 
     # Why an op raised, or why a NaN or an Inf appeared.

@@ -12,7 +12,7 @@ from tfdbg_cli.recording.format.decoding import by_id
 from tfdbg_cli.recording.format.layout import RunFile
 from tfdbg_cli.recording.reader import LazyAliases, RankReader
 from tfdbg_cli.trace.model import Alias, Execution, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 # Once every rank sends NaN, reading them all would add nothing but time.
 _MOST_SENDERS = 8

@@ -24,7 +24,7 @@ from tfdbg_cli.recording.state_files import seal_state
 from tfdbg_cli.recording.value_files import ValueFiles, fit_within
 from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.model import Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.statistics import Statistics

@@ -8,14 +8,15 @@ Read these first, in this order:
 
 The other modules fill in the details:
 
-- `op_kind` and `tensorflow_ops`: what an op does, in words that are the same for every framework.
+- `ops/`: what an op does, in words that are the same for every framework.
 - `values`, `statistics` and `tensor_files`: the numpy arrays behind tensors, their statistics, and files of them.
 - `store` and `garbage`: which values stay in memory, and when the others are freed.
 - `source` and `raw_stack`: the lines of code that made a node.
-- `arithmetic`: formulas that compute simple ops again in float64.
 - `edits`: values that the user injects.
 - `faults`: a cheap test of whether a run needs to be searched for a fault.
 - `health`: the loss, gradient norms and other figures of each training step.
+- `facts`: what an audit needs to know and no op shows.
+- `ranks`: where each rank of a job is, and the collective that it waits in.
 - `run_names`: what screens call a run, such as `step 7`.
 - `profile`: the times that a runtime's own profiler measured.
 """

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from tfdbg_cli.core.errors import ValueMissing
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.source import Frame, Stack, user_frame
 from tfdbg_cli.trace.statistics import Statistics, measure
 from tfdbg_cli.trace.values import Value, all_finite, dtype_name, is_inexact, sampled

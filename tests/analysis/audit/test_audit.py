@@ -19,7 +19,7 @@ def reporting(name, *stacks, explains=(), subjects=(), is_note=False):
 
     def conclude(self):
         for stack in stacks:
-            place = Place.at([Frame("/work/src/train.py", line) for line in stack])
+            place = Place.at([Frame("/project/src/train.py", line) for line in stack])
             (self.note if is_note else self.report)("Wrong.", "Seen.", "Mend it.", [place], subjects)
 
     return type("Reporting", (Rule,), {"name": name, "explains": explains, "conclude": conclude})
@@ -64,7 +64,7 @@ def test_a_rule_that_raises_is_unseen_and_the_others_go_on(method):
         ("rule", True),
         ("train.py:3", True),
         ("src/train.py:3", True),
-        ("/work/src/train.py:3", True),
+        ("/project/src/train.py:3", True),
         ("train.py:20", True),
         ("train.py:30", False),
         ("rain.py:3", False),

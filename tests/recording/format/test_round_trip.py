@@ -17,7 +17,7 @@ from tfdbg_cli.recording.format.layout import seal
 from tfdbg_cli.recording.opening import open_recording
 from tfdbg_cli.recording.saving import save_runs
 from tfdbg_cli.trace.model import Alias, Execution, Mark, Node, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.run import Capability, Graph, Run, Runtime
 from tfdbg_cli.trace.source import Frame, ResolvedStack

@@ -13,7 +13,7 @@ from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run, RunKind
 from tfdbg_cli.trace.run_names import run_name
 

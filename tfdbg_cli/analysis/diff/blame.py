@@ -11,7 +11,7 @@ from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.regions import ErrorSplitter, Region, added_error
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.trace.model import Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value, all_finite, is_inexact, widened
 

@@ -21,8 +21,8 @@ from tfdbg_cli.analysis.diff.tolerance import quantises, rounding_of_tensors
 from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.trace.model import Execution, Role, Tensor
-from tfdbg_cli.trace.op_details import epsilons_of, settings_of
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import epsilons_of, settings_of
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import is_inexact
 
 _OTHER_OP = "{here} has {0} where {there} has {1}."

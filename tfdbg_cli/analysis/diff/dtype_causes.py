@@ -10,7 +10,7 @@ from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.tolerance import is_quantised, quantises, rounding_of_tensors
 from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 
 def quantisation(mine: Sequence[Execution]) -> Culprit:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.trace.model import Execution, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Value, is_inexact
 
 

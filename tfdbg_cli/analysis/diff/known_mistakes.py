@@ -14,8 +14,8 @@ from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.analysis.origin.lineage import ancestors
 from tfdbg_cli.trace.model import Execution, Role, Tensor
-from tfdbg_cli.trace.op_details import gelu_form, is_dropout, uses_batch_statistics
-from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.details import gelu_form, is_dropout, uses_batch_statistics
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.values import Value, is_inexact, widened
 
 _EVAL_ADVICE = "put the model in evaluation mode before it is run or exported"

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.op_details import canonical_op
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.details import canonical_op
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import is_inexact
 
 _NOT_COMPUTING = {*MOVING_KINDS, OpKind.CAST, OpKind.CONTROL}

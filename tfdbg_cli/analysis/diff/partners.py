@@ -11,8 +11,8 @@ from tfdbg_cli.analysis.diff.similarity import EXACT, SimilarityIndex, best_layo
 from tfdbg_cli.analysis.diff.tolerance import is_quantised
 from tfdbg_cli.analysis.diff.weights import WeightIndex, biased_layer
 from tfdbg_cli.trace.model import Execution, Mark, Phase, Tensor
-from tfdbg_cli.trace.op_details import canonical_op
-from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.details import canonical_op
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
 

@@ -18,7 +18,7 @@ from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.tolerance import EIGHT_BITS, Rounding, rounding_of, rounding_of_tensors
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Value, widened
 
 # How many times an op is allowed to multiply its inputs' relative error, when it cannot be rerun to measure that.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 
 class Rounding(NamedTuple):

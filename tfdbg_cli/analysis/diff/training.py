@@ -11,8 +11,8 @@ from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.analysis.origin.lineage import ancestors
 from tfdbg_cli.core.names import first_few
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
-from tfdbg_cli.trace.op_details import detached_at
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import detached_at
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import ResolvedStack
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from tfdbg_cli.analysis.diff.flow import is_weight_or_literal
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 
 _LAYERS = (OpKind.MATMUL, OpKind.CONVOLUTION)

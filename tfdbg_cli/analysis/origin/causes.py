@@ -17,8 +17,8 @@ from tfdbg_cli.analysis.origin.losses import ctc_cause, labels_cause
 from tfdbg_cli.analysis.origin.matrices import matrix_cause
 from tfdbg_cli.analysis.origin.stored import arrival_cause, stored_cause
 from tfdbg_cli.trace.model import Execution, Mark, Node, Phase, Tensor
-from tfdbg_cli.trace.op_details import Routine, arrival_of, compiler_of, inner_op, routine_of
-from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.details import Routine, arrival_of, compiler_of, inner_op, routine_of
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.values import all_finite, dtype_name, largest_finite, widened
 
 Index = tuple[int, ...] | None

@@ -8,7 +8,7 @@ import numpy as np
 from tfdbg_cli.analysis.findings import NonFinite
 from tfdbg_cli.analysis.origin.elements import holds, mask_of
 from tfdbg_cli.trace.model import Alias, Execution, Tensor
-from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.values import Mask, Value
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tfdbg_cli.trace.arithmetic import Formula, formulas_for
 from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.ops.arithmetic import Formula, formulas_for
 from tfdbg_cli.trace.values import Mask, Value, is_inexact
 
 _FIT = 0.03  # how far a formula may be from the op's real output, since float16 and bfloat16 round coarsely

@@ -10,7 +10,7 @@ from tfdbg_cli.analysis.findings import Cause, CauseCode, Hop, Origin
 from tfdbg_cli.analysis.origin.exact import ExactValues, behind_aliases, beyond_range, is_integer
 from tfdbg_cli.analysis.origin.lineage import ancestors, name_and_line
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import position_of
 
 _MOST_ANCESTORS = 300  # tensors

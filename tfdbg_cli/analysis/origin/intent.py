@@ -4,8 +4,8 @@ import math
 
 from tfdbg_cli.analysis.origin.integers import has_wrapped
 from tfdbg_cli.trace.model import Mark, Role, Tensor
-from tfdbg_cli.trace.op_details import Routine, arrival_of, routine_of
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.details import Routine, arrival_of, routine_of
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.statistics import Statistics
 from tfdbg_cli.trace.values import is_inexact, largest_finite
 
@@ -18,7 +18,7 @@ _MASK_ARITHMETIC = {
 
 
 def is_deliberate(tensor: Tensor) -> bool:
-    """Whether the program meant the Inf that first appears in this tensor. docs/why.md lists the rules."""
+    """Whether the program meant the Inf that first appears in this tensor. docs/guides/why.md lists the rules."""
     if Mark.INJECTED in tensor.marks:
         return False
     stats, execution = tensor.statistics(), tensor.producer

@@ -7,7 +7,7 @@ import numpy as np
 from tfdbg_cli.analysis.findings import Cause, CauseCode
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.op_details import ctc_samples, ignored_label
+from tfdbg_cli.trace.ops.details import ctc_samples, ignored_label
 
 
 def ctc_cause(execution: Execution) -> Cause | None:

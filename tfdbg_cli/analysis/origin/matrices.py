@@ -6,7 +6,7 @@ import numpy as np
 
 from tfdbg_cli.analysis.findings import Cause, CauseCode
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.op_details import Routine, matrix_of, routine_of
+from tfdbg_cli.trace.ops.details import Routine, matrix_of, routine_of
 from tfdbg_cli.trace.values import Value, dtype_name, is_inexact
 
 _LARGEST_SIDE = 4096  # measuring a larger matrix would take minutes

@@ -21,8 +21,8 @@ from tfdbg_cli.analysis.origin.walk import Taint, Walk, moment_of, taints_in
 from tfdbg_cli.core.names import matches
 from tfdbg_cli.trace.faults import may_have_fault, sees_every_op, tensors_to_judge
 from tfdbg_cli.trace.model import STANDS_FOR, Execution, Mark, Role, Tensor
-from tfdbg_cli.trace.op_details import arrival_of
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import arrival_of
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 
 # An op may raise for another reason while it holds a wild index, so its message must speak of one.

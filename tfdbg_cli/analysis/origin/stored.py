@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from tfdbg_cli.analysis.findings import Cause, CauseCode, Hop, NonFinite
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_details import Arrival, nonfinite_settings
+from tfdbg_cli.trace.ops.details import Arrival, nonfinite_settings
 
 _LEARNING_RATE = re.compile(r"(^|[\W_])(lr|learning_rate)(_\d+|:\d+)?$")
 _CHECK_SCHEDULE = "check the schedule that sets it, above all at its start and past its planned end"

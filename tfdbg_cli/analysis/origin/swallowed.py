@@ -18,8 +18,8 @@ from tfdbg_cli.analysis.origin.intent import is_deliberate
 from tfdbg_cli.analysis.origin.lineage import ancestors, name_and_line
 from tfdbg_cli.trace.faults import swallowing_executions
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_details import tests_for_inf
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import tests_for_inf
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import largest_finite, position_of
 

@@ -12,7 +12,7 @@ from tfdbg_cli.analysis.origin.lineage import ancestors
 from tfdbg_cli.core.names import first_few
 from tfdbg_cli.trace.faults import is_unreproduced
 from tfdbg_cli.trace.model import OPTIMIZED_SCOPE, STANDS_FOR, Execution, Role, Tensor
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.run_names import run_name_of
 from tfdbg_cli.trace.values import largest_finite

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tfdbg_cli.analysis.profile.flops import flops_of
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import dense_bytes

@@ -3,7 +3,7 @@
 from math import prod
 
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import is_inexact
 
 _INDICES_AND_FLAGS = ("int32", "int64", "bool")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_details import is_view
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.details import is_view
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import dense_bytes
 

@@ -12,7 +12,7 @@ from tfdbg_cli.core.protos import recording_pb2 as pb
 from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.recording.format.arrays import numeric_dtype
 from tfdbg_cli.trace.model import Alias, Execution, Mark, Node, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.run import Capability, Graph, Run, RunKind, Runtime
 from tfdbg_cli.trace.source import Frame, ResolvedStack

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from tfdbg_cli.core.protos import tensorflow_dump_pb2 as pb
 from tfdbg_cli.recording.tfdbg_v1.events import attributes_of, value_of
 from tfdbg_cli.trace.model import Node, Phase
-from tfdbg_cli.trace.op_kind import OpKind
-from tfdbg_cli.trace.tensorflow_ops import op_kind_of
+from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.ops.tensorflow import op_kind_of
 from tfdbg_cli.trace.values import Value
 
 _PLUMBING = ("__copy_", "__dbg_", "_SOURCE", "_SINK", "_retval_")

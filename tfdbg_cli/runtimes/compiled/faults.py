@@ -6,8 +6,8 @@ from dataclasses import replace
 from tfdbg_cli.runtimes.compiled.bisection import NOT_PLACED, Parting
 from tfdbg_cli.runtimes.compiled.graph import Outcome
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_details import COMPILED_BY
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import COMPILED_BY
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import nonfinite_mask
 

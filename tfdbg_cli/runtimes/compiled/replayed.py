@@ -13,7 +13,7 @@ from tfdbg_cli.runtimes.compiled.bisection import bisect
 from tfdbg_cli.runtimes.compiled.faults import add_fault, nonfinite_when_compiled
 from tfdbg_cli.runtimes.compiled.graph import COMPILED_CODE, CapturedGraph, Outcome, active_listener
 from tfdbg_cli.trace.model import Alias, Execution, Node, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value, all_finite, dtype_name, is_inexact
 

@@ -22,7 +22,7 @@ from tfdbg_cli.runtimes.steps.segmenter import Segmenter
 from tfdbg_cli.runtimes.unique_names import UniqueNames
 from tfdbg_cli.trace.control import Level, Observer, Plan
 from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Capability, Run, RunKind, Runtime
 from tfdbg_cli.trace.source import Frame, Stack
 from tfdbg_cli.trace.statistics import Statistics, measure

@@ -10,7 +10,7 @@ from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.runtimes.links import holds_nan, nonfinite_ancestry
 from tfdbg_cli.trace.faults import SWALLOWING_KINDS
 from tfdbg_cli.trace.model import Execution, Role, Tensor
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import Value, widened
 
 EVIDENCE_BUDGET = 128 << 20  # bytes a run, for each of the three budgets below

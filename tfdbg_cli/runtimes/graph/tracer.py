@@ -7,7 +7,7 @@ from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.trace.control import Observer, Plan
 from tfdbg_cli.trace.edits import set_value
 from tfdbg_cli.trace.model import Alias, Compute, Execution, Iteration, Mark, Node, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.statistics import Statistics, measure
 from tfdbg_cli.trace.values import Value

@@ -16,7 +16,7 @@ from tfdbg_cli.runtimes.jax.eager.ops import READER, summarize
 from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
 from tfdbg_cli.runtimes.patching import Function, patch_function
 from tfdbg_cli.trace.facts import ArrayInitialised, ArraysLoaded, GradientStopped, JobFacts
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.raw_stack import capture_stack
 from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.values import is_inexact, name_of_dtype, sampled

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tfdbg_cli.trace.model import Node, Phase
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 
 REMAT_SCOPE = "rematted_computation"
 

@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from tfdbg_cli.runtimes.jax.arrays import Native, aval_of, is_key, to_operand, to_value
 from tfdbg_cli.runtimes.jax.internals import bind_equation, intercepting
 from tfdbg_cli.trace.model import Compute
-from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
+from tfdbg_cli.trace.ops.kinds import OpKind, kinds_by_op
 from tfdbg_cli.trace.values import Value
 
 # Random numbers are a function of their key, so no primitive is OpKind.RANDOM.

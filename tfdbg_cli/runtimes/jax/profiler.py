@@ -15,7 +15,7 @@ from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.runtimes.jax.arrays import to_operand
 from tfdbg_cli.runtimes.jax.graph.program import Path, Program, bodies_of, callee_of
 from tfdbg_cli.runtimes.self_times import self_times
-from tfdbg_cli.trace.op_kind import MOVING_KINDS
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.values import Value
 

@@ -14,7 +14,7 @@ from tfdbg_cli.runtimes.tensorflow.internals import (
     OpDef,
 )
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Reproduction, Run
 
 _FAULT = "NaN or Inf in the result"

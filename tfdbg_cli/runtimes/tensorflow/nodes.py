@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfdbg_cli.runtimes.tensorflow import internals
 from tfdbg_cli.trace.model import Node, Phase
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.source import Frame, is_own_file, is_user_file
 from tfdbg_cli.trace.values import Value
 

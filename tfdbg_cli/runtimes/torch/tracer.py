@@ -36,7 +36,7 @@ from tfdbg_cli.runtimes.torch.training.sites import CallSites
 from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.model import Role
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.raw_stack import capture_stack
 from tfdbg_cli.trace.run import RunKind, Runtime
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
+from tfdbg_cli.trace.ops.kinds import OpKind, kinds_by_op
 
 RESHAPE = "vm.builtin.reshape"
 

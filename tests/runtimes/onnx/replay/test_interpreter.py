@@ -13,7 +13,7 @@ from tests.runtimes.onnx.watching import session_of, trace, value, watched
 from tests.support import Collector, debug
 from tfdbg_cli.runtimes.onnx.files import open_model
 from tfdbg_cli.trace.control import Level, Plan
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.source import Frame
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.runtimes.torch.programs import check, marked_line, runs_of, watched, write
 from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.trace.control import Level, Plan
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.statistics import measure
 
 torch = pytest.importorskip("torch")

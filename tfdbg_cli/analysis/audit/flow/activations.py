@@ -18,8 +18,8 @@ from tfdbg_cli.analysis.audit.flow.graph import (
     through_views,
 )
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_details import Operation, inner_op, operation_of
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import Operation, inner_op, operation_of
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 _SIGN_CHANGES = (Operation.NEGATE, Operation.ABSOLUTE)
 _SUMS = (OpKind.ADD, OpKind.SUBTRACT)

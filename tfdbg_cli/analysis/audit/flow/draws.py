@@ -10,8 +10,8 @@ from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.flow.calls import call_site
 from tfdbg_cli.analysis.audit.flow.graph import LAYER_KINDS, Flow, size_of, through_all, through_selections
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_details import Operation, key_of, operation_of, settings_of
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import Operation, key_of, operation_of, settings_of
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Value, widened
 
 CERTAIN = 64.0  # bits: two draws do not agree in so many by chance

@@ -6,7 +6,7 @@ from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.flow.calls import call_site
 from tfdbg_cli.analysis.audit.flow.graph import Flow, behind, is_uniform, size_of, through_views
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run, RunKind
 
 _FEWEST_STEPS = 4

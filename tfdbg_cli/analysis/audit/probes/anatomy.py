@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tfdbg_cli.analysis.audit.flow.graph import kind_of, made_by, size_of
 from tfdbg_cli.analysis.audit.probes.tape import ForwardPass
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_details import Operation, Routine, routine_of
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import Operation, Routine, routine_of
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
 

@@ -7,7 +7,7 @@ from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, Comparison, is_inte
 from tfdbg_cli.analysis.audit.probes.samples import Batch
 from tfdbg_cli.analysis.audit.probes.tokens import Alignment
 from tfdbg_cli.trace.model import Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 
 def batch_of_tokens(alignment: Alignment) -> Batch | None:

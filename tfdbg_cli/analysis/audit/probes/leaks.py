@@ -8,7 +8,7 @@ from tfdbg_cli.analysis.audit.probes.anatomy import long_axes
 from tfdbg_cli.analysis.audit.probes.replay import Replay, Versions, Visit, moved
 from tfdbg_cli.analysis.audit.probes.tokens import Reading, TokenProbe
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 _RELATING_KINDS = (OpKind.REDUCE, OpKind.SOFTMAX, OpKind.NORMALIZE, OpKind.CONVOLUTION, OpKind.ATTENTION)
 
@@ -35,8 +35,10 @@ class LeakSearch:
 
     def find(self) -> Leak:
         self._replay([self._reading.position], self._look_for_first)
-        first = self._first and self._relating(self._first)
-        return Leak(self._reading, first and first.producer, first and self._mask_before(first), self._is_encoded())
+        first = self._relating(self._first) if self._first else None
+        if first is None:
+            return Leak(self._reading, None, None, self._is_encoded())
+        return Leak(self._reading, first.producer, self._mask_before(first), self._is_encoded())
 
     def _replay(self, positions: Sequence[int], visit: Visit) -> Versions:
         prediction = self._alignment.comparison.prediction

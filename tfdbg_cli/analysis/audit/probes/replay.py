@@ -9,7 +9,7 @@ import numpy as np
 from tfdbg_cli.analysis.audit.probes.tape import ForwardPass, compute_of
 from tfdbg_cli.core.errors import ValueMissing, describe_exception
 from tfdbg_cli.trace.model import Compute, Execution, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Mask, Value, dtype_name, is_inexact, widened
 
 # A tensor's value in the unchanged pass, then in each changed one. One that no change has reached is the first itself.

@@ -14,7 +14,7 @@ from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, is_integer, long_ax
 from tfdbg_cli.analysis.audit.probes.replay import Replay, Versions, moved, real_value
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.values import Mask, Value, is_inexact, widened
 
 

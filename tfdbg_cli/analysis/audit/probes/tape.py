@@ -6,7 +6,7 @@ import numpy as np
 
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.model import Compute, Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import Value, dense_bytes, is_inexact
 
 _LARGEST_SOURCE = 8 << 20  # bytes; of a larger tensor, such as a data set, only the rows that are taken are kept

@@ -12,8 +12,8 @@ from tfdbg_cli.analysis.audit.probes.replay import Replay, Versions, moved, real
 from tfdbg_cli.analysis.audit.probes.samples import without_statistics
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_details import ignored_label
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import ignored_label
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Mask, Value, is_inexact, widened
 
 _OFFSETS = (1, 2, 0, -1, 3, 4)  # if the tokens repeat so that several fit, the first is taken

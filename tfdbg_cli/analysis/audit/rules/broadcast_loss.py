@@ -8,8 +8,8 @@ from tfdbg_cli.analysis.audit.flow.graph import Flow, behind, is_uniform, is_vie
 from tfdbg_cli.analysis.audit.flow.novelty import Novelty
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_details import Operation, operation_of
-from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.details import Operation, operation_of
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 
 _EVEN = (Operation.ABSOLUTE, Operation.SQUARE)

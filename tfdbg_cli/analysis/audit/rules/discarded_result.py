@@ -9,8 +9,8 @@ from tfdbg_cli.analysis.audit.flow.novelty import Novelty
 from tfdbg_cli.analysis.audit.flow.states import Averages
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_details import Operation, is_in_place, is_pure_function, operation_of
-from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.details import Operation, is_in_place, is_pure_function, operation_of
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.values import is_inexact

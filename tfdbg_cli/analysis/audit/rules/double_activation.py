@@ -6,8 +6,8 @@ from tfdbg_cli.analysis.audit.flow.graph import Flow, is_view, made_by, others_a
 from tfdbg_cli.analysis.audit.flow.novelty import Novelty
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_details import Operation, inner_op, operation_of
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import Operation, inner_op, operation_of
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 
 

@@ -20,8 +20,8 @@ from tfdbg_cli.analysis.audit.flow.graph import (
 from tfdbg_cli.analysis.audit.flow.influence import influence_of
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
-from tfdbg_cli.trace.op_details import Operation, UncheckedIndex, operation_of, unchecked_indexes
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import Operation, UncheckedIndex, operation_of, unchecked_indexes
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value
 

@@ -13,8 +13,8 @@ from tfdbg_cli.analysis.audit.flow.graph import Flow, ancestors, behind, is_view
 from tfdbg_cli.analysis.audit.flow.integers import EXACT_UP_TO, Loss
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_details import Operation, fill_value_of, operation_of
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import Operation, fill_value_of, operation_of
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
 

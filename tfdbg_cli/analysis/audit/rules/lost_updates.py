@@ -14,8 +14,8 @@ from tfdbg_cli.analysis.audit.training.rule import TrainingRule, places_at, subj
 from tfdbg_cli.analysis.audit.training.step import SUMS, Step, Update
 from tfdbg_cli.trace.facts import WeightFacts
 from tfdbg_cli.trace.model import Phase, Tensor
-from tfdbg_cli.trace.op_details import Operation
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import Operation
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 _NARROW_DTYPES = ("float16", "bfloat16")
 _FEWEST_STEPS = 3

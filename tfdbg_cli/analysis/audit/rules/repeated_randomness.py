@@ -19,7 +19,7 @@ from tfdbg_cli.analysis.audit.flow.draws import (
 from tfdbg_cli.analysis.audit.flow.graph import Flow, behind, size_of, through_all
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run, RunKind
 
 _STEPS = 8  # the training steps that are studied

@@ -11,7 +11,7 @@ from tfdbg_cli.analysis.audit.training.modes import ModeWatcher
 from tfdbg_cli.analysis.audit.training.ranks import RanksRule, digest
 from tfdbg_cli.analysis.audit.training.step import Step
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 
 _FEWEST_STEPS = 3

@@ -14,7 +14,7 @@ from tfdbg_cli.analysis.audit.training.samples import is_stored
 from tfdbg_cli.analysis.audit.training.step import Step, Update
 from tfdbg_cli.trace.facts import BackwardEnded, Event, GradientsApplied, GradientsGone
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value
 

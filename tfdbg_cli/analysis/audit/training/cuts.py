@@ -8,7 +8,7 @@ from tfdbg_cli.analysis.audit.flow.graph import ancestors, behind, made_by
 from tfdbg_cli.analysis.audit.training.rule import places_at
 from tfdbg_cli.analysis.audit.training.step import Step, is_forward
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_details import Operation
+from tfdbg_cli.trace.ops.details import Operation
 from tfdbg_cli.trace.source import Stack
 from tfdbg_cli.trace.values import is_inexact
 

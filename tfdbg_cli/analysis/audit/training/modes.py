@@ -17,8 +17,8 @@ from tfdbg_cli.analysis.audit.flow.graph import (
 from tfdbg_cli.analysis.audit.training.samples import Fingerprint, fingerprint, is_stored
 from tfdbg_cli.analysis.audit.training.step import Step
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_details import Operation, operation_of
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.details import Operation, operation_of
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Value, is_inexact
 
 _SCALING = (OpKind.MULTIPLY, OpKind.DIVIDE)

@@ -10,7 +10,7 @@ from tfdbg_cli.analysis.audit.training.rule import TrainingRule, places_at
 from tfdbg_cli.analysis.audit.training.step import Step
 from tfdbg_cli.trace.facts import Event, ModelCalled, ModelReplicated
 from tfdbg_cli.trace.model import Phase
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Value
 
 

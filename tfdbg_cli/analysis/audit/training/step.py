@@ -10,7 +10,7 @@ from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.flow.graph import Flow, ancestors, behind, is_uniform, is_view, size_of, through_views
 from tfdbg_cli.analysis.audit.training.samples import Fingerprint, Samples, is_stored
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
 

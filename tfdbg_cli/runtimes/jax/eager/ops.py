@@ -27,7 +27,7 @@ from tfdbg_cli.runtimes.jax.phases import Flow
 from tfdbg_cli.runtimes.user_variables import name_in, user_variables
 from tfdbg_cli.trace.edits import set_value
 from tfdbg_cli.trace.model import Alias, Execution, Node, Role, Tensor
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.profile import Timing
 from tfdbg_cli.trace.values import Value, all_finite, is_inexact, name_of_dtype, nonfinite_mask, widened
 

@@ -31,7 +31,7 @@ from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps.manual import on_step
 from tfdbg_cli.runtimes.steps.segmenter import Stage
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.values import Value, all_finite

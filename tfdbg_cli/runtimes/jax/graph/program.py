@@ -16,7 +16,7 @@ from tfdbg_cli.runtimes.jax.arrays import Native, aval_of, is_array_type, to_val
 from tfdbg_cli.runtimes.jax.phases import REMAT_SCOPE, Flow
 from tfdbg_cli.runtimes.unique_names import UniqueNames
 from tfdbg_cli.trace.model import Compute, Node, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Value
 
 Slot = int  # the place of one variable in the program

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
+from tfdbg_cli.trace.ops.kinds import OpKind, kinds_by_op
 from tfdbg_cli.trace.values import Value
 
 Axes = tuple[int, ...] | None

@@ -104,7 +104,7 @@ class OrtBackend(Backend):
         from tfdbg_cli.runtimes.onnx.ort.fused_faults import place_fused_fault
 
         if self.cloner.optimizes():
-            place_fused_fault(self, run, results)
+            place_fused_fault(self.cloner, self.replay.program, OrtBackend, run, results)
 
     def profile(self, names: Sequence[str], feed: Mapping[str, Value]) -> Profile:
         from tfdbg_cli.runtimes.onnx.ort.profiler import profile

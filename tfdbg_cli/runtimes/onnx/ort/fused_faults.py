@@ -1,6 +1,6 @@
 """Runs the optimised graph again, to place a NaN or an Inf that the model's own nodes do not make."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -8,46 +8,51 @@ import onnx
 from tfdbg_cli.runtimes.graph.optimized import add_optimized_path
 from tfdbg_cli.runtimes.graph.replay import Replays
 from tfdbg_cli.runtimes.graph.tracer import Memo
+from tfdbg_cli.runtimes.onnx.backend import Backend
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
 from tfdbg_cli.runtimes.onnx.model.loading import graphs_in
-from tfdbg_cli.runtimes.onnx.ort.backend import OrtBackend
 from tfdbg_cli.runtimes.onnx.ort.fusion import KernelMap
 from tfdbg_cli.runtimes.onnx.ort.optimized import optimized_session
-from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED
+from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED, SessionCloner
 from tfdbg_cli.runtimes.onnx.ort.values import run_values
 from tfdbg_cli.runtimes.onnx.replay.program import Program
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.faults import adds_nonfinite
 from tfdbg_cli.trace.model import MAIN_NODE, OPTIMIZED_SCOPE, STANDS_FOR, Node, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Graph, Run
 from tfdbg_cli.trace.values import Value
 
 
-def place_fused_fault(backend: OrtBackend, run: Run, results: Sequence[Tensor]) -> None:
+def place_fused_fault(
+    cloner: SessionCloner, program: Program, backend_of: Callable[..., Backend], run: Run, results: Sequence[Tensor]
+) -> None:
     """Try the optimised graph kernel by kernel, and then whole with every tensor tapped, which needs more memory.
 
     If neither has the fault, the run gets a notice that says whether turning fusion off makes it go.
+    `backend_of` makes a backend from a session and its source.
     """
     if any(execution.node.kind is OpKind.RANDOM for execution in run.executions):
         # Another pass would draw other numbers again, so a fault in it would be no evidence against fusion.
         run.notice("The model has random ops, so the real run may have drawn other numbers than the replay.")
         return
-    program, names = backend.replay.program, [result.name for result in results]
+    names = [result.name for result in results]
     feed = {name: tensor.value() for name, tensor in run.feeds.items()}
     # This copy of the model has our names for its nodes, which the kernels then inherit.
-    with optimized_session(backend.cloner, program.model.whole()) as (session, source):
-        optimized = OrtBackend(session, source)
+    with optimized_session(cloner, program.model.whole()) as (session, source):
+        optimized = backend_of(session, source)
         saved = onnx.load_model_from_string(source.view().tobytes())
         nodes = _nodes_of_kernels(program, saved.graph, optimized.replay.program)
         call = OnnxCall(optimized, names, feed, lambda: run_values(session, names, feed))
         traced, faulty = _trace(call, run, results, {})
         if not faulty and _has_fault(results, call.run()):
-            traced, faulty = _trace(call, run, results, _tapped(optimized, saved, feed))
+            traced, faulty = _trace(
+                call, run, results, _tapped(SessionCloner(session, source), optimized.replay.program, saved, feed)
+            )
     if faulty:
         add_optimized_path(run, traced, faulty, nodes)
         return
-    unfused = backend.cloner.clone(backend.source.loadable(), graph_optimization_level=UNOPTIMIZED)
+    unfused = cloner.clone(cloner.source.loadable(), graph_optimization_level=UNOPTIMIZED)
     outcome = "has it too" if _has_fault(results, run_values(unfused, names, feed)) else "does not have it"
     run.notice(f"The optimised graph did not repeat the fault. With fusion off, the whole model {outcome}.")
 
@@ -70,13 +75,13 @@ def _has_fault(results: Sequence[Tensor], values: Sequence[Value]) -> bool:
     return any(_repeats(result, Tensor.of(result.name, value)) for result, value in zip(results, values, strict=True))
 
 
-def _tapped(optimized: OrtBackend, saved: onnx.ModelProto, feed: Mapping[str, Value]) -> Memo:
+def _tapped(cloner: SessionCloner, optimized: Program, saved: onnx.ModelProto, feed: Mapping[str, Value]) -> Memo:
     """The outputs of each kernel in one call of the whole graph. It is fused already, so taps stop no fusion."""
-    kernels = [instruction.node for instruction in optimized.replay.program.main.instructions if not instruction.bodies]
+    kernels = [instruction.node for instruction in optimized.main.instructions if not instruction.bodies]
     names = [name for kernel in kernels for name in kernel.outputs]
     returned = {info.name for info in saved.graph.output}
     saved.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in returned)
-    session = optimized.cloner.clone(saved.SerializeToString(), graph_optimization_level=UNOPTIMIZED)
+    session = cloner.clone(saved.SerializeToString(), graph_optimization_level=UNOPTIMIZED)
     values = dict(zip(names, run_values(session, names, feed), strict=True))
     return {(kernel.name, ()): [values[name] for name in kernel.outputs] for kernel in kernels}
 

@@ -8,7 +8,7 @@ from onnx import GraphProto, NodeProto
 from tfdbg_cli.runtimes.onnx.model.loading import graphs_in
 from tfdbg_cli.runtimes.onnx.ort.optimized import WIDENED
 from tfdbg_cli.runtimes.onnx.replay.program import CALL, Instruction, Program
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 # A kernel that uses the blocked (NCHWc) layout is named after a tensor, and all the tensors around it are renamed.
 _BLOCKED_SUFFIX = re.compile(r"(_bn|_mul)?_nchwc(_token_\d+)?$")

@@ -18,7 +18,7 @@ from tfdbg_cli.runtimes.onnx.model.loading import bodies_of
 from tfdbg_cli.runtimes.onnx.ort.optimized import saving_session, without_weights
 from tfdbg_cli.runtimes.onnx.ort.session import DATA_FOLDER_KEY, UNOPTIMIZED, SessionCloner
 from tfdbg_cli.runtimes.onnx.replay.program import Program
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 # A NaN anywhere in the first input of these ops reaches their first output.
 _KEEP_FIRST = {"Flatten", "Gemm", "Identity", "LayerNormalization", "Neg", "ReduceMean", "ReduceSum", "Reshape"}

@@ -10,7 +10,7 @@ from tfdbg_cli.runtimes.onnx.ort.optimized import WIDENED, saving_session, witho
 from tfdbg_cli.runtimes.onnx.ort.session import UNOPTIMIZED, SessionCloner
 from tfdbg_cli.runtimes.onnx.replay.program import Instruction, Program
 from tfdbg_cli.runtimes.onnx.replay.widening import Widening
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 
 def find_widened(cloner: SessionCloner, program: Program) -> Mapping[Instruction, Widening]:

@@ -11,7 +11,7 @@ from tfdbg_cli.runtimes.onnx.model.loading import bodies_of, domain_of
 from tfdbg_cli.runtimes.onnx.replay.program import Instruction, Program
 from tfdbg_cli.runtimes.onnx.replay.randomness import RandomStream, move_to_position
 from tfdbg_cli.trace.model import Compute
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Value, as_value, dtype_name
 
 # Makes a one-node model callable, or raises. What it returns takes the values of the model's inputs, in order.

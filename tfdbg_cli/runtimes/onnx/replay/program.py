@@ -15,7 +15,7 @@ from tfdbg_cli.runtimes.onnx.model.loading import Model, bodies_of, domain_of, f
 from tfdbg_cli.runtimes.onnx.model.metadata import attributes_of, stack_of, text
 from tfdbg_cli.runtimes.onnx.model.op_kinds import AxesRule, axes_rule, op_kind_of
 from tfdbg_cli.trace.model import Node
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Value
 
 CALL = "call"  # the key of a local function's body among an instruction's bodies

@@ -22,9 +22,9 @@ from tfdbg_cli.runtimes.tensorflow.internals import (
     size_of,
 )
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.ops.tensorflow import op_kind_of
 from tfdbg_cli.trace.raw_stack import RawStack
-from tfdbg_cli.trace.tensorflow_ops import op_kind_of
 from tfdbg_cli.trace.values import Value, is_inexact
 
 _LARGEST_LITERAL = 8  # an integer tensor with at most this many elements is taken to be a shape or axes, not data

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tfdbg_cli.runtimes.tensorflow import internals
 from tfdbg_cli.trace.model import Execution, Node, Phase, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.source import is_user_file
 
 _FINITENESS_TESTS = ("IsFinite", "IsNan", "IsInf")

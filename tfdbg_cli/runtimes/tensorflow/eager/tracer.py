@@ -44,11 +44,11 @@ from tfdbg_cli.runtimes.tensorflow.internals import (
 from tfdbg_cli.trace.control import Plan
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.tensorflow import op_kind_of
 from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 from tfdbg_cli.trace.run import RunKind
-from tfdbg_cli.trace.tensorflow_ops import op_kind_of
 from tfdbg_cli.trace.values import is_inexact
 
 EAGER_RUNTIME = eager_runtime(RUNTIME)

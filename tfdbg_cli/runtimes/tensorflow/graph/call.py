@@ -28,7 +28,7 @@ from tfdbg_cli.runtimes.tensorflow.graph.training import training_role, update_c
 from tfdbg_cli.runtimes.tensorflow.profiler import KernelTrace, failed_kernel, instruction_named
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Compute, Iteration, Mark, Node, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.profile import Profile
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 from tfdbg_cli.trace.values import Value

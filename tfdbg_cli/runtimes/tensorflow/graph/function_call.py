@@ -23,7 +23,7 @@ from tfdbg_cli.runtimes.tensorflow.internals import (
     Handle,
 )
 from tfdbg_cli.trace.health import StepHealth
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import RunKind
 from tfdbg_cli.trace.values import Value, all_finite
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tfdbg_cli.runtimes.tensorflow.graph.phases import assign_phases
 from tfdbg_cli.trace.model import Compute, Node
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 
 @dataclass(frozen=True)

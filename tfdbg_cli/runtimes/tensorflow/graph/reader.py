@@ -17,8 +17,8 @@ from tfdbg_cli.runtimes.tensorflow.internals import (
     AtomicFunction,
 )
 from tfdbg_cli.trace.model import Node
-from tfdbg_cli.trace.op_kind import OpKind
-from tfdbg_cli.trace.tensorflow_ops import op_kind_of
+from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.ops.tensorflow import op_kind_of
 from tfdbg_cli.trace.values import Value
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")

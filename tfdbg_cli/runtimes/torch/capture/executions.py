@@ -15,7 +15,7 @@ from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
 from tfdbg_cli.runtimes.torch.capture.values import CAN_BE_NAN, lacks_memory, to_native
 from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import Value
 
 _COMPUTED = Role.COMPUTED  # looked up once, since an enum's attributes are slow to read

@@ -1,6 +1,6 @@
 """The kind of each aten op, and other facts about them. An in-place or foreach op is listed under its plain name."""
 
-from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
+from tfdbg_cli.trace.ops.kinds import OpKind, kinds_by_op
 
 KINDS = kinds_by_op(
     {

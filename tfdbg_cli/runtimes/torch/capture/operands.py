@@ -19,7 +19,7 @@ from tfdbg_cli.runtimes.torch.internals import is_view
 from tfdbg_cli.runtimes.torch.training.optimizer_step import OptimizerStep
 from tfdbg_cli.runtimes.user_variables import locals_of
 from tfdbg_cli.trace.model import Alias, Execution, Mark, Node, Role, Tensor
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import all_finite
 
 _STORING_KINDS = {OpKind.CONSTANT, OpKind.UNINITIALISED, OpKind.CAST, *MOVING_KINDS}

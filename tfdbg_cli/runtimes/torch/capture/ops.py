@@ -10,7 +10,7 @@ import torch
 from tfdbg_cli.runtimes.torch.capture import op_kinds
 from tfdbg_cli.runtimes.torch.capture.values import to_native, to_value
 from tfdbg_cli.runtimes.torch.internals import OpOverload, kernel_of, schema_of, unobserved
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import Value
 
 DEFAULT: Any = type("Default", (), {})()  # stands for an argument that the call left out

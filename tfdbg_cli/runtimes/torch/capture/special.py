@@ -9,7 +9,7 @@ import torch
 
 from tfdbg_cli.runtimes.torch import internals
 from tfdbg_cli.runtimes.torch.capture.ops import Op, tensors_in
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 Piece = tuple[Op, Sequence[Any]]
 

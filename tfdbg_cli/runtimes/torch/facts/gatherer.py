@@ -20,7 +20,7 @@ from tfdbg_cli.runtimes.torch.facts.weights import Weights, weights_of
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.trace import facts
 from tfdbg_cli.trace.model import Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 from tfdbg_cli.trace.source import Stack
 

@@ -36,7 +36,7 @@ from tfdbg_cli.runtimes.torch.profiler import count_flops
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.runtimes.torch.training.detaches import is_written_detach, note_detach
 from tfdbg_cli.trace.model import Execution, Node, Phase
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 
 _OPS: dict[int, Op] = {}  # by the overload's identity, which hashes faster than the overload

@@ -25,7 +25,7 @@ from tfdbg_cli.runtimes.torch.rescue.pending import PendingStep
 from tfdbg_cli.trace.control import Level, Plan, Rewind
 from tfdbg_cli.trace.health import total_norm
 from tfdbg_cli.trace.model import Execution, Mark, Node, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.raw_stack import RawStack
 from tfdbg_cli.trace.run import Capability, Run
 

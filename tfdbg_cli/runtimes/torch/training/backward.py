@@ -19,7 +19,7 @@ from tfdbg_cli.runtimes.torch.internals import (
     sequence_number_of,
 )
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 from tfdbg_cli.trace.source import is_user_file
 

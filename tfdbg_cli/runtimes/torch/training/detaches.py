@@ -6,7 +6,7 @@ from types import CodeType, FrameType
 
 from tfdbg_cli.runtimes.torch.capture.ops import Call
 from tfdbg_cli.trace.model import Tensor
-from tfdbg_cli.trace.op_details import DETACHED_AT
+from tfdbg_cli.trace.ops.details import DETACHED_AT
 
 
 def is_written_detach(caller: FrameType) -> bool:

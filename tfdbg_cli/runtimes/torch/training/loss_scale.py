@@ -9,7 +9,7 @@ from tfdbg_cli.runtimes.links import holds_nan, nonfinite_ancestry
 from tfdbg_cli.runtimes.torch.internals import saved_factor, unobserved
 from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 
 # These are infinite at 0, and no smaller scale would help.
 _KINDS_WITH_POLE = {OpKind.DIVIDE, OpKind.RECIPROCAL, OpKind.POWER, OpKind.RSQRT, OpKind.LOG}

@@ -17,7 +17,7 @@ from tfdbg_cli.runtimes.torch.training.backward import BackwardTracer
 from tfdbg_cli.runtimes.torch.training.results import Results
 from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.model import Phase, Role
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import RunKind
 
 

@@ -10,7 +10,7 @@ from tfdbg_cli.runtimes.torch.capture.ops import Call
 from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
 from tfdbg_cli.runtimes.torch.training.loss_scale import LossScale, is_nonfinite_from_backward
 from tfdbg_cli.trace.model import Execution, Mark, Phase, Role, Tensor
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.raw_stack import RawStack
 
 _MOST_UNCONSUMED = 16

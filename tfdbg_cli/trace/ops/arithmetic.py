@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.op_details import plain_name
-from tfdbg_cli.trace.op_kind import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.details import plain_name
+from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.values import Value, is_inexact
 
 Formula = Callable[..., ArrayLike]  # takes the op's inputs as float64 arrays

@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from tfdbg_cli.trace.model import Execution, Node, Role, Tensor
-from tfdbg_cli.trace.op_kind import OpKind
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.source import Frame, is_user_file
 
 COMPILED_BY = "compiled_by"  # the attribute of a node that stands for compiled code; it names the compiler

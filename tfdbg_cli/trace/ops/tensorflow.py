@@ -1,6 +1,6 @@
 """The kind of each TensorFlow op. Dumps are read with this too, so it imports no TensorFlow."""
 
-from tfdbg_cli.trace.op_kind import OpKind, kinds_by_op
+from tfdbg_cli.trace.ops.kinds import OpKind, kinds_by_op
 
 _KINDS = kinds_by_op(
     {
