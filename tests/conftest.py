@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -11,6 +12,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gives_up: the test makes capture give up on purpose")
+    # A shell makes its background jobs ignore Ctrl-C. The programs that tests start and interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Keep the tests' jobs out of the person's own list. A socket's path must be short, which pytest's folders are not.
     sockets = tempfile.TemporaryDirectory(prefix="tfdbg-test-", dir="/tmp")
     config.add_cleanup(sockets.cleanup)
