@@ -18,8 +18,8 @@ from tfdbg_cli.shell.declare import ArgumentKind, command
 from tfdbg_cli.shell.kinds import as_typed, parse_path
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Style
-from tfdbg_cli.trace.model import STANDS_FOR, Execution
-from tfdbg_cli.trace.ops.details import compiler_of
+from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.ops.details import compiler_of, fused_nodes
 from tfdbg_cli.trace.run import Reproduction, Run
 from tfdbg_cli.trace.run_names import run_name
 
@@ -98,7 +98,7 @@ def _node_writer(run: Run, execution: Execution) -> tuple[Execution, Writer]:
             "Only the compiled code has this fault, so the op alone would not show it. "
             "(tfdbg diff --compiled SCRIPT shows it)"
         )
-    if STANDS_FOR in execution.node.attributes:
+    if fused_nodes(execution.node) is not None:
         raise Unsupported(
             "Only the optimised graph has this fault, so a node alone would not show it. "
             "(print_tensor -w saves the kernel's inputs)"

@@ -28,8 +28,8 @@ from tfdbg_cli.shell.declare import command
 from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
-from tfdbg_cli.trace.model import STANDS_FOR, Execution, Phase, Tensor
-from tfdbg_cli.trace.ops.details import arrival_of, compiler_of, kernel_of
+from tfdbg_cli.trace.model import Execution, Phase, Tensor
+from tfdbg_cli.trace.ops.details import arrival_of, compiler_of, fused_nodes, kernel_of
 from tfdbg_cli.trace.run import Capability, Run
 from tfdbg_cli.trace.run_names import run_name, run_name_of
 from tfdbg_cli.trace.values import is_inexact, widened
@@ -276,7 +276,8 @@ def _harmless_part(harmless: Harmless, in_replay: bool) -> RichLine:
 
 def _actions(origin: Origin, run: Run, debugger: Debugger) -> list[Span]:
     execution, capabilities = origin.execution, run.runtime.capabilities
-    if execution is None or STANDS_FOR in execution.node.attributes:  # the commands work on the model's own nodes
+    # The commands work on the model's own nodes, not on kernels of the optimised graph.
+    if execution is None or fused_nodes(execution.node) is not None:
         return []
     name, here = quote(execution.node.name), execution.run_number == run.number and execution.rank == run.rank
     actions = []

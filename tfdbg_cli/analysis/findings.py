@@ -6,7 +6,8 @@ from enum import StrEnum, auto
 from typing import NamedTuple, NotRequired, TypedDict
 
 from tfdbg_cli.core.unseen import Unseen
-from tfdbg_cli.trace.model import MAIN_NODE, STANDS_FOR, Execution, Tensor
+from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.ops.details import fused_nodes, main_node_of
 
 
 class Verdict(StrEnum):
@@ -231,8 +232,8 @@ def place_json(execution: Execution | None, tensor: Tensor | None, index: Sequen
         "iteration": execution.iteration[-1] if execution and execution.iteration else None,
         "rank": execution.rank if execution else None,
     }
-    if execution and (nodes := execution.node.attributes.get(STANDS_FOR)):
-        place["node"], place["nodes"] = execution.node.attributes[MAIN_NODE], list(nodes)
+    if execution and (nodes := fused_nodes(execution.node)):
+        place["node"], place["nodes"] = main_node_of(execution.node), list(nodes)
     return place
 
 

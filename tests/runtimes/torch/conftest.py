@@ -2,10 +2,11 @@ import os
 
 import pytest
 
+torch = pytest.importorskip("torch")
+
 
 @pytest.fixture(autouse=True)
 def seeded_torch(request):
-    torch = pytest.importorskip("torch")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     if os.environ.get("TFDBG_TEST_AS_ACCELERATOR"):

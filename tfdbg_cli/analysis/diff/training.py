@@ -10,11 +10,9 @@ from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.analysis.origin.lineage import ancestors
 from tfdbg_cli.core.names import first_few
-from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
-from tfdbg_cli.trace.ops.details import detached_at
-from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
+from tfdbg_cli.trace.ops.details import detach_node, detached_at
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.source import ResolvedStack
 
 _MOST_NAMED = 3
 
@@ -164,7 +162,7 @@ def _missing_gradient(run: Run, there: _Training, lacking: dict[str, Tensor | No
     read = {source for execution in run.executions for source in execution.inputs}
     for execution in reversed(cut_off):
         if (frame := detached_at(execution.node)) and (tensor := execution.outputs[0]) in read:
-            node = Node("detach", "aten.detach", OpKind.RESHAPE, stack=ResolvedStack((frame,)))
+            node = detach_node(frame)
             detach = Execution(node, [tensor], [tensor], (), execution.position, run.number, run.rank, step=run.step)
             reason = "{here} detaches {0} here, so only {there} computes a gradient for {1}."
             return Culprit(detach, tensor, code, reason, (tensor.name, names), on_reference, is_measured=False)

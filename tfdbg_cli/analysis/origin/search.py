@@ -20,8 +20,8 @@ from tfdbg_cli.analysis.origin.unreproduced import in_optimized_graph, where_rep
 from tfdbg_cli.analysis.origin.walk import Taint, Walk, moment_of, taints_in
 from tfdbg_cli.core.names import matches
 from tfdbg_cli.trace.faults import may_have_fault, sees_every_op, tensors_to_judge
-from tfdbg_cli.trace.model import STANDS_FOR, Execution, Mark, Role, Tensor
-from tfdbg_cli.trace.ops.details import arrival_of
+from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
+from tfdbg_cli.trace.ops.details import arrival_of, fused_nodes
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 
@@ -280,7 +280,7 @@ def _is_known(origin: Origin, patterns: Sequence[str]) -> bool:
     names = [origin.tensor.name] if origin.tensor else []
     if origin.execution and patterns:
         node = origin.execution.node
-        names += node.attributes.get(STANDS_FOR, ())
+        names += fused_nodes(node) or ()
         names += [node.name, node.op, *([f"{frame.file}:{frame.line}"] if (frame := node.location()) else [])]
     return any(matches(pattern, name) for pattern in patterns for name in names)
 

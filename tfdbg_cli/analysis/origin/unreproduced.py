@@ -11,7 +11,8 @@ from tfdbg_cli.analysis.origin.elements import holds
 from tfdbg_cli.analysis.origin.lineage import ancestors
 from tfdbg_cli.core.names import first_few
 from tfdbg_cli.trace.faults import is_unreproduced
-from tfdbg_cli.trace.model import OPTIMIZED_SCOPE, STANDS_FOR, Execution, Role, Tensor
+from tfdbg_cli.trace.model import OPTIMIZED_SCOPE, Execution, Role, Tensor
+from tfdbg_cli.trace.ops.details import fused_nodes
 from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.run_names import run_name_of
@@ -29,9 +30,10 @@ _FRAGILE = (*_EDGE_AT_ZERO, *_PRODUCTS, OpKind.UNIT_DOMAIN)
 def in_optimized_graph(origin: Origin) -> Origin:
     """The origin, with a cause that says so if it lies in a kernel of the optimised graph."""
     kernel = origin.execution.node if origin.execution else None
-    if kernel is None or STANDS_FOR not in kernel.attributes or (origin.tensor and origin.tensor.role is Role.FEED):
+    fused = fused_nodes(kernel) if kernel else None
+    if kernel is None or fused is None or (origin.tensor and origin.tensor.role is Role.FEED):
         return origin
-    nodes = first_few(kernel.attributes[STANDS_FOR], _MOST_NAMED) or "no node of the model"
+    nodes = first_few(fused, _MOST_NAMED) or "no node of the model"
     is_folded = origin.tensor and origin.tensor.role is Role.WEIGHT and origin.tensor.name.startswith(OPTIMIZED_SCOPE)
     reason = f"the optimiser computed a weight for it that holds {origin.kind}" if is_folded else origin.cause.text
     cause = Cause(

@@ -5,16 +5,16 @@ answers as a live run, with no adapter loaded.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 
 import numpy as np
 
-from tfdbg_cli.trace.model import Execution, Node, Role, Tensor
+from tfdbg_cli.trace.model import MAIN_NODE, STANDS_FOR, Execution, Node, Role, Tensor
 from tfdbg_cli.trace.ops.kinds import OpKind
-from tfdbg_cli.trace.source import Frame, is_user_file
+from tfdbg_cli.trace.source import Frame, ResolvedStack, is_user_file
 
 COMPILED_BY = "compiled_by"  # the attribute of a node that stands for compiled code; it names the compiler
 DETACHED_AT = "detached_at"  # the attribute that gives the FILE:LINE where the program detached the node's output
@@ -199,6 +199,11 @@ def detached_at(node: Node) -> Frame | None:
     return Frame(file, int(line)) if line.isdecimal() else None
 
 
+def detach_node(frame: Frame) -> Node:
+    """A node for the `detach` at a line, which makes no op of its own in the trace."""
+    return Node("detach", "aten.detach", OpKind.RESHAPE, stack=ResolvedStack((frame,)))
+
+
 def is_dropout(node: Node) -> bool:
     """Whether it is a dropout that is on, or the random draw inside a library's dropout function."""
     return node.kind is OpKind.RANDOM and _is_part_of(node, "dropout")
@@ -233,6 +238,21 @@ def kernel_of(node: Node) -> str:
 def is_view(node: Node) -> bool:
     """Whether the runtime says that the node's output shares memory with its input."""
     return bool(node.attributes.get("is_view"))
+
+
+def fused_nodes(node: Node) -> Sequence[str] | None:
+    """For a kernel of the optimised graph: the names of the model's nodes that it stands for."""
+    return node.attributes.get(STANDS_FOR)
+
+
+def main_node_of(kernel: Node) -> str:
+    """The one of its fused nodes that findings give as the place."""
+    return str(kernel.attributes[MAIN_NODE])
+
+
+def scales_operand(node: Node) -> bool:
+    """Whether an addition or a subtraction first multiplies its second operand by a factor."""
+    return "alpha" in node.attributes
 
 
 def compiler_of(node: Node) -> str | None:

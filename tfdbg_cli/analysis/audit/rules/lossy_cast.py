@@ -13,7 +13,7 @@ from tfdbg_cli.analysis.audit.flow.graph import Flow, ancestors, behind, is_view
 from tfdbg_cli.analysis.audit.flow.integers import EXACT_UP_TO, Loss
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.ops.details import Operation, fill_value_of, operation_of
+from tfdbg_cli.trace.ops.details import Operation, fill_value_of, operation_of, scales_operand
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
@@ -118,7 +118,7 @@ class LossyCast(Rule):
             return
         # Between the signed and the unsigned dtype of one size, a cast only reads the same bits in another way.
         narrows = is_cast and inputs[0].dtype != "bool" and _INTEGERS.get(inputs[0].dtype, 64) > _INTEGERS[output.dtype]
-        if narrows or (node.kind in _ARITHMETIC and len(inputs) == 2 and "alpha" not in node.attributes):
+        if narrows or (node.kind in _ARITHMETIC and len(inputs) == 2 and not scales_operand(node)):
             values = [value for tensor in (*inputs, output) if (value := tensor.value_or_none()) is not None]
             if len(values) > len(inputs) and (loss := integers.wrapped(node.kind, values[:-1], values[-1])):
                 self._losses.append((self._judge_wrap, execution, loss))
