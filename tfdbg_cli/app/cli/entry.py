@@ -235,6 +235,10 @@ def _add_program_options(parser: argparse.ArgumentParser, name: str) -> None:
         add("--no-values", action="store_true", help="keep statistics only")
         add("--no-source", action="store_true", help="keep no file names or source lines")
         add("--profile", action="store_true", help="profile each run too")
+    if name in ("check", "diff", "audit"):
+        add("--report", metavar="FILE", type=Path, help="write the finding as one HTML page")
+        add("--no-values", action="store_true", help="leave tensors' values out of the report")
+        add("--no-source", action="store_true", help="leave file names and source lines out of the report")
 
 
 def _step_count(text: str) -> int:
