@@ -8,6 +8,7 @@ import pytest
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(name, "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.pop("GITHUB_ACTIONS", None)  # or the faults that tests plant would annotate a pull request
 
 
 def pytest_configure(config):

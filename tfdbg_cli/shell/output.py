@@ -52,6 +52,7 @@ class Output:
     `data` is what `--json` prints, or a function that gives it and is called only then.
     `locate` gives the number of the line that holds a tensor's element, for `@[i,j]`.
     A `remark` is a line or two that the full screen shows under the current page, which stays in place.
+    `subject` is what the lines describe, such as a tensor or a comparison, for a notebook to draw in their place.
     """
 
     lines: Sequence[RichLine] = ()
@@ -61,6 +62,7 @@ class Output:
     scroll_to: int | None = None
     locate: Callable[[tuple[int, ...]], int] | None = None
     remark: bool = False
+    subject: object = None
 
 
 def failure(error: BaseException) -> Output:
