@@ -23,3 +23,12 @@ def progress_to(sink: ProgressSink) -> Iterator[None]:
         yield
     finally:
         _sink.reset(token)
+
+
+@contextmanager
+def progress_step(label: str, done: int, total: int | None = None) -> Iterator[None]:
+    """One step of a longer job. The bar keeps showing that job, whatever the work inside the block reports."""
+    outer = _sink.get()
+    report_progress(label, done, total)
+    with progress_to(lambda *_: outer(label, done, total) if outer else None):
+        yield

@@ -1,5 +1,6 @@
 """Reads the feeds that the command line names, and fits them to a model's inputs."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from onnx import SequenceProto, TensorProto, numpy_helper
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.names import did_you_mean, format_index
+from tfdbg_cli.runtimes.feed_files import split_argument
 from tfdbg_cli.runtimes.onnx.model.signature import Input
 from tfdbg_cli.trace.tensor_files import load_tensor_file, read_tensor_bytes
 from tfdbg_cli.trace.values import Value, as_value, dtype_name, is_inexact, widened
@@ -18,7 +20,9 @@ def read_feeds(arguments: Sequence[str], inputs: Mapping[str, Input], notices: l
     """Each argument is FILE or NAME=FILE."""
     feed: dict[str, Value] = {}
     for argument in arguments:
-        name, path = _split(argument, inputs)
+        name, location = split_argument(argument, inputs)
+        path = Path(location)
+        name = name or _numbered_input(path, inputs)
         is_sequence = name in inputs and inputs[name].kind == "sequence"
         content = _read_protobuf(path, inputs, is_sequence) if path.suffix.lower() == ".pb" else load_tensor_file(path)
         for key, value in _by_input(content, name, path, inputs, feed).items():
@@ -34,12 +38,15 @@ def read_feeds(arguments: Sequence[str], inputs: Mapping[str, Input], notices: l
     return feed
 
 
-def _split(argument: str, inputs: Mapping[str, Input]) -> tuple[str, Path]:
-    """Names and paths may both hold an equals sign."""
-    name = max((known for known in inputs if argument.startswith(f"{known}=")), key=len, default="")
-    if not name and "=" in argument and not Path(argument).exists():
-        name = argument.partition("=")[0]
-    return name, Path(argument.removeprefix(f"{name}=")).expanduser()
+def _numbered_input(path: Path, inputs: Mapping[str, Input]) -> str:
+    """ONNX's test data gives the inputs by position, as input_0.pb and so on. A name inside the file comes first."""
+    required = [wanted for wanted in inputs.values() if wanted.required]
+    number = re.fullmatch(r"input_([0-9]{1,9})\.pb", path.name)
+    if not number or int(number[1]) >= len(required):
+        return ""
+    wanted = required[int(number[1])]
+    is_named = wanted.kind == "tensor" and isinstance(_read_protobuf(path, inputs, False), dict)
+    return "" if is_named else wanted.name
 
 
 def _by_input(
