@@ -29,6 +29,7 @@ _MARK_STYLES = {
     Mark.UNINITIALISED: Style.WARNING,
     Mark.WIDENED: Style.WARNING,
     Mark.RECOMPUTED: Style.DIM,
+    Mark.DEQUANTIZED: Style.DIM,
 }
 
 

@@ -16,7 +16,9 @@ from tfdbg_cli.core.errors import Unsupported
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from tfdbg_cli.trace.control import Observer
+    from tfdbg_cli.runtimes.feeds.signature import Input
+    from tfdbg_cli.trace.control import Observer, Plan
+    from tfdbg_cli.trace.model import Execution
     from tfdbg_cli.trace.run import Run
     from tfdbg_cli.trace.values import Value
 
@@ -27,8 +29,8 @@ OPTIMIZED = "optimized"
 class RunnableModel(ABC):
     """A model that is loaded into a runtime, and can be run any number of times.
 
-    The methods that prepare a feed raise BadInput if they cannot. They append to `notices` whatever the user should
-    know about the feed, such as a cast.
+    A subclass writes `name`, `inputs` and `run`. The methods that prepare a feed work from `inputs`. They
+    raise BadInput if they cannot, and append to `notices` whatever the user should know, such as a cast.
     """
 
     label_suffix = ""  # follows the name where `diff` labels a side, as in "model.onnx, compiled"
@@ -39,25 +41,46 @@ class RunnableModel(ABC):
     def name(self) -> str:
         """For messages: the file's path, if there is a file."""
 
-    @abstractmethod
-    def required_inputs(self) -> Sequence[str]:
-        """The names of the inputs that have no default, in the model's order."""
+    @property
+    def file(self) -> Path | bytes | None:
+        """The model's file, or the contents of one, for a variant to load. None if it has neither."""
+        return None
 
-    @abstractmethod
-    def read_feed(self, files: Sequence[str], notices: list[str]) -> dict[str, Value]:
-        """Read the arguments of --feed, each FILE or NAME=FILE. The result may lack some inputs."""
-
-    @abstractmethod
-    def complete_feed(self, given: Mapping[str, Value], shapes: Sequence[str], notices: list[str]) -> dict[str, Value]:
-        """Add made-up values for the inputs that `given` lacks. `shapes` are the arguments of --shape."""
-
-    @abstractmethod
-    def fit_feed(self, label: str, feed: Mapping[str, Value], notices: list[str]) -> dict[str, Value]:
-        """Convert another program's feed to this model's names, dtypes and layout. Errors call the model `label`."""
+    def inputs(self) -> Sequence[Input]:
+        """The model's inputs, in its own order."""
+        return ()
 
     @abstractmethod
     def run(self, feed: Mapping[str, Value], observer: Observer, notices: Sequence[str] = ()) -> object:
         """Make one run, which shows the notices. Return what the runtime returned, or raise what it raised."""
+
+    def required_inputs(self) -> Sequence[str]:
+        """The names of the inputs that have no default, in the model's order."""
+        return [declared.name for declared in self.inputs() if declared.required]
+
+    def read_feed(self, files: Sequence[str], notices: list[str]) -> dict[str, Value]:
+        """Read the arguments of --feed, each FILE or NAME=FILE. The result may lack some inputs."""
+        from tfdbg_cli.runtimes.feeds.reading import read_feeds
+
+        return read_feeds(files, self._inputs_by_name(), notices)
+
+    def complete_feed(self, given: Mapping[str, Value], shapes: Sequence[str], notices: list[str]) -> dict[str, Value]:
+        """Add made-up values for the inputs that `given` lacks. `shapes` are the arguments of --shape."""
+        from tfdbg_cli.runtimes.feeds.synthetic import complete_feed
+
+        return complete_feed(self._inputs_by_name(), given, shapes, notices, self._run_unwatched, {})
+
+    def fit_feed(self, label: str, feed: Mapping[str, Value], notices: list[str]) -> dict[str, Value]:
+        """Convert another program's feed to this model's names, dtypes and layout. Errors call the model `label`."""
+        from tfdbg_cli.runtimes.feeds.fitting import fitted_feed
+
+        return fitted_feed(label, self._inputs_by_name(), feed, notices)
+
+    def _inputs_by_name(self) -> dict[str, Input]:
+        return {declared.name: declared for declared in self.inputs()}
+
+    def _run_unwatched(self, feed: Mapping[str, Value]) -> object:
+        return self.run(feed, _NoObserver())
 
     def optimized(self) -> RunnableModel | None:
         """The graph that the runtime's optimiser makes of this model, or None if the runtime cannot give it."""
@@ -66,6 +89,19 @@ class RunnableModel(ABC):
     def in_true_float16(self) -> RunnableModel:
         """This model, rounding to float16 after each node as a device would. Raises Unsupported if it cannot."""
         raise Unsupported(f"--true-float16 is for an ONNX model that runs node by node, and {self.name} does not.")
+
+
+class _NoObserver:
+    def run_starting(self, run: Run) -> Plan:
+        from tfdbg_cli.trace.control import Plan
+
+        return Plan()
+
+    def node_finished(self, run: Run, execution: Execution) -> None:
+        pass
+
+    def run_finished(self, run: Run) -> None:
+        pass
 
 
 @dataclass(frozen=True)
@@ -86,9 +122,12 @@ class ModelFormat(ABC):
     description: str  # with its article, for use in a sentence: "an ONNX model"
     suffixes: Sequence[str]  # in lower case, with the dot
 
-    @abstractmethod
     def open(self, path: Path, feeds: Sequence[str], shapes: Sequence[str], optimize: bool) -> OpenedModel:
         """Load a file, with the feed that --feed and --shape describe. Raises BadInput for what cannot be used."""
+        model = self.load(path, optimize)
+        notices: list[str] = []
+        feed = model.complete_feed(model.read_feed(feeds, notices), shapes, notices)
+        return OpenedModel(model, feed, notices)
 
     @abstractmethod
     def load(self, target: object, optimize: bool = True) -> RunnableModel:

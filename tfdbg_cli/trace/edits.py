@@ -45,7 +45,7 @@ def _replace(run: Run, tensor: Tensor, value: Value, *, injected: bool) -> None:
     elif Capability.REVERSE not in run.runtime.capabilities:
         raise Unsupported(f"{tensor.name} is no longer in the program's memory; stop at its node to inject.")
     set_value(tensor, value)
-    tensor.marks = Mark.INJECTED if injected else Mark.NONE
+    tensor.marks = (tensor.marks & Mark.DEQUANTIZED) | (Mark.INJECTED if injected else Mark.NONE)
     if injected:
         run.edits[tensor.key] = value
     else:

@@ -59,6 +59,7 @@ class Mark(Flag):
     RECOMPUTED = auto()  # it was dropped from memory, and a replay computed it again
     UNINITIALISED = auto()  # it is freshly allocated memory, so its elements mean nothing
     WIDENED = auto()  # it overflows float16 as shown, but the next node read a finite float32 value in its place
+    DEQUANTIZED = auto()  # the runtime holds integers, and these are the real numbers that they stand for
 
 
 @dataclass(slots=True, eq=False)

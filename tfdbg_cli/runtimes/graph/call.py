@@ -1,7 +1,7 @@
 """What an adapter provides for one call of a graph that can be run again. `driver.drive` does the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from tfdbg_cli.core.errors import Unsupported
@@ -35,6 +35,7 @@ class GraphCall(ABC, Generic[Result]):
     position: tuple[RunKind, int | None] = (RunKind.INFERENCE, None)  # its kind and step, from a Segmenter
     notices: Sequence[str] = ()
     unseen: Sequence[Unseen] = ()  # read when the call has been made
+    dequantized: Collection[str] = ()  # the tensors that are given in real units, though the runtime holds integers
     has_lasting_feeds = False  # `feeds` gives the same later, so it need not be called unless someone reads them
 
     @abstractmethod

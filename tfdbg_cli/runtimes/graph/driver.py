@@ -10,7 +10,7 @@ from tfdbg_cli.runtimes.compiled.replayed import check_compiled_call
 from tfdbg_cli.runtimes.graph.agreement import adopt_results
 from tfdbg_cli.runtimes.graph.call import GraphCall, Result
 from tfdbg_cli.runtimes.graph.replay import Replays
-from tfdbg_cli.runtimes.graph.tracer import NodeFailed
+from tfdbg_cli.runtimes.graph.tracer import NodeFailed, tensor_of
 from tfdbg_cli.trace.control import Level, Observer, Plan, Rewind
 from tfdbg_cli.trace.faults import is_unreproduced
 from tfdbg_cli.trace.model import Role, Tensor
@@ -204,8 +204,9 @@ class GraphDriver(Generic[Result]):
 
 
 def _load_feeds(call: GraphCall[Any]) -> dict[str, Tensor]:
-    return {name: Tensor.of(name, value, Role.FEED) for name, value in call.feeds().items()}
+    return {name: tensor_of(call, name, value, Role.FEED) for name, value in call.feeds().items()}
 
 
 def _load_graph(call: GraphCall[Result]) -> Graph:
-    return Graph(call.nodes(), {name: Tensor.of(name, value, Role.WEIGHT) for name, value in call.weights().items()})
+    nodes, weights = call.nodes(), call.weights()
+    return Graph(nodes, {name: tensor_of(call, name, value, Role.WEIGHT) for name, value in weights.items()})

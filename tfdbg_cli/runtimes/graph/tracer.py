@@ -120,7 +120,7 @@ class Tracer:
         return values
 
     def _tensor(self, name: str, value: Value, iteration: Iteration, aliases: Sequence[Alias]) -> Tensor:
-        tensor = Tensor.of(name, value, Role.COMPUTED)
+        tensor = tensor_of(self.run.subject, name, value, Role.COMPUTED)
         tensor.iteration, tensor.aliases = iteration, aliases
         edited = self._overrides.get(name)
         if name in self.run.graph.weights:  # a write to a variable
@@ -130,7 +130,7 @@ class Tracer:
             edited = self.run.edits.get(tensor.key)
         if edited is not None:
             set_value(tensor, edited)
-            tensor.marks = Mark.INJECTED
+            tensor.marks |= Mark.INJECTED
         self._live[tensor] = None
         return tensor
 
@@ -146,6 +146,14 @@ class Tracer:
     def _report(self, execution: Execution) -> None:
         if self._observer:
             self._observer.node_finished(self.run, execution)
+
+
+def tensor_of(call: object, name: str, value: Value, role: Role) -> Tensor:
+    """One of a call's tensors, marked if the call gives it in other units than the runtime holds it in."""
+    tensor = Tensor.of(name, value, role)
+    if name in getattr(call, "dequantized", ()):
+        tensor.marks = Mark.DEQUANTIZED
+    return tensor
 
 
 def _inherited_statistics(tensor: Tensor) -> Statistics | None:

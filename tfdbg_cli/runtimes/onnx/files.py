@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -12,16 +13,16 @@ from typing import TYPE_CHECKING
 from onnx import ModelProto
 
 from tfdbg_cli.core.errors import BadInput
+from tfdbg_cli.runtimes.feeds.reading import read_feeds
+from tfdbg_cli.runtimes.feeds.signature import Input, check_feed
+from tfdbg_cli.runtimes.feeds.synthetic import complete_feed
 from tfdbg_cli.runtimes.graph.driver import drive
 from tfdbg_cli.runtimes.models import OpenedModel, RunnableModel
 from tfdbg_cli.runtimes.onnx.backend import Backend
 from tfdbg_cli.runtimes.onnx.call import OnnxCall
-from tfdbg_cli.runtimes.onnx.feeds.fitting import fitted_feed
-from tfdbg_cli.runtimes.onnx.feeds.reading import read_feeds
-from tfdbg_cli.runtimes.onnx.feeds.synthetic import complete_feed
 from tfdbg_cli.runtimes.onnx.model.loading import Model, graphs_in
 from tfdbg_cli.runtimes.onnx.model.op_kinds import is_random
-from tfdbg_cli.runtimes.onnx.model.signature import check_feed, inputs_of
+from tfdbg_cli.runtimes.onnx.model.signature import index_limits, inputs_of
 from tfdbg_cli.runtimes.onnx.model.source import ModelSource
 from tfdbg_cli.runtimes.onnx.reference.backend import ReferenceBackend
 from tfdbg_cli.runtimes.onnx.reference.evaluator import new_evaluator
@@ -48,17 +49,18 @@ class OnnxModel(RunnableModel):
     def name(self) -> str:
         return self.source.name
 
-    def required_inputs(self) -> Sequence[str]:
-        return [name for name, declared in self.backend.replay.inputs.items() if declared.required]
+    @property
+    def file(self) -> Path | bytes | None:
+        loadable = self.source.loadable()
+        return loadable if isinstance(loadable, bytes) else Path(loadable)
 
-    def read_feed(self, files: Sequence[str], notices: list[str]) -> dict[str, Value]:
-        return read_feeds(files, self.backend.replay.inputs, notices)
+    def inputs(self) -> Sequence[Input]:
+        return list(self.backend.replay.inputs.values())
 
     def complete_feed(self, given: Mapping[str, Value], shapes: Sequence[str], notices: list[str]) -> dict[str, Value]:
-        return complete_feed(self.backend.replay.model, given, shapes, notices, lambda: self.backend)
-
-    def fit_feed(self, label: str, feed: Mapping[str, Value], notices: list[str]) -> dict[str, Value]:
-        return fitted_feed(label, self.backend.replay.inputs, feed, notices)
+        replay = self.backend.replay
+        limits = index_limits(replay.model.proto)
+        return complete_feed(replay.inputs, given, shapes, notices, self.backend.run_values, limits)
 
     def run(self, feed: Mapping[str, Value], observer: Observer, notices: Sequence[str] = ()) -> object:
         call: OnnxCall
@@ -116,8 +118,9 @@ def open_model(
     backend = open_backend(model, optimize, reference)
     # Trial runs would advance the random generators of the session that is to be watched, so they get their own.
     has_random_ops = any(is_random(node.op_type) for graph in graphs_in(model.proto.graph) for node in graph.node)
+    trial = cache(lambda: open_backend(model, optimize, reference) if has_random_ops else backend)
     feed = complete_feed(
-        model, given, shapes, notices, lambda: open_backend(model, optimize, reference) if has_random_ops else backend
+        inputs, given, shapes, notices, lambda feed: trial().run_values(feed), index_limits(model.proto)
     )
     check_feed(inputs, feed)
     return OpenedModel(OnnxModel(backend), feed, notices)

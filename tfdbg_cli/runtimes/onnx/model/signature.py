@@ -1,39 +1,11 @@
-"""The inputs that a model declares, and whether a feed fits them."""
+"""The inputs that an ONNX model declares."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-import numpy as np
 from onnx import ModelProto, TypeProto, helper
 
-from tfdbg_cli.core.errors import BadInput
-from tfdbg_cli.core.names import did_you_mean, format_index
+from tfdbg_cli.runtimes.feeds.signature import Input
 from tfdbg_cli.runtimes.onnx.model.metadata import text
-from tfdbg_cli.trace.values import Value, dtype_name
-
-Dimension = int | str  # a size, or the name of a free one, which may be empty
-
-
-@dataclass(frozen=True)
-class Input:
-    name: str
-    kind: str  # "tensor", "sequence" or "map"
-    dtype: np.dtype[np.generic] | None  # of a tensor, or of those in a sequence
-    shape: tuple[Dimension, ...] | None
-    required: bool
-
-    def __str__(self) -> str:
-        shape = (
-            "" if self.shape is None else "[" + ",".join(str(size) if size != "" else "?" for size in self.shape) + "]"
-        )
-        dtype = "" if self.dtype is None else "string" if self.dtype.kind == "O" else self.dtype.name
-        return f"{dtype}{shape}" if self.kind == "tensor" else f"{self.kind} {dtype}{shape}".strip()
-
-    def accepts_shape(self, shape: tuple[int, ...]) -> bool:
-        if self.shape is None:
-            return True
-        pairs = zip(self.shape, shape, strict=False)
-        return len(shape) == len(self.shape) and all(isinstance(want, str) or want == size for want, size in pairs)
 
 
 def inputs_of(model: ModelProto) -> dict[str, Input]:
@@ -41,28 +13,20 @@ def inputs_of(model: ModelProto) -> dict[str, Input]:
     return {text(info.name): _input(text(info.name), info.type, info.name not in stored) for info in model.graph.input}
 
 
-def check_names(inputs: Mapping[str, Input], feed: Mapping[str, object]) -> None:
-    required = ", ".join(f"{wanted.name} {wanted}" for wanted in inputs.values() if wanted.required) or "no inputs"
-    for name in feed:
-        if name not in inputs:
-            raise BadInput(f'The model has no input "{name}".{did_you_mean(name, inputs)} It takes {required}.')
-    for wanted in inputs.values():
-        if wanted.required and wanted.name not in feed:
-            raise BadInput(f'The feed has no "{wanted.name}". The model takes {required}.')
-
-
-def check_feed(inputs: Mapping[str, Input], feed: Mapping[str, Value]) -> None:
-    """Raise BadInput for a feed that ONNX Runtime refuses before it runs any node."""
-    check_names(inputs, feed)
-    for name, value in feed.items():
-        wanted = inputs[name]
-        if wanted.kind != "tensor" or wanted.dtype is None or dtype_name(value) == "none":
-            continue
-        same_dtype = value.dtype == wanted.dtype or (wanted.dtype.kind == "O" and value.dtype.kind in "UST")
-        # ONNX Runtime accepts any shape for an input that is declared as a scalar.
-        if not same_dtype or not (wanted.accepts_shape(value.shape) or wanted.shape == ()):
-            found = dtype_name(value) + format_index(value.shape)
-            raise BadInput(f'The feed "{name}" is {found}, but the model takes {wanted}.')
+def index_limits(model: ModelProto) -> Mapping[str, int]:
+    """For inputs that pick rows of a stored table, the number of rows."""
+    graph = model.graph
+    rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}
+    origins = {info.name: info.name for info in graph.input}
+    limits: dict[str, int] = {}
+    for node in graph.node:
+        if node.op_type in ("Cast", "Reshape", "Identity", "Squeeze", "Unsqueeze", "Flatten"):
+            if node.input and node.output and node.input[0] in origins:
+                origins[node.output[0]] = origins[node.input[0]]
+        elif node.op_type == "Gather" and len(node.input) == 2 and node.input[0] in rows and node.input[1] in origins:
+            name = origins[node.input[1]]
+            limits[name] = min(rows[node.input[0]], limits.get(name, rows[node.input[0]]))
+    return limits
 
 
 def _input(name: str, declared: TypeProto, required: bool) -> Input:
@@ -76,4 +40,4 @@ def _input(name: str, declared: TypeProto, required: bool) -> Input:
         for size in tensor.shape.dim
     )
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if known else None
-    return Input(name, kind, dtype, shape if tensor.HasField("shape") else None, required)
+    return Input(name, dtype, shape if tensor.HasField("shape") else None, kind=kind, required=required)

@@ -58,7 +58,7 @@ class OrtBackend(Backend):
         return run_values(self.session, None, feed)
 
     def check_call(self, names: Sequence[str], feed: Mapping[str, Value]) -> None:
-        from tfdbg_cli.runtimes.onnx.model.signature import check_feed
+        from tfdbg_cli.runtimes.feeds.signature import check_feed
 
         check_feed(self.replay.inputs, feed)
         for name in names:

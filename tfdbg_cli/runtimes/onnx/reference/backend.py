@@ -42,7 +42,7 @@ class ReferenceBackend(Backend):
             return list(self._evaluator().run(None, lists))
 
     def check_call(self, names: Sequence[str], feed: Mapping[str, Value]) -> None:
-        from tfdbg_cli.runtimes.onnx.model.signature import check_names
+        from tfdbg_cli.runtimes.feeds.signature import check_names
 
         check_names(self.replay.inputs, {name: None for name in feed if name in self.replay.inputs})
 

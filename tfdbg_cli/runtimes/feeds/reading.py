@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from google.protobuf.message import DecodeError
-from onnx import SequenceProto, TensorProto, numpy_helper
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.names import did_you_mean, format_index
 from tfdbg_cli.runtimes.feed_files import split_argument
-from tfdbg_cli.runtimes.onnx.model.signature import Input
+from tfdbg_cli.runtimes.feeds.signature import Input
 from tfdbg_cli.trace.tensor_files import load_tensor_file, read_tensor_bytes
 from tfdbg_cli.trace.values import Value, as_value, dtype_name, is_inexact, widened
 
@@ -67,6 +65,10 @@ def _by_input(
 
 
 def _read_protobuf(path: Path, inputs: Mapping[str, Input], is_sequence: bool) -> Value | dict[str, Value]:
+    # Imported here, so that opening a model of another format does not wait for them.
+    from google.protobuf.message import DecodeError
+    from onnx import SequenceProto, TensorProto, numpy_helper
+
     data = read_tensor_bytes(path)
     try:
         message = SequenceProto.FromString(data) if is_sequence else TensorProto.FromString(data)
@@ -89,7 +91,7 @@ def _fitted(value: Value, wanted: Input, path: Path, notices: list[str]) -> Valu
         shape = format_index(value.shape)
         hint = " It may lack the batch axis." if wanted.accepts_shape((1, *value.shape)) else ""
         raise BadInput(f'"{wanted.name}" in {path} has shape {shape}, but the model takes {wanted}.{hint}')
-    return _cast(value, wanted, path, notices)
+    return _cast(wanted.convert(value), wanted, path, notices)
 
 
 def _cast(value: Value, wanted: Input, path: Path, notices: list[str]) -> Value:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.names import format_index
-from tfdbg_cli.runtimes.onnx.model.signature import Input, check_feed
+from tfdbg_cli.runtimes.feeds.signature import Input, check_feed
 from tfdbg_cli.trace.values import Value, dtype_name, is_inexact
 
 
@@ -23,7 +23,7 @@ def fitted_feed(
         fits = (
             name
             for name, value in spare.items()
-            if is_inexact(dtype_name(value)) == floats and _arranged(value, wanted) is not None
+            if is_inexact(dtype_name(wanted.convert(value))) == floats and _arranged(value, wanted) is not None
         )
         if (name := next(fits, None)) is None:
             given = ", ".join(f"{name} {value.dtype}{format_index(value.shape)}" for name, value in feed.items())
@@ -35,7 +35,9 @@ def fitted_feed(
         if len(inputs) > 1:
             notices.append(f"Fed {name} to {wanted.name}, by their order.")
     for name, value in fitted.items():
-        wanted, arranged = inputs[name], _arranged(value, inputs[name])
+        wanted = inputs[name]
+        value = wanted.convert(value)
+        arranged = _arranged(value, wanted)
         if arranged is not None and arranged is not value:
             notices.append(f"Transposed {name} to {format_index(arranged.shape)}.")
             value = np.ascontiguousarray(arranged)

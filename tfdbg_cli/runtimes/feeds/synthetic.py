@@ -15,9 +15,7 @@ from numpy.typing import ArrayLike
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.names import did_you_mean, first_few, format_index
-from tfdbg_cli.runtimes.onnx.backend import Backend
-from tfdbg_cli.runtimes.onnx.model.loading import Model
-from tfdbg_cli.runtimes.onnx.model.signature import Input, inputs_of
+from tfdbg_cli.runtimes.feeds.signature import Input
 from tfdbg_cli.trace.values import Value, as_value, is_inexact
 
 MOST_ELEMENTS = 1 << 28
@@ -48,10 +46,18 @@ _GUESSES = (
 
 
 def complete_feed(
-    model: Model, given: Mapping[str, Value], shapes: Sequence[str], notices: list[str], backend: Callable[[], Backend]
+    inputs: Mapping[str, Input],
+    given: Mapping[str, Value],
+    shapes: Sequence[str],
+    notices: list[str],
+    try_feed: Callable[[Mapping[str, Value]], object],
+    limits: Mapping[str, int],
 ) -> dict[str, Value]:
-    """The given feed, with made-up values for the inputs that it lacks. `backend` makes a session for trial runs."""
-    inputs = inputs_of(model.proto)
+    """The given feed, with made-up values for the inputs that it lacks.
+
+    `try_feed` runs the model, and raises if the model does. For an input that picks rows of a stored table, `limits`
+    may have the number of rows.
+    """
     asked = dict(_parse_shape(text, inputs, given) for text in shapes)
     missing = [
         wanted for wanted in inputs.values() if wanted.name not in given and (wanted.required or wanted.name in asked)
@@ -59,10 +65,9 @@ def complete_feed(
     if not missing:
         return dict(given)
     known = {name: value.shape for name, value in given.items()} | asked
-    limit = _index_limits(model)
 
     def feed_for(plan: Mapping[str, tuple[int, ...]]) -> dict[str, Value]:
-        return {**given, **{wanted.name: _value(wanted, plan, limit) for wanted in missing}}
+        return {**given, **{wanted.name: _value(wanted, plan, limits) for wanted in missing}}
 
     batch = next((shape[0] for shape in known.values() if len(shape) > 1), None)
     plans = [_plan(inputs, missing, known, replace(sizes, batch=batch or sizes.batch)) for sizes in _GUESSES]
@@ -70,8 +75,8 @@ def complete_feed(
     others = [
         plan for position, plan in enumerate(plans) if position and plan not in plans[:position] and _is_small(plan)
     ]
-    if others and not _runs(trial := backend(), feed):
-        accepted = next((candidate for candidate in map(feed_for, others) if _runs(trial, candidate)), None)
+    if others and not _runs(try_feed, feed):
+        accepted = next((candidate for candidate in map(feed_for, others) if _runs(try_feed, candidate)), None)
         feed = accepted or feed
         if not accepted:
             notices.append("The model raised at every size of input that was tried, so the inputs may be to blame.")
@@ -86,9 +91,9 @@ def _is_small(plan: Mapping[str, tuple[int, ...]]) -> bool:
     return sum(map(math.prod, plan.values())) <= _MOST_TRIAL_ELEMENTS
 
 
-def _runs(backend: Backend, feed: Mapping[str, Value]) -> bool:
+def _runs(try_feed: Callable[[Mapping[str, Value]], object], feed: Mapping[str, Value]) -> bool:
     try:
-        backend.run_values(feed)
+        try_feed(feed)
     except Exception:
         return False
     return True
@@ -155,29 +160,14 @@ def _free_size(wanted: Input, declared: Sequence[int | str], axis: int, sizes: _
         return sizes.batch
     if _is_cache(name):
         return sizes.past
-    if "channel" in label or (floats and rank == 4 and axis == 1):
+    has_channels_last = rank == 4 and declared[-1] in (1, 3, 4)
+    if "channel" in label or (floats and rank == 4 and axis == 1 and not has_channels_last):
         return 3 if rank > 3 else 1
     if floats and rank == 4:
         return sizes.side
     if floats and rank <= 2 and re.search("audio|wav|speech|signal|sample|input_values|^input$", name):
         return sizes.samples
     return sizes.length
-
-
-def _index_limits(model: Model) -> Mapping[str, int]:
-    """For inputs that pick rows of a stored table, the number of rows."""
-    graph = model.proto.graph
-    rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}
-    origins = {info.name: info.name for info in graph.input}
-    limits: dict[str, int] = {}
-    for node in graph.node:
-        if node.op_type in ("Cast", "Reshape", "Identity", "Squeeze", "Unsqueeze", "Flatten"):
-            if node.input and node.output and node.input[0] in origins:
-                origins[node.output[0]] = origins[node.input[0]]
-        elif node.op_type == "Gather" and len(node.input) == 2 and node.input[0] in rows and node.input[1] in origins:
-            name = origins[node.input[1]]
-            limits[name] = min(rows[node.input[0]], limits.get(name, MOST_ELEMENTS))
-    return limits
 
 
 def _value(wanted: Input, plan: Mapping[str, tuple[int, ...]], limits: Mapping[str, int]) -> Value:
