@@ -56,7 +56,8 @@ def diff(
         return side_by_side(comparison, *find_pair(comparison, tensor), in_order, screen)
     if list_:
         return _pair_list(comparison, screen)
-    return Output(comparison_lines(comparison, screen, _actions(debugger, comparison)), comparison.to_json)
+    lines = comparison_lines(comparison, screen, _actions(debugger, comparison))
+    return Output(lines, comparison.to_json, subject=comparison)
 
 
 def _comparison(debugger: Debugger, other: str | None, tolerance: Tolerance) -> Comparison:

@@ -38,7 +38,7 @@ _AXIS_WIDTH = 9
 
 def comparison_lines(comparison: Comparison, screen: Screen, actions: Sequence[Span] = ()) -> list[RichLine]:
     lines = [line for warning in comparison.warnings for line in wrapped(warning, screen, style=Style.WARNING)]
-    lines += _verdict(comparison, screen)
+    lines += verdict_lines(comparison, screen)
     lines += pack_lines(actions, screen, 2)
     if comparison.results:
         lines += _results(comparison, screen)
@@ -61,7 +61,7 @@ def _pair_command(pair: Pair) -> str:
     return f"diff -t {tensor_reference(pair.subject)}"
 
 
-def _verdict(comparison: Comparison, screen: Screen) -> list[RichLine]:
+def verdict_lines(comparison: Comparison, screen: Screen) -> list[RichLine]:
     if comparison.failure:
         side, execution = comparison.failure
         place = _place(execution) if execution else ["no node that was watched"]
@@ -103,7 +103,7 @@ def _origin(comparison: Comparison, region: Region, screen: Screen) -> list[Rich
     place = (
         _place(execution, _pair_command(region.pair)) if execution and culprit.execution else [pair_link(region.pair)]
     )
-    heading = [Span("A and B part at", Style.ERROR), *place, f"in {comparison.side_of(region).label}"]
+    heading = [Span("A and B diverge at", Style.ERROR), *place, f"in {comparison.side_of(region).label}"]
     if (line := comparison.line_of(region)) and line[0] is not comparison.side_of(region):
         heading += [f"and, in {line[0].label}, at", source_link(line[1])]
     lines = [*pack_lines(heading, screen, gap=" "), *wrapped(comparison.cause(region).text, screen, 2, Style.BOLD)]
@@ -239,12 +239,17 @@ def _ranking(comparison: Comparison, screen: Screen) -> list[RichLine]:
     return list(table(regions, columns, screen, indent=2)) if len(regions) > 1 else []
 
 
-def _plot(comparison: Comparison, screen: Screen) -> list[RichLine]:
-    """Error along the run, on a logarithmic scale. Each column shows its worst pair, and is a link to it."""
+def errors_along(comparison: Comparison) -> dict[Pair, float]:
+    """The relative error of each floating-point pair, and of the origin, in running order."""
     origin = comparison.origin
     pairs = [pair for pair in comparison.pairs() if is_inexact(pair.subject.dtype) or (origin and pair is origin.pair)]
     errors = {pair: pair.metrics.relative for pair in pairs if pair.metrics}
-    errors |= {pair: pair.error for pair in comparison.regions if pair in errors}
+    return errors | {pair: pair.error for pair in comparison.regions if pair in errors}
+
+
+def _plot(comparison: Comparison, screen: Screen) -> list[RichLine]:
+    """Error along the run, on a logarithmic scale. Each column shows its worst pair, and is a link to it."""
+    origin, errors = comparison.origin, errors_along(comparison)
     pairs = list(errors)
     if len(pairs) < 2 or not any(errors.values()):
         return []

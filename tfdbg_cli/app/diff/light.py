@@ -46,7 +46,9 @@ class LightComparison:
         elif logs.diverges_at is None:
             lines = wrapped(f"The figures are the same over the {span}.", screen, style=Style.GOOD)
         else:
-            lines = wrapped(f"The jobs part at step {logs.diverges_at:,}{rank}, of the {span}.", screen, 0, Style.ERROR)
+            lines = wrapped(
+                f"The jobs diverge at step {logs.diverges_at:,}{rank}, of the {span}.", screen, 0, Style.ERROR
+            )
         details = [f"A is {self.names[0]}, and B is {self.names[1]}."]
         details += map(_sentence, logs.differences[:_MOST_DIFFERENCES])
         if len(logs.differences) > _MOST_DIFFERENCES:
