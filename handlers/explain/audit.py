@@ -25,7 +25,9 @@ def audit(
     from tfdbg_cli.handlers.explain.audit_screen import answer_lines
 
     answer = audit_kept_runs(debugger.runs, ignore).to_json()
-    return Output(answer_lines(answer, screen, partial(file_lines, debugger.run), at_prompt=True), answer)
+    return Output(
+        answer_lines(answer, screen, partial(file_lines, debugger.run), at_prompt=True), answer, subject=answer
+    )
 
 
 def rule_page(name: str, screen: Screen) -> Output | None:

@@ -28,7 +28,7 @@ def answer_lines(
 ) -> list[RichLine]:
     """At the prompt, each place also has links into its run."""
     screen = _narrowed(screen)
-    lines = _headline(answer, screen)
+    lines = pack_lines(verdict_parts(answer), screen, gap=" ")
     for finding in answer["findings"]:
         lines += [RichLine(), *_finding(finding, screen, source, at_prompt)]
     if answer["findings"]:
@@ -59,14 +59,15 @@ def _narrowed(screen: Screen) -> Screen:
     return replace(screen, width=min(screen.width, _PROSE_WIDTH))
 
 
-def _headline(answer: AuditJson, screen: Screen) -> list[RichLine]:
+def verdict_parts(answer: AuditJson) -> list[Span]:
+    """The verdict, and what it does not cover."""
     verdicts = {
         "faulty": Span(f"Found {counted(len(answer['findings']), 'fault')}.", Style.ERROR),
         "healthy": Span("No new fault found." if answer["ignored"] else "No fault found.", Style.GOOD),
         "unchecked": Span("Unchecked.", Style.WARNING),
     }
     unseen = f"Not seen: {first_few(answer['unseen'], _MOST_UNSEEN)}." if answer["unseen"] else ""
-    return pack_lines([verdicts[answer["verdict"]], Span(unseen, Style.WARNING)], screen, gap=" ")
+    return [verdicts[answer["verdict"]], Span(unseen, Style.WARNING)]
 
 
 def _title(finding: AuditFindingJson) -> RichLine:

@@ -1,9 +1,9 @@
 """Gathers what an audit needs and no run shows: initial weights, loaded arrays, and eager stops of the gradient."""
 
-import pickle  # noqa: TID251  (only to see what the program itself unpickles)
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial, reduce
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,6 +21,10 @@ from tfdbg_cli.trace.raw_stack import capture_stack
 from tfdbg_cli.trace.source import is_user_file
 from tfdbg_cli.trace.values import is_inexact, name_of_dtype, sampled
 
+# The functions through which a program reads arrays, each with its module. Libraries call the general ones for their
+# own ends, so only the program's own calls of those count.
+_GENERAL_LOADERS = (("numpy", "load"), ("jax.numpy", "load"), ("pickle", "load"), ("pickle", "loads"))
+_CHECKPOINT_LOADERS = (("flax.serialization", "msgpack_restore"), ("orbax.checkpoint", "Checkpointer.restore"))
 _KEEPS_INITIAL = {OpKind.MULTIPLY, OpKind.DIVIDE, OpKind.CAST, OpKind.RESHAPE, OpKind.TRANSPOSE}
 _LARGEST_READ_ARCHIVE = 256 << 20  # bytes
 _MOST_INITIAL_ARRAYS = 10_000
@@ -32,15 +36,26 @@ class Gatherer:
         self._job, self._undo, self._name_of = job, undo, name_of
         self._initial: WeakValueDictionary[int, jax.Array] = WeakValueDictionary()
         self._count = 0
-        self._has_patched_flax = False
+        self._unpatched = [*_GENERAL_LOADERS, *_CHECKPOINT_LOADERS]
         patch_function(undo, jax.lax, "stop_gradient", self._stopping)
-        for owner, name in ((np, "load"), (jax.numpy, "load"), (pickle, "load"), (pickle, "loads")):
-            patch_function(undo, owner, name, lambda original: self._loading(original, only_for_user=True))
+        self._patch_loaders()
+
+    def dispatching(self, dispatch: Dispatch) -> None:
+        """Called before a computation runs."""
+        self._patch_loaders()
+
+    def _patch_loaders(self) -> None:
+        """A library is patched once the program has imported it."""
+        for module, path in list(self._unpatched):
+            *classes, name = path.split(".")
+            owner = reduce(lambda outer, inner: getattr(outer, inner, None), classes, sys.modules.get(module))
+            if hasattr(owner, name):
+                self._unpatched.remove((module, path))
+                loading = partial(self._loading, only_for_user=(module, path) in _GENERAL_LOADERS)
+                patch_function(self._undo, owner, name, loading)
 
     def dispatched(self, dispatch: Dispatch, results: Sequence[Native]) -> None:
-        if not self._has_patched_flax and hasattr(flax := sys.modules.get("flax.serialization"), "msgpack_restore"):
-            self._has_patched_flax = True
-            patch_function(self._undo, flax, "msgpack_restore", self._loading)
+        self._patch_loaders()
         if self._count < _MOST_INITIAL_ARRAYS and self._only_draws(dispatch):
             for array in filter(_is_matrix, results):
                 self._initial[id(array)] = array
@@ -64,7 +79,7 @@ class Gatherer:
 
         return stop_gradient
 
-    def _loading(self, original: Function, only_for_user: bool = False) -> Function:
+    def _loading(self, original: Function, only_for_user: bool) -> Function:
         def load(*args: Any, **kwargs: Any) -> Any:
             loaded = original(*args, **kwargs)
             if not only_for_user or is_user_file(sys._getframe(1).f_code.co_filename):
@@ -80,8 +95,8 @@ class Gatherer:
 
 def _arrays_in(loaded: object) -> list[object]:
     if not isinstance(loaded, np.lib.npyio.NpzFile):
-        try:
-            return jax.tree.leaves(loaded)
+        try:  # Orbax gives the items of a checkpoint in a mapping that is no pytree.
+            return jax.tree.leaves(list(loaded.values()) if isinstance(loaded, Mapping) else loaded)
         except (TypeError, ValueError):  # a dict whose keys cannot be sorted
             return []
     if loaded.zip is None or sum(member.file_size for member in loaded.zip.infolist()) > _LARGEST_READ_ARCHIVE:
