@@ -27,6 +27,7 @@ _SUBCOMMANDS = {
 }
 _RUN_NO_PROGRAM = ("attach", "mcp")
 _STOP_HELP = "at the first run; only at a fault; or also at a spike in the loss or gradient norm (implies --light)"
+_FEED_HELP = "a file (.npy, .npz, .safetensors, .json, .pb), or a folder or glob of them"
 _EPILOG = """\
 TARGET is a model (.onnx), a script (.py) with its arguments, or a recording.
 With none, a demo opens.
@@ -49,6 +50,10 @@ def _main(words: list[str], owns_process: bool, worker: object = None) -> int:
     name = words.pop(0) if words and words[0] in _SUBCOMMANDS else "debug"
     parser = parser_for(name)
     try:
+        if "--feed" in words:
+            from tfdbg_cli.app.cli.expanded_globs import with_globs_joined
+
+            words = with_globs_joined(words)
         has_target = name not in ("diff", *_RUN_NO_PROGRAM)
         arguments = _parse_with_target(parser, name, words) if has_target else parser.parse_intermixed_args(words)
         with collector_paused():
@@ -193,11 +198,12 @@ def _add_program_options(parser: argparse.ArgumentParser, name: str) -> None:
     if name == "diff":
         from tfdbg_cli.app.plugins import variants
 
-        add("first", metavar="A", help="a model, a recording, or a script with its arguments in quotes")
+        add("first", metavar="A", help="a model, a checkpoint, saved outputs, a recording, or a quoted script line")
         add("second", metavar="B", nargs="?", help="the same; with none, model A optimised against not")
         add("--rtol", type=float, help="relative tolerance; the default depends on the dtype")
         add("--atol", type=float, help="absolute tolerance")
         add("--compiled", action="store_true", help="compare a script's compiled code with the same code run eagerly")
+        add("--save-nodes", metavar="FILE", type=Path, help="write the guilty nodes of the float model as a JSON list")
         for variant in variants():
             if variant.flag_help:
                 add(f"--{variant.name}", dest=variant.name, action="store_true", help=variant.flag_help)
@@ -214,7 +220,7 @@ def _add_program_options(parser: argparse.ArgumentParser, name: str) -> None:
         add("--light", action="store_true", help="run at full speed, and replay only the step that goes wrong")
         add("--strict", action="store_true", help="also catch a NaN that a later op swallows")
         add("--ignore", metavar="PATTERN", action="append", default=[], help="a known origin: node, op or FILE:LINE")
-    add("--feed", metavar="[NAME=]FILE", action="append", default=[], help=".npy, .npz, .safetensors, .json or .pb")
+    add("--feed", metavar="[NAME=]PATH", action="append", default=[], help=_FEED_HELP)
     add("--shape", metavar="NAME=1x128", action="append", default=[], help="the shape of a made-up input")
     add("--no-optimize", action="store_true", help="turn the runtime's fused kernels off")
     if name in ("check", "diff"):
