@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from tfdbg_cli.core.display import html_of
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.source import Frame, Stack, user_frame
@@ -85,6 +86,9 @@ class Node:
         if meaning is not None:
             self.kind = meaning
 
+    def __repr__(self) -> str:
+        return f"<Node {self.name} {self.op}>"
+
     def frames(self) -> Sequence[Frame]:
         """The Python stack that made this node, outermost first. A backward op has that of its forward op."""
         stack = (self.forward or self).stack
@@ -117,6 +121,9 @@ class Execution:
     step: int | None = None  # the training step of its run
     # For an op with no `rerun`: shows which outputs depend on which inputs. It leaves out the op's own dropout.
     stand_in: Compute | None = None
+
+    def __repr__(self) -> str:
+        return f"<Execution #{self.position} {self.node.name} {self.node.op}>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +172,13 @@ class Tensor:
     def of(cls, name: str, value: Value, role: Role = Role.COMPUTED) -> Tensor:
         """A tensor that has this value in memory. The value is not copied."""
         return cls(name, dtype_name(value), value.shape, role, cached_value=value)
+
+    def __repr__(self) -> str:
+        """Short, since the fields lead to every tensor that this one was made from."""
+        return f"<Tensor {self.name} {self.dtype}[{','.join(map(str, self.shape))}]>"
+
+    def _repr_html_(self) -> str | None:
+        return html_of(self)
 
     @property
     def key(self) -> tuple[str, Iteration, int]:

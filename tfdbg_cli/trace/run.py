@@ -157,6 +157,9 @@ class Run:
     _by_name: dict[str, list[Tensor]] = field(default_factory=dict)
     _indexed: int = 0  # how many of `tensors` are in `_by_name`
 
+    def __repr__(self) -> str:
+        return f"<Run #{self.number} {self.label or self.runtime.name}, {len(self.executions):,} executions>"
+
     @cached_property
     def graph(self) -> Graph:
         """The graph, loaded on first use. If the adapter cannot read it, it is empty and the run gets a notice."""

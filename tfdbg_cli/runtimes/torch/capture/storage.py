@@ -78,7 +78,7 @@ class StorageState(ref[Any]):
             self.writes = self.outdated = None
 
 
-@dataclass(slots=True, eq=False, init=False)
+@dataclass(slots=True, eq=False, init=False, repr=False)
 class TorchTensor(Tensor):
     """A Tensor that can be read and written while the program's memory holds it. It never keeps that memory alive."""
 
