@@ -2,13 +2,12 @@
 
 Start at `watcher`, which follows one thread from step to step. Around it:
 
-- `entry_points` sets it on a script or a wrapped call;
-- `mode`, `hooks` and `scalers` pass it the calls made outside any module, which `calls` classifies;
-- `runs` starts and ends runs, and decides how each is watched; `step` holds the open one;
-- `tape` keeps those calls, and `state` and `models` what they began with, so that `replay` can make them again;
-- `edges` checks a step's outputs, loss and gradients, and `updates` its new weights; `ranks` is for FSDP;
-- `report` shows a suspect step to the observer, through the op-by-op tracer that `full` drives;
-- `recompute` makes a large model's bad update again, since no replay can.
+- `entry_points` sets it on a script or a wrapped call, and `hooks/` passes it the calls made outside any module;
+- `runs` starts and ends runs, and decides how each is watched;
+- `writes` and `updates` follow what a step changes in place, and its new weights;
+- `routine` is the fast path, for a healthy step that makes the same calls as the one before;
+- `tape/` keeps the calls so that they can be made again, `checks/` finds the steps that need that, and `reports/` shows
+  those steps to the observer.
 
 What the debugger can do with a step that is held before its update is in `rescue`.
 """

@@ -16,12 +16,12 @@ from tfdbg_cli.runtimes.steps.manual import count_steps_in, on_step
 from tfdbg_cli.runtimes.torch.capture.names import NamedNatives, named_arguments, named_tensors
 from tfdbg_cli.runtimes.torch.hooks import patches
 from tfdbg_cli.runtimes.torch.internals import is_compiled
-from tfdbg_cli.runtimes.torch.light import hooks
-from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.checks.step import Step
+from tfdbg_cli.runtimes.torch.light.hooks.mode import TapingMode, thread
+from tfdbg_cli.runtimes.torch.light.hooks.patches import hooked
 from tfdbg_cli.runtimes.torch.light.internals import after_backward
-from tfdbg_cli.runtimes.torch.light.mode import TapingMode, thread
-from tfdbg_cli.runtimes.torch.light.step import Step
-from tfdbg_cli.runtimes.torch.light.tape import Made
+from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.tape.tape import Made
 from tfdbg_cli.runtimes.torch.light.watcher import MODULE, Watcher
 from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.raw_stack import capture_stack
@@ -56,7 +56,7 @@ def watching_script(runtime: Runtime, attachment: Attachment) -> Iterator[None]:
         if attachment.controls:
             runs.loaders.install(undo)
         undo.enter_context(on_step(partial(mode.if_listening, end_step)))
-        undo.enter_context(hooks.hooked(mode, run_on_other_thread))
+        undo.enter_context(hooked(mode, run_on_other_thread))
         runs.begin_setup()
         try:
             yield
@@ -90,7 +90,7 @@ class LightCalls(threading.local):
                 thread.mode = mode
                 undo.callback(setattr, thread, "mode", None)
             else:
-                undo.enter_context(hooks.hooked(mode))
+                undo.enter_context(hooked(mode))
                 undo.enter_context(on_step(partial(mode.if_listening, self._watcher.finish)))
             try:
                 mode.safely(self._start, target, args, kwargs)

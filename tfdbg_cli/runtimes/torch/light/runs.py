@@ -13,15 +13,15 @@ from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
 from tfdbg_cli.runtimes.torch.health import HealthMeter
-from tfdbg_cli.runtimes.torch.light import ranks
-from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
-from tfdbg_cli.runtimes.torch.light.edges import Edge, Gradients, Probe
-from tfdbg_cli.runtimes.torch.light.full import FullCapture
+from tfdbg_cli.runtimes.torch.light.checks import ranks
+from tfdbg_cli.runtimes.torch.light.checks.edges import Edge, Gradients, Probe
+from tfdbg_cli.runtimes.torch.light.checks.step import Naming, NativeRun, Step
 from tfdbg_cli.runtimes.torch.light.internals import scale_of
-from tfdbg_cli.runtimes.torch.light.models import Models, Weights
-from tfdbg_cli.runtimes.torch.light.replay import Replay
-from tfdbg_cli.runtimes.torch.light.report import RUINED, BadUpdate, StepReports, Suspect
-from tfdbg_cli.runtimes.torch.light.step import Naming, NativeRun, Step
+from tfdbg_cli.runtimes.torch.light.reports.full import FullCapture
+from tfdbg_cli.runtimes.torch.light.reports.report import RUINED, BadUpdate, StepReports, Suspect
+from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.tape.models import Models, Weights
+from tfdbg_cli.runtimes.torch.light.tape.replay import Replay
 from tfdbg_cli.runtimes.torch.rescue.batch import TorchBatch
 from tfdbg_cli.runtimes.torch.rescue.loaders import Loaders
 from tfdbg_cli.runtimes.torch.rescue.pending import PendingStep

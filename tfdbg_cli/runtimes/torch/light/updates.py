@@ -10,14 +10,14 @@ import torch
 
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
-from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
-from tfdbg_cli.runtimes.torch.light.edges import norms_of, read_together
-from tfdbg_cli.runtimes.torch.light.models import MOST_COPIED_BYTES, Holder, Weights
-from tfdbg_cli.runtimes.torch.light.recompute import stand_in_for
-from tfdbg_cli.runtimes.torch.light.report import BadUpdate
+from tfdbg_cli.runtimes.torch.light.checks.edges import norms_of, read_together
+from tfdbg_cli.runtimes.torch.light.reports.recompute import stand_in_for
+from tfdbg_cli.runtimes.torch.light.reports.report import BadUpdate
 from tfdbg_cli.runtimes.torch.light.runs import LateCheck, LightRuns
-from tfdbg_cli.runtimes.torch.light.state import Copies
-from tfdbg_cli.runtimes.torch.light.tape import Made, tensors_within
+from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.tape.models import MOST_COPIED_BYTES, Holder, Weights
+from tfdbg_cli.runtimes.torch.light.tape.state import Copies
+from tfdbg_cli.runtimes.torch.light.tape.tape import Made, tensors_within
 from tfdbg_cli.trace.raw_stack import RawStack
 
 _STEP = Callee("step", CallKind.UPDATE)

@@ -14,13 +14,13 @@ from tfdbg_cli.runtimes.steps.segmenter import STAGES_THAT_MAY_END, Stage
 from tfdbg_cli.runtimes.torch.capture.names import is_readable, named_arguments, named_tensors
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
 from tfdbg_cli.runtimes.torch.internals import is_tracing, write_count
-from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
-from tfdbg_cli.runtimes.torch.light.edges import Edge
+from tfdbg_cli.runtimes.torch.light.checks.edges import Edge
 from tfdbg_cli.runtimes.torch.light.internals import base_of, is_transforming
-from tfdbg_cli.runtimes.torch.light.models import Model
 from tfdbg_cli.runtimes.torch.light.runs import LightRuns
-from tfdbg_cli.runtimes.torch.light.state import random_state
-from tfdbg_cli.runtimes.torch.light.tape import Alias, Entry, Gradient, Made, tensors_within
+from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.tape.models import Model
+from tfdbg_cli.runtimes.torch.light.tape.state import random_state
+from tfdbg_cli.runtimes.torch.light.tape.tape import Alias, Entry, Gradient, Made, tensors_within
 from tfdbg_cli.runtimes.torch.light.updates import Updates
 from tfdbg_cli.trace.raw_stack import RawStack, call_from, capture_stack
 from tfdbg_cli.trace.run import Runtime

@@ -11,13 +11,13 @@ import torch
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.runtimes.torch.capture.names import variable_name
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
-from tfdbg_cli.runtimes.torch.light.calls import CallKind
-from tfdbg_cli.runtimes.torch.light.edges import Gradients, read_together
-from tfdbg_cli.runtimes.torch.light.models import Weights
-from tfdbg_cli.runtimes.torch.light.replay import Operand, Replay, call_natively
-from tfdbg_cli.runtimes.torch.light.state import overwrite
-from tfdbg_cli.runtimes.torch.light.step import Step
-from tfdbg_cli.runtimes.torch.light.tape import Entry, Made
+from tfdbg_cli.runtimes.torch.light.checks.edges import Gradients, read_together
+from tfdbg_cli.runtimes.torch.light.checks.step import Step
+from tfdbg_cli.runtimes.torch.light.tape.calls import CallKind
+from tfdbg_cli.runtimes.torch.light.tape.models import Weights
+from tfdbg_cli.runtimes.torch.light.tape.replay import Operand, Replay, call_natively
+from tfdbg_cli.runtimes.torch.light.tape.state import overwrite
+from tfdbg_cli.runtimes.torch.light.tape.tape import Entry, Made
 from tfdbg_cli.runtimes.unique_names import UniqueNames
 from tfdbg_cli.trace.health import total_norm
 

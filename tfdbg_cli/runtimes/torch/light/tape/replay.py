@@ -13,10 +13,19 @@ import torch
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
 from tfdbg_cli.runtimes.torch.internals import unobserved
-from tfdbg_cli.runtimes.torch.light.calls import CallKind, adds_hook
-from tfdbg_cli.runtimes.torch.light.edges import LOCAL_EDGES, Checksum, Edge, Gradients, Probe, read_together, total_of
-from tfdbg_cli.runtimes.torch.light.models import Holder, Weights
-from tfdbg_cli.runtimes.torch.light.state import (
+from tfdbg_cli.runtimes.torch.light.checks.edges import (
+    LOCAL_EDGES,
+    Checksum,
+    Edge,
+    Gradients,
+    Probe,
+    read_together,
+    total_of,
+)
+from tfdbg_cli.runtimes.torch.light.checks.step import Step
+from tfdbg_cli.runtimes.torch.light.tape.calls import CallKind, adds_hook
+from tfdbg_cli.runtimes.torch.light.tape.models import Holder, Weights
+from tfdbg_cli.runtimes.torch.light.tape.state import (
     CollectiveInReplay,
     HostRandomState,
     Journal,
@@ -25,8 +34,7 @@ from tfdbg_cli.runtimes.torch.light.state import (
     random_state,
     set_random_state,
 )
-from tfdbg_cli.runtimes.torch.light.step import Step
-from tfdbg_cli.runtimes.torch.light.tape import Entry, Gradient, Made, tensors_within, thaw
+from tfdbg_cli.runtimes.torch.light.tape.tape import Entry, Gradient, Made, tensors_within, thaw
 
 Operand = Made | torch.Tensor
 Caller = Callable[[Entry, tuple[Any, ...], dict[str, Any]], Any]  # makes an entry's call, with these arguments

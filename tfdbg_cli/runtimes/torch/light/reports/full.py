@@ -13,9 +13,9 @@ from tfdbg_cli.runtimes.steps.segmenter import Segmenter
 from tfdbg_cli.runtimes.torch.capture.names import NamedNatives, is_readable
 from tfdbg_cli.runtimes.torch.hooks import patches
 from tfdbg_cli.runtimes.torch.hooks.mode import TracingMode
-from tfdbg_cli.runtimes.torch.light.calls import CallKind
-from tfdbg_cli.runtimes.torch.light.step import Step
-from tfdbg_cli.runtimes.torch.light.tape import Entry, tensors_within
+from tfdbg_cli.runtimes.torch.light.checks.step import Step
+from tfdbg_cli.runtimes.torch.light.tape.calls import CallKind
+from tfdbg_cli.runtimes.torch.light.tape.tape import Entry, tensors_within
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.trace.control import Observer, Plan
 from tfdbg_cli.trace.edits import set_value

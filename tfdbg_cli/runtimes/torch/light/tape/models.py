@@ -9,7 +9,7 @@ import torch
 
 from tfdbg_cli.runtimes.torch.capture.names import ModuleNames
 from tfdbg_cli.runtimes.torch.internals import LazyTensor, is_compiled, is_compiled_wrapper, own_weights, write_count
-from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
 from tfdbg_cli.runtimes.user_variables import name_in, user_variables
 
 _SMALL_BUFFER = 256 << 10  # bytes; copied before every step, since batch norm writes without raising the write count

@@ -11,9 +11,9 @@ import torch
 
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.torch.capture.names import NamedNatives, named_arguments
-from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
-from tfdbg_cli.runtimes.torch.light.models import Holder, Model
-from tfdbg_cli.runtimes.torch.light.state import HostRandomState, Modes, RandomState, current_modes, random_state
+from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.tape.models import Holder, Model
+from tfdbg_cli.runtimes.torch.light.tape.state import HostRandomState, Modes, RandomState, current_modes, random_state
 from tfdbg_cli.trace.raw_stack import RawStack
 
 _ATOMS = frozenset({int, float, bool, str, type(None), slice, type(...), torch.dtype, torch.device, torch.Size})

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
-from tfdbg_cli.runtimes.torch.light.state import random_state, set_random_state
+from tfdbg_cli.runtimes.torch.light.tape.state import random_state, set_random_state
 
 _SETTINGS = (bool, int, float, str, type(None))
 

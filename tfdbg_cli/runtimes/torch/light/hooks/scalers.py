@@ -10,10 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
 from tfdbg_cli.runtimes.torch.hooks.patches import Replacement
-from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
-from tfdbg_cli.runtimes.torch.light.edges import Edge
+from tfdbg_cli.runtimes.torch.light.checks.edges import Edge
+from tfdbg_cli.runtimes.torch.light.hooks.mode import TapingMode, listening_mode
 from tfdbg_cli.runtimes.torch.light.internals import forget_step, scale_of
-from tfdbg_cli.runtimes.torch.light.mode import TapingMode, listening_mode
+from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
 from tfdbg_cli.runtimes.torch.light.watcher import Watcher
 
 _SCALE = Callee("scale", CallKind.COMPUTES)

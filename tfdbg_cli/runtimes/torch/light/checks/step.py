@@ -12,9 +12,9 @@ import torch
 from tfdbg_cli.runtimes.torch.capture.names import NamedNatives
 from tfdbg_cli.runtimes.torch.capture.special import current_rank
 from tfdbg_cli.runtimes.torch.capture.storage import StorageTable, TorchTensor
-from tfdbg_cli.runtimes.torch.light.edges import Edge, Gradients, Number, Probe, read_together, total_of
+from tfdbg_cli.runtimes.torch.light.checks.edges import Edge, Gradients, Number, Probe, read_together, total_of
 from tfdbg_cli.runtimes.torch.light.internals import base_of
-from tfdbg_cli.runtimes.torch.light.tape import Entry, Made, Tape
+from tfdbg_cli.runtimes.torch.light.tape.tape import Entry, Made, Tape
 from tfdbg_cli.trace.control import Plan
 from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.run import Graph, Run, Runtime

@@ -12,7 +12,7 @@ from tfdbg_cli.runtimes.torch.capture.names import is_readable
 from tfdbg_cli.runtimes.torch.capture.values import address_of, bytes_at
 from tfdbg_cli.runtimes.torch.internals import sparse_values, unpatched_tolist
 from tfdbg_cli.runtimes.torch.light.internals import foreach_norm, local_part, without_grad
-from tfdbg_cli.runtimes.torch.light.tape import Entry, Made
+from tfdbg_cli.runtimes.torch.light.tape.tape import Entry, Made
 
 Number = float | torch.Tensor  # a tensor until its device has been waited for
 _WIDE = {torch.float32: 4, torch.float64: 8}  # with their widths in bytes

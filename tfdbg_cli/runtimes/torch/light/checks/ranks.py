@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tfdbg_cli.runtimes.torch.light.edges import Edge
-from tfdbg_cli.runtimes.torch.light.models import Weights
-from tfdbg_cli.runtimes.torch.light.step import Step
+from tfdbg_cli.runtimes.torch.light.checks.edges import Edge
+from tfdbg_cli.runtimes.torch.light.checks.step import Step
+from tfdbg_cli.runtimes.torch.light.tape.models import Weights
 
 
 @dataclass

@@ -15,9 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from tfdbg_cli.runtimes.patching import Decorator, Function, SharedPatches, patch, patch_function
 from tfdbg_cli.runtimes.torch.hooks import outside, patches
 from tfdbg_cli.runtimes.torch.internals import current_autograd_node, is_compiler_loaded
-from tfdbg_cli.runtimes.torch.light import internals, scalers
-from tfdbg_cli.runtimes.torch.light.calls import Callee, CallKind
-from tfdbg_cli.runtimes.torch.light.mode import OptimizerCall, TapingMode, listening_mode, thread
+from tfdbg_cli.runtimes.torch.light import internals
+from tfdbg_cli.runtimes.torch.light.hooks import scalers
+from tfdbg_cli.runtimes.torch.light.hooks.mode import OptimizerCall, TapingMode, listening_mode, thread
+from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
 from tfdbg_cli.runtimes.torch.light.watcher import MODULE
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.trace.source import is_own_file

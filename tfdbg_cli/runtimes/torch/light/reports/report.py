@@ -11,16 +11,16 @@ from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.runtimes.torch.capture.names import is_readable, variable_name
 from tfdbg_cli.runtimes.torch.capture.operands import constant
 from tfdbg_cli.runtimes.torch.capture.values import DTYPE_NAMES, to_value
-from tfdbg_cli.runtimes.torch.light.calls import CallKind
-from tfdbg_cli.runtimes.torch.light.edges import LOCAL_EDGES, Edge, Probe
-from tfdbg_cli.runtimes.torch.light.full import FullCapture
+from tfdbg_cli.runtimes.torch.light.checks.edges import LOCAL_EDGES, Edge, Probe
+from tfdbg_cli.runtimes.torch.light.checks.step import Step
 from tfdbg_cli.runtimes.torch.light.internals import local_part, overflow_flags
-from tfdbg_cli.runtimes.torch.light.models import Weights
-from tfdbg_cli.runtimes.torch.light.recompute import only_weight_of
-from tfdbg_cli.runtimes.torch.light.replay import Replay
-from tfdbg_cli.runtimes.torch.light.state import random_state, set_random_state
-from tfdbg_cli.runtimes.torch.light.step import Step
-from tfdbg_cli.runtimes.torch.light.tape import thaw
+from tfdbg_cli.runtimes.torch.light.reports.full import FullCapture
+from tfdbg_cli.runtimes.torch.light.reports.recompute import only_weight_of
+from tfdbg_cli.runtimes.torch.light.tape.calls import CallKind
+from tfdbg_cli.runtimes.torch.light.tape.models import Weights
+from tfdbg_cli.runtimes.torch.light.tape.replay import Replay
+from tfdbg_cli.runtimes.torch.light.tape.state import random_state, set_random_state
+from tfdbg_cli.runtimes.torch.light.tape.tape import thaw
 from tfdbg_cli.runtimes.torch.rescue.pending import PendingStep
 from tfdbg_cli.trace.control import Level, Plan, Rewind
 from tfdbg_cli.trace.health import total_norm

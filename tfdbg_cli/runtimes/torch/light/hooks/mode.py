@@ -12,13 +12,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from tfdbg_cli.runtimes.patching import Function
-from tfdbg_cli.runtimes.torch.light.calls import KNOWN, Callee, CallKind, classify
 from tfdbg_cli.runtimes.torch.light.internals import (
     OVERRIDE_DISPATCHER,
     function_mode_count,
     pop_function_mode,
     push_function_mode,
 )
+from tfdbg_cli.runtimes.torch.light.tape.calls import KNOWN, Callee, CallKind, classify
 from tfdbg_cli.runtimes.torch.light.watcher import Watcher
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
 
