@@ -1,8 +1,7 @@
 """Starts and ends a light job's runs, and decides whether each is traced, checked, or reported as suspect."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
 from tfdbg_cli.runtimes.torch.health import HealthMeter
 from tfdbg_cli.runtimes.torch.light.checks import ranks
-from tfdbg_cli.runtimes.torch.light.checks.edges import Edge, Gradients, Probe
+from tfdbg_cli.runtimes.torch.light.checks.edges import Edge, Gradients
+from tfdbg_cli.runtimes.torch.light.checks.sightings import Sightings
 from tfdbg_cli.runtimes.torch.light.checks.step import Naming, NativeRun, Step
 from tfdbg_cli.runtimes.torch.light.internals import scale_of
 from tfdbg_cli.runtimes.torch.light.reports.full import FullCapture
@@ -35,7 +35,6 @@ LateCheck = tuple[torch.Tensor, Callable[[list[float]], list[BadUpdate]]]
 
 _RUNS_BETWEEN_SCANS = 128  # a program may change its models in ways that no hook shows
 _MOST_SETUP_RUNS = 10
-_NAN_SIGHTINGS_REPLAYED = 8
 _SETUP_NOT_TAPED = "it began in the program's set-up"
 _NO_AGREEMENT = "its weights are sharded, and the other ranks would not join in"
 _RESULT = Callee("return", CallKind.RESULT)
@@ -60,14 +59,13 @@ class LightRuns:
         self.step = Step()
         self.in_setup = False
         self.optimizers = self.reporter.optimizers
-        self.nonfinite_state: set[int] = set()  # the identities of weights and buffers that are known to be non-finite
+        self.sightings = Sightings()
         self.bad_updates: list[BadUpdate] = []  # found too late for their own run
         self.is_ruined = False  # an update has made a weight non-finite
         self.late_check: LateCheck | None = None
         self._runtime, self._observer, self._in_script = runtime, attachment.observer, in_script
         self._must_replay = False
         self._runs_ended = 0
-        self._sightings: Counter[Hashable] = Counter()
 
     def safely(self, action: Callable[..., Any], *args: Any) -> Any:
         """Do some of our own work, hidden from the tracer. If it raises, say so and return None."""
@@ -133,7 +131,7 @@ class LightRuns:
         nonfinite = [tensor for tensor in run.graph.weights.values() if tensor.finite is False]
         names = {tensor.name for tensor in nonfinite}
         for model in self.models.known.values():
-            self.nonfinite_state |= {identity for identity, name in model.names.items() if name in names}
+            self.sightings.nonfinite_state |= {identity for identity, name in model.names.items() if name in names}
         # Only a trace of the first step can tell whether a NaN of the set-up does harm. Its run stays open for that.
         self._must_replay = self.in_setup and self.tracer.results.met_nonfinite
         if not self._must_replay:
@@ -215,7 +213,7 @@ class LightRuns:
         is_spike = step.run is not None and step.plan.suspects is not None and step.plan.suspects(step.run)
         # Values that may be meant can wait for the end of a small model's update, whose ops the replay then covers.
         can_wait = optimizer is not None and weights.is_small and all(probe.may_be_meant for probe in step.nonfinite)
-        probes = self._suspect_probes() if step.nonfinite and not can_wait else []
+        probes = self.sightings.take_suspects(step) if step.nonfinite and not can_wait else []
         is_bad = bool(probes or self.bad_updates) or (step.has_nonfinite_gradients and not step.overflowed)
         if self.full.is_on and not is_spike:  # the tracer judges the rest at the run's end
             is_bad = any(not probe.may_be_meant for probe in probes) or (is_bad and not probes)
@@ -255,31 +253,6 @@ class LightRuns:
                 optimizers=[optimizer] if optimizer else self.optimizers,
             )
 
-    def _suspect_probes(self) -> list[Probe]:
-        """The non-finite probes, unless they are of a kind that the job has at every step without harm."""
-        step, probes = self.step, []
-        for probe in step.nonfinite:
-            if probe.edge is Edge.BUFFER:
-                if id(probe.native()) in self.nonfinite_state:
-                    continue
-                self.nonfinite_state.add(id(probe.native()))
-            # An attention mask holds -inf, and so do the scores of `generate`.
-            is_mask = probe.edge in (Edge.KEPT, Edge.BATCH) and probe.total == -math.inf
-            if not (is_mask or (step.overflowed and probe.edge in (Edge.KEPT, Edge.READ_OUT))):
-                probes.append(probe)
-        step.nonfinite = []
-        if probes and all(probe.may_be_meant for probe in probes):
-            signature = frozenset((probe.edge, len(probe.shape), repr(probe.total)) for probe in probes)
-            # A NaN that is passed from step to step can be traced back only through steps that were replayed.
-            has_nan = any(math.isnan(probe.total) for probe in probes)
-            return probes if self._is_due(signature, _NAN_SIGHTINGS_REPLAYED if has_nan else 1) else []
-        return probes
-
-    def _is_due(self, signature: Hashable, first: int = 1) -> bool:
-        """True the first few times, and then whenever the count doubles, so that what always recurs costs little."""
-        count = self._sightings[signature] = self._sightings[signature] + 1
-        return count <= first or count.bit_count() == 1
-
     def report_update(self, optimizer: torch.optim.Optimizer | None, updates: list[BadUpdate]) -> None:
         """An update has made these weights non-finite."""
         step = self.step
@@ -293,7 +266,11 @@ class LightRuns:
 
     def report_what_waited(self, optimizer: torch.optim.Optimizer | None) -> None:
         step = self.step
-        if not (step.tape.lost or self.full.is_on) and step.plan.level and (probes := self._suspect_probes()):
+        if (
+            not (step.tape.lost or self.full.is_on)
+            and step.plan.level
+            and (probes := self.sightings.take_suspects(step))
+        ):
             self._report(Suspect(step, self.weights(optimizer), probes))
 
     def _report(self, suspect: Suspect, ranks_agree: bool = False) -> None:
@@ -302,7 +279,7 @@ class LightRuns:
         suspect.no_replay = step.tape.lost
         if suspect.weights.is_sharded and not ranks_agree:
             suspect.no_replay = _NO_AGREEMENT
-        elif self.is_ruined and not (ranks_agree or suspect.error or self._is_due(RUINED)):
+        elif self.is_ruined and not (ranks_agree or suspect.error or self.sightings.is_due(RUINED)):
             suspect.no_replay = RUINED
         if not (self.full.is_on or self._must_replay):
             self.full.forget_unconsumed()
@@ -367,7 +344,7 @@ class LightRuns:
         is_unread = step.gradients is not None and step.gradients.norms is None
         if step.unread or is_unread or (self.late_check and (last or not step.is_updated)):
             self._read(None)
-        probes = self._suspect_probes() if step.nonfinite else []
+        probes = self.sightings.take_suspects(step) if step.nonfinite else []
         has_raised = isinstance(error, Exception)
         is_bad = probes or self.bad_updates or self._must_replay or (is_unread and step.has_nonfinite_gradients)
         if (is_bad or has_raised) and (step.run is None or step.plan.level):

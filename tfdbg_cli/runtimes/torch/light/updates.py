@@ -148,7 +148,7 @@ class Updates:
         if math.isfinite(sum(norms)):
             self._runs.is_ruined = False
             return []
-        known, updates = self._runs.nonfinite_state, []
+        known, updates = self._runs.sightings.nonfinite_state, []
         for name, weight, norm in zip(weights.names, weights.natives, norms, strict=True):
             if math.isfinite(norm):
                 known.discard(id(weight))

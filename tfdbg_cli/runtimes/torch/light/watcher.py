@@ -15,13 +15,14 @@ from tfdbg_cli.runtimes.torch.capture.names import is_readable, named_arguments,
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
 from tfdbg_cli.runtimes.torch.internals import is_tracing, write_count
 from tfdbg_cli.runtimes.torch.light.checks.edges import Edge
-from tfdbg_cli.runtimes.torch.light.internals import base_of, is_transforming
+from tfdbg_cli.runtimes.torch.light.internals import is_transforming
 from tfdbg_cli.runtimes.torch.light.runs import LightRuns
 from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
 from tfdbg_cli.runtimes.torch.light.tape.models import Model
 from tfdbg_cli.runtimes.torch.light.tape.state import random_state
 from tfdbg_cli.runtimes.torch.light.tape.tape import Alias, Entry, Gradient, Made, tensors_within
 from tfdbg_cli.runtimes.torch.light.updates import Updates
+from tfdbg_cli.runtimes.torch.light.writes import Writes
 from tfdbg_cli.trace.raw_stack import RawStack, call_from, capture_stack
 from tfdbg_cli.trace.run import Runtime
 
@@ -37,10 +38,7 @@ _STORING = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "full
 _SUMS = frozenset({"add", "sub", "__add__", "__sub__", "subtract"})
 _OUTPUTS: dict[CallKind, type[Made]] = {CallKind.WRITES: Alias}  # such a call returns its target
 _UNPICKLING = frozenset({"empty", "tensor"})
-_ZEROING = frozenset({"zero_", "_foreach_zero_"})
-_LARGEST_PROBED_TARGET = 1 << 16  # elements; of a larger one, only what is written to it is checked
 _OPS_OF_A_LAYER = 10  # roughly, forward and backward; the segmenter bounds a run by its ops
-_WEIGHT_WRITTEN = "the step wrote to a weight that is too large to copy"
 _TRANSFORMED = "it used a transform of torch.func outside any module"
 _UPDATE_INSIDE = "its compiled code updated the weights"
 
@@ -55,6 +53,7 @@ class Watcher:
         self.inside = False
         self.in_closure = False  # of an optimizer, where no run can end
         self._in_script = in_script
+        self._writes = Writes(self.runs, self.updates)
         self._segmenter, self._full = self.runs.segmenter, self.runs.full
         self._weight_writes: list[int] = []  # before a compiled function
         self._updates_inside: dict[int, bool] = {}  # whether each compiled function's last call updated the weights
@@ -126,9 +125,9 @@ class Watcher:
             writes = kind is _WRITES or (bool(kwargs) and _writes(kwargs))
             self._before_op(args, kwargs, site, writes)
             if writes:
-                if not self._before_write(callee, args, kwargs, stack):
+                if not self._writes.before_write(callee, args, kwargs, stack):
                     return _LEAVE_OUT
-            elif callee.name in _SUMS and self._computes_new_weight(args):
+            elif callee.name in _SUMS and self._writes.computes_new_weight(args):
                 self.updates.by_hand(callee.name, args[0], args[1:], stack)
                 if self.runs.step.is_dropped:
                     return _LEAVE_OUT
@@ -141,7 +140,7 @@ class Watcher:
         elif kind is CallKind.SCALES_GRADIENTS or kind is CallKind.CLEARS_GRADIENTS:
             self.runs.measure_gradients()
             if kind is CallKind.CLEARS_GRADIENTS:
-                self._gradients_cleared()
+                self._writes.gradients_cleared()
         tape = self.runs.step.tape
         entry = tape.add(callee, function, args, kwargs, stack)
         if len(tape.entries) == 1 and entry.random is None and not self._segmenter.is_past_backward:
@@ -173,62 +172,6 @@ class Watcher:
             made = step.tape.made.get(id(native)) or step.made_earlier.get(id(native))
             continues |= made is not None and made() is native
         return continues
-
-    def _computes_new_weight(self, args: Any) -> bool:
-        """Whether a sum is an update that is not in place, such as `weight - rate * gradient`."""
-        if not (self._segmenter.is_past_backward and args and isinstance(args[0], torch.Tensor)):
-            return False
-        builds_graph = args[0].requires_grad and torch.is_grad_enabled()
-        return not builds_graph and self.updates.holds_weight(args[0])
-
-    def _before_write(self, callee: Callee, args: Any, kwargs: Any, stack: RawStack) -> bool:
-        """For a call that writes in place. Returns whether to make it."""
-        runs, updates = self.runs, self.updates
-        step, past_backward = runs.step, self._segmenter.is_past_backward
-        if callee.name == "grad":
-            self._gradient_written(cleared=len(args) < 2 or args[1] is None)
-            return True
-        targets = tensors_in(kwargs["out"] if kwargs.get("out") is not None else args[0] if args else ())
-        for target in targets:
-            made = step.tape.source_of(target)
-            if type(made) is Gradient:
-                self._gradient_written(cleared=callee.name in _ZEROING)
-                continue
-            is_weight = past_backward and not callee.name.startswith("requires_grad") and updates.holds_weight(target)
-            if is_weight:
-                updates.by_hand(callee.name, target, args[1:], stack)
-            if step.is_dropped and updates.is_dropped_write(target):
-                return False
-            step.probed.discard(id(made))
-            is_own = type(made) is Made and ((base := base_of(target)) is None or id(base) in step.tape.made)
-            if not (is_own or step.tape.lost):
-                self._save(target, is_weight, args)
-        return True
-
-    def _save(self, target: torch.Tensor, is_weight: bool, args: Any) -> None:
-        """The call writes to a tensor that outlives the step."""
-        step = self.runs.step
-        if is_weight:
-            if not step.tape.save(target):
-                step.tape.lose(_WEIGHT_WRITTEN)
-        elif target.numel() <= _LARGEST_PROBED_TARGET:
-            step.tape.save(target)
-            step.written.append((Edge.KEPT, target))
-        else:
-            for operand in tensors_in(args[1:]):
-                if type(step.tape.source_of(operand)) is Made:
-                    step.probe(Edge.KEPT, None, operand)
-
-    def _gradient_written(self, cleared: bool) -> None:
-        self.runs.measure_gradients()
-        if cleared:
-            self._gradients_cleared()
-        else:
-            self.runs.step.gradients_were_edited = True
-
-    def _gradients_cleared(self) -> None:
-        if self._segmenter.stage is Stage.BACKWARD:
-            self._segmenter.report(events.GradientsCleared())
 
     def _before_backward(self, callee: Callee, args: Any, kwargs: Any) -> None:
         runs = self.runs
