@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
+from tfdbg_cli.core.display import in_notebook
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.ui.batch import Batch, JsonBatch
 from tfdbg_cli.ui.frontend import Frontend
@@ -23,6 +24,10 @@ def open_frontend(
         commands = [commands]
     if json:
         return JsonBatch(commands, stream)
+    if kind in ("auto", "curses") and stream is None and in_notebook():
+        from tfdbg_cli.ui.notebook import Notebook
+
+        return Notebook(commands)
     if kind == "batch" or (kind == "auto" and _is_unattended(commands, stream or sys.stdout)):
         return Batch(commands, stream)
     if kind != "readline" and _has_full_terminal():
@@ -39,8 +44,8 @@ def open_frontend(
 
 def _is_unattended(commands: Sequence[str] | None, output: TextIO) -> bool:
     if commands is None:
-        # The consoles of notebooks and IDEs are not terminals, yet a person answers input() there.
-        in_console = "ipykernel" in sys.modules or "idlelib.run" in sys.modules or "PYCHARM_HOSTED" in os.environ
+        # The consoles of IDEs are not terminals, yet a person answers input() there.
+        in_console = "idlelib.run" in sys.modules or "PYCHARM_HOSTED" in os.environ
         return not is_terminal(sys.stdin) and not in_console
     under_pytest = "pytest" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ
     return under_pytest or not (is_terminal(sys.stdin) and is_terminal(output))

@@ -1,6 +1,7 @@
 """The screen that names what made a NaN, an Inf or an exception."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,14 @@ _NAME_WIDTH = 48
 _OVERFLOWS = (CauseCode.OVERFLOW, CauseCode.SWALLOWED_OVERFLOW)
 
 
+class Explained(NamedTuple):
+    """A finding with what is needed to show it."""
+
+    finding: Finding
+    run: Run | None
+    subject: str  # what was checked, such as "the results"
+
+
 @command(family="Explain")
 def why(debugger: Debugger, screen: Screen, tensor: LastTensorSlice | None = None) -> Output:
     """Name the op, weight or feed that made the NaN or Inf in the results, or in TENSOR, or the op that raised.
@@ -53,13 +62,19 @@ def why(debugger: Debugger, screen: Screen, tensor: LastTensorSlice | None = Non
         run, subject = tensor.run, f"{tensor.tensor.name}{tensor.brackets}"
         if tensor.index is not None:
             tensor.value()  # raises if the slice does not fit the tensor
-        finding = explain_tensor(run, tensor.tensor, tensor.index)
+        explained = Explained(explain_tensor(run, tensor.tensor, tensor.index), run, subject)
     else:
-        run, finding = debugger.run, debugger.finding()
-        subject = "the results" if run.finished else "this node's outputs" if run.executions else "the feeds"
-        if not (run.results or run.executions or run.error or finding.is_fault or finding.unseen):
-            raise Unsupported(f"Nothing of {run_name(run)} has been watched yet. (run first)")
-    return Output(finding_lines(finding, run, screen, subject, debugger), finding.to_json())
+        run, explained = debugger.run, explain_shown_run(debugger)
+    lines = finding_lines(explained.finding, run, screen, explained.subject, debugger)
+    return Output(lines, explained.finding.to_json(), subject=explained)
+
+
+def explain_shown_run(debugger: Debugger) -> Explained:
+    run, finding = debugger.run, debugger.finding()
+    if not (run.results or run.executions or run.error or finding.is_fault or finding.unseen):
+        raise Unsupported(f"Nothing of {run_name(run)} has been watched yet. (run first)")
+    subject = "the results" if run.finished else "this node's outputs" if run.executions else "the feeds"
+    return Explained(finding, run, subject)
 
 
 def finding_lines(
@@ -72,6 +87,26 @@ def finding_lines(
     if isinstance(finding, SpikeFinding):
         return spike_lines(finding, run, screen)
     lines = [line for warning in finding.warnings for line in wrapped(warning, screen, style=Style.WARNING)]
+    lines += verdict_lines(finding, run, subject)
+    if len(finding.origins) > 1:
+        heading = Span(f"{len(finding.origins)} independent origins:", Style.ERROR)
+        lines += pack_lines([heading, *map(_origin_link, finding.origins)], screen)
+    notes = [line for note in finding.notes for line in wrapped(note, screen, style=Style.WARNING)]
+    closing = [*harmless_lines(finding.harmless, run, screen), *notes]
+    if finding.ignored:
+        closing += pack_lines([dim("Ignored:"), *map(_origin_link, finding.ignored)], screen)
+    for count, origin in enumerate(finding.origins):
+        lines += [RichLine()] if count else []
+        lines += _origin(origin, run, screen)
+        lines += pack_lines(_actions(origin, run, debugger), screen, 2) if debugger else []
+        if not count:
+            lines += closing
+    return lines if finding.origins else lines + closing
+
+
+def verdict_lines(finding: Finding, run: Run, subject: str) -> list[RichLine]:
+    """What is known apart from any origin."""
+    lines = []
     if finding.verdict is Verdict.HEALTHY:
         what = "No new fault" if finding.ignored else "No NaN or accidental Inf"
         lines.append(RichLine(Span(f"{what} in {subject}.", Style.GOOD), Span(not_seen(finding), Style.WARNING)))
@@ -83,22 +118,9 @@ def finding_lines(
         lines.append(RichLine(Span(f"{run_name(run).capitalize()} raised, at no node that was watched.", Style.ERROR)))
     for tensor in finding.untraced[:_MOST_HARMLESS]:
         kind = _kind_in(tensor)
-        ending = f" of {run_name(run)}, whose making was not seen."
+        ending = f" of {run_name(run)}. tfdbg did not see the op that made it."
         lines.append(RichLine(Span(f"{kind} in ", Style.ERROR), tensor_link(tensor), ending))
-    if len(finding.origins) > 1:
-        heading = Span(f"{len(finding.origins)} independent origins:", Style.ERROR)
-        lines += pack_lines([heading, *map(_origin_link, finding.origins)], screen)
-    notes = [line for note in finding.notes for line in wrapped(note, screen, style=Style.WARNING)]
-    closing = [*_harmless(finding.harmless, run, screen), *notes]
-    if finding.ignored:
-        closing += pack_lines([dim("Ignored:"), *map(_origin_link, finding.ignored)], screen)
-    for count, origin in enumerate(finding.origins):
-        lines += [RichLine()] if count else []
-        lines += _origin(origin, run, screen)
-        lines += pack_lines(_actions(origin, run, debugger), screen, 2) if debugger else []
-        if not count:
-            lines += closing
-    return lines if finding.origins else lines + closing
+    return lines
 
 
 def not_seen(finding: Finding) -> str:
@@ -137,9 +159,9 @@ def _origin(origin: Origin, run: Run, screen: Screen) -> list[RichLine]:
     if tensor:
         operands = [*operands, ("out", tensor)] if tensor.producer else [(tensor.role.value, tensor)]
     return [
-        *_with_source([*_headline(origin), _whereabouts(execution, run) if execution else ""], execution, screen),
+        *_with_source([*headline(origin), whereabouts(execution, run) if execution else ""], execution, screen),
         *wrapped(origin.cause.text, screen, 2, Style.BOLD),
-        *pack_lines(_element(origin), screen, 2, gap=" "),
+        *pack_lines(first_element(origin), screen, 2, gap=" "),
         *tensor_rows(operands, screen),
         *pack_lines([] if tensor else _sizes_given([source for _, source in operands]), screen, 2),
         *pack_lines(_path(origin.path), screen, 2, gap=" "),
@@ -147,7 +169,7 @@ def _origin(origin: Origin, run: Run, screen: Screen) -> list[RichLine]:
     ]
 
 
-def _headline(origin: Origin) -> list[str | Span]:
+def headline(origin: Origin) -> list[str | Span]:
     execution, tensor = origin.execution, origin.tensor
     if tensor and not tensor.producer:
         start = [
@@ -169,7 +191,7 @@ def _headline(origin: Origin) -> list[str | Span]:
     return [Span(event, Style.ERROR), node, f"({execution.node.op}, {tensor.dtype})"]
 
 
-def _whereabouts(execution: Execution, run: Run) -> str:
+def whereabouts(execution: Execution, run: Run) -> str:
     node = execution.node
     facts = [
         "" if node.phase is Phase.FORWARD else f"the {node.phase} {'pass' if node.phase is Phase.BACKWARD else 'step'}",
@@ -180,13 +202,13 @@ def _whereabouts(execution: Execution, run: Run) -> str:
     return "in " + ", ".join(filter(None, facts)) if any(facts) else ""
 
 
-def _with_source(headline: Sequence[str | Span], execution: Execution | None, screen: Screen) -> list[RichLine]:
-    *lines, last = pack_lines(headline, screen, gap=" ")
+def _with_source(parts: Sequence[str | Span], execution: Execution | None, screen: Screen) -> list[RichLine]:
+    *lines, last = pack_lines(parts, screen, gap=" ")
     frame = execution.node.location() if execution else None
     return lines + pack_lines([last, source_link(frame) if frame else ""], screen)
 
 
-def _element(origin: Origin) -> list[str | Span]:
+def first_element(origin: Origin) -> list[str | Span]:
     tensor, index = origin.tensor, origin.index
     if tensor is None or index is None:
         return []
@@ -239,17 +261,17 @@ def _path(path: Sequence[Hop]) -> list[str | Span | RichLine]:
             skipped += 1
             continue
         parts += [dim(f"{skipped} more →")] if skipped else []
-        remark = f" ({_form(path[0])} becomes {_form(hop)})" if hop is turn else ""
+        remark = f" ({form_of(path[0])} becomes {form_of(hop)})" if hop is turn else ""
         parts.append(RichLine(node_link(hop.tensor.producer.node, _NAME_WIDTH), remark, dim(" →")))
         skipped = 0
     return [*parts, tensor_link(result, _NAME_WIDTH, Style.BOLD)]
 
 
-def _form(hop: Hop) -> str:
+def form_of(hop: Hop) -> str:
     return hop.kind or ("a finite number" if is_inexact(hop.tensor.dtype) else "an integer")
 
 
-def _harmless(found: Sequence[Harmless], run: Run, screen: Screen) -> list[RichLine]:
+def harmless_lines(found: Sequence[Harmless], run: Run, screen: Screen) -> list[RichLine]:
     lines = []
     for in_replay, heading in enumerate([Span("Harmless:", Style.GOOD), Span("Only in the replay:", Style.WARNING)]):
         # If the replay disagrees with the real run, its accidental NaN or Inf may not have been in the real run.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -21,7 +22,7 @@ _KEY_WIDTH = 10
 
 
 @dataclass(frozen=True)
-class _Cells:
+class Cells:
     """A value pooled down to the size of the picture. A band is one row of cells."""
 
     values: Value  # float64, with a row for each band; a cell is NaN or Inf if any of its elements is
@@ -30,17 +31,33 @@ class _Cells:
     are_magnitudes: bool
     covers: str  # how many elements a cell covers, as text for the key; empty if only one
 
+    @cached_property
+    def scale(self) -> tuple[float, float] | None:
+        """The lowest and the highest finite cell, if there is one."""
+        finite = self.values[np.isfinite(self.values)]
+        return (float(finite.min()), float(finite.max())) if finite.size else None
+
+    @cached_property
+    def levels(self) -> Value:
+        """Each finite cell's place on the scale, from 0 to 1."""
+        low, high = self.scale or (0.0, 0.0)
+        unit = max(-low, high) or 1.0  # scaled down, since high - low can overflow
+        with np.errstate(all="ignore"):
+            return (self.values / unit - low / unit) / ((high / unit - low / unit) or 1.0)
+
+    @property
+    def meaning(self) -> str:
+        """What a cell shows, for the key. Empty if that is simply one element."""
+        if self.covers:
+            return f"the largest {'magnitude' if self.are_magnitudes else 'value'} of each {self.covers}"
+        return "magnitudes" if self.are_magnitudes else ""
+
 
 def heat_map(value: Value, screen: Screen, height: int) -> list[RichLine]:
     """Draw at most `height` lines, then a key. The last axis longer than 1 runs across, and the others run down."""
     label_width = len(format_index(size - 1 for size in value.shape))
     room = max(screen.width - label_width - 2, 4)
-    cells = _pooled(value, room, height * 2 if screen.color else height)
-    finite = cells.values[np.isfinite(cells.values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    unit = max(-low, high) or 1.0
-    with np.errstate(all="ignore"):
-        levels = (cells.values / unit - low / unit) / ((high / unit - low / unit) or 1.0)
+    cells = pooled(value, room, height * 2 if screen.color else height)
     bands, columns = cells.values.shape
     repeat = min(max(room // columns, 1), _WIDEST_CELL)
     step = 1 if bands <= height else 2
@@ -52,12 +69,12 @@ def heat_map(value: Value, screen: Screen, height: int) -> list[RichLine]:
             below = band + step - 1
             below = below if below < bands and column < cells.lengths[below] else band
             pair = [band, below], column
-            spans.append(_cell(cells.values[pair], levels[pair], repeat, screen.color))
+            spans.append(_cell(cells.values[pair], cells.levels[pair], repeat, screen.color))
         lines.append(RichLine(label, " ", *spans))
-    return lines + _key(cells, (low, high) if finite.size else None, screen)
+    return lines + _key(cells, screen)
 
 
-def _pooled(value: Value, most_columns: int, most_bands: int) -> _Cells:
+def pooled(value: Value, most_columns: int, most_bands: int) -> Cells:
     length = next((size for size in reversed(value.shape) if size > 1), 1)
     if length == value.size:  # a value with a single row is wrapped over several bands, like text
         rows_per_cell, columns_per_cell = 1, -(-length // (most_columns * most_bands))
@@ -79,11 +96,11 @@ def _pooled(value: Value, most_columns: int, most_bands: int) -> _Cells:
             highs[band, : edges.size] = np.maximum.reduceat(numbers.max(axis=0), edges)
             lengths.append(edges.size)
     if rows_per_cell * columns_per_cell == 1:
-        return _Cells(highs, starts, lengths, value.dtype.kind == "c", "")
+        return Cells(highs, starts, lengths, value.dtype.kind == "c", "")
     signed = bool((lows[np.isfinite(lows)] < 0).any())
     extremes = np.where(np.isneginf(lows) & np.isfinite(highs), lows, np.maximum(highs, -lows) if signed else highs)
     covers = f"{rows_per_cell:,}×{columns_per_cell:,}" if rows_per_cell > 1 else f"{columns_per_cell:,}"
-    return _Cells(extremes, starts, lengths, signed or value.dtype.kind == "c", covers)
+    return Cells(extremes, starts, lengths, signed or value.dtype.kind == "c", covers)
 
 
 def _cell(values: Value, levels: Value, repeat: int, color: bool) -> Span:
@@ -97,24 +114,22 @@ def _cell(values: Value, levels: Value, repeat: int, color: bool) -> Span:
 
 def _shade(upper: float, lower: float, repeat: int, color: bool) -> Span:
     if color:
-        return Span("▀" * repeat, colors=(_color(upper), _color(lower)))
+        return Span("▀" * repeat, colors=(color_at(upper), color_at(lower)))
     return Span(_SHADES[round(upper * (len(_SHADES) - 1))] * repeat)
 
 
-def _color(level: float) -> Rgb:
+def color_at(level: float) -> Rgb:
     stop = min(int(level * (len(_RAMP) - 1)), len(_RAMP) - 2)
     red, green, blue = _RAMP[stop] + (_RAMP[stop + 1] - _RAMP[stop]) * (level * (len(_RAMP) - 1) - stop)
     return int(red), int(green), int(blue)
 
 
-def _key(cells: _Cells, scale: tuple[float, float] | None, screen: Screen) -> list[RichLine]:
+def _key(cells: Cells, screen: Screen) -> list[RichLine]:
     parts: list[RichLine | Span] = []
-    if scale:
+    if scale := cells.scale:
         ramp = (_shade(level, level, 1, screen.color) for level in np.linspace(0, 1, _KEY_WIDTH).tolist())
         parts.append(RichLine(number(scale[0]), " ", *ramp, " ", number(scale[1])))
-    what = "magnitude" if cells.are_magnitudes else "value"
-    if cells.covers or cells.are_magnitudes:
-        parts.append(dim(f"the largest {what} of each {cells.covers}" if cells.covers else "magnitudes"))
+    parts.append(dim(cells.meaning))
     letters: list[tuple[str, str, Callable[[Value], Value], Style]] = [
         ("N", "NaN", np.isnan, Style.ERROR),
         ("I", "Inf", np.isposinf, Style.WARNING),

@@ -1,6 +1,7 @@
 """The command plot, which draws a histogram and a heat map of a tensor."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,13 +42,14 @@ def plot(debugger: Debugger, screen: Screen, tensor: LastTensorSlice) -> Output:
     bar_rows = min(max(rows // 3, 3), 10)
     if stats.min is not None and stats.max is not None:
         room = max(screen.width - len(f"{value.size:,}") - 3, 4)
-        edges, counts = _histogram(value, stats.min, stats.max, room)
+        edges, counts = histogram(value, stats.min, stats.max, room)
         data |= {"edges": edges, "counts": counts}
         lines += [*_bars(edges, counts, room, bar_rows), RichLine()]
-    return Output(lines + heat_map(value, screen, min(rows - bar_rows, 40)), data)
+    shown = replace(titled.measured_tensor, marks=tensor.tensor.marks)
+    return Output(lines + heat_map(value, screen, min(rows - bar_rows, 40)), data, subject=shown)
 
 
-def _histogram(value: Value, low: float, high: float, room: int) -> tuple[list[float], list[int]]:
+def histogram(value: Value, low: float, high: float, room: int) -> tuple[list[float], list[int]]:
     """The bins' edges and counts. Integers get bins of one whole width, since uneven bins would draw false spikes."""
     low, high = float(low), float(high)
     bins = 1 if low == high else min(room, max(2 * math.isqrt(value.size), 8))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated
 
+from tfdbg_cli.core.display import in_notebook
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.stop_condition import FilterSearch, Stop, StopCondition
@@ -76,7 +77,7 @@ def _watch_selector(
 
 @command(aliases=["ri"], family="Run")
 def run_info(debugger: Debugger, screen: Screen) -> Output:
-    """Show this run's outputs and feeds, the ways to go on, and the filters."""
+    """Show this run's outputs and feeds, the commands that continue it, and the filters."""
     current = debugger.run
     fetches = [result.name for result in current.results] if current.fetches is None else current.fetches
     data = {
@@ -100,7 +101,9 @@ def detach(debugger: Debugger) -> Output:
 
 @command(aliases=["quit", "q"], family="Run")
 def exit_(debugger: Debugger) -> Output:
-    """End the program with status 0, running its clean-up."""
+    """End the program with status 0, running its clean-up. In a notebook, end only the debugging, as `detach` does."""
+    if in_notebook():
+        return detach.function(debugger)
     debugger.exiting = True
     raise SystemExit(0)
 

@@ -56,7 +56,8 @@ def opening(debugger: Debugger, screen: Screen, body: Callable[[Debugger, Screen
     """The page for the current stop: its reason, then `body` or else the screen that suits it, with the stop's menu."""
     output = (body or _default_body)(debugger, screen)
     heading = [*wrapped(debugger.reason or "", screen, style=Style.HIGHLIGHT), *update_lines(debugger, screen)]
-    return replace(output, lines=chain_lines(heading, output.lines), menu=_menu(debugger))
+    subject = output.subject and (heading, output.subject)
+    return replace(output, lines=chain_lines(heading, output.lines), menu=_menu(debugger), subject=subject)
 
 
 def _default_body(debugger: Debugger, screen: Screen) -> Output:

@@ -11,7 +11,9 @@ from typing import TextIO
 
 from tfdbg_cli.app.attach.host import Host, this_job
 from tfdbg_cli.app.launcher import interrupts
+from tfdbg_cli.app.plugins import variants
 from tfdbg_cli.app.targets import call_model
+from tfdbg_cli.core import display
 from tfdbg_cli.core.durations import seconds_in
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.protos.debug_pb2 import DebugOptions
@@ -202,7 +204,8 @@ class Session:
 
 
 def shell_for(debugger: Debugger) -> Shell:
-    debugger.open_counterpart = _open_counterpart
+    debugger.open_counterpart, display.renderer = _open_counterpart, _notebook_html
+    debugger.variants = lambda: [variant.name for variant in variants()]
     return Shell(debugger, all_commands())
 
 
@@ -215,6 +218,12 @@ def _open_counterpart(run: Run, what: str) -> Run:
     from tfdbg_cli.app.diff.sides import counterpart
 
     return counterpart(run, what)
+
+
+def _notebook_html(subject: object) -> str | None:
+    from tfdbg_cli.handlers.report.html import fragment
+
+    return fragment(subject)
 
 
 @atexit.register

@@ -84,6 +84,7 @@ class Debugger:
         self.comparison: Comparison | None = None  # the result of the last `diff`
         # Gives `diff` its other side: opens the named recording, or runs the named model on the given run's feed.
         self.open_counterpart: Callable[[Run, str], Run] | None = None
+        self.variants: Callable[[], list[str]] = list  # the other ways to run a model that `diff` offers
         self.rank_states: Callable[[], list[RankState]] | None = None  # where each rank of a live job is now
         # At the job's own prompt: leaves it, so that this rank gets it. Returns false if that is this process.
         self.switch_rank: Callable[[int], bool] | None = None

@@ -1,13 +1,15 @@
 """`tfdbg audit SCRIPT`: proves the mistakes that spoil training and never make a NaN."""
 
+import linecache
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import NoReturn, TextIO
 
 from tfdbg_cli.analysis.audit.audit import Audit
 from tfdbg_cli.analysis.audit.catalog import all_rules
-from tfdbg_cli.analysis.audit.ignoring import Ignored
+from tfdbg_cli.analysis.audit.ignoring import Ignored, SourceLines
 from tfdbg_cli.analysis.audit.kept_runs import audit_kept_runs
 from tfdbg_cli.analysis.audit.result import EXIT_STATUS, RankReport, Result, Seen
 from tfdbg_cli.analysis.ranks.hangs import ranks_named, unreported
@@ -15,6 +17,7 @@ from tfdbg_cli.app.audit.auditor import Auditor
 from tfdbg_cli.app.audit.limit import Limit
 from tfdbg_cli.app.audit.ranks import WAIT_SECONDS, Mailbox
 from tfdbg_cli.app.cli.output import own_stdout
+from tfdbg_cli.app.cli.sharing import Sharing
 from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.ranks.answers import Answer, Answers
 from tfdbg_cli.app.ranks.job import current_job
@@ -24,10 +27,13 @@ from tfdbg_cli.core.names import did_you_mean, first_few
 from tfdbg_cli.core.streams import flush_standard_streams, print_to_stderr
 from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.handlers.explain.audit_screen import answer_lines, manual_lines
+from tfdbg_cli.handlers.report.audit import Audited
+from tfdbg_cli.handlers.source.source_text import file_lines
 from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.rank_state import RankState
 from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.text import RichLine
+from tfdbg_cli.trace.health import HealthLog
 from tfdbg_cli.ui.plain import print_lines, screen_of
 
 _MOST_RANKS_NAMED = 4
@@ -38,18 +44,22 @@ def run(arguments: Namespace) -> int:
     with own_stdout(arguments.json) as stream:
         if arguments.explain:
             return _explain(arguments.explain, stream)
+        sharing = Sharing("audit", arguments, stream)
         if target_kind(arguments) is TargetKind.RECORDING:
             from tfdbg_cli.recording.opening import open_recording
 
-            return _print(audit_kept_runs(open_recording(arguments.target).runs, arguments.ignore), arguments, stream)
-        return _Command(arguments, stream).run()
+            recording = open_recording(arguments.target)
+            result, shown = audit_kept_runs(recording.runs, arguments.ignore), recording.first_shown
+            health = recording.runs.recorded_health(shown.rank).log
+            return _print(result, arguments, stream, sharing, health, partial(file_lines, shown))
+        return _Command(arguments, stream, sharing).run()
 
 
 class _Command:
     """One process's audit of a program. It answers once: when the program ends, or is stopped."""
 
-    def __init__(self, arguments: Namespace, stream: TextIO) -> None:
-        self._arguments, self._stream = arguments, stream
+    def __init__(self, arguments: Namespace, stream: TextIO, sharing: Sharing) -> None:
+        self._arguments, self._stream, self._sharing = arguments, stream, sharing
         rules, broken = all_rules()
         self._ignored = Ignored(arguments.ignore, rules)
         self._audit = Audit(rules.values(), self._ignored)
@@ -97,7 +107,7 @@ class _Command:
             ends_job = crashed or audit.seen.stopped_early
             return self._answers.give(content, 2 if crashed else 0, ends_job=ends_job, has_cause=crashed)
         if mailbox is None:
-            return _print(audit.conclude(), self._arguments, self._stream)
+            return self._print(audit.conclude())
         report = audit.report
         if mailbox.rank and not crashed and mailbox.send(report):
             if audit.seen.stopped_early:
@@ -108,7 +118,7 @@ class _Command:
             named = f"rank{'s' if len(missing) > 1 else ''} {first_few(missing, _MOST_RANKS_NAMED)}"
             advice = "Every rank must run under tfdbg audit, and share its cache folder (XDG_CACHE_HOME)."
             audit.unseen.append(Unseen(named, f"This answer leaves out {named}. {'' if crashed else advice}".strip()))
-        return _print(audit.conclude(others, mailbox.rank), self._arguments, self._stream)
+        return self._print(audit.conclude(others, mailbox.rank))
 
     def _speak(self, answers: Sequence[Answer], states: Sequence[RankState]) -> int:
         """Answer for the ranks that the script started. This process may be one of them, or only their launcher."""
@@ -122,13 +132,26 @@ class _Command:
         audit.seen = Seen(**max((answer.content["seen"] for answer in counted), key=lambda seen: seen["runs"]))
         if missing := {*unreported(states), *(state.rank for state in states)} - set(reports):
             audit.unseen.append(Unseen(ranks_named(missing), f"This answer leaves out {ranks_named(missing)}."))
-        return _print(audit.conclude(reports, min(reports)), self._arguments, self._stream)
+        return self._print(audit.conclude(reports, min(reports)))
+
+    def _print(self, result: Result) -> int:
+        return _print(result, self._arguments, self._stream, self._sharing, None)
 
 
-def _print(result: Result, arguments: Namespace, stream: TextIO) -> int:
+def _print(
+    result: Result,
+    arguments: Namespace,
+    stream: TextIO,
+    sharing: Sharing,
+    health: HealthLog | None,
+    source: SourceLines = linecache.getlines,
+) -> int:
     answer = result.to_json()
     flush_standard_streams()  # what the program has printed comes first
-    print_lines([RichLine(dumps(answer))] if arguments.json else answer_lines(answer, screen_of(stream)), stream)
+    print_lines(
+        [RichLine(dumps(answer))] if arguments.json else answer_lines(answer, screen_of(stream), source), stream
+    )
+    sharing.share(answer, Audited(answer, source), health)
     return EXIT_STATUS[result.verdict]
 
 
