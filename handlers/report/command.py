@@ -26,8 +26,8 @@ def report(
 ) -> Output:
     """Write one HTML page to attach to a bug.
 
-    It shows this run's `diff` if there is one, and otherwise its `why`. For a training step with no NaN, it shows what
-    `audit` finds.
+    It shows the last `diff` if there is one, and otherwise this run's `why`. For a training step with no NaN, it shows
+    what `audit` finds.
     """
     from tfdbg_cli.handlers.report.disclosure import Disclosure
     from tfdbg_cli.handlers.report.html import page
@@ -45,7 +45,7 @@ def _answer(debugger: Debugger) -> tuple[str, str, object]:
     from tfdbg_cli.handlers.report.audit import Audited
 
     run, comparison = debugger.run, debugger.comparison
-    if comparison and any(side.run is run for side in comparison.sides):
+    if comparison and (any(side.run is run for side in comparison.sides) or not debugger.fault()):
         return "diff", comparison.verdict.value, comparison
     explained = explain_shown_run(debugger)
     if not explained.finding.is_fault and run.kind is RunKind.TRAINING:

@@ -41,11 +41,9 @@ class Disclosure:
         return text if self.values else _NUMBER.sub(lambda found: found["count"] or _HIDDEN, text)
 
     def without_places(self, line: RichLine) -> RichLine:
-        return (
-            line
-            if self.source
-            else RichLine(*(replace(s, text=_PLACE_IN_SOURCE.sub(_HIDDEN, s.text)) for s in line.spans))
-        )
+        if self.source:
+            return line
+        return RichLine(*(replace(span, text=_PLACE_IN_SOURCE.sub(_HIDDEN, span.text)) for span in line.spans))
 
     def error(self, message: str) -> str:
         return message if self.is_whole else "The exception's message is left out."

@@ -15,7 +15,7 @@ UNWRAPPED = Screen(100_000, 40, color=False)  # for lines that the terminal's co
 
 _LONGEST_NAME = 160
 _LONGEST_PARAGRAPH = 2000
-_PATH_START, _PATH_END = 7, 4  # the boxes that are shown of a long path
+_PATH_START, _PATH_END = 5, 3  # the boxes that are shown of a long path
 
 _Link = TypeVar("_Link")
 
