@@ -44,7 +44,7 @@ class Chain(RunnableModel):
 
 class ChainFormat(ModelFormat):
     description = "a chain"
-    suffixes = (".chain", ".keras")  # a suffix that is otherwise refused may be declared too
+    suffixes = (".chain", ".engine")  # a suffix that is otherwise refused may be declared too
 
     def open(self, path, feeds, shapes, optimize):
         model = self.load(path)
@@ -68,7 +68,7 @@ def write(monkeypatch, tmp_path):
     return write
 
 
-@pytest.mark.parametrize("name", ["model.chain", "model.keras"])
+@pytest.mark.parametrize("name", ["model.chain", "model.engine"])
 def test_a_declared_file_is_checked(write, capfd, name):
     assert main(["check", "--json", write(name, "negative log exp")]) == 1
     assert json.loads(capfd.readouterr().out)["origin"]["node"] == "t2"
@@ -88,7 +88,7 @@ def test_declared_files_are_sides_of_diff_in_python(write):
     ("flags", "message"),
     [
         ([], "Only an ONNX model can be compared with itself"),
-        (["--tvm"], "--reference and --tvm need an ONNX model as B"),
+        (["--tvm"], "--tvm and --openvino need an ONNX model as B"),
         (["--tvm", "--sloppy"], "--tvm and --sloppy each say how to run B"),
     ],
 )
@@ -101,3 +101,4 @@ def test_reading_the_declarations_imports_no_framework():
     code = "import sys; from tfdbg_cli.app.plugins import variants; variants(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"numpy", "onnx", "onnxruntime", "torch", "jax", "tensorflow", "tvm"}.isdisjoint(loaded)
+    assert {"openvino", "ai_edge_litert", "keras"}.isdisjoint(loaded)

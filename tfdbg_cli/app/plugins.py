@@ -20,7 +20,10 @@ from tfdbg_cli.core.errors import Unsupported, describe_exception
 from tfdbg_cli.core.nesting import leaves
 from tfdbg_cli.core.registries import DebuggerStateRegistry, DebugGraphDecoratorRegistry, Factory
 from tfdbg_cli.core.unseen import Unseen, report_unseen
+from tfdbg_cli.plugins.litert import declaration as litert
+from tfdbg_cli.plugins.openvino import declaration as openvino
 from tfdbg_cli.runtimes.declaration import Feeder, Plugin
+from tfdbg_cli.runtimes.keras.declaration import KERAS
 from tfdbg_cli.runtimes.models import ModelFormat, Variant
 from tfdbg_cli.runtimes.onnx import declaration as onnx
 from tfdbg_cli.runtimes.public_calls import PublicCalls
@@ -49,14 +52,16 @@ def _optional_adapter(package: str, options: object) -> RuntimeAdapter:
     return adapter
 
 
-# By the name of the framework's top-level package.
+# By the name of the framework's top-level package, or of its module within another's package.
 BUILT_IN = {
     "onnxruntime": Plugin(partial(_onnx_adapter, "create_decorator"), [onnx.ONNX], onnx.VARIANTS),
     "onnx": Plugin(partial(_onnx_adapter, "create_reference_decorator")),
     "torch": Plugin(partial(_optional_adapter, "torch"), feeder=TorchFeeder()),
     "jax": Plugin(partial(_optional_adapter, "jax")),
-    "tensorflow": Plugin(partial(_optional_adapter, "tensorflow")),
+    "tensorflow": Plugin(partial(_optional_adapter, "tensorflow"), [KERAS]),
     "tvm": Plugin(partial(_optional_adapter, "tvm"), variants=tvm.VARIANTS, feeder=TvmFeeder()),
+    "openvino": openvino.PLUGIN,
+    **litert.PLUGINS,
 }
 DEFAULT_FORMAT = onnx.ONNX  # of a file whose suffix no plug-in declares
 open_demo = onnx.open_demo
@@ -140,7 +145,10 @@ def results_only_adapter(runtime: str, error: Exception) -> RuntimeAdapter:
 
 def formats() -> Iterator[ModelFormat]:
     """Ours come first, so a search that stops at one of them loads no other package's plug-in."""
-    return (model_format for plugin in _plugins() for model_format in plugin.formats)
+    seen: list[ModelFormat] = []
+    for plugin in _plugins():
+        yield from (model_format for model_format in plugin.formats if model_format not in seen)
+        seen += plugin.formats
 
 
 def variants() -> list[Variant]:
@@ -159,7 +167,9 @@ def format_of_file(path: str) -> ModelFormat:
 def format_of_object(target: object) -> ModelFormat | None:
     """None if the object is not a model that tfdbg can load and feed by itself."""
     plugin = _plugin_for(runtime_of(target))
-    candidates = [*(plugin.formats if plugin else ()), DEFAULT_FORMAT]
+    own = formats() if isinstance(target, bytes) else plugin.formats if plugin else ()
+    # The default format comes last, since it accepts any bytes.
+    candidates = [*(model_format for model_format in own if model_format is not DEFAULT_FORMAT), DEFAULT_FORMAT]
     return next((model_format for model_format in candidates if model_format.accepts(target)), None)
 
 
@@ -193,11 +203,19 @@ def watchable_modules() -> dict[str, str]:
 
 
 def runtime_of(target: object) -> str | None:
-    """The runtime of an object, judged by the package of its class or of a base class."""
+    """The runtime of an object, judged by the module or the package of its class or of a base class."""
+    modules = [kind.__module__ for kind in type(target).__mro__]
+    if within_another := [key for key in _dotted_keys() if key in modules]:
+        return within_another[0]
     packages = _packages_of(target)
     if "keras" in packages:
         packages.insert(0, sys.modules["keras"].backend.backend())
     return next((package for package in packages if DebugGraphDecoratorRegistry._find(package)), None)
+
+
+def _dotted_keys() -> list[str]:
+    """Reading the entry points is too slow to do for each object, so a dotted key must be ours or registered."""
+    return [key for key in (*DebugGraphDecoratorRegistry._factories, *BUILT_IN) if "." in key]
 
 
 def runtime_of_call(function: Callable[..., Any], arguments: object) -> str:

@@ -93,4 +93,10 @@ def _has_parameters(target: Any, names: Mapping[str, object]) -> bool:
         signature = inspect.signature(getattr(target, "forward", target))
     except (TypeError, ValueError):
         return False
-    return all(name in signature.parameters for name in names)
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
+    takes_only_keywords = takes_any_keyword and all(
+        name in names or parameter.default is not parameter.empty or parameter.kind is parameter.VAR_KEYWORD
+        for name, parameter in signature.parameters.items()
+    )
+    return takes_only_keywords or all(name in signature.parameters for name in names)

@@ -189,12 +189,12 @@ def test_a_reader_that_leaves_early_changes_neither_the_status_nor_standard_erro
         ("record train.py -o out", "-o comes after train.py"),
         ("notes.txt", "notes.txt is not a kind of file that tfdbg opens"),
         ("job.sh", "is a shell script"),
-        ("model.tflite", "a kind of model that tfdbg does not open"),
+        ("model.engine", "a kind of model that tfdbg does not open"),
     ],
 )
 def test_a_mistake_on_the_command_line_is_named(words, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for name in "train.py", "notes.txt", "job.sh", "model.tflite":
+    for name in "train.py", "notes.txt", "job.sh", "model.engine":
         (tmp_path / name).write_text("some text")
     assert main(words.split()) == 2
     assert message in capsys.readouterr().err

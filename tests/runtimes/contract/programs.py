@@ -79,6 +79,32 @@ def tvm_machine():
     return Program(machine, lambda machine, x: machine["main"](tvm.runtime.tensor(x)).numpy())
 
 
+def openvino_compiled_model():
+    ov = pytest.importorskip("openvino")
+    model = ov.Core().read_model(onnx_model().proto.SerializeToString())
+    compiled = ov.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return Program(compiled, lambda compiled, x, source=model: compiled(x)[0])
+
+
+def litert_content():
+    from tests.plugins.litert_models import Builder
+
+    model = Builder({"x": (2, 3)})
+    return model.finish(model.op("MUL", "mul", model.op("TANH", "tanh", model.op("SQRT", "sqrt", "x")), floats(2)))
+
+
+def litert_interpreter():
+    interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(model_content=litert_content())
+    interpreter.allocate_tensors()
+
+    def call(interpreter, x):
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
+        interpreter.invoke()
+        return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+
+    return Program(interpreter, call)
+
+
 def numpy_example():
     example = runpy.run_path(str(Path(__file__).parents[3] / "examples/numpy_runtime.py"))
     DebugGraphDecoratorRegistry.register_factory("numpy_runtime", example["Decorator"])
@@ -89,4 +115,5 @@ def numpy_example():
 PROGRAMS = [
     *(onnx_runtime, onnx_reference, torch_module, jax_function),
     *(tensorflow_function, tensorflow_eager, tensorflow_session, tvm_machine, numpy_example),
+    *(openvino_compiled_model, litert_interpreter),
 ]
