@@ -7,6 +7,7 @@ from tfdbg_cli.handlers.explain import audit, diff, precision, repro, why
 from tfdbg_cli.handlers.inspect import evaluate, hexdump, nodes, plot, tensor_list, tensor_print
 from tfdbg_cli.handlers.profile import flat_list, profile
 from tfdbg_cli.handlers.ranks import commands as ranks
+from tfdbg_cli.handlers.report import command as report
 from tfdbg_cli.handlers.run import resume
 from tfdbg_cli.handlers.source import backtrace, source_list, source_print
 from tfdbg_cli.handlers.step import breakpoints, inject, rescue, stepping
@@ -28,7 +29,7 @@ def all_commands() -> list[Command]:
         (resume,),
         (tensor_list, tensor_print, plot, hexdump, evaluate, nodes),
         (stepping, breakpoints, inject, rescue),
-        (why, audit, diff, precision, repro),
+        (why, audit, diff, precision, repro, report),
         (source_list, source_print, backtrace),
         (health, watches, history, runs, ranks),
         (profile, flat_list),
