@@ -104,6 +104,10 @@ class Client(Protocol):
     def as_json(self, command: str) -> str:
         """The whole last answer as `--json` prints it: one line with "command", "ok", "text" and "data"."""
 
+    def as_html(self) -> str | None:
+        """The last answer as a notebook shows it, or None if it has only its lines."""
+        return None
+
     def complete(self, line: str, cursor: int) -> Completions:
         """What Tab offers at the cursor."""
 

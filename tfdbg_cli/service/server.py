@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from tfdbg_cli.core.display import html_of
 from tfdbg_cli.core.progress import progress_to
 from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.service.protocol import Answer, Client, DisplaySettings, Listener, PageView, State, StopEvent
@@ -114,6 +115,9 @@ class LocalClient(Client):
     def succeeded(self) -> bool:
         lines = self._output.lines
         return self._output.ok and not (isinstance(lines, GuardedLines) and lines.failed)
+
+    def as_html(self) -> str | None:
+        return html_of(self._output.subject)
 
     def as_json(self, command: str) -> str:
         output = self._output
