@@ -13,7 +13,8 @@ from tfdbg_cli.app.launcher import interrupts
 from tfdbg_cli.core.errors import causes, describe_exception
 from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.debugger.controller import plan_in_fork
-from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.control import Level, Plan, next_number
+from tfdbg_cli.trace.health import HealthLog
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 
@@ -32,11 +33,15 @@ class LoopTooLong(BaseException):
 class Checker:
     """An `Observer` that raises FaultFound at the first fault. Call `conclusion` once the program is over."""
 
-    def __init__(self, strict: bool = False, ignore: Sequence[str] = (), level: Level = Level.CHECK) -> None:
+    def __init__(
+        self, strict: bool = False, ignore: Sequence[str] = (), level: Level = Level.CHECK, keeps_health: bool = False
+    ) -> None:
         self.runs = 0
+        self.health = HealthLog()  # it stays empty without `keeps_health`
         self.coverage = Coverage()
         self.last_run: Run | None = None
-        self._plan = Plan(level, strict=strict, budget=_WATCHED_BUDGET if level > Level.CHECK else None, health=False)
+        budget = _WATCHED_BUDGET if level > Level.CHECK else None
+        self._plan = Plan(level, strict=strict, budget=budget, health=keeps_health, counts_repeats=True)
         self._detectors = Detectors(ignore)
         self._loop_executions = 0
         self._numbers = itertools.count(1)
@@ -51,7 +56,7 @@ class Checker:
             return plan_in_fork(run)
         if self._fault:  # another thread found it, or the program caught FaultFound
             _stop_program()
-        run.number = self.runs = next(self._numbers)
+        run.number = self.runs = next_number(self._numbers, run)
         self.coverage.run_starting(run)
         return self._plan
 
@@ -64,7 +69,10 @@ class Checker:
         if self._fault or os.getpid() != self._process:
             return
         self.last_run = run
-        self._notices |= dict.fromkeys(run.notices)
+        if self._plan.health:
+            self.health.add(run)
+        if run.notices:
+            self._notices |= dict.fromkeys(run.notices)
         self.coverage.run_finished(run)
         try:
             if not (self._detectors.may_be_faulty(run) or self._plan.level > Level.CHECK):

@@ -9,6 +9,7 @@ from tfdbg_cli.trace.run import Run
 
 _NO_RUN = Unseen("any run", "Nothing was checked: the program made no run on a runtime that tfdbg knows.", True)
 _UNFINISHED = Unseen("the end of the last run", "The program ended in the middle of a run.", cut_short=True)
+_NOTHING = Plan(counts_repeats=True)
 _MOST_KEPT = 20  # of each kind: the parts that cut the watch short, and the others
 
 
@@ -26,9 +27,9 @@ class Coverage:
         return collecting_unseen(self._outside_runs)
 
     def run_starting(self, run: Run) -> Plan:
-        self.runs += 1
+        self.runs += run.repeats or 1
         self._open_runs.add(run.number)
-        return Plan()
+        return _NOTHING
 
     def node_finished(self, run: Run, execution: Execution) -> None:
         pass

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -10,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.unseen import warn
-from tfdbg_cli.debugger.kept_runs import PassedRun, make_room
+from tfdbg_cli.debugger.kept_runs import make_room, note_passed
 from tfdbg_cli.debugger.state import Debugger
 from tfdbg_cli.debugger.stop_condition import FilterSearch, Stop, StopCondition
 from tfdbg_cli.trace.control import Level, Plan, Rewind
@@ -20,7 +19,7 @@ from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Capability, Run
 
 _INTERRUPTED = "Interrupted."
-_UNWATCHED = Plan()
+_UNWATCHED = Plan(counts_repeats=True)
 
 
 class UserInterface(Protocol):
@@ -83,6 +82,7 @@ class Controller:
         self._same_feed = same_feed
         self.lock = threading.RLock()
         self._count = 0
+        self._repeated_plan = _UNWATCHED  # for the runs that are reported only after they have begun
         self._kept: list[Run] = []
         self._dropped_runs = DroppedRuns()
         self._active_runs: WeakKeyDictionary[Run, _RunState] = WeakKeyDictionary()
@@ -102,12 +102,17 @@ class Controller:
         with self.lock:
             if debugger.paused:  # a user's own command is running the model from the prompt
                 return Plan()
-            self._count += 1
+            self._count += run.repeats or 1
             run.number = self._count
-            is_interrupted = self.interrupted and not self.defers_interrupt
-            if is_interrupted or (debugger.stop_condition.at_start and not debugger.stop_condition.unwatched_runs):
-                self._pause(run, Stop.RUN_START, _INTERRUPTED if self.interrupted else None)
-            plan = self._plan(run)
+            if run.repeats:
+                plan = self._repeated_plan
+            else:
+                is_interrupted = self.interrupted and not self.defers_interrupt
+                if is_interrupted or (debugger.stop_condition.at_start and not debugger.stop_condition.unwatched_runs):
+                    self._pause(run, Stop.RUN_START, _INTERRUPTED if self.interrupted else None)
+                plan = self._plan(run)
+                if plan.counts_repeats:
+                    self._repeated_plan = plan
             self._active_runs[run] = _RunState(plan.level, plan.stepping)
             if plan.level > Level.CHECK:
                 make_room(self._kept, self._dropped_runs)
@@ -154,7 +159,7 @@ class Controller:
         if not state.has_ended:
             for observer in self.debugger.observers:
                 observer.run_finished(run)
-        self.debugger.passed_runs.append(PassedRun(run.number, run.kind, run.step, run.label, time.time()))
+        note_passed(self.debugger.passed_runs, run)
         faulty = state.level > Level.UNWATCHED and not self._is_same_fault(run) and self.is_faulty(run)
         with self.lock:
             if not state.has_ended and (faulty or state.level > Level.CHECK or self.debugger.watcher.watches):
@@ -231,13 +236,20 @@ class Controller:
             stop_condition.unwatched_runs -= 1
             return Plan()
         if stop_condition.level is Level.UNWATCHED:
-            return _UNWATCHED
+            return Plan() if stop_condition.at_start else _UNWATCHED
         stepping = Capability.STEP in run.runtime.capabilities and bool(stop_condition.at_node or debugger.breakpoints)
         # With the same feed every run ends in a stop, where its values will be wanted.
         level = Level.VALUES if self._same_feed else stop_condition.level
         suspects = self._has_spike if debugger.spikes and stop_condition.at_fault else None
         return Plan(
-            level, stepping, self._strict, stop_condition.profile, stop_condition.selects, debugger.budget, suspects
+            level,
+            stepping,
+            self._strict,
+            stop_condition.profile,
+            stop_condition.selects,
+            debugger.budget,
+            suspects,
+            counts_repeats=level is Level.CHECK and not stop_condition.at_start,
         )
 
     def _has_spike(self, run: Run) -> bool:

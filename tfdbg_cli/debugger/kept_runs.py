@@ -1,5 +1,8 @@
 """The recent runs that `runs`, `history` and `diff` can go back to, in bounded memory."""
 
+import time
+from collections import deque
+from itertools import repeat
 from typing import NamedTuple
 
 from tfdbg_cli.trace.garbage import DroppedRuns, bytes_outside_store
@@ -19,6 +22,16 @@ class PassedRun(NamedTuple):
     step: int | None
     label: str | None
     ended: float  # seconds since 1970
+
+
+def note_passed(passed: deque[PassedRun], run: Run) -> None:
+    """Add a run that has ended. The repeats that were reported with it get its time, which is at most a moment late."""
+    rest = run.kind, run.step, run.label, time.time()
+    if run.repeats > 1:
+        numbers = range(run.number - min(run.repeats, _MAX_RUNS) + 1, run.number)
+        # This makes each tuple without a call of Python code, which would cost a tiny run a few percent.
+        passed.extend(map(tuple.__new__, repeat(PassedRun), zip(numbers, *map(repeat, rest), strict=False)))
+    passed.append(tuple.__new__(PassedRun, (run.number, *rest)))
 
 
 def make_room(runs: list[Run], garbage: DroppedRuns) -> None:

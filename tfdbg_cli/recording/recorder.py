@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 
 from tfdbg_cli.core.names import counted
@@ -18,7 +19,7 @@ from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.rank_state import RankState
 from tfdbg_cli.recording.watcher import Watcher
 from tfdbg_cli.recording.writer import Policy, Writer, available_values
-from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.control import Level, Plan, next_number
 from tfdbg_cli.trace.faults import may_have_fault
 from tfdbg_cli.trace.garbage import DroppedRuns
 from tfdbg_cli.trace.model import Execution
@@ -54,7 +55,7 @@ class FlightRecorder:
         self._policy = policy
         self._watcher = watcher
         self._extras = extras or Plan()
-        self._light_plan = Plan(Level.CHECK, budget=policy.budget) | self._extras
+        self._light_plan = replace(Plan(Level.CHECK, budget=policy.budget) | self._extras, counts_repeats=True)
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._state_lock = threading.Lock()
@@ -71,7 +72,7 @@ class FlightRecorder:
     def run_starting(self, run: Run) -> Plan:
         if os.getpid() != self._process:  # a fork, such as a data loader's worker, would write over our files
             return Plan()
-        run.number, run.rank = next(self._numbers), self._rank_info.rank
+        run.number, run.rank = next_number(self._numbers, run), self._rank_info.rank
         if self._policy.light:
             return self._light_plan | self._watcher.run_starting(run) if self._watcher.watches else self._light_plan
         keeps_values = self._policy.values and self._policy.budget and not self._writer.values.outgrown
@@ -85,7 +86,7 @@ class FlightRecorder:
         if os.getpid() != self._process:
             return
         with self._lock:
-            self._finished += 1
+            self._finished += run.repeats or 1
             if run.unseen:
                 self._note_unseen(run.unseen)
             try:

@@ -1,8 +1,9 @@
 """The protocol between an adapter, which drives a run, and an observer, such as the debugger or the recorder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import islice
 from typing import Protocol
 
 from tfdbg_cli.trace.model import Execution, Node, Tensor
@@ -31,6 +32,8 @@ class Plan:
     # Asked of a light step once its loss and gradient norms are known. True has it replayed before its update.
     suspects: Callable[[Run], bool] | None = None
     health: bool = True  # somebody will read the run's health figures
+    # For a few milliseconds, healthy inference runs that repeat this one need only be counted. See `Run.repeats`.
+    counts_repeats: bool = False
 
     @property
     def needs_every_op(self) -> bool:
@@ -58,6 +61,7 @@ class Plan:
             max((plan.budget for plan in (self, other) if plan.budget is not None), default=None),
             either_suspects if self.suspects and other.suspects else self.suspects or other.suspects,
             self.health or other.health,
+            self.counts_repeats and other.counts_repeats,
         )
 
 
@@ -82,6 +86,11 @@ class Observer(Protocol):
 
     def run_finished(self, run: Run) -> None:
         """Called once for every run that started, before the program gets its result or its exception."""
+
+
+def next_number(numbers: Iterator[int], run: Run) -> int:
+    """A run's number, from a count that threads may share. It passes over the runs that were not reported."""
+    return next(islice(numbers, run.repeats - 1, None) if run.repeats else numbers)
 
 
 class Rewind(BaseException):

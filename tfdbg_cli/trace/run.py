@@ -125,6 +125,9 @@ class Run:
     rank: int | None = None  # None unless the job has many processes
     kind: RunKind = RunKind.INFERENCE
     step: int | None = None  # the update that this run makes or follows, from 1; None before the first
+    # Under `Plan.counts_repeats`, an observer may hear of a run only after it has begun, and cannot pause or plan it.
+    # It is then the last of this many runs, of which the others were healthy and were not reported.
+    repeats: int = 0
     facts: JobFacts | None = None  # what is known of the job besides its ops; set by the observer of an audit
 
     # What happened.

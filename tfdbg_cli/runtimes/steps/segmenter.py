@@ -95,10 +95,15 @@ class Segmenter:
         return self._updated and self.is_past_backward
 
     @property
+    def next_step(self) -> int:
+        """The number of the training step that is open, or that comes next."""
+        return max(self._steps_done + 1, self._least_step)
+
+    @property
     def position(self) -> tuple[RunKind, int | None]:
         """The open run's kind and step number, as far as the events so far tell."""
         if self._expects_gradients or self._differentiated or self._updated:
-            return _TRAINING, max(self._steps_done + 1, self._least_step)
+            return _TRAINING, self.next_step
         kind = _EVALUATION if self._trains else _INFERENCE
         return kind, max(self._steps_done, self._least_step) or None
 
@@ -164,6 +169,10 @@ class Segmenter:
             self._step_is_open |= self._differentiated
         self._begin_run()
         return position
+
+    def pass_step(self) -> None:
+        """Count a training step that was just like the last, in place of its events and of `end_run`."""
+        self._steps_done += not self._steps_ended_by_hand
 
     def step_ended_by_hand(self) -> None:
         """Call once for each `step()`, after `end_run`. From now on, only those calls advance the step.

@@ -33,7 +33,7 @@ from tfdbg_cli.trace.run import Run, RunKind, Runtime
 # The norms of the updated weights, still on their device, and the function that judges their values.
 LateCheck = tuple[torch.Tensor, Callable[[list[float]], list[BadUpdate]]]
 
-_RUNS_BETWEEN_SCANS = 128  # a program may change its models in ways that no hook shows
+RUNS_BETWEEN_SCANS = 128  # a program may change its models in ways that no hook shows
 _MOST_SETUP_RUNS = 10
 _SETUP_NOT_TAPED = "it began in the program's set-up"
 _NO_AGREEMENT = "its weights are sharded, and the other ranks would not join in"
@@ -113,14 +113,25 @@ class LightRuns:
                     self.in_setup = False
                     step.restart_tape()
         elif step.run is None:
-            run = step.run = NativeRun(self._runtime, label, feeds, weights)
-            run.kind, run.step = self.segmenter.position
-            step.plan = self._observer.run_starting(run)
-            run.name_feeds = run.name_weights = tuple
-            if self._wants_every_op():
-                self._go_full()
+            self.announce(label, feeds, weights, self.segmenter.position)
+            self.trace_if_asked()
         elif ends_setup and self.segmenter.stage is Stage.PREPARING:
             step.run.label = label
+
+    def announce(
+        self, label: str, feeds: Naming, weights: Naming, position: tuple[RunKind, int | None], repeats: int = 0
+    ) -> Run:
+        """Make the Run of a step that is not traced, and get the observer's plan for it."""
+        step = self.step
+        run = step.run = NativeRun(self._runtime, label, feeds, weights)
+        (run.kind, run.step), run.repeats = position, repeats
+        step.plan = self._observer.run_starting(run)
+        run.name_feeds = run.name_weights = tuple
+        return run
+
+    def trace_if_asked(self) -> None:
+        if self._wants_every_op():
+            self._go_full()
 
     def _wants_every_op(self) -> bool:
         plan = self.step.plan
@@ -359,13 +370,22 @@ class LightRuns:
         if self.full.is_on:
             self.full.finish(last, error, None)
         elif run:
-            step.is_reported = run.finished = True
+            step.is_reported = True
             run.kind, run.step = kind, number
-            for unseen in self.tracer.builder.run.unseen:  # a CUDA graph has been replayed
-                run.missed(unseen)
             if self._in_script and self.segmenter.is_past_backward:
                 run.label = "training step"
-            self._observer.run_finished(run)
+            self.report_healthy(run)
+
+    def report_healthy(self, run: Run) -> None:
+        run.finished = True
+        for unseen in self.tracer.builder.run.unseen:  # a CUDA graph has been replayed
+            run.missed(unseen)
+        self._observer.run_finished(run)
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether nothing that has gone wrong, or that is being traced, bears on the next run."""
+        return not (self.full.is_on or self.is_ruined or self.bad_updates or self.late_check)
 
     def _open_next(self, ended: Step, last: bool) -> None:
         segmenter, reports = self.segmenter, self.reports
@@ -374,7 +394,7 @@ class LightRuns:
         self._must_replay = False
         self._runs_ended += 1
         self.step = Step()
-        if not self._runs_ended % _RUNS_BETWEEN_SCANS:
+        if not self._runs_ended % RUNS_BETWEEN_SCANS:
             self.models.clear()
         self.in_setup = was_setup and self._runs_ended < _MOST_SETUP_RUNS
         if reports.full_steps_left and ended.run and not ended.run.light:

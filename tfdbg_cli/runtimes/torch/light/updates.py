@@ -11,16 +11,21 @@ import torch
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
 from tfdbg_cli.runtimes.torch.light.checks.edges import norms_of, read_together
+from tfdbg_cli.runtimes.torch.light.checks.step import Call
 from tfdbg_cli.runtimes.torch.light.reports.recompute import stand_in_for
 from tfdbg_cli.runtimes.torch.light.reports.report import BadUpdate
 from tfdbg_cli.runtimes.torch.light.runs import LateCheck, LightRuns
 from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.tape.memory import Copies, Memory
 from tfdbg_cli.runtimes.torch.light.tape.models import MOST_COPIED_BYTES, Holder, Weights
-from tfdbg_cli.runtimes.torch.light.tape.state import Copies
+from tfdbg_cli.runtimes.torch.light.tape.state import current_modes
 from tfdbg_cli.runtimes.torch.light.tape.tape import Made, tensors_within
 from tfdbg_cli.trace.raw_stack import RawStack
 
-_STEP = Callee("step", CallKind.UPDATE)
+# The copies of the tensors that an update changes, the dictionaries that hold its state, and copies of those.
+SavedState = tuple[Copies, list[Holder], list[Holder]]
+
+STEP = Callee("step", CallKind.UPDATE)
 _TOO_LARGE = "the update has been made, and the weights are too large to copy at every step"
 _EVALUATED_AGAIN = "the optimizer changed the weights between calls of its closure"
 
@@ -29,7 +34,9 @@ class Updates:
     def __init__(self, runs: LightRuns) -> None:
         self._runs = runs
         self._hidden = ExitStack()  # gives a dropped step's optimizer its gradients and counters back
-        self._copied: list[int] = []  # the identities of the weights and of the tensors in the optimizer's state
+        self._members: list[object] = []  # the weights and the optimizer's state, held so that no identity is reused
+        self._member_identities: list[int] = []
+        self._scan: tuple[Weights | None, Memory] = None, Memory([])
         self._copies: Copies | None = None  # None if they are too large
         self._is_first_update = False  # of the optimizer that is stepping, which has no state yet
         self._by_hand: dict[int, tuple[str, RawStack]] = {}  # the last write to each weight's memory
@@ -56,22 +63,37 @@ class Updates:
         if evaluations > 1 or isinstance(optimizer, torch.optim.LBFGS):
             step.tape.lose(_EVALUATED_AGAIN)
         elif not (step.tape.lost or runs.full.is_on):
-            self._tape_update(optimizer, stack)
+            self.tape_update(optimizer, stack, self.copy_state([optimizer]))
+        if step.is_routine:
+            weights = runs.weights(optimizer)
+            step.is_routine = weights.is_small and not (evaluations or step.tape.lost or runs.full.is_on)
+            step.calls.append(Call(None, stack, STEP, STEP.kind, current_modes(), weights=weights, optimizer=optimizer))
 
     def before_closure(self, evaluations: int) -> None:
         if evaluations and not self._runs.step.is_reported:
             self._runs.step.restart_tape()
 
-    def _tape_update(self, optimizer: torch.optim.Optimizer, stack: RawStack) -> None:
+    def tape_update(self, optimizer: torch.optim.Optimizer, stack: RawStack, saved: SavedState | None) -> None:
         tape = self._runs.step.tape
-        if self.save_state([optimizer]):
-            tape.add(_STEP, type(optimizer).step, (optimizer,), {}, stack)
-        else:
+        if saved is None:
             tape.lose(_TOO_LARGE)
+        else:
+            self._tape_state(saved)
+            tape.add(STEP, type(optimizer).step, (optimizer,), {}, stack)
 
     def save_state(self, optimizers: list[torch.optim.Optimizer]) -> bool:
-        """Copy all that an update changes, for a replay to start from. Returns False if that is too large."""
-        tape = self._runs.step.tape
+        """Put on the tape all that an update changes. Returns False if that is too large."""
+        if saved := self.copy_state(optimizers):
+            self._tape_state(saved)
+        return saved is not None
+
+    def _tape_state(self, saved: SavedState) -> None:
+        (copies, holders, contents), tape = saved, self._runs.step.tape
+        tape.saved += copies.pairs
+        tape.holders.append((holders, contents))
+
+    def copy_state(self, optimizers: list[torch.optim.Optimizer]) -> SavedState | None:
+        """Copy all that an update changes, for a replay to start from. None if that is too large."""
         members: list[Any] = []
         holders: list[Holder] = []
         for optimizer in optimizers:
@@ -82,18 +104,28 @@ class Updates:
                 if type(state) is dict:
                     holders.append(state)
                     members += state.values()
+        identities = list(map(id, members))
+        if identities != self._member_identities:
+            self._note_members(members, identities)
+        if self._copies and not self._copies.refresh():
+            self._copies = _small_copies(self._copies.natives)
+        return self._copies and (self._copies, holders, list(map(dict.copy, holders)))
+
+    def _note_members(self, members: list[Any], identities: list[int]) -> None:
         natives = [member for member in members if isinstance(member, torch.Tensor)]
-        identities = list(map(id, natives))
-        if identities != self._copied or (self._copies and not self._copies.refresh()):
-            is_small = (
-                all(map(_is_plain, natives)) and 0 < sum(native.nbytes for native in natives) <= MOST_COPIED_BYTES
-            )
-            self._copied, self._copies = identities, Copies(natives) if is_small else None
-        if self._copies is None:
-            return False
-        tape.saved += self._copies.pairs
-        tape.save_holders(holders)
-        return True
+        if self._copies is None or list(map(id, natives)) != list(map(id, self._copies.natives)):
+            self._copies = _small_copies(natives)
+        self._member_identities, self._members = identities, members if self._copies else []
+
+    def are_plainly_finite(self, weights: Weights) -> bool:
+        """The quick check, for weights on the CPU. False means only that their norms are needed."""
+        if weights.is_small:
+            if self._scan[0] is not weights or not self._scan[1].is_current():
+                self._scan = weights, Memory(weights.natives)
+            if self._scan[1].is_plainly_finite():
+                return True
+        natives, finite = weights.natives, self._runs.tracer.builder.reader.finite
+        return bool(natives) and natives[0].is_cpu and not weights.is_sharded and all(map(finite, natives))
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer, stack: RawStack) -> None:
         if self._runs.step.is_dropped:
@@ -118,11 +150,10 @@ class Updates:
         if not step.is_updated:
             runs.meter.updated()
         step.is_updated = True
-        natives, finite = weights.natives, runs.tracer.builder.reader.finite
-        if natives and natives[0].is_cpu and not weights.is_sharded and all(map(finite, natives)):
+        if self.are_plainly_finite(weights):
             runs.is_ruined = False
         else:
-            norms = norms_of(natives)
+            norms = norms_of(weights.natives)
             judge = partial(self._bad_updates, weights, writes, other_write, rate, runs.segmenter.position[1])
             if not norms.is_cpu:
                 earlier = runs.late_check
@@ -172,7 +203,7 @@ class Updates:
         """An op is about to compute a weight's new value from these operands."""
         runs = self._runs
         if not self._by_hand:
-            tape = runs.step.tape
+            tape, runs.step.is_routine = runs.step.tape, False
             runs.use([native for native in tensors_within(operands) if type(tape.source_of(native)) is Made], stack)
             runs.check_before_update(None)
             runs.segmenter.report(events.Update())
@@ -206,6 +237,11 @@ class Updates:
                 step.run.health.skipped = True
             if not step.is_reported:
                 step.restart_tape()
+
+
+def _small_copies(natives: list[torch.Tensor]) -> Copies | None:
+    is_small = all(map(_is_plain, natives)) and 0 < sum(native.nbytes for native in natives) <= MOST_COPIED_BYTES
+    return Copies(natives) if is_small else None
 
 
 def _address(native: torch.Tensor) -> int:

@@ -1,6 +1,7 @@
 """Follows one thread through the calls that it makes outside any module: it tapes each, and probes what it returns."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -15,11 +16,13 @@ from tfdbg_cli.runtimes.torch.capture.names import is_readable, named_arguments,
 from tfdbg_cli.runtimes.torch.capture.ops import tensors_in
 from tfdbg_cli.runtimes.torch.internals import is_tracing, write_count
 from tfdbg_cli.runtimes.torch.light.checks.edges import Edge
+from tfdbg_cli.runtimes.torch.light.checks.step import Call
 from tfdbg_cli.runtimes.torch.light.internals import is_transforming
+from tfdbg_cli.runtimes.torch.light.routine import DIFFERS, Routine, RoutineFinder
 from tfdbg_cli.runtimes.torch.light.runs import LightRuns
-from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind, writes_in_place
 from tfdbg_cli.runtimes.torch.light.tape.models import Model
-from tfdbg_cli.runtimes.torch.light.tape.state import random_state
+from tfdbg_cli.runtimes.torch.light.tape.state import RandomState, random_state
 from tfdbg_cli.runtimes.torch.light.tape.tape import Alias, Entry, Gradient, Made, tensors_within
 from tfdbg_cli.runtimes.torch.light.updates import Updates
 from tfdbg_cli.runtimes.torch.light.writes import Writes
@@ -32,6 +35,7 @@ MODULE = Callee("module", CallKind.MODEL)
 _MODEL, _COMPILED, _BACKWARD, _ALIAS = CallKind.MODEL, CallKind.COMPILED, CallKind.BACKWARD, CallKind.ALIAS
 _COMPUTES, _WRITES, _READS_OUT, _OUTPUT = CallKind.COMPUTES, CallKind.WRITES, CallKind.READS_OUT, Edge.OUTPUT
 
+_REPEATABLE = (_MODEL, _COMPUTES, _BACKWARD, _ALIAS, _READS_OUT, CallKind.CLEARS_GRADIENTS, CallKind.SCALES_GRADIENTS)
 _LEAVE_OUT = Entry()  # the call belongs to an update that was dropped
 _SETUP = Entry()  # the call builds, initialises, moves or loads a model
 _STORING = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "full", "tensor", "to", "clone"})
@@ -53,6 +57,8 @@ class Watcher:
         self.inside = False
         self.in_closure = False  # of an optimizer, where no run can end
         self._in_script = in_script
+        self._routine: Routine | None = None
+        self._finder = RoutineFinder()
         self._writes = Writes(self.runs, self.updates)
         self._segmenter, self._full = self.runs.segmenter, self.runs.full
         self._weight_writes: list[int] = []  # before a compiled function
@@ -61,10 +67,22 @@ class Watcher:
 
     def call(self, callee: Callee, function: Function, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
         """Make the program's call. For a module, `function` takes it as its first argument."""
-        runs, stack = self.runs, capture_stack(caller)
+        runs, stack, routine = self.runs, capture_stack(caller), self._routine
         self.inside = True
         try:
+            if routine is None and (calls := runs.step.calls) and stack == calls[0].stack:
+                routine = runs.safely(self._begin_routine)
+            if routine is not None:
+                try:
+                    if (result := routine.call(function, args, kwargs, stack)) is not DIFFERS:
+                        return result
+                    routine.is_intact = False
+                finally:
+                    if not routine.is_intact:
+                        runs.safely(self._end_routine)
             entry = runs.safely(self._before, callee, function, args, kwargs, stack)
+            if runs.step.is_routine:
+                self._note_call(callee, entry, args, kwargs)
             if entry is _LEAVE_OUT:
                 return args[0]
             if entry is _SETUP:
@@ -76,6 +94,78 @@ class Watcher:
         finally:
             self.inside = False
 
+    def _note_call(self, callee: Callee, entry: Entry | None, args: Any, kwargs: Any) -> None:
+        """Add a call to those that a routine would repeat, or note that no routine could."""
+        step = self.runs.step
+        if entry in (None, _LEAVE_OUT, _SETUP) or self._full.is_on or step.tape.lost or not _can_repeat(entry, args):
+            step.is_routine = False
+            return
+        kind, model = entry.callee.kind, entry.model
+        weights = self.runs.weights() if kind is CallKind.SCALES_GRADIENTS else None
+        training, is_random = model is not None and entry.training, entry.random is not None
+        step.calls.append(
+            Call(entry.function, entry.stack, callee, kind, entry.modes, is_random, model, training, weights)
+        )
+
+    def _begin_routine(self) -> Routine | None:
+        """The open run's first call is about to be made again."""
+        runs, ended = self.runs, self.runs.step
+        # In any other stage, where the run ends would depend on the tensors too.
+        may_end = self._in_script and not self.in_closure and self._segmenter.stage in STAGES_THAT_MAY_END
+        if may_end and ended.is_routine and self._finder.is_due(ended):
+            self.finish()
+            if ended.is_routine and ended.run and not ended.run.watched and runs.is_calm:
+                self._routine = Routine(runs, self.updates, ended)
+        return self._routine
+
+    def _end_routine(self) -> None:
+        routine, self._routine = self._routine, None
+        if routine is not None:
+            self._finder.routine_ended(routine)
+            routine.catch_up(self._tape_made_call)
+            if self.runs.step.run and not self.runs.step.is_reported:
+                self.runs.trace_if_asked()
+
+    def _tape_made_call(
+        self, call: Call, args: Any, kwargs: Any, random: RandomState | None, result: list[Any]
+    ) -> None:
+        """For a call that a routine has made. The grad mode, and its module's mode, may have changed since."""
+        assert call.function is not None
+        with ExitStack() as undo:
+            undo.enter_context(torch.set_grad_enabled(call.modes.grad))
+            if call.model and call.model.module.training != call.training:
+                undo.callback(setattr, call.model.module, "training", not call.training)
+                call.model.module.training = call.training
+            entry = self._before(call.callee, call.function, args, kwargs, call.stack)
+        if entry is not None:
+            entry.modes, entry.random = call.modes, random
+            if result:
+                self._after(entry, args, kwargs, result[0])
+
+    def break_routine(self) -> None:
+        """Call before anything happens that is neither a `call` nor an update, since no routine would repeat it."""
+        self._end_routine()
+        self._finder.forget()
+        self.runs.step.is_routine = False
+        self.runs.step.calls = []
+
+    def before_update(self, optimizer: torch.optim.Optimizer, stack: RawStack, has_closure: bool) -> None:
+        if self._routine and not has_closure and self._routine.expects_update(optimizer, stack):
+            return
+        self._end_routine()
+        if has_closure:
+            self._before_closure_step(optimizer)
+        if optimizer not in self.runs.optimizers:
+            self.updates.optimizer_seen(optimizer)
+        self.runs.start("training step")
+        if not has_closure:
+            self.updates.before_optimizer(optimizer, stack, 0)
+
+    def after_update(self, optimizer: torch.optim.Optimizer, stack: RawStack) -> None:
+        if not (self._routine and self._routine.updated()):
+            self._end_routine()
+            self.updates.after_optimizer(optimizer, stack)
+
     def _call_in_setup(self, callee: Callee, function: Function, args: Any, kwargs: Any, stack: RawStack) -> Any:
         """For a call that builds a model after the program's set-up. If it computes a NaN or an Inf, it is traced."""
         runs, result = self.runs, function(*args, **kwargs)
@@ -86,13 +176,14 @@ class Watcher:
 
     def _has_computed_nonfinite(self, callee: Callee, kwargs: Any, result: Any) -> bool:
         """False for a call that could not be made again without harm."""
-        if callee.kind is not _COMPUTES or callee.is_random or callee.name in _STORING or _writes(kwargs):
+        if callee.kind is not _COMPUTES or callee.is_random or callee.name in _STORING or writes_in_place(kwargs):
             return False
         step = self.runs.step
         is_watched = not step.is_reported and (step.run is None or step.plan.level)
         return bool(is_watched) and is_readable(result) and not self.tracer.builder.reader.finite(result)
 
     def finish(self, last: bool = False, error: BaseException | None = None) -> None:
+        self._finder.run_ended(self.runs.step)
         if not self.updates.is_by_hand:
             self.runs.finish(last, error)
             return
@@ -104,7 +195,7 @@ class Watcher:
         finally:
             self.runs.finish(last, error)
 
-    def before_closure_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def _before_closure_step(self, optimizer: torch.optim.Optimizer) -> None:
         event = events.ClosureStep(id(optimizer))
         if self._in_script and self._segmenter.ends_run(event):
             self.finish()
@@ -122,7 +213,7 @@ class Watcher:
         if kind is _MODEL:
             return self._before_module(function, args, kwargs, stack, site)
         if kind is _COMPUTES or kind is _WRITES:
-            writes = kind is _WRITES or (bool(kwargs) and _writes(kwargs))
+            writes = kind is _WRITES or (bool(kwargs) and writes_in_place(kwargs))
             self._before_op(args, kwargs, site, writes)
             if writes:
                 if not self._writes.before_write(callee, args, kwargs, stack):
@@ -224,9 +315,7 @@ class Watcher:
         step = self.runs.step
         for model in models:
             self._segmenter.ops += _OPS_OF_A_LAYER * len(model.holders)
-            if id(model.module) not in step.tape.models:
-                for buffer in step.tape.add_model(model):
-                    step.written.append((Edge.BUFFER, buffer))
+            step.add_model(model)
         entry = step.tape.add(callee, function, args, kwargs, stack)
         entry.random = random_state()
         return entry
@@ -341,5 +430,10 @@ class Watcher:
             self.inside = False
 
 
-def _writes(kwargs: Any) -> bool:
-    return kwargs.get("out") is not None or bool(kwargs.get("inplace"))
+def _can_repeat(entry: Entry, args: Any) -> bool:
+    callee, kwargs = entry.callee, entry.kwargs
+    if entry.modes.autocast or callee.kind not in _REPEATABLE or callee.name == "grad":
+        return False
+    if callee.kind is _BACKWARD:
+        return bool(args) and type(args[0]) is torch.Tensor and not kwargs.get("create_graph")
+    return not (kwargs and writes_in_place(kwargs))

@@ -1,15 +1,16 @@
 """Checks what crosses a step's edges. Each tensor becomes one number, and a device's numbers are read together."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from enum import StrEnum
+from struct import unpack
 from typing import Any
 from zlib import crc32
 
 import torch
 
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
-from tfdbg_cli.runtimes.torch.capture.values import address_of, bytes_at
 from tfdbg_cli.runtimes.torch.internals import sparse_values, unpatched_tolist
 from tfdbg_cli.runtimes.torch.light.internals import foreach_norm, local_part, without_grad
 from tfdbg_cli.runtimes.torch.light.tape.tape import Entry, Made
@@ -18,6 +19,8 @@ Number = float | torch.Tensor  # a tensor until its device has been waited for
 _WIDE = {torch.float32: 4, torch.float64: 8}  # with their widths in bytes
 _NARROW = frozenset({torch.float16, torch.bfloat16})
 _SCANNED_BYTES = 8192
+_MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(0)  # all of it, by address
+_STRIDED = torch.strided
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -71,25 +74,43 @@ class Probe:
         return self.edge is Edge.BATCH or (self.edge is Edge.READ_OUT and math.isinf(self.total))
 
 
+def finite_bytes(native: torch.Tensor) -> bytes | None:
+    """The bytes of a small, plain tensor on the CPU, if they show at a glance that it is finite.
+
+    With so few elements, this is several times cheaper than any op. The top byte of a NaN or an Inf is all ones but
+    for the sign.
+    """
+    width = _WIDE.get(native.dtype)
+    if width and type(native) in _PLAIN and native.is_cpu and native.layout is _STRIDED and native.is_contiguous():
+        size, address = native.nbytes, native.data_ptr()
+        if size <= _SCANNED_BYTES and address != native.storage_offset() * width:  # or it has no memory
+            content: bytes = _MEMORY[address : address + size]
+            tops = content[width - 1 :: width]
+            if 0x7F not in tops and 0xFF not in tops:
+                return content
+    return None
+
+
+def total_of_bytes(content: bytes, dtype: torch.dtype) -> float:
+    """What `total_of` gave, or would have given, when a tensor held these `finite_bytes`."""
+    if len(content) != _WIDE[dtype]:
+        return Checksum(crc32(content))
+    number: float = unpack("f" if dtype is torch.float32 else "d", content)[0]
+    return number
+
+
 def total_of(native: torch.Tensor) -> Number | None:
     """None for a tensor that cannot hold a NaN, or cannot be read."""
     dtype = native.dtype
-    if not (dtype in _WIDE and type(native) in _PLAIN and native.layout is torch.strided and not native.is_nested):
+    if not (dtype in _WIDE and type(native) in _PLAIN and native.layout is _STRIDED and not native.is_nested):
         if not (dtype.is_floating_point or dtype.is_complex) or (numbers := _as_real(native)) is None:
             return None
         native = numbers if numbers.dtype in _WIDE else numbers.sum(dtype=torch.float32)
-    if native.is_cpu:
-        size, width = native.nbytes, _WIDE.get(dtype) or native.itemsize
-        if size == width:
-            return native.item()
-        if size <= _SCANNED_BYTES and native.is_contiguous() and (address := address_of(native)):
-            # With so few elements, a checksum of the bytes is several times cheaper than any op.
-            content = bytes_at(address)[:size]
-            tops = content[width - 1 :: width]
-            if 0x7F not in tops and 0xFF not in tops:
-                return Checksum(crc32(content))
-        return (native.detach() if native.requires_grad else native).sum().item()
-    return None if native.is_meta else native.detach().sum()
+    if not native.is_cpu:
+        return None if native.is_meta else native.detach().sum()
+    if (content := finite_bytes(native)) is not None:
+        return total_of_bytes(content, native.dtype)
+    return (native.detach() if native.requires_grad else native).sum().item()
 
 
 def _as_real(native: torch.Tensor) -> torch.Tensor | None:

@@ -5,24 +5,38 @@ from collections.abc import Callable, Iterable
 from dataclasses import MISSING, fields
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.torch.capture.names import NamedNatives
 from tfdbg_cli.runtimes.torch.capture.special import current_rank
 from tfdbg_cli.runtimes.torch.capture.storage import StorageTable, TorchTensor
-from tfdbg_cli.runtimes.torch.light.checks.edges import Edge, Gradients, Number, Probe, read_together, total_of
+from tfdbg_cli.runtimes.torch.light.checks.edges import (
+    Edge,
+    Gradients,
+    Number,
+    Probe,
+    read_together,
+    total_of,
+    total_of_bytes,
+)
 from tfdbg_cli.runtimes.torch.light.internals import base_of
+from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.tape.models import Model, ModelStart, Weights
+from tfdbg_cli.runtimes.torch.light.tape.state import Modes
 from tfdbg_cli.runtimes.torch.light.tape.tape import Entry, Made, Tape
 from tfdbg_cli.trace.control import Plan
 from tfdbg_cli.trace.model import Role, Tensor
+from tfdbg_cli.trace.raw_stack import RawStack
 from tfdbg_cli.trace.run import Graph, Run, Runtime
 
 _NO_PLAN = Plan()
 _CONTAINERS = (dict, list, tuple)
 _MOST_MEMBERS = 256  # of one argument
 Naming = Callable[[], NamedNatives]
+Totals = dict[int, float | bytes | None]  # by a tensor's identity, its `total_of` or its `finite_bytes`
 
 _FACTORIES = {field.name: field.default_factory for field in fields(Run) if field.default_factory is not MISSING}
 
@@ -63,6 +77,21 @@ def _stored(natives: NamedNatives, role: Role) -> dict[str, Tensor]:
     return found
 
 
+class Call(NamedTuple):
+    """A call without its tensors. Two runs whose calls are equal did the same thing to different data."""
+
+    function: Function | None  # None for an update
+    stack: RawStack
+    callee: Callee  # as the hooks gave it
+    kind: CallKind  # as it was taped: a module that has no weights only computes
+    modes: Modes
+    is_random: bool = False  # the random state is saved before it
+    model: Model | None = None
+    training: bool = False  # whether that model was in training mode
+    weights: Weights | None = None  # whose gradients are measured before it
+    optimizer: torch.optim.Optimizer | None = None
+
+
 class Step:
     """One run of the program, which need not be a training step. Its defaults are the class's, for speed."""
 
@@ -82,9 +111,12 @@ class Step:
     edited_gradients: Gradients | None = None
     saved_before_backward = -1  # how many of the tape's saved tensors; -1 before any backward pass
     made_earlier: dict[int, Made] = {}  # noqa: RUF012  # what the step made before its tape was restarted
+    is_routine = True  # it has been healthy, and `calls` has all that it did
+    known_totals: Totals = {}  # noqa: RUF012  # of tensors that were checked earlier, and may have changed since
 
     def __init__(self) -> None:
         self.tape = Tape()
+        self.calls: list[Call] = []
         self.probes: list[Probe] = []
         self.nonfinite: list[Probe] = []
         self.unread: list[Probe] = []  # those that are still on a device
@@ -97,8 +129,18 @@ class Step:
         self.probes, self.nonfinite, self.unread, self.probed = [], [], [], set()
         self.gradients = self.edited_gradients = None
 
+    def add_model(self, model: Model, start: ModelStart | None = None) -> None:
+        """Call before a model is called. `start` is for a call that has been made already."""
+        if id(model.module) not in self.tape.models:
+            start = start or model.start()
+            self.tape.add_model(model, start)
+            for buffer, _ in start.buffers:
+                self.written.append((Edge.BUFFER, buffer))
+
     def probe(self, edge: Edge, entry: Entry | None, native: torch.Tensor) -> None:
-        total = total_of(native)
+        total = self.known_totals[id(native)] if id(native) in self.known_totals else total_of(native)
+        if isinstance(total, bytes):
+            total = total_of_bytes(total, native.dtype)
         if total is None:
             return
         made = self.tape.source_of(native)
@@ -108,8 +150,10 @@ class Step:
         self.probes.append(probe)
         if not isinstance(total, float):
             self.unread.append(probe)
+            self.is_routine = False
         elif not math.isfinite(total):
             self.nonfinite.append(probe)
+            self.is_routine = False
 
     def probe_batch(self, entry: Entry, arguments: Iterable[object]) -> None:
         """For a model's arguments, and the members of those that are containers. Activations are left out."""
@@ -127,6 +171,7 @@ class Step:
             native = made()
             if native is not None and native.is_leaf and native.grad is not None and id(native) not in self.tape.leaves:
                 self.probe(Edge.OUTPUT, entry, native.grad)
+                self.is_routine = False
 
     def probe_what_remains(self, may_wait: bool) -> None:
         """Probe the buffers and other tensors that the step wrote, and those that it made and the program holds."""

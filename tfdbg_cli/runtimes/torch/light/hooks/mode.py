@@ -48,8 +48,11 @@ class TapingMode(TorchFunctionMode):
 
     def lift(self) -> int:
         """Take the mode off its stack. Returns how many of the program's modes were above it, for `lower`."""
-        above: list[object] = []
-        place = ABSENT
+        if not function_mode_count():
+            return ABSENT
+        if (top := pop_function_mode()) is self:
+            return 0
+        above, place = [top], ABSENT
         while function_mode_count():
             if (top := pop_function_mode()) is self:
                 place = len(above)
@@ -75,6 +78,7 @@ class TapingMode(TorchFunctionMode):
             if self.update.is_running():
                 return False
             self.update.abandon()
+            self.hidden(self.watcher.break_routine)
         return True
 
     def tape(self, callee: Callee, function: Function, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
@@ -90,7 +94,11 @@ class TapingMode(TorchFunctionMode):
             self.safely(action)
 
     def safely(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Do some of our own work, hidden from every hook."""
+        """Do some of our own work, hidden from every hook, with the open step's tape up to date."""
+        self.hidden(self.watcher.break_routine)
+        return self.hidden(action, *args)
+
+    def hidden(self, action: Callable[..., Any], *args: Any) -> Any:
         watcher, place = self.watcher, self.lift()
         was_inside, watcher.inside = watcher.inside, True
         try:
@@ -113,19 +121,9 @@ class OptimizerCall:
 
     def begin(self, has_closure: bool) -> None:
         mode = self._mode
-        mode.safely(self._prepare, has_closure)
+        mode.hidden(mode.watcher.before_update, self._optimizer, self._stack, has_closure)
         mode.update = self
         self._enter()
-
-    def _prepare(self, has_closure: bool) -> None:
-        watcher = self._mode.watcher
-        if has_closure:
-            watcher.before_closure_step(self._optimizer)
-        if self._optimizer not in watcher.runs.optimizers:
-            watcher.updates.optimizer_seen(self._optimizer)
-        watcher.runs.start("training step")
-        if not has_closure:
-            watcher.updates.before_optimizer(self._optimizer, self._stack, 0)
 
     def as_closure(self, closure: Function) -> Function:
         mode, watcher = self._mode, self._mode.watcher
@@ -149,7 +147,7 @@ class OptimizerCall:
 
     def end(self) -> None:
         self.abandon()
-        self._mode.safely(self._mode.watcher.updates.after_optimizer, self._optimizer, self._stack)
+        self._mode.hidden(self._mode.watcher.after_update, self._optimizer, self._stack)
 
     def is_running(self) -> bool:
         """False if `step` has raised, which no hook reports."""

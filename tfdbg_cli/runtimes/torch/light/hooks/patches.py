@@ -27,6 +27,7 @@ ThreadRunner = Callable[[torch.nn.Module, Function, Any, Any], Any]  # given a m
 
 _on_other_threads: list[tuple[int, ThreadRunner]] = []  # with the process that it is for
 _ZERO_GRAD = Callee("zero_grad", CallKind.CLEARS_GRADIENTS)
+_BACKWARD = Callee("backward", CallKind.BACKWARD)
 _CLIP = Callee("clip_grad_norm_", CallKind.SCALES_GRADIENTS)
 _APPLY = Callee("apply", CallKind.COMPUTES, is_random=True)
 
@@ -108,10 +109,11 @@ def _taping(callee: Callee) -> Decorator:
         def taped(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or (mode := listening_mode()) is None:
                 return original(*args, **kwargs)
-            if args and isinstance(args[0], Iterator):  # `model.parameters()`, which a replay must find again
-                args = (list(args[0]), *args[1:])
-            elif isinstance(kwargs.get("parameters"), Iterator):
-                kwargs["parameters"] = list(kwargs["parameters"])
+            if callee is _CLIP:  # `model.parameters()` is an iterator, and a replay must find the weights again
+                if args and isinstance(args[0], Iterator):
+                    args = (list(args[0]), *args[1:])
+                elif isinstance(kwargs.get("parameters"), Iterator):
+                    kwargs["parameters"] = list(kwargs["parameters"])
             return mode.tape(callee, original, args, kwargs, sys._getframe().f_back)
 
         return taped
@@ -166,6 +168,24 @@ def _hidden(original: Function) -> Function:
     return hidden
 
 
+def _setting_grad_mode(original: Callable[..., None]) -> Callable[..., None]:
+    """`no_grad` calls this twice. Its way through our mode, which ignores it, would cost a tiny model a sixth more."""
+    count, pop, push = internals.function_mode_count, internals.pop_function_mode, internals.push_function_mode
+
+    def initialise(manager: object, mode: bool) -> None:
+        if is_dynamo_compiling() or count() != 1:
+            return original(manager, mode)
+        if type(top := pop()) is not TapingMode:
+            push(top)
+            return original(manager, mode)
+        try:
+            return original(manager, mode)
+        finally:
+            push(top)
+
+    return initialise
+
+
 def _module_init(original: Callable[..., None]) -> Callable[..., None]:
     def initialise(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
         if not is_dynamo_compiling() and (mode := listening_mode()):
@@ -214,6 +234,8 @@ def _untraced_tracer() -> ThreadTracer | None:
 _REPLACEMENTS: list[patches.Replacement] = [
     (*internals.MODULE_DUNDER_CALL, _calling_module),
     (torch.nn.Module, "__init__", _module_init),
+    (torch.set_grad_enabled, "__init__", _setting_grad_mode),
+    (torch.Tensor, "backward", _taping(_BACKWARD)),  # the mode would see it too, but by a slower way
     (torch.nn.Module, "zero_grad", _taping(_ZERO_GRAD)),
     (torch.optim.Optimizer, "zero_grad", _taping(_ZERO_GRAD)),
     (torch.optim.Optimizer, "add_param_group", _noting_optimizer),

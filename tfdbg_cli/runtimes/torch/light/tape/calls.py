@@ -85,3 +85,8 @@ def _kind_of(name: str, module: str) -> CallKind:
 def adds_hook(callee: Callee) -> bool:
     """A hook on a weight outlives the step, so a replay must not add it again."""
     return callee.name in _HOOKS
+
+
+def writes_in_place(kwargs: Any) -> bool:
+    """For a function that otherwise only computes."""
+    return kwargs.get("out") is not None or bool(kwargs.get("inplace"))

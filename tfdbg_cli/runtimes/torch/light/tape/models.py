@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import is_not
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from tfdbg_cli.runtimes.torch.capture.names import ModuleNames
 from tfdbg_cli.runtimes.torch.internals import LazyTensor, is_compiled, is_compiled_wrapper, own_weights, write_count
 from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
+from tfdbg_cli.runtimes.torch.light.tape.state import HostRandomState
 from tfdbg_cli.runtimes.user_variables import name_in, user_variables
 
 _SMALL_BUFFER = 256 << 10  # bytes; copied before every step, since batch norm writes without raising the write count
@@ -19,6 +21,16 @@ _MOST_SETS_OF_WEIGHTS = 4
 MOST_COPIED_BYTES = 2 << 20
 
 Holder = dict[Any, Any]  # a module's attributes or buffers, or an optimizer's state
+
+
+class ModelStart:
+    """What a model held before a call."""
+
+    __slots__ = ("buffers", "copies", "host_random")
+
+    copies: list[Holder]  # one for each of its holders
+    buffers: Sequence[tuple[torch.Tensor, torch.Tensor]]  # those that the call may write, each with a copy
+    host_random: HostRandomState | None
 
 
 class Model:
@@ -63,7 +75,28 @@ class Model:
             self.replicas.append(child)
         self.is_compiled |= is_compiled_wrapper(child) or is_compiled(child) or is_compiled(vars(child).get("forward"))
 
-    def changing_buffers(self) -> list[torch.Tensor]:
+    def start(self) -> ModelStart:
+        start = ModelStart()
+        start.copies = list(map(dict.copy, self.holders))
+        start.buffers = (
+            [(buffer, buffer.detach().clone()) for buffer in self._changing_buffers()] if self.buffers else ()
+        )
+        # torch's own layers never draw from these generators, and reading them is slow.
+        may_draw = self.has_own_code and self.module.training and torch.is_grad_enabled()
+        start.host_random = HostRandomState() if may_draw else None
+        return start
+
+    def stored_since(self, start: ModelStart) -> list[tuple[Holder, str, torch.Tensor]]:
+        """The tensors that calls have left in the model, such as a cache or a second loss."""
+        stored = []
+        for index in self.stores:
+            holder, old = self.holders[index], start.copies[index]
+            if len(holder) != len(old) or any(map(is_not, holder.values(), old.values())):
+                new = (item for item in holder.items() if item[1] is not old.get(item[0]))
+                stored += [(holder, key, member) for key, member in new if isinstance(member, torch.Tensor)]
+        return stored
+
+    def _changing_buffers(self) -> list[torch.Tensor]:
         """The buffers that the coming step may write: the small ones, and the large ones that the last step wrote."""
         changing = []
         for holder in self.buffers:
@@ -81,7 +114,7 @@ class Model:
         return count != last
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weights:
     """The tensors that a step trains."""
 

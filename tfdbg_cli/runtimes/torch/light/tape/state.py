@@ -3,7 +3,6 @@
 import ctypes
 import random
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, cast
@@ -78,12 +77,16 @@ class Modes(NamedTuple):
 
 
 _WITH_GRAD, _WITHOUT_GRAD = Modes(True, False, ()), Modes(False, False, ())
+_INFERENCE_WITH_GRAD, _INFERENCE = Modes(True, True, ()), Modes(False, True, ())
+_is_grad_enabled, _is_inference_mode = torch.is_grad_enabled, torch.is_inference_mode_enabled
 
 
 def current_modes() -> Modes:
-    if is_autocasting() or torch.is_inference_mode_enabled():
-        return Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _autocast())
-    return _WITH_GRAD if torch.is_grad_enabled() else _WITHOUT_GRAD
+    if is_autocasting():
+        return Modes(_is_grad_enabled(), _is_inference_mode(), _autocast())
+    if _is_inference_mode():
+        return _INFERENCE_WITH_GRAD if _is_grad_enabled() else _INFERENCE
+    return _WITH_GRAD if _is_grad_enabled() else _WITHOUT_GRAD
 
 
 def _autocast() -> tuple[tuple[str, torch.dtype], ...]:
@@ -128,45 +131,6 @@ class Journal:
                 overwrite(native, content)
             if count is not None:
                 set_write_count(native, count)
-
-
-class Copies:
-    """Copies the same small tensors at every step. The contiguous ones of one dtype and device take a single op.
-
-    `pairs` has each tensor with its copy.
-    """
-
-    def __init__(self, natives: list[torch.Tensor]) -> None:
-        self.pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._natives = natives
-        self._addresses = list(map(torch.Tensor.data_ptr, natives))
-        self._joined: list[tuple[list[torch.Tensor], torch.Tensor]] = []  # flat views, and one copy of them all
-        self._separate: list[tuple[torch.Tensor, torch.Tensor]] = []
-        groups: defaultdict[object, list[torch.Tensor]] = defaultdict(list)
-        for native in natives:
-            if native.is_contiguous():
-                groups[native.dtype, native.device].append(native)
-            else:
-                copy = native.detach().clone()
-                self._separate.append((native.detach(), copy))
-                self.pairs.append((native, copy))
-        for group in groups.values():
-            views = [native.detach().view(-1) for native in group]
-            joined = torch.cat(views)
-            self._joined.append((views, joined))
-            parts = joined.split([len(view) for view in views])
-            self.pairs += [(native, part.view(native.shape)) for native, part in zip(group, parts, strict=True)]
-
-    def refresh(self) -> bool:
-        """Copy them again. Returns False if one has moved to other memory, as `to` and `weight.data = ...` do."""
-        # The views keep the old memory alive, so no new tensor can have its address.
-        if self._addresses != list(map(torch.Tensor.data_ptr, self._natives)):
-            return False
-        for views, joined in self._joined:
-            torch.cat(views, out=joined)
-        for source, copy in self._separate:
-            copy.copy_(source)
-        return True
 
 
 class CollectiveInReplay(Exception):

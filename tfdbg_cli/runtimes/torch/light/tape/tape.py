@@ -12,11 +12,11 @@ import torch
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.torch.capture.names import NamedNatives, named_arguments
 from tfdbg_cli.runtimes.torch.light.tape.calls import Callee, CallKind
-from tfdbg_cli.runtimes.torch.light.tape.models import Holder, Model
+from tfdbg_cli.runtimes.torch.light.tape.models import Holder, Model, ModelStart
 from tfdbg_cli.runtimes.torch.light.tape.state import HostRandomState, Modes, RandomState, current_modes, random_state
 from tfdbg_cli.trace.raw_stack import RawStack
 
-_ATOMS = frozenset({int, float, bool, str, type(None), slice, type(...), torch.dtype, torch.device, torch.Size})
+ATOMS = frozenset({int, float, bool, str, type(None), slice, type(...), torch.dtype, torch.device, torch.Size})
 _MODEL = CallKind.MODEL
 _DEEPEST_NESTING = 6
 _LONGEST_LIST_OF_OBJECTS = 256
@@ -91,13 +91,12 @@ class Entry:
 class Tape:
     """The calls of one step, and what they began with."""
 
-    __slots__ = ("entries", "holders", "host_random", "leaves", "lost", "made", "models", "saved", "saved_bytes")
-
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.made: dict[int, Made] = {}  # by the tensor's identity
         self.leaves: dict[int, torch.Tensor] = {}  # the tensors from outside the step that take a gradient
         self.models: dict[int, Model] = {}
+        self._starts: dict[int, ModelStart] = {}  # with the same keys
         self.holders: list[tuple[list[Holder], list[Holder]]] = []  # dictionaries, and copies of what they held
         self.saved: list[tuple[torch.Tensor, torch.Tensor]] = []  # tensors that the step wrote, and what they held
         self.saved_bytes = 0
@@ -116,12 +115,12 @@ class Tape:
         frozen: tuple[Any, ...] = ()
         for argument in args:
             is_module = callee.kind is _MODEL and not frozen
-            frozen += (argument if is_module or type(argument) in _ATOMS else self._freeze(argument, 0),)
+            frozen += (argument if is_module or type(argument) in ATOMS else self._freeze(argument, 0),)
         entry.args, entry.kwargs = frozen, kwargs
         if kwargs:
             entry.kwargs = kwargs = kwargs.copy()
             for key, argument in kwargs.items():
-                if type(argument) not in _ATOMS:
+                if type(argument) not in ATOMS:
                     kwargs[key] = self._freeze(argument, 0)
         if callee.is_random:
             entry.random = random_state()
@@ -136,21 +135,13 @@ class Tape:
         """Give up on replaying the step. What `drop` needs is kept."""
         self.lost, self.entries = self.lost or reason, []
 
-    def add_model(self, model: Model) -> list[torch.Tensor]:
-        """Call before a model's first call in the step. Returns the buffers that the step may write."""
+    def add_model(self, model: Model, start: ModelStart) -> None:
+        """Call before a model's first call in the step."""
         self.models[id(model.module)] = model
-        self.save_holders(model.holders)
-        # torch's own layers never draw from these generators, and reading them is slow.
-        if model.has_own_code and self.host_random is None and model.module.training and torch.is_grad_enabled():
-            self.host_random = HostRandomState()
-        if not model.buffers:
-            return []
-        buffers = model.changing_buffers()
-        self.saved += [(buffer, buffer.detach().clone()) for buffer in buffers]
-        return buffers
-
-    def save_holders(self, holders: list[Holder]) -> None:
-        self.holders.append((holders, list(map(dict.copy, holders))))
+        self._starts[id(model.module)] = start
+        self.holders.append((model.holders, start.copies))
+        self.host_random = self.host_random or start.host_random
+        self.saved += start.buffers
 
     def save(self, native: torch.Tensor) -> bool:
         """Copy a tensor that is about to be written. Returns False if it is too large."""
@@ -177,16 +168,11 @@ class Tape:
     def note_stored(self, entry: Entry, model: Model) -> None:
         """Find the tensors that a call has left in its model, such as a cache or a second loss."""
         entry.stored = []
-        if not model.stores:
-            return
-        model = self.models[id(model.module)]
-        copies = next(copies for holders, copies in self.holders if holders is model.holders)
-        for index in model.stores:
-            holder, old = model.holders[index], copies[index]
-            for key, member in holder.items():
-                if member is not old.get(key) and isinstance(member, torch.Tensor):
-                    made = self.made[id(member)] = self.source_of(member) or Made(member)
-                    entry.stored.append((holder, key, made))
+        if model.stores:
+            identity = id(model.module)
+            for holder, key, member in self.models[identity].stored_since(self._starts[identity]):
+                made = self.made[id(member)] = self.source_of(member) or Made(member)
+                entry.stored.append((holder, key, made))
 
     def has(self, kind: CallKind) -> bool:
         return any(entry.callee.kind is kind for entry in self.entries)
@@ -197,7 +183,7 @@ class Tape:
 
     def _freeze(self, value: Any, depth: int) -> Any:
         kind: type = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return value
         if isinstance(value, torch.Tensor):
             made = self.made.get(id(value))
@@ -234,7 +220,7 @@ def thaw(frozen: Any, resolve: Callable[[Made | torch.Tensor], torch.Tensor | No
         return copy
     if type(frozen) is dict:
         return {key: thaw(member, resolve) for key, member in frozen.items()}
-    if type(frozen) is list or (isinstance(frozen, tuple) and type(frozen) not in _ATOMS):
+    if type(frozen) is list or (isinstance(frozen, tuple) and type(frozen) not in ATOMS):
         return _like(frozen, [thaw(member, resolve) for member in frozen])
     return frozen
 
@@ -260,7 +246,7 @@ def tensors_within(value: Any, depth: int = 0) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     kind: type = type(value)
-    if kind in _ATOMS or depth >= _DEEPEST_NESTING:
+    if kind in ATOMS or depth >= _DEEPEST_NESTING:
         return []
     if isinstance(value, tuple | list):
         is_long = len(value) > _LONGEST_LIST_OF_OBJECTS and not isinstance(value[0], torch.Tensor)
