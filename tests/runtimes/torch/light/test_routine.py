@@ -37,7 +37,7 @@ for step in range(10):
     event = {event!r} if step == {when} else None
     model.shift = -50.0 if event == "NaN in the model" else 10.0
     optimizer.param_groups[0]["lr"] = float("inf") if event == "NaN in the update" else 1e-2
-    batch["x"] = (torch.rand(5, 4) - (event == "NaN in the batch")).sqrt()
+    batch["x"] = (torch.rand(5, 4) - float(event == "NaN in the batch")).sqrt()
     output = model(batch) - 2.4
     batch.clear()
     if event == "an extra op":
@@ -73,7 +73,7 @@ SERVER = """
 model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5))
 with torch.inference_mode():
     for step in range(40):
-        x = torch.rand(3, 4) - (step == {bad})
+        x = torch.rand(3, 4) - float(step == {bad})
         if step == {last}:
             break
         total = model(x.log()).sum()  # origin
@@ -110,7 +110,8 @@ def test_runs_and_results_are_the_same_with_and_without_the_fast_path(event, fas
     fast = runs_of(path, CHECK, light=True)
     torch.testing.assert_close(torch.load(f"{path}.pt"), expected, rtol=0, atol=0, equal_nan=True)
     assert sum(fast_calls) > 30
-    assert any(find_fault(run).origins for run in fast) == ("NaN" in event)
+    assert any(run.replayed for run in fast) == ("NaN" in event)
+    assert any(find_fault(run).origins for run in fast) == event.startswith("NaN")
     monkeypatch.setattr(routine.RoutineFinder, "is_due", lambda *_: False)
     assert list(map(summary, fast)) == list(map(summary, runs_of(path, CHECK, light=True)))
 
