@@ -40,9 +40,9 @@ def repro(debugger: Debugger, first: NodeOrFolder, folder: Path | None = None) -
     files = [f"{file.name} ({byte_size(file.stat().st_size)})" for file in reproduction.files]
     screen = Screen(80, 24, color=False)
     if reproduction.shows_fault:
-        verdict = wrapped("It was run, and shows the fault:", screen, style=Style.GOOD)
+        verdict = wrapped("tfdbg ran the script, which shows the fault:", screen, style=Style.GOOD)
     else:
-        verdict = wrapped("It was run, and does not show a fault:", screen, style=Style.WARNING)
+        verdict = wrapped("tfdbg ran the script, which does not show the fault:", screen, style=Style.WARNING)
     lines = [
         RichLine(f"Wrote {execution.node.name} ({execution.node.op}) to {folder}"),
         *pack_lines([dim(file) for file in files], screen, 2),

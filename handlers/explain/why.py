@@ -115,7 +115,14 @@ def verdict_lines(finding: Finding, run: Run, subject: str) -> list[RichLine]:
     elif finding.unseen:
         lines.append(RichLine(Span(not_seen(finding).strip(), Style.WARNING)))
     if finding.verdict is Verdict.ERROR and not finding.origins:
-        lines.append(RichLine(Span(f"{run_name(run).capitalize()} raised, at no node that was watched.", Style.ERROR)))
+        lines.append(
+            RichLine(
+                Span(
+                    f"{run_name(run).capitalize()} raised an exception outside the nodes that tfdbg watched.",
+                    Style.ERROR,
+                )
+            )
+        )
     for tensor in finding.untraced[:_MOST_HARMLESS]:
         kind = _kind_in(tensor)
         ending = f" of {run_name(run)}. tfdbg did not see the op that made it."

@@ -21,7 +21,7 @@ from tfdbg_cli.trace.model import Mark, Role
 
 Control = Annotated[bool, Flag("-c", help="Also follow control flow, between a loop or branch and its body.")]
 Depth = Annotated[int | None, Flag("-d", help="How many nodes away to go; it implies -r.")]
-Recursive = Annotated[bool, Flag("-r", help="Go on to the depth that the setting graph_recursion_depth gives.")]
+Recursive = Annotated[bool, Flag("-r", help="Follow the graph as deep as the setting graph_recursion_depth allows.")]
 OpType = Annotated[bool, Flag("-t", help="Show each node's op.")]
 
 _MIN_NAME_WIDTH = 16

@@ -98,10 +98,14 @@ def list_tensors(
         re.Pattern[str] | None, Flag("-n", help="Only where the node's or the tensor's name matches.")
     ] = None,
     op_type_filter: Annotated[re.Pattern[str] | None, Flag("-t", help="Only ops whose type matches.")] = None,
-    sort_by: Annotated[SortKey, Flag("-s", help="The order; timestamp is that of running.")] = "timestamp",
-    reverse: Annotated[bool, Flag("-r", help="Turn the order round.")] = False,
+    sort_by: Annotated[
+        SortKey, Flag("-s", help="What to sort by; timestamp is the order in which they ran.")
+    ] = "timestamp",
+    reverse: Annotated[bool, Flag("-r", help="Reverse the order.")] = False,
     all_: Annotated[bool, Flag("-a", help="List feeds and weights too.")] = False,
-    fold: Annotated[Fold | None, Flag(help="One line for each first scope, or for each full scope.")] = None,
+    fold: Annotated[
+        Fold | None, Flag(help="Show one line for each top-level scope, or for each whole scope path.")
+    ] = None,
     group: Annotated[str | None, Flag(help="Only the tensors on this line of the folded list.")] = None,
 ) -> Output:
     """List the tensors that the run has made, each with its op, shape, range and health.

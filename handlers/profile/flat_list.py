@@ -62,7 +62,9 @@ def list_profile(
     screen: Screen,
     typed: CommandLine,
     *,
-    node_name_filter: Annotated[Pattern | None, Flag("-n", help="only nodes whose name starts so")] = None,
+    node_name_filter: Annotated[
+        Pattern | None, Flag("-n", help="only nodes whose name starts with this pattern")
+    ] = None,
     op_type_filter: Annotated[Pattern | None, Flag("-t", help="only these op types")] = None,
     file_path_filter: Annotated[Pattern | None, Flag("-f", help="only nodes made in such a file")] = None,
     min_lineno: Annotated[int, Flag(help="only nodes made at this line or later")] = 0,

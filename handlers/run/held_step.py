@@ -17,7 +17,7 @@ def update_lines(debugger: Debugger, screen: Screen) -> list[RichLine]:
         links = [link("[continue]", "continue"), link("[detach]", "detach")]
         return [*wrapped(text, screen, style=Style.GOOD), *pack_lines(links, screen, 2), RichLine()]
     if run.pending:
-        text = f"Stopped before the update of step {run.step}. Going on applies it."
+        text = f"Stopped before the update of step {run.step}. The update is applied if you continue."
         return [*pack_lines([Span(text, Style.HIGHLIGHT), *action_links(debugger)], screen), RichLine()]
     finding = debugger.fault()
     if finding and finding.verdict is Verdict.SPIKE:

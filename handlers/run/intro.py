@@ -21,12 +21,12 @@ _FeedKey = TypeVar("_FeedKey")
 _RUNNER = "runner from make_callable()"
 _WIDEST_ALIGNED_NAME = 32
 # Each entry has the link's text, the command that a click runs, and what it does.
-_WAYS_TO_RESUME = (
+_RESUME_COMMANDS = (
     ("run", "run", "run it, then browse every tensor"),
     ("step", "step", "go node by node"),
     ("run -n", "run -n", "run it unwatched, and stop before the next"),
-    ("run -t T", "run -t 10", "go to the end of the T-th run, watching only that one"),
-    ("run -f FILTER", "run -f has_inf_or_nan", "go on until a tensor passes a filter"),
+    ("run -t T", "run -t 10", "run T times, and inspect only the last run"),
+    ("run -f FILTER", "run -f has_inf_or_nan", "run until a tensor matches a filter"),
     ("run -p", "run -p", "profile it"),
 )
 
@@ -49,14 +49,14 @@ def get_run_start_intro(
     tensor_filters: Iterable[str] | None,
     is_callable_runner: bool = False,
 ) -> RichTextLines:
-    """The screen shown before a run: what it takes and gives, and the ways to go on."""
+    """The screen shown before a run: what it takes and gives, and what to type next."""
     outputs = ["(all)"] if fetches is None else flat_names(fetches)
     lines = [*_call_lines(run_call_count, outputs, feed_dict, is_callable_runner), *_resume_lines(tensor_filters or ())]
     return RichTextLines(lines, menu=Menu(MenuItem(name, name) for name in ("run", "step", "help", "exit")))
 
 
 def introduction(run: Run, fetches: object, filters: Iterable[str], live: bool, screen: Screen) -> list[RichLine]:
-    """The same screen for a run that the debugger holds. Ways to go on are listed only if the program is `live`."""
+    """The same screen for a run that the debugger holds. What to type next are listed only if the program is `live`."""
     outputs = flat_names(fetches) or ([] if run.finished else ["(not known until it has run)"])
     call = _call_lines(run.number, outputs, run.feeds, run.is_callable_runner)
     return [*notices(run, screen), *call, *(_resume_lines(filters) if live else [])]
@@ -82,10 +82,10 @@ def _resume_lines(filter_names: Iterable[str]) -> list[RichLine]:
     filters = [RichLine("  ", link(name, f"run -f {quote(name)}")) for name in filter_names]
     return [
         RichLine(),
-        _heading("Ways to go on"),
+        _heading("What to type next"),
         *(
             RichLine("  ", link(text, command), " " * (15 - len(text)), dim(purpose))
-            for text, command, purpose in _WAYS_TO_RESUME
+            for text, command, purpose in _RESUME_COMMANDS
         ),
         _heading("Filters"),
         *(filters or [_none("filters")]),

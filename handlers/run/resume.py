@@ -22,11 +22,13 @@ Pattern = re.Pattern[str]
 def run(
     debugger: Debugger,
     *,
-    times: Annotated[int, Flag("-t", help="let this many runs go, and watch only the last")] = 1,
+    times: Annotated[int, Flag("-t", help="run this many times, and inspect only the last run")] = 1,
     no_debug: Annotated[bool, Flag("-n", help="run unwatched, and stop before the next run")] = False,
-    till_filter_pass: Annotated[FilterName | None, Flag("-f", help="go on until a tensor passes")] = None,
+    till_filter_pass: Annotated[FilterName | None, Flag("-f", help="run until a tensor matches this filter")] = None,
     filter_exclude_node_names: Annotated[Pattern | None, Flag("-fenn", help="nodes that -f skips")] = None,
-    node_name_filter: Annotated[Pattern | None, Flag(help="watch only nodes whose name starts so")] = None,
+    node_name_filter: Annotated[
+        Pattern | None, Flag(help="watch only nodes whose name starts with this pattern")
+    ] = None,
     op_type_filter: Annotated[Pattern | None, Flag(help="watch only these op types")] = None,
     tensor_dtype_filter: Annotated[Pattern | None, Flag(help="watch only these dtypes")] = None,
     profile: Annotated[bool, Flag("-p", help="profile; with -t, each of the runs")] = False,

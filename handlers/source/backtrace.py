@@ -30,7 +30,7 @@ def backtrace(debugger: Debugger, screen: Screen, node: NodeName | None = None) 
     # Commands run on the program's own thread, so the program's frames are among our callers.
     waiting = next(user_frames(), None) if debugger.live_run is run and not (node and node.frames()) else None
     if not node and not waiting:
-        raise Unsupported(f"Run #{run.number} does not stand at a node. Name one: backtrace NODE.")
+        raise Unsupported(f"Run #{run.number} is not stopped at a node. Name one: backtrace NODE.")
     lines, frames = [], node.frames() if node else ()
     if node:
         name = node_link(node, screen.width - 14 if screen.scrolls else None)

@@ -40,7 +40,8 @@ def print_source(
     line_begin: Annotated[int | None, Flag("-b", "--init_line", help="The line to start at.")] = None,
     node_name_filter: Annotated[re.Pattern[str] | None, Flag("-n", help="Only nodes whose names match.")] = None,
     cost_type: Annotated[
-        Literal["exec_time", "op_time"] | None, Flag(help="Show each line's time; both are that of its kernels.")
+        Literal["exec_time", "op_time"] | None,
+        Flag(help="Show each line's time. Both choices give the time of its kernels."),
     ] = None,
     time_unit: Annotated[TimeUnit | None, Flag(help="The unit of each line's time.")] = None,
 ) -> Output:

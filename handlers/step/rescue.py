@@ -114,7 +114,7 @@ def retry(debugger: Debugger) -> Output:
 def skip(debugger: Debugger, shell: Shell) -> Output:
     """Drop this step's update, and put back the buffers that the step changed. The program stays stopped.
 
-    The weights and the optimizer's state are left as if the script had passed over the batch. It needs a stop before
+    The weights and the optimizer's state are left as if the script had left the batch out. It needs a stop before
     the update, which `--light` gives.
     """
     debugger.pending_update("skip")

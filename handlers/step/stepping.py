@@ -95,7 +95,7 @@ def reverse_step(debugger: Debugger, shell: Shell, count: int = 1, *, num_times:
     """Go back one node, or COUNT. What you injected stays, and what follows is recomputed when you go on."""
     run = debugger.return_to_live_run()
     if not run.executions:
-        raise Unsupported("No node has run yet, so there is nothing to go back over.")
+        raise Unsupported("No node has run yet, so there is nothing to step back to.")
     here = debugger.execution.position if debugger.execution else len(run.executions)
     return _go_back(debugger, shell, max(here - _count(count, num_times), -1))
 
@@ -143,7 +143,7 @@ def list_sorted_nodes(
     rows = [*(NodeRow(execution.node, execution) for execution in run.executions), *map(NodeRow, upcoming_nodes(run))]
     rows = rows[lower_bound:upper_bound]
     if not rows:
-        return Output([RichLine("No nodes to list. A runtime without a graph names each as it runs.")], [])
+        return Output([RichLine("No nodes to list. In eager code, a node is listed once it has run.")], [])
     current = debugger.execution if run is debugger.live_run else None
 
     def data() -> list[dict[str, object]]:

@@ -121,7 +121,7 @@ def _passed_over(unreadable: dict[int, str]) -> list[str]:
         return []
     number, why = next(iter(unreadable.items()))
     others = f" So were {counted(len(unreadable) - 1, 'other run')}." if len(unreadable) > 1 else ""
-    return [f"Run #{number} was passed over, since {why}.{others}"]
+    return [f"Run #{number} was left out, because {why}.{others}"]
 
 
 def _history_events(points: Sequence[Point], is_logged: bool) -> list[RichLine]:

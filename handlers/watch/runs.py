@@ -69,7 +69,7 @@ def runs(
 
     def outcome(index: int) -> Span:
         summary = outline(index)
-        return Span(f"passed over: {unreadable[index]}", Style.WARNING) if index in unreadable else _outcome(summary)
+        return Span(f"left out: {unreadable[index]}", Style.WARNING) if index in unreadable else _outcome(summary)
 
     columns: list[Column[int]] = [
         Column(

@@ -48,7 +48,7 @@ def test_the_slowest_nodes_can_be_told_apart_at_80_columns():
 def test_a_recording_offers_no_way_to_go_on_and_shows_a_bad_feed():
     text = shown(new_run({"x": floats([1, 3, np.nan])}), "run_info")
     assert "1 … 3  1 NaN" in text
-    assert "Ways to go on" not in text
+    assert "What to type next" not in text
 
 
 def test_a_long_list_of_nodes_points_at_the_current_one():

@@ -110,7 +110,7 @@ def test_runs_and_history_pass_over_a_damaged_run(tmp_path):
     assert [entry["run"] for entry in listing["data"]] == [point["run"] for point in chart["data"]["points"]] == [1, 3]
     for answer in (listing, chart):
         assert answer["ok"]
-        assert "passed over" in answer["text"]
+        assert "left out" in answer["text"]
         assert "run-00000002.pb" in answer["text"]
 
 

@@ -228,7 +228,11 @@ class Controller:
         elif stop_condition.at_end and watched:
             self._pause(run, Stop.RUN_END)
         elif self._same_feed and not stop_condition.at_start:
-            self._pause(run, Stop.RUN_END, "Nothing stopped this run, and the next would get the same feed.")
+            self._pause(
+                run,
+                Stop.RUN_END,
+                "This run hit no breakpoint and no fault, and the next run would get the same inputs.",
+            )
 
     def _plan(self, run: Run) -> Plan:
         debugger, stop_condition = self.debugger, self.debugger.stop_condition
@@ -287,7 +291,7 @@ class Controller:
         if search.passed:
             return f"A tensor passed the filter {search.name}."
         # A sound filter may raise on a string or an empty tensor. One that raises on every tensor is broken, so stop.
-        return "The filter raised on every tensor." if search.error and not search.worked else None
+        return "The filter raised an exception on every tensor." if search.error and not search.worked else None
 
     def _pause(self, run: Run, stop: Stop, reason: str | None = None, execution: Execution | None = None) -> None:
         """Take commands until one resumes the program. Raises Rewind if the run must first start again."""

@@ -248,8 +248,7 @@ def _why_not_held(run: Run) -> str:
     if run.kind is not RunKind.TRAINING:
         return "This run makes no update."
     if not run.light:
-        return "This step's update is made. In PyTorch, --light --stop fault and --stop spike stop before it."
-    return (
-        "This step's update is made. A PyTorch step is held only if its fault shows before the update, and it can be "
-        "replayed."
-    )
+        when = "In PyTorch, --light --stop fault and --stop spike stop before it."
+    else:
+        when = "A PyTorch step is held only if its fault shows before the update, and it can be replayed."
+    return f"This step's update has already been applied. {when}"

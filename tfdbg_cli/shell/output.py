@@ -73,7 +73,7 @@ def failure(error: BaseException) -> Output:
     lines = [RichLine(Span(first, Style.ERROR)), *map(RichLine, rest)]
     if not isinstance(error, TfdbgError | OSError | MemoryError):
         report = "".join(traceback.format_exception(error)).splitlines()
-        lines += [RichLine("The command failed; the program is unharmed."), RichLine()]
+        lines += [RichLine("The command failed. Your program was not affected."), RichLine()]
         lines += [RichLine(Span(line, Style.DIM)) for line in report]
     return Output(lines, ok=False)
 

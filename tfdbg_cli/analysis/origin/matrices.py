@@ -69,7 +69,7 @@ def _negative_determinant(matrix: Value, rounding: float, subject: str) -> Cause
     if np.linalg.slogdet(matrix)[0].real >= 0:
         return None
     text = f"{subject} has a negative determinant, which has no log"
-    return Cause(CauseCode.OUT_OF_DOMAIN, text, "use slogdet, which gives the sign apart")
+    return Cause(CauseCode.OUT_OF_DOMAIN, text, "use slogdet, which returns the sign separately")
 
 
 def _repeated_eigenvalues(matrix: Value, rounding: float, subject: str) -> Cause | None:

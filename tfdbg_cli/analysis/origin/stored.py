@@ -64,7 +64,7 @@ def setting_cause(reader: Execution | None) -> Cause | None:
     """The cause, if an optimizer's op ran while one of the optimizer's own settings was not finite."""
     settings = nonfinite_settings(reader.node) if reader else {}
     if "lr" in settings:
-        text = f"the learning rate is {_spelled(settings['lr'])}, so the update spoils the weights"
+        text = f"the learning rate is {_spelled(settings['lr'])}, so the update ruins the weights"
         return Cause(CauseCode.NONFINITE_LEARNING_RATE, text, _CHECK_SCHEDULE)
     for name, value in settings.items():
         text = f"the optimizer's setting {name} is {_spelled(value)}"

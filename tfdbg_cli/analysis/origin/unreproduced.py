@@ -55,7 +55,7 @@ def where_replay_raised(run: Run, untraced: Sequence[Tensor]) -> Origin | None:
         cause = Cause(known.code, f"{known.text}. By itself this op raises, but the {outcome}", known.advice)
     else:
         text = f"by itself this op raises {failed.error.rstrip('.')}. The {outcome}"
-        cause = Cause(CauseCode.REPLAY_RAISED, text, "mend what it raises first, since compiled code skips such checks")
+        cause = Cause(CauseCode.REPLAY_RAISED, text, "fix that exception first: compiled code skips such checks")
     return Origin(failed, None, cause, path=[Hop(untraced[0], kind)])
 
 
@@ -71,7 +71,7 @@ def where_to_look(run: Run, untraced: Sequence[Tensor]) -> Origin | None:
     # A framework adds ops that only pass a result on or store it. Their line is the call's, which says little.
     last = next((maker for maker in makers if maker.node.kind not in _COMPUTE_NOTHING), makers[0])
     lead, closeness = next((pair for pair in near_misses if pair[1]), (last, None))
-    reason = f"This op is a lead: it {closeness}" if closeness else "This op is the last to compute that result"
+    reason = f"Look at this op first: it {closeness}" if closeness else "This op is the last to compute that result"
     cause = Cause(
         CauseCode.NOT_REPRODUCED,
         f"the cause is not known: {result.name} has {_kind_in(result)} in {run_name_of(makers[0], run)}, but is finite "

@@ -57,4 +57,4 @@ def test_a_fault_born_in_the_update_is_refused_with_the_reason(tmp_path, command
     update = "optimizer.param_groups[0]['lr'] = float('inf') if step == 3 else 0.01; optimizer.step()"
     (record,) = debugged(job(tmp_path, damage="", update=f"{update}; optimizer.zero_grad()"), [command])
     assert not record["ok"]
-    assert "update is made" in str(record)
+    assert "already been applied" in str(record)
