@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 from tfdbg_cli.analysis.audit.audit import PLAN, Audit
 from tfdbg_cli.app.audit.limit import Limit
@@ -13,6 +14,7 @@ from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.control import Plan
 from tfdbg_cli.trace.facts import JobFacts
 from tfdbg_cli.trace.garbage import DroppedRuns
+from tfdbg_cli.trace.health import HealthLog
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
 
@@ -24,10 +26,16 @@ class Auditor:
     """
 
     def __init__(
-        self, audit: Audit, limit: Limit | None = None, stop: Callable[[str], object] = lambda reason: None
+        self,
+        audit: Audit,
+        limit: Limit | None = None,
+        stop: Callable[[str], object] = lambda reason: None,
+        keeps_health: bool = False,
     ) -> None:
         self.audit = audit
         self.coverage = Coverage()
+        self.health = HealthLog()  # filled only under `keeps_health`, since the figures take time to measure
+        self._plan = replace(PLAN, health=keeps_health)
         self._facts = JobFacts()
         self._limit = limit
         self._stop = stop
@@ -48,7 +56,7 @@ class Auditor:
             run.number, run.facts = next(self._numbers), self._facts
             self.coverage.run_starting(run)
             self.audit.run_starting(run)
-        return PLAN
+        return self._plan
 
     def node_finished(self, run: Run, execution: Execution) -> None:
         if os.getpid() == self._process:
@@ -64,6 +72,7 @@ class Auditor:
                 return
             self.audit.run_finished(run)
             self.coverage.run_finished(run)
+            self.health.add(run)
             if self._limit:
                 self._limit.run_finished(run)
             self._dropped_runs.add(run)
