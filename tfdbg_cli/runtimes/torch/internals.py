@@ -5,7 +5,7 @@ Importing this module raises Unsupported if a name is missing, so that no run fa
 
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
 from types import CodeType, FrameType
@@ -54,6 +54,8 @@ else:
 Schema: TypeAlias = torch.FunctionSchema
 schema_of: Callable[[OpOverload], Schema] = _getter("_schema", "ops.aten.add.Tensor")
 kernel_of: Callable[[OpOverload], Callable[..., Any]] = _getter("_op", "ops.aten.add.Tensor")
+_kernel_for_key = _getter("_op_dk", "ops.aten.add.Tensor")
+_has_kernel = _require("_C._dispatch_has_kernel_for_dispatch_key")
 current_mode: Callable[[], object] = _require("_get_current_dispatch_mode", "torch.utils._python_dispatch")
 active_mode_count: Callable[[], int] = _require("_C._len_torch_dispatch_stack")
 without_dispatch_modes: Callable[[], AbstractContextManager[None]] = _require("_C._DisableTorchDispatch")
@@ -224,3 +226,16 @@ def process_group_named(name: str) -> "torch.distributed.ProcessGroup":
     c10d: Any = torch.distributed.distributed_c10d
     group: torch.distributed.ProcessGroup = c10d._resolve_process_group(name)
     return group
+
+
+def is_composite(func: OpOverload) -> bool:
+    """Whether the op's only kernel for dense tensors is one that calls other ops."""
+    keys, name = torch.DispatchKey, func.name()
+    own = (keys.CPU, keys.CUDA, keys.MPS, keys.CompositeExplicitAutograd)
+    is_aten = func.namespace == "aten" and _has_kernel(name, keys.CompositeImplicitAutograd)
+    return is_aten and not any(_has_kernel(name, key) for key in own)
+
+
+def run_composite(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run that kernel itself, and not a Python version of it, which may round or draw differently."""
+    return _kernel_for_key(func)(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

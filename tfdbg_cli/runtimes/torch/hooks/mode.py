@@ -29,8 +29,10 @@ from tfdbg_cli.runtimes.torch.internals import (
     active_mode_count,
     current_autograd_node,
     current_mode,
+    is_composite,
     is_inside_custom_function,
     is_tracing,
+    run_composite,
 )
 from tfdbg_cli.runtimes.torch.profiler import count_flops
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
@@ -84,6 +86,10 @@ class TracingMode(DispatchMode):
             return NotImplemented  # the subclass turns this into plain ops, which we do see
         if op.is_ignored:
             return op.run(*args, **kwargs)
+        if tracer.listener and torch.is_inference_mode_enabled() and is_composite(func):
+            # Inference mode skips autograd, which turns `linear` or `dropout` into the ops that an audit knows.
+            with self:
+                return run_composite(func, args, kwargs)
         caller = sys._getframe().f_back  # None when one of torch's own threads calls the op
         if tracer.profiler:
             return tracer.while_busy(self._dispatch, op, args, kwargs, caller)
