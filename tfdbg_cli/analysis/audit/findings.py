@@ -21,7 +21,11 @@ class Place:
     def of(cls, execution: Execution, label: str = "", tensor: Tensor | None = None) -> "Place":
         """Where an op ran. The tensor to show is its first output, unless another is given."""
         shown = tensor or next(iter(execution.outputs), None)
-        return cls(place_json(execution, shown), label, _user_lines(execution.node.frames()))
+        where, frames = place_json(execution, shown), execution.node.frames()
+        if layer := layer_of(execution):
+            frames = [*frames, layer]
+            where["file"], where["line"] = layer.file, layer.line
+        return cls(where, label, _user_lines(frames))
 
     @classmethod
     def at(cls, frames: Sequence[Frame], label: str = "") -> "Place":
@@ -60,6 +64,12 @@ class AuditFinding:
     def identity(self) -> tuple[object, ...]:
         """Equal for two reports of one mistake, as from two steps or two ranks."""
         return self.rule, self.is_note, self.places[0].line if self.places else self.message
+
+
+def layer_of(execution: Execution) -> Frame | None:
+    """The line that made an op's layer, where the op's own stack shows only the call of a trainer."""
+    call = getattr(execution.node.stack, "call", None)
+    return user_frame(call.layer_made_at.frames()) if call and call.layer_made_at else None
 
 
 def _user_lines(frames: Sequence[Frame]) -> tuple[tuple[str, int], ...]:

@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
-from weakref import ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import tensorflow as tf
 
@@ -15,10 +16,11 @@ from tfdbg_cli.core.unseen import Unseen, report_unseen
 from tfdbg_cli.runtimes.patching import Decorator, Function, patch_function
 from tfdbg_cli.runtimes.tensorflow import internals
 from tfdbg_cli.runtimes.tensorflow.graph.tracer import GraphTracer
-from tfdbg_cli.trace.facts import ArraysLoaded, JobFacts, OptimizerFacts, WeightFacts
+from tfdbg_cli.trace.facts import ArraysLoaded, JobFacts, OptimizerFacts, OptimizerMade, WeightFacts
 from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.trace.ops.calls import facts_of_calls
 from tfdbg_cli.trace.raw_stack import capture_stack
-from tfdbg_cli.trace.source import Stack
+from tfdbg_cli.trace.source import Stack, is_user_file
 
 
 @dataclass
@@ -39,6 +41,7 @@ def gathering(graphs: GraphTracer, job: JobFacts) -> Iterator[None]:
         patch_function(undo, *internals.VARIABLE_INIT, _after(gatherer.made))
         patch_function(undo, *internals.VARIABLE_ASSIGN, _after(gatherer.assigned))
         patch_function(undo, *internals.RESTORE_VARIABLE, _after(gatherer.restored))
+        patch_function(undo, *internals.CREATE_OP, _after(gatherer.op_made))
         patch_function(undo, tf.GradientTape, "gradient", _after(gatherer.differentiated))
         patch_function(undo, tf.train.Checkpoint, "restore", _after(gatherer.checkpoint_restored))
         yield
@@ -66,6 +69,8 @@ class _Gatherer:
     def __init__(self, graphs: GraphTracer, job: JobFacts, undo: ExitStack) -> None:
         self._graphs, self._job, self._undo = graphs, job, undo
         self._records: dict[str, _Record] = {}
+        self._optimizers: WeakSet[object] = WeakSet()
+        self._layers: WeakKeyDictionary[object, Stack] = WeakKeyDictionary()  # where each joined its model
         self._has_patched_keras = False
 
     def describe(self, tensor: Tensor) -> WeightFacts | None:
@@ -89,7 +94,10 @@ class _Gatherer:
     def made(self, result: None, variable: tf.Variable, *args: object, **kwargs: object) -> None:
         if not isinstance(variable.handle, internals.EagerTensor):
             return
-        wrapper = _keras_variable_being_made()
+        wrapper = _keras_object_at_work("Variable")
+        self._note_optimizer()
+        if (layer := _keras_object_at_work("Layer")) is not None:  # Keras is patched only after its first variable
+            self._layer_made(None, layer)
         record = _Record(ref(variable if wrapper is None else wrapper), capture_stack())
         # A variable that is given an array or a checkpoint's value may be given trained values.
         given = args[0] if args else kwargs.get("initial_value")
@@ -99,6 +107,23 @@ class _Gatherer:
         if wrapper is not None and not self._has_patched_keras and hasattr(sys.modules.get("keras"), "Model"):
             self._has_patched_keras = True
             patch_function(self._undo, sys.modules["keras"].Model, "load_weights", _after(self._weights_loaded))
+            patch_function(self._undo, sys.modules["keras"].Operation, "symbolic_call", _after(self._layer_made))
+
+    def _note_optimizer(self) -> None:
+        """A Keras optimizer makes its step counter as it is made."""
+        optimizer = _keras_object_at_work("Optimizer")
+        if optimizer is not None and optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            self._job.events.append(OptimizerMade(OptimizerFacts(None)))
+
+    def op_made(self, op: tf.Operation, *args: object, **kwargs: object) -> None:
+        """A graph keeps only the lines that made an op, so the facts of the call are noted while it is running."""
+        call = facts_of_calls(capture_stack().calls())
+        layer = _layer_under_trainer() if self._layers else None
+        op._tfdbg_call = call if call is None or layer is None else replace(call, layer_made_at=self._layers.get(layer))
+
+    def _layer_made(self, result: None, layer: object, *args: object, **kwargs: object) -> None:
+        self._layers.setdefault(layer, capture_stack())
 
     def assigned(self, result: object, variable: tf.Variable, *args: object, **kwargs: object) -> None:
         self.restored(result, variable.handle)
@@ -133,13 +158,25 @@ class _Gatherer:
                 record.missed_by = stack
 
 
-def _keras_variable_being_made() -> object:
-    """Keras makes TensorFlow's variable from inside a method of its own."""
-    kind = getattr(sys.modules.get("keras"), "Variable", None)
-    frame: FrameType | None = sys._getframe()
-    while kind and frame:
-        is_keras = frame.f_globals.get("__name__", "").startswith("keras.")
-        if is_keras and isinstance(maker := frame.f_locals.get("self"), kind.__mro__[1]):
-            return maker
-        frame = frame.f_back
+def _keras_object_at_work(class_name: str) -> object:
+    """The innermost object of one of Keras's classes that has a method running, as when it makes a variable."""
+    kind = getattr(sys.modules.get("keras"), class_name, None)
+    if kind is None:
+        return None
+    kind = kind.__mro__[1] if class_name == "Variable" else kind  # layers make the backend's kind of variable
+    frames = (frame for frame, _ in walk_stack(sys._getframe()) if _is_keras(frame))
+    return next((owner for frame in frames if isinstance(owner := frame.f_locals.get("self"), kind)), None)
+
+
+def _layer_under_trainer() -> object:
+    """The layer that is running, if `fit` or the like has called it through Keras's own code alone."""
+    for frame, _ in walk_stack(sys._getframe()):
+        if is_user_file(frame.f_code.co_filename):
+            break
+        if _is_keras(frame) and frame.f_code.co_name in ("train_step", "test_step", "predict_step"):
+            return _keras_object_at_work("Layer")
     return None
+
+
+def _is_keras(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith("keras."))

@@ -1,10 +1,9 @@
 """Fills in a Node from an op, whether eager or in a graph: its stack, attributes, axes and phase."""
 
-import ast
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from linecache import getline, getlines
+from linecache import getline
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ class GraphStack:
 
     def __init__(self, op: tf.Operation) -> None:
         self._traceback = op.traceback
+        self.call = getattr(op, "_tfdbg_call", None)  # in an audit, facts.py notes the `CallFacts` on each op
 
     @cached_property
     def _frames(self) -> Sequence[Frame]:
@@ -31,32 +31,6 @@ class GraphStack:
 
     def frames(self) -> Sequence[Frame]:
         return self._frames
-
-    def drops_result(self) -> bool:
-        """Whether the user's call that made the op is a statement by itself. A graph keeps only its line."""
-        users = [position for position, frame in enumerate(self._frames) if is_user_file(frame.file)]
-        if not users:
-            return False
-        caller, *inner = self._frames[users[-1] :]
-        call = _bare_calls(caller.file).get(caller.line)
-        if call is None:
-            return False
-        # In `log.append(tf.abs(x))` the statement's call is not the one that made the op.
-        called = ast.unparse(call.func).rpartition(".")[2]
-        is_alone = sum(isinstance(part, ast.Call | ast.BinOp | ast.Subscript) for part in ast.walk(call)) == 1
-        return is_alone or any(frame.function.startswith(called) for frame in inner)
-
-
-@lru_cache(maxsize=64)
-def _bare_calls(file: str) -> dict[int, ast.Call]:
-    """The calls that are statements, by their first line."""
-    try:
-        parts = ast.walk(ast.parse("".join(getlines(file))))
-    except SyntaxError:  # a notebook's cell, or a file that has since been edited
-        return {}
-    return {
-        part.lineno: part.value for part in parts if isinstance(part, ast.Expr) and isinstance(part.value, ast.Call)
-    }
 
 
 def dropped_ops(graph: tf.Graph) -> list[tf.Operation]:

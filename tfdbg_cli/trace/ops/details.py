@@ -313,10 +313,11 @@ class UncheckedIndex:
     size: int  # of the indexed axis
     largest: int  # the largest index at which the op's window still fits
     outcome: str  # what the runtime does with a larger one, such as "clamps it"
+    may_be_chosen: bool = False  # the op's mode is a default, and also one that a program can ask for
 
 
 def unchecked_indexes(execution: Execution) -> list[UncheckedIndex]:
-    """Empty for an op that checks its indexes, and for one whose mode says that the program asked for clamping."""
+    """Empty for an op that checks its indexes, and for one that the program has asked to clamp or to give zeros."""
     node, inputs = execution.node, execution.inputs
     operation = operation_of(node)
     if operation is None or node.op.startswith("aten.") or not (inputs and execution.outputs):
@@ -337,12 +338,16 @@ def unchecked_indexes(execution: Execution) -> list[UncheckedIndex]:
         return []
     mode, numbers = str(node.attributes.get("mode")), str(node.attributes.get("dimension_numbers"))
     axes = re.search(r"(?:start_index_map|scatter_dims_to_operand_dims)=\((.*?)\)", numbers)
-    if not axes or "CLIP" in mode:
+    if not axes or node.attributes.get("fill_value") == 0:
         return []
     window = _integers_in(str(node.attributes.get("slice_sizes", ""))) or (1,) * len(shape)
+    # Under vmap, JAX turns `table[index]` into a gather that clamps, with a start for every axis of its window.
+    is_mapped_window = len(_integers_in(axes[1])) == len(shape) and max(window) > 1
+    if "CLIP" in mode and not is_mapped_window:
+        return []
     outcome = "drops the write" if operation is Operation.SCATTER else "fills it in" if "FILL" in mode else "clamps it"
     return [
-        UncheckedIndex(1, column, shape[axis], shape[axis] - window[axis], outcome)
+        UncheckedIndex(1, column, shape[axis], shape[axis] - window[axis], outcome, "PROMISE" not in mode)
         for column, axis in enumerate(_integers_in(axes[1]))
     ]
 

@@ -1,12 +1,13 @@
 """`broadcast-loss`: broadcasting sets every prediction against every target, and the pairs are simply averaged."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.flow.calls import call_site
-from tfdbg_cli.analysis.audit.flow.graph import Flow, behind, is_uniform, is_view, made_by, size_of
-from tfdbg_cli.analysis.audit.flow.novelty import Novelty
-from tfdbg_cli.analysis.audit.rule import Manual, Rule
+from tfdbg_cli.analysis.audit.flow.graph import Flow, ancestors, behind, is_uniform, is_view, made_by, size_of
+from tfdbg_cli.analysis.audit.flow.rule import FlowRule
+from tfdbg_cli.analysis.audit.rule import Manual
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.ops.details import Operation, operation_of
 from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
@@ -24,7 +25,7 @@ class Pairing:
     right: Tensor
 
 
-class BroadcastLoss(Rule):
+class BroadcastLoss(FlowRule):
     name = "broadcast-loss"
     manual = Manual(
         summary="Broadcasting makes the loss compare every prediction with every target.",
@@ -42,22 +43,27 @@ class BroadcastLoss(Rule):
         after="loss.backward()\noptimizer.step()",
     )
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._novelty = Novelty()
-
-    def run_finished(self, run: Run) -> None:
-        if not self._novelty.is_new(run):
-            return
-        flow = Flow.of(run)
+    def study(self, run: Run, flow: Flow) -> None:
         pairings = [found for execution in flow.forward if (found := _pairing_of(execution))]
         # An energy distance or a CRPS sets samples against targets, and also against each other.
         self_paired = {behind(pair.left) for pair in pairings if behind(pair.left) is behind(pair.right)}
         for pair in pairings:
             operands = pair.left, pair.right
             is_suspect = self_paired.isdisjoint(map(behind, operands)) and any(map(flow.is_prediction, operands))
-            if is_suspect and _is_simply_averaged(flow, pair, pairings):
+            if is_suspect and _is_simply_averaged(flow, pair.execution, [other.execution for other in pairings]):
                 self._report(flow, pair)
+        for execution in flow.forward:
+            if (pair := _expanded_targets(flow, execution)) and _is_simply_averaged(flow, execution, [execution]):
+                self._report_targets(pair, execution)
+
+    def _report_targets(self, pair: Pairing, distance: Execution) -> None:
+        self.report(
+            "The targets are broadcast to a table, so the loss compares each prediction with many of them.",
+            f"Terms of shapes {pair.left.shape} and {pair.right.shape} are both expanded to "
+            f"{pair.execution.outputs[0].shape}. The loss has one prediction a row, and averages the table.",
+            f"Give both terms the same shape, such as {pair.left.shape}.",
+            [Place.of(pair.execution, "both are expanded"), Place.of(distance, "the loss reads the targets")],
+        )
 
     def _report(self, flow: Flow, pair: Pairing) -> None:
         prediction, target = sorted(
@@ -83,9 +89,29 @@ def _broadcast(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]
     return tuple(map(max, (1,) * (rank - len(left)) + left, (1,) * (rank - len(right)) + right))
 
 
-def _pairing_of(execution: Execution) -> Pairing | None:
+def _expanded_targets(flow: Flow, distance: Execution) -> Pairing | None:
+    """Where the targets became a table, as a reward of shape (N,) does when it is added to values of shape (N, 1)."""
+    is_distance = distance.node.kind is OpKind.SUBTRACT or operation_of(distance.node) is Operation.DISTANCE_LOSS
+    if not (is_distance and len(distance.inputs) == 2 and distance.outputs):
+        return None
+    prediction, target = sorted((_as_given(operand, distance) for operand in distance.inputs), key=size_of)
+    if not 1 < size_of(prediction) ** 2 == size_of(target) or not flow.is_trained(prediction):
+        return None
+
+    def keeps_shape(maker: Execution) -> bool:
+        return maker.outputs[0].shape == target.shape and (is_view(maker) or maker.node.kind in ELEMENTWISE_KINDS)
+
+    makers = {tensor.producer for tensor in ancestors([target], keeps_shape) if tensor.producer}
+    for maker in sorted(filter(keeps_shape, makers), key=lambda maker: maker.position):
+        if pair := _pairing_of(maker, (OpKind.ADD, OpKind.MULTIPLY)):
+            is_slip = len(pair.left.shape) != len(pair.right.shape) and behind(pair.left) is not behind(pair.right)
+            return pair if is_slip and behind(prediction) not in map(behind, (pair.left, pair.right)) else None
+    return None
+
+
+def _pairing_of(execution: Execution, kinds: Collection[OpKind] = (OpKind.SUBTRACT, OpKind.MULTIPLY)) -> Pairing | None:
     node = execution.node
-    is_pairwise = node.kind in (OpKind.SUBTRACT, OpKind.MULTIPLY) or operation_of(node) is Operation.DISTANCE_LOSS
+    is_pairwise = node.kind in kinds or operation_of(node) is Operation.DISTANCE_LOSS
     if not (is_pairwise and len(execution.inputs) == 2 and execution.outputs):
         return None
     size = size_of(execution.inputs[0]), size_of(execution.inputs[1])
@@ -111,13 +137,12 @@ def _as_given(operand: Tensor, execution: Execution) -> Tensor:
     return operand
 
 
-def _is_simply_averaged(flow: Flow, pair: Pairing, pairings: list[Pairing]) -> bool:
+def _is_simply_averaged(flow: Flow, execution: Execution, pairings: list[Execution]) -> bool:
     """Whether the pairs become one number by way of a distance, or of a product, and nothing tells them apart."""
-    execution = pair.execution
     terms = list(execution.outputs[:1])
     if execution.node.kind is OpKind.SUBTRACT:
         terms = [reader.outputs[0] for reader, tensor in flow.uses(terms, _scales) if _is_even(reader, tensor)]
-    alike = [other.execution for other in pairings if other.execution.outputs[0].shape == execution.outputs[0].shape]
+    alike = [other for other in pairings if other.outputs[0].shape == execution.outputs[0].shape]
 
     def is_built_of_pairs(tensor: Tensor) -> bool:
         producer = tensor.producer

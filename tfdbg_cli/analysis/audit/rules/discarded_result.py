@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from tfdbg_cli.analysis.audit.findings import Place
-from tfdbg_cli.analysis.audit.flow.calls import call_site, drops_result, with_callers
-from tfdbg_cli.analysis.audit.flow.graph import Flow, behind, is_view, size_of
-from tfdbg_cli.analysis.audit.flow.novelty import Novelty
+from tfdbg_cli.analysis.audit.flow.calls import call_site, with_callers
+from tfdbg_cli.analysis.audit.flow.graph import Flow, behind, is_uniform, is_view, size_of
+from tfdbg_cli.analysis.audit.flow.rule import FlowRule
 from tfdbg_cli.analysis.audit.flow.states import Averages
-from tfdbg_cli.analysis.audit.rule import Manual, Rule
+from tfdbg_cli.analysis.audit.rule import Manual
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
+from tfdbg_cli.trace.ops.calls import call_facts
 from tfdbg_cli.trace.ops.details import Operation, is_in_place, is_pure_function, operation_of
 from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
@@ -20,14 +21,15 @@ _EDITING_KINDS = {*ELEMENTWISE_KINDS, *MOVING_KINDS, OpKind.SOFTMAX}
 _LAYER_WORK = (OpKind.MATMUL, OpKind.CONVOLUTION, OpKind.ATTENTION, OpKind.COLLECTIVE, OpKind.STATEFUL, OpKind.CONTROL)
 
 
-class DiscardedResult(Rule):
+class DiscardedResult(FlowRule):
     name = "discarded-result"
     manual = Manual(
         summary="A line computes an edited copy of a tensor, or a new state, and nothing reads it.",
         explanation="Most ops leave their input as it is, and return the result. The rule finds a call whose result "
         "the program drops unread, while it goes on to use the unedited tensor. It also finds a running average, such "
         "as an optimizer's momentum, that starts from its initial value at every step because the new state is not "
-        "kept. A value that is only logged, a call to warm up a model, and an unused output are correct.",
+        "kept. A value that is only logged, a call to warm up a model, and an unused output are correct. A masked or "
+        "overwritten copy that the program holds, and that no op reads, gets a note.",
         before="""
             import torch
             layer, x = torch.nn.Linear(4, 6), torch.randn(8, 4)
@@ -40,7 +42,6 @@ class DiscardedResult(Rule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._novelty = Novelty()
         self._averages = Averages()
 
     def node_finished(self, run: Run, execution: Execution) -> None:
@@ -48,9 +49,10 @@ class DiscardedResult(Rule):
 
     def run_finished(self, run: Run) -> None:
         self._averages.run_finished(run)
-        if not self._novelty.is_new(run):
-            return
-        flow, results = Flow.of(run), set(run.results)
+        super().run_finished(run)
+
+    def study(self, run: Run, flow: Flow) -> None:
+        results = set(run.results)
         for execution in run.executions:
             if not _may_edit(execution):
                 continue
@@ -60,7 +62,9 @@ class DiscardedResult(Rule):
 
     def _judge(self, run: Run, flow: Flow, last: Execution) -> None:
         """Judge an op whose output no op of the run reads."""
-        if not drops_result(last):
+        call = call_facts(last.node)
+        is_dropped = call is not None and call.drops_result
+        if not (is_dropped or _overwrites_elements(last)):
             return
         ops = _ops_of_call(run, last)
         if any(_has_other_purpose(flow, op, ops) for op in ops) or not _is_called_directly(last):
@@ -68,15 +72,19 @@ class DiscardedResult(Rule):
         original = _original(last, ops)
         if original is None or not _is_still_used(flow, original, ops, run.results):
             return
+        # A result that the program holds may be for a log, so it counts only if training goes on with the original.
+        if not (is_dropped or _trains_on(flow, original, last)):
+            return
         result = last.outputs[0]
         is_copy = all(op.node.kind in (OpKind.RESHAPE, OpKind.CAST) for op in ops)
         if is_copy and (result.shape, result.dtype) == (original.shape, original.dtype):
             return  # a copy to the host is a way to wait for a device
-        self.report(
-            "The result of an op that returns an edited copy is thrown away, so the edit has no effect.",
-            f"Nothing reads the result, of shape {result.shape}, and the program goes on with "
-            f"{original.name} as it was.",
-            "Assign the result, or use the op's in-place form if it has one.",
+        (self.report if is_dropped else self.note)(
+            f"The result of an op that returns an edited copy is {'thrown away' if is_dropped else 'never used'}, so "
+            "the edit has no effect.",
+            f"{'Nothing' if is_dropped else 'No op'} reads the result, of shape {result.shape}, and the program goes "
+            f"on with {original.name} as it was.",
+            "Assign the result and go on with it, or use the op's in-place form if it has one.",
             [Place.of(last, "the result is dropped")],
             [original.name] if original.role is Role.WEIGHT else [],
         )
@@ -99,6 +107,17 @@ def _may_edit(execution: Execution) -> bool:
     edits = node.kind in _EDITING_KINDS or operation_of(node) in _WRITES
     made = execution.outputs[0]
     return edits and not (made.version or is_in_place(node)) and made.dtype != "bool"
+
+
+def _overwrites_elements(execution: Execution) -> bool:
+    """Whether it masks a tensor or writes into a copy of one, which is seldom done only to look at the result."""
+    is_mask = execution.node.kind is OpKind.SELECT and sum(map(is_uniform, execution.inputs[1:])) == 1
+    return execution.node.phase is Phase.FORWARD and (is_mask or operation_of(execution.node) in _WRITES)
+
+
+def _trains_on(flow: Flow, original: Tensor, edit: Execution) -> bool:
+    later = (reader for reader in flow.readers(original) if reader.position > edit.position)
+    return any(reader.node.phase is Phase.FORWARD and not flow.training.isdisjoint(reader.outputs) for reader in later)
 
 
 def _ops_of_call(run: Run, last: Execution) -> list[Execution]:

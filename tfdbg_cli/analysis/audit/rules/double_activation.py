@@ -2,16 +2,16 @@
 
 from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.flow.activations import Activation, activation_of, log_of, losses_of_logits, unchanged
-from tfdbg_cli.analysis.audit.flow.graph import Flow, is_view, made_by, others_are_uniform, size_of
-from tfdbg_cli.analysis.audit.flow.novelty import Novelty
-from tfdbg_cli.analysis.audit.rule import Manual, Rule
-from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.analysis.audit.flow.graph import Flow, behind, is_view, made_by, others_are_uniform, size_of
+from tfdbg_cli.analysis.audit.flow.rule import FlowRule
+from tfdbg_cli.analysis.audit.rule import Manual
+from tfdbg_cli.trace.model import Execution, Role, Tensor
 from tfdbg_cli.trace.ops.details import Operation, inner_op, operation_of
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 
 
-class DoubleActivation(Rule):
+class DoubleActivation(FlowRule):
     name = "double-activation"
     manual = Manual(
         summary="The loss applies softmax or sigmoid to values that are already probabilities.",
@@ -32,12 +32,9 @@ class DoubleActivation(Rule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._novelty = Novelty()
+        self._reported_layers: set[frozenset[str]] = set()
 
-    def run_finished(self, run: Run) -> None:
-        if not self._novelty.is_new(run):
-            return
-        flow = Flow.of(run)
+    def study(self, run: Run, flow: Flow) -> None:
         activations = [found for execution in flow.forward if (found := activation_of(execution))]
         for first in activations:
             probabilities = first.execution.outputs[0]
@@ -56,6 +53,12 @@ class DoubleActivation(Rule):
                     self._report_no_log(first, reader, is_proved=False)  # an expected reward has this form too
 
     def _report_twice(self, first: Activation, second: str, loss: Execution) -> None:
+        # A model that ends in the activation is one mistake, from however many lines it is called, as in a GAN.
+        layer = behind(first.logits).producer
+        weights = frozenset(one.name for one in map(behind, layer.inputs if layer else ()) if one.role is Role.WEIGHT)
+        if weights and weights in self._reported_layers:
+            return
+        self._reported_layers.add(weights)
         self.report(
             f"The loss applies {second} to values that {first.name} has already turned into probabilities.",
             f"The {first.name}'s output, of shape {first.execution.outputs[0].shape}, reaches the loss's own {second} "

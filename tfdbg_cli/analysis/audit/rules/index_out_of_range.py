@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfdbg_cli.analysis.audit.findings import Place
-from tfdbg_cli.analysis.audit.flow.calls import call_site, may_pass
+from tfdbg_cli.analysis.audit.flow.calls import call_site
 from tfdbg_cli.analysis.audit.flow.graph import (
     Flow,
     behind,
@@ -20,6 +20,7 @@ from tfdbg_cli.analysis.audit.flow.graph import (
 from tfdbg_cli.analysis.audit.flow.influence import influence_of
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
+from tfdbg_cli.trace.ops.calls import call_facts
 from tfdbg_cli.trace.ops.details import Operation, UncheckedIndex, operation_of, unchecked_indexes
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
@@ -79,12 +80,12 @@ class IndexOutOfRange(Rule):
                 continue
             self._trials[site] += 1
             given = _given_index(overrun.execution, overrun.execution.inputs[overrun.index.slot])
-            # An op does not say whether its mode is the default, so the call has to.
-            names_a_mode = may_pass(overrun.execution, "mode", "fill_value")
-            if given and not names_a_mode and not _is_made_as_sentinel(given):
-                self._judge(run, overrun, given)
+            call = call_facts(overrun.execution.node)
+            is_meant = overrun.index.may_be_chosen and call is not None and call.chooses_mode
+            if given and not is_meant and not _is_made_as_sentinel(given):
+                self._judge(run, overrun, given, may_be_meant=overrun.index.may_be_chosen and call is None)
 
-    def _judge(self, run: Run, overrun: Overrun, given: Tensor) -> None:
+    def _judge(self, run: Run, overrun: Overrun, given: Tensor, may_be_meant: bool) -> None:
         execution, index, outside = overrun.execution, overrun.index, overrun.outside
         influence = influence_of(run, execution, index.slot, overrun.moved)
         flow = Flow.of(run)
@@ -97,7 +98,7 @@ class IndexOutOfRange(Rule):
         worst = int(outside.max()) if outside.max() > 0 else int(outside.min())
         if worst < 0 and kind_of(behind(execution.inputs[index.slot])) is OpKind.SELECT:
             worst -= index.size  # the call had added it, to count from the end
-        (self.report if is_proved else self.note)(
+        (self.report if is_proved and not may_be_meant else self.note)(
             f"An index is out of range, and the runtime silently {index.outcome}.",
             f"The index {worst} is used on an axis of size {index.size}, where the largest that fits is "
             f"{index.largest}. {outside.size} of {overrun.count} indexes are out of range"

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tfdbg_cli.analysis.audit.findings import Place
+from tfdbg_cli.analysis.audit.findings import Place, layer_of
 from tfdbg_cli.analysis.audit.flow.graph import ancestors, behind, is_selection, size_of
 from tfdbg_cli.analysis.audit.rule import Manual
 from tfdbg_cli.analysis.audit.training import examples
@@ -31,6 +31,7 @@ class _Pass:
     steps_before_last: int = 0
     has_dropout: bool = False
     has_statistics: bool = False
+    is_under_trainer: bool = False  # which sets the mode itself
     is_scored: bool = False
     repeats_input: bool = False
     was_asked_for: bool = False  # the program set training mode just before
@@ -56,7 +57,8 @@ class WrongMode(TrainingRule):
         explanation="Dropout makes an evaluation noisy and too low, and a batch norm in training mode learns from the "
         "test data. The rule knows dropout by its random mask and a batch norm by its running statistics, also when "
         "they are written by hand. Monte Carlo dropout, which repeats an input, is correct, and so are frozen norms "
-        "and recomputation. A pass that may be a rollout, or that scores a training batch, gets at most a note.",
+        "and recomputation. A pass that may be a rollout, or that scores a training batch, gets at most a note. JAX "
+        "and Keras pass the mode with each call, so only a PyTorch model can be left in eval mode.",
         wrong="""
             with torch.no_grad():
                 accuracy = (model(x).argmax(1) == y).float().mean()
@@ -120,7 +122,7 @@ class WrongMode(TrainingRule):
         first = ops[0].execution
         call = next((call for call in reversed(calls) if call.first_op <= first.position), None)
         known = self._passes.setdefault(route, _Pass(Place.of(first), call, first.node.stack, self._steps))
-        known.steps_before_last = self._steps
+        known.steps_before_last, known.is_under_trainer = self._steps, layer_of(first) is not None
         known.has_dropout |= any(op.is_dropout for op in ops)
         known.has_statistics |= not all(op.is_dropout for op in ops)
         known.is_scored = known.is_scored or watcher.is_scored(step, ops[-1].activation)
@@ -197,7 +199,7 @@ class WrongMode(TrainingRule):
         is_proved = has_real_weights and (known.is_scored or is_final_inference) and not logs_training_loss
         what = "Dropout is active" if known.has_dropout else "A batch norm updates its statistics"
         op = Place(known.execution_place.where, what[0].lower() + what[1:], known.execution_place.callers)
-        ignores_mode = known.call is not None and not known.call.in_training_mode
+        ignores_mode = known.is_under_trainer or (known.call is not None and not known.call.in_training_mode)
         (self.report if is_proved else self.note)(
             f"{what} in an evaluation.",
             f"{what} in a pass that no gradient goes through"
