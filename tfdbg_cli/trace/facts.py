@@ -3,7 +3,7 @@
 An adapter gathers these only for an audit. None of them holds an object of the framework.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tfdbg_cli.trace.model import Tensor
@@ -102,6 +102,17 @@ class ModelReplicated:
 
 
 @dataclass(frozen=True)
+class DevicesStepping:
+    """One process is about to compute gradients on several devices. Each array has a sample from each device."""
+
+    stack: Stack
+    devices: int
+    weights: Mapping[str, Sequence[Value]]  # the matrices that the step returns anew, with their optimizer's state
+    batch: Sequence[Sequence[Value]]
+    shares_gradients: bool
+
+
+@dataclass(frozen=True)
 class ArraysLoaded:
     """The program has read arrays from a file. Each is given by its shape and its `Tensor.sample`."""
 
@@ -125,6 +136,7 @@ Event = (
     | GraphsAlive
     | ModelCalled
     | ModelReplicated
+    | DevicesStepping
     | ArraysLoaded
     | ArrayInitialised
 )

@@ -14,6 +14,7 @@ from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.runtimes.jax.arrays import Native, is_readable
 from tfdbg_cli.runtimes.jax.eager.ops import READER, summarize
 from tfdbg_cli.runtimes.jax.internals import Dispatch, intercepting
+from tfdbg_cli.runtimes.jax.replicas import devices_stepping
 from tfdbg_cli.runtimes.patching import Function, patch_function
 from tfdbg_cli.trace.facts import ArrayInitialised, ArraysLoaded, GradientStopped, JobFacts
 from tfdbg_cli.trace.ops.kinds import OpKind
@@ -28,6 +29,7 @@ _CHECKPOINT_LOADERS = (("flax.serialization", "msgpack_restore"), ("orbax.checkp
 _KEEPS_INITIAL = {OpKind.MULTIPLY, OpKind.DIVIDE, OpKind.CAST, OpKind.RESHAPE, OpKind.TRANSPOSE}
 _LARGEST_READ_ARCHIVE = 256 << 20  # bytes
 _MOST_INITIAL_ARRAYS = 10_000
+_MOST_STEPS_ON_DEVICES = 64
 
 
 class Gatherer:
@@ -35,7 +37,7 @@ class Gatherer:
         """`name_of` gives an array's name in the open run. The patches last until `undo` closes."""
         self._job, self._undo, self._name_of = job, undo, name_of
         self._initial: WeakValueDictionary[int, jax.Array] = WeakValueDictionary()
-        self._count = 0
+        self._count = self._steps_on_devices = 0
         self._unpatched = [*_GENERAL_LOADERS, *_CHECKPOINT_LOADERS]
         patch_function(undo, jax.lax, "stop_gradient", self._stopping)
         self._patch_loaders()
@@ -43,6 +45,10 @@ class Gatherer:
     def dispatching(self, dispatch: Dispatch) -> None:
         """Called before a computation runs."""
         self._patch_loaders()
+        with intercepting(False):
+            if self._steps_on_devices < _MOST_STEPS_ON_DEVICES and (event := devices_stepping(dispatch)):
+                self._steps_on_devices += 1
+                self._job.events.append(event)
 
     def _patch_loaders(self) -> None:
         """A library is patched once the program has imported it."""
@@ -55,7 +61,6 @@ class Gatherer:
                 patch_function(self._undo, owner, name, loading)
 
     def dispatched(self, dispatch: Dispatch, results: Sequence[Native]) -> None:
-        self._patch_loaders()
         if self._count < _MOST_INITIAL_ARRAYS and self._only_draws(dispatch):
             for array in filter(_is_matrix, results):
                 self._initial[id(array)] = array

@@ -53,10 +53,13 @@ def _dispatch(dispatch: Dispatch) -> Sequence[Native]:
     tracer = _tracer()
     if tracer is None:
         return dispatch.run()
+    gatherer = _installed[-1].gatherer if _installed else None
+    if gatherer:
+        tracer.capture(gatherer.dispatching, dispatch)
     if dispatch.function and dispatch.function is _wrapped.function:
         return tracer.run_jitted(dispatch)
     results = tracer.dispatch(dispatch)
-    if _installed and (gatherer := _installed[-1].gatherer):
+    if gatherer:
         tracer.capture(gatherer.dispatched, dispatch, results)
     return results
 

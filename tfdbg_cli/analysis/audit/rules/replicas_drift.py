@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.rule import Manual
 from tfdbg_cli.analysis.audit.training import examples
-from tfdbg_cli.analysis.audit.training.ranks import RanksRule, digest
-from tfdbg_cli.analysis.audit.training.rule import subject
+from tfdbg_cli.analysis.audit.training.ranks import RanksRule, are_equal, digest
+from tfdbg_cli.analysis.audit.training.rule import places_at, subject
 from tfdbg_cli.analysis.audit.training.step import Step
 from tfdbg_cli.trace.model import Role
 
@@ -20,7 +22,9 @@ class ReplicasDrift(RanksRule):
         summary="Weights that were equal on all ranks differ after an update, and stay apart.",
         explanation="Each rank then trains a model of its own, on its own share of the data, and only one is saved. "
         "The rule compares a sample of each trained weight across the ranks, at the start of every step. Shards, "
-        "batch-norm buffers, accumulation under no_sync, and weights that are averaged every few steps are correct.",
+        "batch-norm buffers, accumulation under no_sync, and weights that are averaged every few steps are correct. "
+        "In JAX it compares the devices of a pmap or a shard_map; under jit alone, the mistake cannot be made. "
+        "TensorFlow's strategies average the gradients themselves.",
         wrong="loss = F.cross_entropy(model.module(x), y)",
         right="loss = F.cross_entropy(model(x), y)",
         before=examples.DATA
@@ -52,6 +56,27 @@ class ReplicasDrift(RanksRule):
         for weight in step.weights:
             if weight.role is Role.WEIGHT and (sample := step.samples.get(weight)) is not None:
                 self._digests.setdefault(weight.name, {}).setdefault(str(step.run.step), digest([sample]))
+
+    def job_finished(self) -> None:
+        steps = [step for step in self.on_devices if step.weights.keys() == self.on_devices[0].weights.keys()]
+        if not steps:
+            return
+        agreement = {name: [are_equal(step.weights[name]) for step in steps] for name in steps[0].weights}
+        apart = [name for name, equal in agreement.items() if _stays_apart(equal)]
+        # An ensemble differs from the start, and a sweep of settings gives every device the same batches.
+        splits_data = any(not are_equal(samples) for samples in steps[-1].batch)
+        # Only the weights start from random numbers. State that starts as zeros may be each device's own.
+        apart = [name for name in apart if np.ptp(steps[0].weights[name][0].astype(float))]
+        if apart and splits_data and all(equal[0] for equal in agreement.values()):
+            # A program that was stopped may have been going to average them, as federated learning does.
+            (self.note if self.cut_short else self.report)(
+                f"The devices' copies of {subject(apart, 'drift', 'drift')} apart.",
+                f"{apart[0]} was equal on all {steps[0].devices} devices at first, and differed in the last "
+                f"{agreement[apart[0]].count(False)} of {len(steps)} steps.",
+                "Average every gradient over the devices before the update, as jax.lax.pmean does.",
+                places_at(steps[0].stack, "each device makes its own update"),
+                apart,
+            )
 
     def for_other_ranks(self) -> Any:
         digests = {name: by_step for name, by_step in self._digests.items() if name in self._trained}

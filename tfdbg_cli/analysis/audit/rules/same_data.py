@@ -8,7 +8,8 @@ from tfdbg_cli.analysis.audit.flow.graph import behind, is_selection, kind_of
 from tfdbg_cli.analysis.audit.rule import Manual
 from tfdbg_cli.analysis.audit.training import examples
 from tfdbg_cli.analysis.audit.training.modes import ModeWatcher
-from tfdbg_cli.analysis.audit.training.ranks import RanksRule, digest
+from tfdbg_cli.analysis.audit.training.ranks import RanksRule, are_equal, digest
+from tfdbg_cli.analysis.audit.training.rule import places_at
 from tfdbg_cli.analysis.audit.training.step import Step
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.ops.kinds import OpKind
@@ -24,7 +25,8 @@ class SameData(RanksRule):
         explanation="The average of equal gradients is one rank's gradient, so the other ranks add nothing. The rule "
         "compares what the model's first layers read on each rank, in every step, in a job that averages its "
         "gradients. Tensor-parallel ranks must have equal batches, and are left alone. A benchmark that repeats one "
-        "batch, or draws each at random, gets only a note.",
+        "batch, or draws each at random, gets only a note. In JAX it compares the devices of a pmap or a shard_map. "
+        "The replicas of a TensorFlow strategy are not compared.",
         wrong="loader = DataLoader(data, 8)",
         right="loader = DataLoader(data, 8, sampler=DistributedSampler(data))",
         before=examples.DATA
@@ -62,6 +64,19 @@ class SameData(RanksRule):
         self._drawn_steps += any(kind_of(behind(entry.tensor, is_selection)) is OpKind.RANDOM for entry in entries)
         if len(self._batches) > 1 and not self._source:  # the first run also holds the making of the data set
             self._source = _source_of(entries[0].tensor)
+
+    def job_finished(self) -> None:
+        steps = [step for step in self.on_devices if step.batch and step.shares_gradients]
+        copies = [samples for step in steps for samples in (*step.batch, *step.weights.values())]
+        if len(steps) >= _FEWEST_STEPS and all(map(are_equal, copies)):  # weights that differ are shards
+            is_synthetic = len({digest(samples[0] for samples in step.batch) for step in steps}) == 1
+            (self.note if is_synthetic else self.report)(
+                "All the devices train on the same batches, so all but one add nothing.",
+                f"The batch was equal on all {steps[0].devices} devices in each of {len(steps)} steps, and the devices "
+                "averaged their gradients.",
+                "Split the batch over the devices, and replicate only the weights.",
+                places_at(steps[0].stack, "the step is called"),
+            )
 
     def for_other_ranks(self) -> Any:
         return {"batches": self._batches, **self.layout()} if self._batches else None

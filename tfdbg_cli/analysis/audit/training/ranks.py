@@ -1,21 +1,21 @@
 """The base of the rules that compare the ranks of a data-parallel job."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.flow.graph import LAYER_KINDS, kind_of, size_of, through_all
 from tfdbg_cli.analysis.audit.training.rule import TrainingRule, places_at
 from tfdbg_cli.analysis.audit.training.step import Step
-from tfdbg_cli.trace.facts import Event, ModelCalled, ModelReplicated
+from tfdbg_cli.trace.facts import DevicesStepping, Event, ModelCalled, ModelReplicated
 from tfdbg_cli.trace.model import Phase
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Value
 
 
 class RanksRule(TrainingRule):
-    """Learns how the job is spread over its ranks. It ignores a job of one process."""
+    """Learns how the job is spread over its ranks, or over the devices of one process."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -23,11 +23,14 @@ class RanksRule(TrainingRule):
         self.shares_gradients = False
         self.wrapper: list[Place] = []  # where the model was wrapped for data parallelism
         self.call: list[Place] = []  # where the model is called in training
+        self.on_devices: list[DevicesStepping] = []
         self._latest_call: ModelCalled | None = None
 
     def event_happened(self, event: Event) -> None:
         if isinstance(event, ModelReplicated):
             self.wrapper = places_at(event.stack, "the model is replicated")
+        elif isinstance(event, DevicesStepping):
+            self.on_devices.append(event)
         elif isinstance(event, ModelCalled) and self._latest_call is None:
             self._latest_call = event
 
@@ -57,3 +60,7 @@ class RanksRule(TrainingRule):
 def digest(values: Iterable[Value]) -> str:
     """Equal for equal values, in any process."""
     return hashlib.blake2b(b"".join(value.tobytes() for value in values), digest_size=6).hexdigest()
+
+
+def are_equal(samples: Sequence[Value]) -> bool:
+    return len({sample.tobytes() for sample in samples}) == 1
