@@ -9,6 +9,7 @@ from tfdbg_cli.analysis.audit.probes.leaks import Leak, LeakSearch
 from tfdbg_cli.analysis.audit.probes.samples import Mixing, RowProbe, judge
 from tfdbg_cli.analysis.audit.probes.tape import ForwardPass, Tape
 from tfdbg_cli.analysis.audit.probes.tokens import Alignment, Reading, TokenProbe, alignments
+from tfdbg_cli.analysis.audit.probes.unrolled import Unshifted, unshifted_loss
 from tfdbg_cli.analysis.audit.rule import Rule
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
@@ -28,6 +29,7 @@ class Outcome:
     mixing: Mixing | None = None
     pooling: Execution | None = None  # a statistic of the batch that does not look like batch norm's
     readings: list[Reading] = field(default_factory=list)  # one for each loss whose targets are an input's tokens
+    unshifted: Unshifted | None = None  # for a model that has a loss for each position
     leak: Leak | None = None
     has_unread_loss: bool = False  # another loss has tokens as targets, and what it predicts is not known
     problem: str | None = None  # why a replay could not be made
@@ -108,6 +110,7 @@ def _probe(run: Run, anatomy: Anatomy, outcome: Outcome) -> None:
         return
     for found in aligned[:_MOST_LOSSES]:
         _probe_tokens(anatomy, outcome, found, rows)
+    outcome.unshifted = None if aligned else unshifted_loss(anatomy)
     outcome.has_unread_loss = len(outcome.readings) < len(aligned)
 
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfdbg_cli.analysis.audit.flow.graph import size_of
+from tfdbg_cli.analysis.audit.flow.graph import kind_of, made_by, size_of
 from tfdbg_cli.analysis.audit.probes.anatomy import Anatomy, Comparison, is_integer, long_axes
 from tfdbg_cli.analysis.audit.probes.replay import Replay, Versions, moved, real_value
 from tfdbg_cli.analysis.audit.probes.samples import without_statistics
 from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.ops.details import ignored_label
+from tfdbg_cli.trace.ops.details import Operation, ignored_label
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.values import Mask, Value, is_inexact, widened
 
 _OFFSETS = (1, 2, 0, -1, 3, 4)  # if the tokens repeat so that several fit, the first is taken
 _LARGEST_TRIM = 4  # positions that may be cut from the predictions before the loss
-_FEWEST_MATCHES, _FEWEST_KINDS = 12, 3  # fewer equal tokens, or fewer different ones, could be chance
+FEWEST_MATCHES, FEWEST_KINDS = 12, 3  # fewer equal tokens, or fewer different ones, could be chance
 _LARGEST_SETTING = 4  # elements; an input this small is a shape or a scale
 _NO_CLASS = -1
 
@@ -51,6 +51,7 @@ class Reading:
     position: int  # of the changed token; in a row where the future was read, if there is one
     answer_change: float  # how far the scores moved whose target is the changed token, if they count in the loss
     slicing: Sequence[Execution]  # the ops that shift the targets, the last one first
+    input_is_edited: bool  # the program overwrites some tokens of the input, and not of the targets
 
 
 def alignments(anatomy: Anatomy, comparison: Comparison) -> list[Alignment]:
@@ -80,12 +81,13 @@ def _token_inputs(anatomy: Anatomy, comparison: Comparison) -> Iterator[Tensor]:
         axes = len(long_axes(tensor.shape))
         if is_integer(tensor) and axes == 2:
             yield tensor
-            continue
+            if not tensor.iteration:  # in a loop over time, it is only the index of one position's lookup
+                continue
         sources = [source for source in anatomy.forward.sources[tensor] if anatomy.is_data(source)]
         large = [source for source in sources if size_of(source) > _LARGEST_SETTING]
         if len(large) > 1 and any(is_inexact(source.dtype) for source in large):
             continue  # These are features. Synthetic ones are often made from the very labels that the loss reads.
-        if is_integer(tensor) and axes == 1 and size_of(tensor) > _FEWEST_MATCHES:
+        if is_integer(tensor) and axes == 1 and size_of(tensor) > FEWEST_MATCHES:
             is_flattened = any(size_of(source) == size_of(tensor) for source in sources)
             flat += [] if is_flattened else [tensor]
         pending += [source for source in sources if source not in seen]
@@ -134,7 +136,7 @@ def _matches(tokens: Value, targets: Value, offset: int) -> Mask | None:
     if not is_equal[counts].all():
         return None
     counts[:, 1:] &= targets[:, 1:] != targets[:, :-1]  # a run of one token fits any offset
-    is_enough = counts.sum() >= _FEWEST_MATCHES and len(np.unique(targets[counts])) >= _FEWEST_KINDS
+    is_enough = counts.sum() >= FEWEST_MATCHES and len(np.unique(targets[counts])) >= FEWEST_KINDS
     return counts if is_enough else None
 
 
@@ -175,7 +177,10 @@ class TokenProbe:
         row = next(iter(positions)) if row is None else row
         slicing = _shifts_of_targets(self.anatomy, alignment)
         shift = alignment.offset - trim
-        return Reading(alignment, shift, reads_past, bool(leaks), row, positions[row], change, slicing)
+        forward = self.anatomy.forward
+        own = forward.upstream([alignment.source]) - forward.upstream([alignment.comparison.target])
+        is_edited = any(kind_of(tensor) is OpKind.SELECT or made_by(tensor) is Operation.SCATTER for tensor in own)
+        return Reading(alignment, shift, reads_past, bool(leaks), row, positions[row], change, slicing, is_edited)
 
     def _choose_positions(self) -> dict[int, int]:
         """For each row a token that is some lane's target, with lanes on both sides. The rows differ in how late."""

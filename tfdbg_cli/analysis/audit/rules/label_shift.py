@@ -1,6 +1,7 @@
 """A causal model is trained to predict some other token than the next one."""
 
 from tfdbg_cli.analysis.audit.findings import Place
+from tfdbg_cli.analysis.audit.flow.graph import size_of
 from tfdbg_cli.analysis.audit.probes.rule import Outcome, ProbingRule
 from tfdbg_cli.analysis.audit.probes.tokens import Reading
 from tfdbg_cli.analysis.audit.rule import Manual
@@ -34,6 +35,8 @@ class LabelShift(ProbingRule):
             script shifts labels that the model shifts again, it learns to skip a token. The rule lines the loss's
             targets up with the input tokens, and replays the step with a token changed to see that the model is
             causal. Masked models are not, and a head that looks further ahead is fine beside one for the next token.
+            Targets that are cut two ahead at once, or delayed by padding, get a note. A causal model that is meant to
+            copy cannot be told from one that lacks its shift, and needs an ignore comment.
         """,
         before="""
             import torch
@@ -67,6 +70,13 @@ class LabelShift(ProbingRule):
     )
 
     def judge(self, outcome: Outcome) -> None:
+        if unshifted := outcome.unshifted:
+            self.report(
+                _MISTAKES[0][0],
+                f"Each of the {unshifted.matches:,} targets that were compared is the token that was just read.",
+                "At each position, compare the prediction with the next token, not with the one that was fed.",
+                [Place.of(unshifted.loss, "the loss reads the targets")],
+            )
         shifts = {reading.shift for reading in outcome.readings}
         if outcome.has_unread_loss or 1 in shifts or len(shifts) > 1:  # each head has its own distance
             return
@@ -83,9 +93,20 @@ class LabelShift(ProbingRule):
         places = list({place.line: place for place in (*found, loss)}.values())
         if reading.reads_past:
             evidence += f"The model is causal: a change to token {reading.position} moved no earlier prediction."
-            self.report(message, evidence, fix, places)
+            (self.note if _may_be_meant(reading) else self.report)(message, evidence, fix, places)
         elif len(alignment.tokens) > 1:  # one row of classes may be the conditions of a generative model
             self.note(message, f"{evidence}No position reads another, so this may be an autoencoder.", fix, places)
+
+
+def _may_be_meant(reading: Reading) -> bool:
+    """Whether the targets are made as a task of its own would make them, and not as a slip in shifting by one does."""
+    rows = len(reading.alignment.tokens)
+    cuts = [(size_of(op.inputs[0]) - size_of(op.outputs[0])) // rows for op in reading.slicing]  # positions
+    if reading.shift == 0:
+        return reading.input_is_edited  # a denoiser, whose batch happened to stay clean
+    if reading.shift == 2:
+        return 1 not in cuts  # one cut of two positions, to predict two ahead
+    return not cuts or min(cuts) < 0  # the input, delayed by padding, as in a test of memory
 
 
 RULE = LabelShift

@@ -4,19 +4,31 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum
 
+import numpy as np
+
 from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.flow.graph import behind, is_uniform
 from tfdbg_cli.analysis.audit.rule import Manual
 from tfdbg_cli.analysis.audit.training import examples
 from tfdbg_cli.analysis.audit.training.cuts import Paths
 from tfdbg_cli.analysis.audit.training.rule import TrainingRule, places_at, subject
-from tfdbg_cli.analysis.audit.training.samples import Fingerprint
+from tfdbg_cli.analysis.audit.training.samples import Fingerprint, fingerprint
 from tfdbg_cli.analysis.audit.training.step import SUMS, Step
-from tfdbg_cli.trace.facts import Event, GradientsGone, GradientStopped, OptimizerFacts, OptimizerMade, WeightFacts
+from tfdbg_cli.trace.facts import (
+    ArrayInitialised,
+    Event,
+    GradientsGone,
+    GradientStopped,
+    OptimizerFacts,
+    OptimizerMade,
+    WeightFacts,
+)
 from tfdbg_cli.trace.model import Role, Tensor
 from tfdbg_cli.trace.source import Stack
+from tfdbg_cli.trace.values import Value
 
 _FEWEST_STEPS = 3
+_LOWEST_DECAY = 0.9
 _STEPS_TO_WAIT = 32  # for an optimizer that steps only now and then
 
 
@@ -48,12 +60,18 @@ class _Weight:
     """One weight that no update has changed so far."""
 
     fingerprint: Fingerprint | None
+    sample: Value | None
     steps: set[_Turn] = field(default_factory=set)  # those in which it fed the loss
     gradient_steps: set[_Turn] = field(default_factory=set)
     facts: WeightFacts | None = None
-    is_judged: bool = False  # whether the next five are filled in
+    decays: bool = False  # it shrinks as a whole, as under weight decay with a gradient of zero
+    is_judged: bool = False  # whether those from here to `uses` are filled in
     is_kernel: bool = False
     is_in_trained_model: bool = False
+    is_body: bool = False
+    is_teacher: bool = False
+    follows_trained: bool = False
+    has_unused_gradient: bool = False
     cut: list[Place] | None = None  # None if no cut shows on its path
     has_update_op: bool = False  # an optimizer's arithmetic is applied to it, though that changes nothing
     uses: list[Place] = field(default_factory=list)
@@ -68,7 +86,8 @@ class NeverLearns(TrainingRule):
         explanation="The rest of the model makes up for the stuck layer, so the loss still falls, only less far. The "
         "rule follows each weight for three steps or more, and then says why it stays: its gradient is cut off, no "
         "optimizer holds it, or its update is never applied or stored. Frozen layers, unused heads and master copies "
-        "are left alone. A weight that was loaded, copied or put in eval mode may be meant to stay, and gets a note.",
+        "are left alone. A weight that was loaded, copied or put in eval mode may be meant to stay, and gets a note. "
+        "So does a teacher that no optimizer holds, and a body under a trained head.",
         wrong="""
             optimizer = torch.optim.Adam(model.parameters())
             model[2] = nn.Linear(16, 3)
@@ -89,6 +108,7 @@ class NeverLearns(TrainingRule):
         self._trains_parameters = self._writes_trainable = False
         self._optimizers: list[OptimizerFacts] = []
         self._detached: dict[str, Stack] = {}
+        self._initial: set[int] = set()  # the hashes of the arrays that were made from random numbers
         self._clearings = 0  # of gradients that were never applied, in the open run
         self._backward_place: list[Place] = []
         self._update_place: list[Place] = []
@@ -100,11 +120,13 @@ class NeverLearns(TrainingRule):
             self._clearings += 1
         elif isinstance(event, GradientStopped):
             self._detached.setdefault(event.tensor_name, event.stack)
+        elif isinstance(event, ArrayInitialised):
+            self._initial.add(fingerprint((), event.sample)[1])
 
     def step_finished(self, step: Step) -> None:
         for weight in step.weights:
-            if weight.name not in self._changed:
-                self._stuck.setdefault(weight.name, _Weight(step.samples.fingerprint(weight)))
+            if weight.name not in self._changed and weight.name not in self._stuck:
+                self._stuck[weight.name] = _Weight(step.samples.fingerprint(weight), step.samples.floats(weight))
             if weight.name in step.written and not self._writes_trainable:
                 facts = self.facts.about(weight)
                 self._writes_trainable = facts is not None and facts.trainable
@@ -129,6 +151,8 @@ class NeverLearns(TrainingRule):
 
     def _follow_updates(self, step: Step) -> None:
         for update in step.updates:
+            if update.weight.role is Role.FEED and _decays(*map(step.samples.floats, (update.weight, update.new))):
+                continue
             self._trained.add(update.name)
             if not self._update_place:
                 self._update_place = [Place.of(update.execution, "the other weights are updated")]
@@ -143,6 +167,10 @@ class NeverLearns(TrainingRule):
     def _drop_changed(self, step: Step) -> None:
         read = {tensor.name: step.samples.fingerprint(tensor) for tensor in step.stored}
         values = set(read.values())
+        for weight in step.weights:
+            known, sample = self._stuck.get(weight.name), step.samples.floats(weight)
+            if known and weight.role is Role.FEED and _decays(known.sample, sample):
+                known.fingerprint, known.sample, known.decays = read[weight.name], sample, True
         for name, known in list(self._stuck.items()):
             differs = read.get(name, known.fingerprint) != known.fingerprint
             differs &= bool(step.backward) or known.facts is None  # a later model may have a weight of this name
@@ -155,6 +183,9 @@ class NeverLearns(TrainingRule):
             return
         known.is_judged, known.is_kernel = True, step.is_kernel(weight)
         known.is_in_trained_model = paths.is_in_trained_model(weight)
+        known.follows_trained = paths.follows_trained(weight)
+        known.is_body, known.is_teacher = paths.is_body(weight), paths.is_teacher(weight)
+        known.has_unused_gradient = known.facts is None and known.is_kernel and paths.has_unused_gradient(weight)
         known.uses = [Place.of(reader, f"{weight.name} is used") for reader, _ in step.layers_of(weight)][:1]
         if not known.gradient_steps and paths.is_cut_off(weight) and (cut := paths.first_cut(weight)):
             known.cut = [] if paths.freezes(cut, weight) else paths.place_of(cut)
@@ -173,10 +204,11 @@ class NeverLearns(TrainingRule):
             known = self._stuck[names[0]]
             did = "got a gradient" if known.gradient_steps else "fed the loss"
             count = len(known.gradient_steps or known.steps)
+            fate = "changed only by weight decay" if known.decays else "never changed"
             reason, fix = cause.value
             (self.report if is_proved else self.note)(
                 f"{subject(names, 'never learns', 'never learn')}.",
-                f"{names[0]} {did} in {count} steps and never changed: {reason}.",
+                f"{names[0]} {did} in {count} steps and {fate}: {reason}.",
                 fix,
                 self._places(cause, names[0], known),
                 names,
@@ -210,7 +242,10 @@ class NeverLearns(TrainingRule):
         if facts.optimizer:
             if facts.optimizer.steps or not (anything_learns or self._optimizers):
                 return None
-            return _Cause.NOT_APPLIED, not (self.cut_short and (anything_learns or len(known.steps) < _STEPS_TO_WAIT))
+            may_come_later = self.cut_short and (anything_learns or len(known.steps) < _STEPS_TO_WAIT)
+            # A tape may be asked for the gradients of trained weights only to study them.
+            is_studied = facts.optimizer.made_at is None and not facts.is_initial
+            return _Cause.NOT_APPLIED, not (may_come_later or is_studied)
         return self._verdict_outside_optimizers(known, facts, anything_learns)
 
     def _verdict_outside_optimizers(
@@ -227,7 +262,9 @@ class NeverLearns(TrainingRule):
         is_proved = steps_in_vain or (facts.is_initial and not facts.in_eval_mode)
         if facts.is_unregistered and facts.is_parameter:
             return _Cause.UNREGISTERED, is_proved
-        return _Cause.MADE_LATE if facts.earlier_optimizer else _Cause.LEFT_OUT, is_proved
+        # A teacher needs no optimizer, and a probe of random features leaves its body out of one on purpose.
+        may_be_meant = not steps_in_vain and (known.is_teacher or (known.is_body and not facts.earlier_optimizer))
+        return _Cause.MADE_LATE if facts.earlier_optimizer else _Cause.LEFT_OUT, is_proved and not may_be_meant
 
     def _verdict_on_argument(self, name: str, known: _Weight) -> tuple[_Cause, bool] | None:
         """Nothing marks an argument as trainable. It counts if it is passed in one tree with weights that learn."""
@@ -235,6 +272,10 @@ class NeverLearns(TrainingRule):
         shares_tree = separator and any(other.startswith(f"{tree}/") for other in self._trained & self._changed)
         if shares_tree and known.cut and known.is_in_trained_model and known.has_update_op:
             return _Cause.CUT_OFF, True
+        if shares_tree and known.has_unused_gradient and not (known.has_update_op or known.decays):
+            # Leaving a key out is also how such a program freezes loaded weights, or random features at its input.
+            is_initial = known.fingerprint is not None and known.fingerprint[1] in self._initial
+            return _Cause.LEFT_OUT, is_initial and known.follows_trained
         return None
 
     def _places(self, cause: _Cause, name: str, known: _Weight) -> list[Place]:
@@ -248,13 +289,22 @@ class NeverLearns(TrainingRule):
             case _Cause.DROPPED:
                 return known.dropped
             case _Cause.NOT_APPLIED:
-                return [*(self._backward_place if optimizer else self._update_place), *optimizer]
+                others = [] if optimizer else self._update_place
+                return [*(others or self._backward_place), *optimizer]
             case _Cause.LEFT_OUT if not optimizer:
                 gradients = [] if known.gradient_steps else self._backward_place
                 return [*gradients, *self._update_place, *made]
             case _Cause.LEFT_OUT:
                 return [*optimizer, *made]
         return [*made, *optimizer]
+
+
+def _decays(old: Value | None, new: Value | None) -> bool:
+    """Whether the new values are the old ones times one number just under 1."""
+    if old is None or new is None or old.shape != new.shape or np.count_nonzero(old) < 2 or np.array_equal(old, new):
+        return False
+    factor = float(np.vdot(old, new) / np.vdot(old, old))
+    return _LOWEST_DECAY < factor < 1 and np.allclose(new, factor * old, rtol=3e-7, atol=0)
 
 
 def _places_of_dropping(step: Step, position: int, weight: Tensor) -> list[Place]:

@@ -16,9 +16,9 @@ from tfdbg_cli.analysis.audit.flow.draws import (
     losses_of,
     next_layers,
 )
-from tfdbg_cli.analysis.audit.flow.graph import Flow, behind, size_of, through_all
+from tfdbg_cli.analysis.audit.flow.graph import LAYER_KINDS, Flow, behind, size_of, through_all
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
-from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.model import Execution, Iteration, Phase, Tensor
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run, RunKind
 
@@ -65,7 +65,7 @@ class RepeatedRandomness(Rule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._steps: dict[int | None, int] = {}  # counts the steps that were heard, by their numbers
+        self._steps: dict[tuple[int | None, Iteration], int] = {}  # counts the steps that were heard
         self._drawn: Drawn = []  # in the open run
         self._handed_on: defaultdict[tuple[tuple[int, ...], bytes], list[Draw]] = defaultdict(list)
         self._uses: dict[tuple[object, bytes], Use] = {}
@@ -85,7 +85,15 @@ class RepeatedRandomness(Rule):
             self._hand_on(flow, drawn)
             return
         self._handed_on.clear()
-        step = self._steps.setdefault(run.step, len(self._steps))
+        depth = _depth_of_training_loop(run)
+        by_step: defaultdict[Iteration, Drawn] = defaultdict(list)
+        for draw, tensors in drawn:
+            by_step[tensors[0].iteration[:depth]].append((draw, tensors))
+        for iteration, of_step in list(by_step.items())[:_STEPS] or [((), [])]:
+            if len(iteration) == depth:  # a draw outside the loop is fixed for all its steps on purpose, or is split up
+                self._study_step(flow, self._steps.setdefault((run.step, iteration), len(self._steps)), of_step)
+
+    def _study_step(self, flow: Flow, step: int, drawn: Drawn) -> None:
         by_source: defaultdict[bytes, Drawn] = defaultdict(list)
         for draw, tensors in drawn:
             if not flow.training.isdisjoint(tensors):
@@ -165,6 +173,16 @@ class RepeatedRandomness(Rule):
                 else "Seed the generator once, before the training loop.",
                 with_callers(draw.place, "the draw"),
             )
+
+
+def _depth_of_training_loop(run: Run) -> int:
+    """How many loops of a graph hold all its gradients and updates. Each iteration of those is a training step."""
+    depths: defaultdict[Phase, set[int]] = defaultdict(set)
+    for execution in run.executions:
+        if execution.node.kind in LAYER_KINDS or execution.node.phase is Phase.OPTIMIZER:
+            depths[execution.node.phase].add(len(execution.iteration))
+    # A loop that only adds up the gradients of micro-batches has its update after it.
+    return min(depths[Phase.BACKWARD] | depths[Phase.OPTIMIZER], default=0)
 
 
 def _weights_of(layers: list[tuple[Execution, Tensor]]) -> list[Tensor]:

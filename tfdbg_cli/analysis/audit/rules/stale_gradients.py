@@ -41,7 +41,8 @@ class StaleGradients(TrainingRule):
         explanation="Gradients that are never cleared make each update repeat all the earlier ones, and those that "
         "are cleared too soon are lost. The rule follows each sum of gradients, in the framework's buffers or in the "
         "program's own. Accumulating over micro-batches, momentum, closures and the stray gradients of a GAN are "
-        "correct, since no update uses a gradient twice.",
+        "correct, since no update uses a gradient twice. Only PyTorch stores gradients by itself, so only there can "
+        "they be cleared too soon.",
         wrong="""
             loss.backward()
             optimizer.step()

@@ -4,15 +4,16 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from tfdbg_cli.analysis.audit.findings import Place
-from tfdbg_cli.analysis.audit.flow.graph import ancestors, behind, made_by
+from tfdbg_cli.analysis.audit.flow.graph import ancestors, behind, made_by, size_of
 from tfdbg_cli.analysis.audit.training.rule import places_at
 from tfdbg_cli.analysis.audit.training.step import Step, is_forward
-from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.model import Execution, Role, Tensor
 from tfdbg_cli.trace.ops.details import Operation
 from tfdbg_cli.trace.source import Stack
 from tfdbg_cli.trace.values import is_inexact
 
 _LABEL = "the gradient stops"
+_MOST_LAYERS_OF_HEAD = 2
 
 
 class Paths:
@@ -73,5 +74,32 @@ class Paths:
 
     def is_in_trained_model(self, weight: Tensor) -> bool:
         """Whether its layer feeds a trained layer or is fed by one. A teacher meets its student only in the loss."""
+        return weight in self._before_trained or self.follows_trained(weight)
+
+    def is_body(self, weight: Tensor) -> bool:
+        """Whether it comes before all that is trained, and that is no more than a probe or a head."""
+        is_first = weight in self._before_trained and not self.follows_trained(weight)
+        return is_first and sum(len(trained.shape) > 1 for trained in self._trained) <= _MOST_LAYERS_OF_HEAD
+
+    def is_teacher(self, weight: Tensor) -> bool:
+        """Whether it is in a second model that reads the trained one's data, or has a layer of the same shape."""
+        if self.is_in_trained_model(weight):
+            return False
+        read = ancestors((tensor for layer, _ in self._step.layers_of(weight) for tensor in layer.inputs), is_forward)
+        shares_data = any(size_of(tensor) > 1 for tensor in read & self._before_trained)
+        shapes = {trained.shape for trained in self._trained}
+        return shares_data or all(tensor.shape in shapes for tensor in read if tensor.role is Role.WEIGHT)
+
+    def follows_trained(self, weight: Tensor) -> bool:
         inputs = (tensor for reader, _ in self._step.layers_of(weight) for tensor in reader.inputs)
-        return weight in self._before_trained or not self._after_trained.isdisjoint(inputs)
+        return not self._after_trained.isdisjoint(inputs)
+
+    def has_unused_gradient(self, weight: Tensor) -> bool:
+        """Whether the backward pass makes a tensor of its shape that nothing reads."""
+        step, results = self._step, set(self._step.run.results)
+        made = (tensor for execution in step.backward for tensor in execution.outputs if tensor.shape == weight.shape)
+        return any(
+            not (step.flow.readers(tensor) or step.flow.holders(tensor))
+            and (tensor not in results or tensor.gradient_of is weight)
+            for tensor in made
+        )
