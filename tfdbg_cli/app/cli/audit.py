@@ -66,7 +66,7 @@ class _Command:
         self._audit.unseen += broken
         place, job = RankInfo.of_this_process(), current_job()
         limit = Limit(self._audit, arguments.steps, place.world_size)
-        self._auditor = Auditor(self._audit, limit, self._stop)
+        self._auditor = Auditor(self._audit, limit, self._stop, keeps_health=sharing.wants_report)
         # Ranks that a launcher such as torchrun started may be on other machines. Those that a script started are not.
         self._mailbox, self._job = None, job
         if place.rank is not None and place.world_size > 1 and not (job and job.is_followed):
@@ -135,7 +135,7 @@ class _Command:
         return self._print(audit.conclude(reports, min(reports)))
 
     def _print(self, result: Result) -> int:
-        return _print(result, self._arguments, self._stream, self._sharing, None)
+        return _print(result, self._arguments, self._stream, self._sharing, self._auditor.health)
 
 
 def _print(
@@ -143,7 +143,7 @@ def _print(
     arguments: Namespace,
     stream: TextIO,
     sharing: Sharing,
-    health: HealthLog | None,
+    health: HealthLog,
     source: SourceLines = linecache.getlines,
 ) -> int:
     answer = result.to_json()
