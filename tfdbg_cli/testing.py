@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.diff.comparison import Comparison
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
-from tfdbg_cli.analysis.findings import Verdict
+from tfdbg_cli.analysis.findings import Finding, Verdict
 from tfdbg_cli.app.audit.targets import audit_target
 from tfdbg_cli.app.cli.check import summary
 from tfdbg_cli.app.diff.comparison import PLAIN_SCREEN, compared, explanation
-from tfdbg_cli.app.diff.objects import run_side
+from tfdbg_cli.app.diff.objects import loaded, run_side
+from tfdbg_cli.app.diff.python_feeds import feeds_in
+from tfdbg_cli.app.input_sets import Checked, check_each
 from tfdbg_cli.app.pytest.session import pytest_debugger_suspended
 from tfdbg_cli.core.names import first_few
 from tfdbg_cli.core.unseen import Unseen, collecting_unseen
@@ -48,25 +52,36 @@ def assert_healthy(target: Any, feed: Any = None) -> None:
     """
     __tracebackhide__ = True
     with pytest_debugger_suspended() as pytest_debugger, ExitStack() as cleanup:
-        unseen: list[Unseen] = []
-        with collecting_unseen(unseen):
-            side = run_side(target, feed, None, cleanup)
-        detectors = Detectors()
-        unseen += side.unseen
-        for run in side.runs:
-            if (finding := detectors.judge(run)).is_fault:
-                break
-            unseen += run.unseen
-        else:
-            # Compiled code that did not run is more than an unseen inside: nothing is known of its results.
-            unchecked = [missed.reason for missed in unseen if missed.cut_short or missed.part == COMPILED_CODE]
-            if not unchecked:
+        target = loaded(target)
+        check = partial(_check, target, cleanup)
+        feeds = feeds_in(feed, [target])
+        run, finding = check_each(feeds.named, feeds.total, check, feeds.notes) if feeds else check(feed)
+        if not finding.is_fault:
+            if finding.verdict is Verdict.HEALTHY:
                 return
-            raise AssertionError("Unchecked: " + " ".join(dict.fromkeys(unchecked)))
+            where = f" on {finding.inputs.worst}" if finding.inputs else ""
+            raise AssertionError(f"Unchecked{where}: " + " ".join(missed.reason for missed in finding.unseen))
         message = "\n".join(line.text.rstrip() for line in summary(finding, run, "the results", PLAIN_SCREEN))
-        if pytest_debugger:
+        if pytest_debugger and run:
             pytest_debugger.show_run(run)
     raise AssertionError(message)
+
+
+def _check(target: object, cleanup: ExitStack, feed: object) -> Checked:
+    unseen: list[Unseen] = []
+    with collecting_unseen(unseen):
+        side = run_side(target, feed, None, cleanup)
+    detectors = Detectors()
+    unseen += side.unseen
+    for run in side.runs:
+        if (finding := detectors.judge(run)).is_fault:
+            return run, finding
+        unseen += run.unseen
+    # Compiled code that did not run is more than an unseen inside: nothing is known of its results.
+    unchecked = [
+        replace(missed, cut_short=True) for missed in unseen if missed.cut_short or missed.part == COMPILED_CODE
+    ]
+    return side.runs[-1], Finding(Verdict.HEALTHY).with_unseen(unchecked)
 
 
 def assert_sound(target: Any, feed: Any = None, *, steps: int | None = None, ignore: Sequence[str] = ()) -> None:

@@ -9,8 +9,9 @@ from tfdbg_cli.analysis.diff.comparison import Comparison
 from tfdbg_cli.analysis.diff.metrics import ErrorMetrics
 from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.regions import Region
-from tfdbg_cli.analysis.findings import Verdict
+from tfdbg_cli.analysis.findings import CauseCode, Verdict
 from tfdbg_cli.core.names import counted, first_few, format_index
+from tfdbg_cli.handlers.explain.input_set import input_set_lines
 from tfdbg_cli.handlers.render.abbreviation import shortened
 from tfdbg_cli.handlers.render.formatting import (
     BARS,
@@ -34,13 +35,25 @@ _NAME_WIDTH = 48
 _PLOT_ROWS = 2
 _PLOT_DECADES = 7
 _AXIS_WIDTH = 9
+_MOST_WEIGHTS = 3  # of those that are missing, extra or reshaped
+_MOST_CHANGED = 8
+_WEIGHT_WORDS = {
+    "missing": "only in A",
+    "extra": "only in B",
+    "reshaped": "with another shape",
+    "changed": "changed",
+    "same": "the same",
+}
 
 
 def comparison_lines(comparison: Comparison, screen: Screen, actions: Sequence[Span] = ()) -> list[RichLine]:
     lines = [line for warning in comparison.warnings for line in wrapped(warning, screen, style=Style.WARNING)]
+    lines += input_set_lines(comparison.inputs, screen, percent) if comparison.inputs else []
     lines += verdict_lines(comparison, screen)
     lines += pack_lines(actions, screen, 2)
-    if comparison.results:
+    if comparison.is_of_checkpoints:
+        lines += _differing_weights(comparison, screen) + _plot(comparison, screen)
+    elif comparison.results:
         lines += _results(comparison, screen)
         lines += _ranking(comparison, screen)
         lines += _plot(comparison, screen)
@@ -78,17 +91,25 @@ def verdict_lines(comparison: Comparison, screen: Screen) -> list[RichLine]:
         return wrapped(f"A and B are the same: {_agreement(comparison)}.", screen, style=Style.GOOD)
     if comparison.origin is None:
         return [RichLine(Span("A and B diverge, and too little was kept to say where.", Style.ERROR))]
+    if comparison.is_of_checkpoints:
+        counts = {kind: len(regions) for kind, regions in comparison.differing_weights().items()}
+        counts["same"] = len(comparison.results) - counts["reshaped"] - counts["changed"]
+        listed = ", ".join(f"{count:,} {_WEIGHT_WORDS[kind]}" for kind, count in counts.items() if count)
+        return wrapped(f"The weights of A and B differ: {listed}.", screen, style=Style.ERROR)
     return _origin(comparison, comparison.origin, screen)
 
 
 def _agreement(comparison: Comparison) -> str:
+    if comparison.is_of_checkpoints and not comparison.error:
+        return f"the values of {counted(len(comparison.results), 'weight')} are equal"
     if not comparison.error:
         sampled = any(pair.metrics and pair.metrics.sampled for pair in comparison.results)
         return "what was kept of their results is equal" if sampled else "their results are equal"
     given = [f"{name} {value:g}" for name, value in vars(comparison.tolerance).items() if value is not None]
     limit = " and ".join(given) or f"{comparison.rounding.name} rounding"
     largest = max(pair.metrics.relative for pair in comparison.results if pair.metrics)
-    return f"their results differ by {percent(largest)}, which is within {limit}"
+    compared = "weights" if comparison.is_of_checkpoints else "results"
+    return f"their {compared} differ by {percent(largest)}, which is within {limit}"
 
 
 def _place(execution: Execution, command: str | None = None) -> list[str | Span]:
@@ -103,7 +124,8 @@ def _origin(comparison: Comparison, region: Region, screen: Screen) -> list[Rich
     place = (
         _place(execution, _pair_command(region.pair)) if execution and culprit.execution else [pair_link(region.pair)]
     )
-    heading = [Span("A and B diverge at", Style.ERROR), *place, f"in {comparison.side_of(region).label}"]
+    heading = [Span("A and B diverge at", Style.ERROR), *place]
+    heading += [] if comparison.is_by_results else [f"in {comparison.side_of(region).label}"]
     if (line := comparison.line_of(region)) and line[0] is not comparison.side_of(region):
         heading += [f"and, in {line[0].label}, at", source_link(line[1])]
     lines = [*pack_lines(heading, screen, gap=" "), *wrapped(comparison.cause(region).text, screen, 2, Style.BOLD)]
@@ -132,7 +154,7 @@ def added_and_inherited(region: Region) -> str:
     if metrics.nonfinite:
         verb = "is" if metrics.nonfinite == 1 else "are"
         return f"{counted(metrics.nonfinite, 'element')} {verb} finite on one side only."
-    if not pair.subject.producer:
+    if not pair.subject.producer or region.culprit.code is CauseCode.DIFFERENT_RESULT:
         return f"They differ by {percent(metrics.relative)}."
     added = ("" if region.added_metrics else "about ") + percent(region.added)
     local = (
@@ -212,8 +234,22 @@ def _results(comparison: Comparison, screen: Screen) -> list[RichLine]:
     return [*lines, RichLine("  ", link(f"and {more:,} more, no worse", "diff -l", Style.DIM))] if more > 0 else lines
 
 
+def _differing_weights(comparison: Comparison, screen: Screen) -> list[RichLine]:
+    differing = comparison.differing_weights()
+    changed = [region.pair for region in differing.pop("changed")]
+    lines, more = list[RichLine](), max(len(changed) - _MOST_CHANGED, 0)
+    for kind, regions in differing.items():
+        more += max(len(regions) - _MOST_WEIGHTS, 0)
+        for region in regions[:_MOST_WEIGHTS]:
+            a, b = (format_index(tensor.shape) for tensor in (region.pair.reference, region.pair.subject))
+            detail = f"is {a} in A, and {b} in B" if kind == "reshaped" else f"{a} is {_WEIGHT_WORDS[kind]}"
+            lines += wrapped(f"{region.pair.subject.name} {detail}.", screen, 2)
+    lines += table(changed[:_MOST_CHANGED], pair_columns("changed"), screen, indent=2) if changed else []
+    return [*lines, RichLine("  ", dim(f"and {more:,} more, which --json lists"))] if more else lines
+
+
 def _ranking(comparison: Comparison, screen: Screen) -> list[RichLine]:
-    if comparison.origin is None:
+    if comparison.origin is None or comparison.is_by_results:
         return []
     least = comparison.effect(comparison.origin) / 20
     regions = [region for region in comparison.ranked[:_MOST_RANKED] if comparison.effect(region) >= least]
@@ -287,9 +323,11 @@ def _sides(comparison: Comparison, screen: Screen) -> list[RichLine]:
     lines = []
     for side in comparison.sides:
         paired, total = comparison.coverage(side)
-        facts = f"({side.run.runtime.name}): {paired:,} of {counted(total, 'tensor')} paired"
+        facts = f"({side.run.runtime.name})"
+        if not comparison.is_by_results:
+            facts += f": {paired:,} of {counted(total, 'tensor')} paired"
         counts = ", ".join(f"{count:,} by {paired_by}" for paired_by, count in comparison.pairing_counts().items())
-        how = f"({counts})" if side is comparison.subject and counts else ""
+        how = f"({counts})" if side is comparison.subject and counts and not comparison.is_by_results else ""
         room = max(screen.width - len(facts) - len(how) - 4, 32)
         name = side.description if len(side.description) <= room else "…" + side.description[1 - room :]
         lines += pack_lines([Span(side.label, Style.BOLD), name, dim(facts), dim(how)], screen, gap=" ")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+from tfdbg_cli.analysis.checkpoints.faults import CheckpointDetector
 from tfdbg_cli.analysis.findings import Finding, Verdict
 from tfdbg_cli.analysis.origin.search import OriginDetector
 from tfdbg_cli.trace.run import Run
@@ -30,7 +31,7 @@ class Detectors:
     """
 
     def __init__(self, ignore: Sequence[str] = (), extra: Iterable[Detector] = ()) -> None:
-        self._detectors: list[Detector] = [OriginDetector(ignore), *extra]
+        self._detectors: list[Detector] = [CheckpointDetector(ignore), OriginDetector(ignore), *extra]
 
     def may_be_faulty(self, run: Run) -> bool:
         """The cheap test. Every detector is asked, so that one that remembers earlier runs misses none."""

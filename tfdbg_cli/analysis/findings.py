@@ -1,10 +1,11 @@
 """What an analysis found, as data: a verdict, coded causes and places. Screens and JSON are renderings of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
+from tfdbg_cli.analysis.input_sets import InputSet
 from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.ops.details import fused_nodes, main_node_of
@@ -101,6 +102,10 @@ class CauseCode(StrEnum):
     TANH_GELU = auto()
     REPLAY_MISMATCH = auto()
     MISCOMPILED = auto()
+    DIFFERENT_RESULT = auto()
+    DIFFERENT_WEIGHT = auto()
+    MISSING_WEIGHT = auto()
+    EXTRA_WEIGHT = auto()
     UNEXPLAINED_DIFFERENCE = auto()
 
 
@@ -173,6 +178,8 @@ class FindingJson(TypedDict):
     harmless: list[PlaceJson]
     notes: list[str]
     unseen: list[str]
+    inputs: NotRequired[dict[str, Any]]  # these two only for a set of inputs
+    ranked: NotRequired[list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -187,6 +194,7 @@ class Finding:
     notes: Sequence[str] = ()
     unseen: Sequence[Unseen] = ()  # the parts of the program that the verdict does not cover
     warnings: Sequence[str] = ()  # why a healthy verdict may not hold on another device; they lead the screen
+    inputs: InputSet | None = field(default=None, kw_only=True)  # the set that this is the worst input of
 
     @property
     def is_fault(self) -> bool:
@@ -205,7 +213,7 @@ class Finding:
             for origin in self.origins
         ]
         path = self.origins[0].path if self.origins else ()
-        return {
+        data: FindingJson = {
             "verdict": self.verdict.value,
             "origin": origins[0] if origins else None,
             "chain": [place_json(hop.tensor.producer, hop.tensor) for hop in path],
@@ -214,6 +222,9 @@ class Finding:
             "notes": [*self.warnings, *self.notes],
             "unseen": list(dict.fromkeys(unseen.part for unseen in self.unseen)),
         }
+        if self.inputs:
+            data["inputs"], data["ranked"] = self.inputs.to_json(), self.inputs.ranked_json()
+        return data
 
 
 def place_json(execution: Execution | None, tensor: Tensor | None, index: Sequence[int] | None = None) -> PlaceJson:

@@ -15,6 +15,12 @@ def scopes_of(name: str) -> list[str]:
     return name.removeprefix("/").split("/")[:-1]
 
 
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A key to sort by, with which 2.npy comes before 10.npy."""
+    pieces = re.split(r"([0-9]{1,100})", name)
+    return [int(piece) if position % 2 else piece.casefold() for position, piece in enumerate(pieces)], name
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """A count with its noun: `1 node`, `2,048 nodes`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -1,10 +1,12 @@
-"""Opens a recording, or a folder that TensorFlow's tfdbg v1 dumped."""
+"""Opens a recording, a folder that TensorFlow's tfdbg v1 dumped, or a checkpoint."""
 
 import math
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from tfdbg_cli.core.errors import BadInput
 from tfdbg_cli.core.names import counted
@@ -18,6 +20,7 @@ from tfdbg_cli.recording.reader import RankReader
 from tfdbg_cli.recording.runs import RecordedRuns
 from tfdbg_cli.recording.state_files import recorded_states
 from tfdbg_cli.recording.tfdbg_v1.dumps import DumpedRuns, is_dump
+from tfdbg_cli.trace.checkpoints import is_checkpoint_path, open_checkpoint
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 
 _OPENING_ATTEMPTS = 20
@@ -39,7 +42,10 @@ def open_recording(path_or_url: str) -> Recording:
     """Open a folder or an fsspec URL. Raises BadInput if it holds no run that can be read."""
     folder = open_folder(path_or_url)
     try:
-        names = folder.names()
+        names = [] if os.path.isfile(path_or_url) else folder.names()
+        if not _is_ours(names) and os.path.exists(path_or_url) and is_checkpoint_path(Path(path_or_url)):
+            weights = open_checkpoint(Path(path_or_url))
+            return Recording([weights], weights)
         if names == [layout.LAUNCHER_FOLDER]:  # no rank got as far as recording
             folder = folder.child(layout.LAUNCHER_FOLDER)
             names = folder.names()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfdbg_cli.core.errors import BadInput
-from tfdbg_cli.core.names import counted, first_few
+from tfdbg_cli.core.names import counted, first_few, natural_order
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".json", ".pb")
 # Joins the paths that the shell made of one glob into one argument. No path can hold this character.
@@ -44,6 +44,11 @@ def feed_files(arguments: Sequence[str], inputs: Collection[str], notes: list[st
         FeedFiles(", ".join(part.name for part in parts), [*shared, *(one for part in parts for one in part.arguments)])
         for parts in zip(*sets.values(), strict=True)
     ]
+
+
+def names_a_set(arguments: Sequence[str]) -> bool:
+    """Whether any argument of --feed is a folder or a glob."""
+    return any(paths_of(split_argument(argument, ())[1]) for argument in arguments)
 
 
 def split_argument(argument: str, inputs: Collection[str]) -> tuple[str, str]:
@@ -85,13 +90,7 @@ def entries_of(folder: Path) -> list[Path]:
 
 
 def _in_natural_order(paths: Sequence[str | Path]) -> list[Path]:
-    """2.npy comes before 10.npy."""
-
-    def key(path: Path) -> tuple[list[str | int], str]:
-        pieces = re.split(r"([0-9]+)", str(path))
-        return [int(piece) if position % 2 else piece.casefold() for position, piece in enumerate(pieces)], str(path)
-
-    return sorted(map(Path, paths), key=key)
+    return sorted(map(Path, paths), key=lambda path: natural_order(str(path)))
 
 
 def _sets_in(paths: list[Path], name: str, inputs: Collection[str], notes: list[str]) -> dict[str, list[FeedFiles]]:

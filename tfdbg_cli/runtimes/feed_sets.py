@@ -41,6 +41,9 @@ class FeedSet(Sequence[NamedFeed]):
     def __iter__(self) -> Iterator[NamedFeed]:
         return map(self.read, self.files)
 
+    def named(self) -> Iterator[tuple[str, NamedFeed]]:
+        return ((feed.name, feed) for feed in self)
+
     def subset(self, positions: Sequence[int]) -> "FeedSet":
         return FeedSet([self.files[position] for position in positions], self.read, self.notes)
 
@@ -48,7 +51,7 @@ class FeedSet(Sequence[NamedFeed]):
 def open_feeds(model: RunnableModel, arguments: Sequence[str], shapes: Sequence[str] = ()) -> FeedSet:
     """The feeds that the arguments of --feed and --shape describe. With no argument, there is one made-up feed.
 
-    Every file of a set is read once now, so that a bad one raises BadInput before any long work is done.
+    Every file is read once now, so that a bad one raises BadInput before any long work is done.
     """
     notes: list[str] = []
     files = feed_files(arguments, model.required_inputs(), notes)
@@ -65,12 +68,11 @@ def open_feeds(model: RunnableModel, arguments: Sequence[str], shapes: Sequence[
         notices: list[str] = []
         return NamedFeed(feed.name, model.complete_feed(given(feed, notices), shapes, notices), notices)
 
-    if len(files) > 1:
-        names: list[set[str]] = []
-        for done, feed in enumerate(files):
-            report_progress("Reading the inputs", done, len(files))
-            names.append(set(given(feed, [])))
-        _refuse_incomplete(files, names, model.required_inputs())
+    names: list[set[str]] = []
+    for done, feed in enumerate(files):
+        report_progress("Reading the inputs", done, len(files))
+        names.append(set(given(feed, [])))
+    _refuse_incomplete(files, names, model.required_inputs())
     return FeedSet(files, read, notes)
 
 

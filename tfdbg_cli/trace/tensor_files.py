@@ -19,7 +19,15 @@ Content = Value | dict[str, Value]
 MOST_BYTES = 8 << 30
 MOST_JSON_BYTES = 256 << 20
 _LFS_POINTER = b"version https://git-lfs"
-_SAFETENSORS_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_SAFETENSORS_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 _SAFETENSORS_KINDS = {"F": "float", "I": "int", "U": "uint", "C": "complex"}
 
 
@@ -90,8 +98,14 @@ def _npz(file: IO[bytes]) -> Content:
         return {name.removesuffix(".npy"): _npy(archive.open(name)) for name in archive.namelist()}
 
 
-def _safetensors(file: IO[bytes]) -> Content:
+def safetensors_dtype(code: str) -> np.dtype[np.generic]:
+    """Raises TypeError for a dtype that numpy cannot hold."""
     import ml_dtypes  # noqa: F401 (teaches numpy the names of bfloat16 and float8)
+
+    return np.dtype(_SAFETENSORS_DTYPES.get(code) or _SAFETENSORS_KINDS.get(code[0], code[0]) + code[1:])
+
+
+def _safetensors(file: IO[bytes]) -> Content:
     import safetensors
 
     try:
@@ -99,11 +113,9 @@ def _safetensors(file: IO[bytes]) -> Content:
     except safetensors.SafetensorError as error:
         raise ValueError(error) from None
 
-    def dtype(code: str) -> str:
-        return _SAFETENSORS_DTYPES.get(code) or _SAFETENSORS_KINDS.get(code[0], code[0]) + code[1:]
-
     return {
-        name: np.frombuffer(entry["data"], dtype(entry["dtype"])).reshape(entry["shape"]) for name, entry in entries
+        name: np.frombuffer(entry["data"], safetensors_dtype(entry["dtype"])).reshape(entry["shape"])
+        for name, entry in entries
     }
 
 

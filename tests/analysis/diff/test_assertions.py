@@ -16,7 +16,7 @@ def test_assert_same_names_the_node():
     model, changed = dense(), dense()
     assert_same(model.proto, model.session, model.feed)
     changed.proto.graph.node[1].op_type = "Abs"
-    with pytest.raises(AssertionError, match=r"part at relu \(Abs\)"):
+    with pytest.raises(AssertionError, match=r"diverge at relu \(Abs\)"):
         assert_same(model.session, changed.proto, model.feed)
 
 

@@ -104,7 +104,7 @@ def test_a_tvm_build_is_the_same_as_its_model_and_parts_from_a_changed_one(tmp_p
     model.proto.graph.node[1].op_type = "Abs"
     onnx.save(model.proto, tmp_path / "changed.onnx")
     assert main(["diff", str(path), str(tmp_path / "changed.onnx"), "--tvm", *map(str, feed)]) == 1
-    assert "part at relu " in capfd.readouterr().out
+    assert "diverge at relu " in capfd.readouterr().out
 
 
 def test_recordings_without_values_are_compared_by_their_statistics(tmp_path):

@@ -57,7 +57,7 @@ def test_against_float32_only_true_float16_diverges_and_the_cpu_gets_a_warning(t
     status, text = tfdbg("diff", *sides)
     assert status == 0 and text.startswith("B: square_out overflows float16")
     status, text = tfdbg("diff", *sides, "--true-float16")
-    assert status == 1 and "part at square" in text
+    assert status == 1 and "diverge at square" in text
 
 
 def test_a_hidden_overflow_leads_the_screen_and_is_not_harmless(tfdbg, tmp_path):

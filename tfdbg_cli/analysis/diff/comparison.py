@@ -1,24 +1,38 @@
 """What a comparison of two runs found."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tfdbg_cli.analysis.diff.blame import effect_of
+from tfdbg_cli.analysis.diff.culprit import Culprit
+from tfdbg_cli.analysis.diff.flow import Originals, subgraph_of
 from tfdbg_cli.analysis.diff.metrics import ErrorMetrics
+from tfdbg_cli.analysis.diff.op_matching import computes
 from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.partners import is_comparable
 from tfdbg_cli.analysis.diff.regions import Region
-from tfdbg_cli.analysis.diff.tolerance import Rounding, Tolerance
+from tfdbg_cli.analysis.diff.tolerance import Rounding, Tolerance, is_quantised
 from tfdbg_cli.analysis.findings import Cause, CauseCode, PlaceJson, Verdict, origin_json, place_json
+from tfdbg_cli.analysis.input_sets import MOST_RANKED, Blame, InputSet, guilty_nodes
 from tfdbg_cli.core.unseen import Unseen
+from tfdbg_cli.trace.checkpoints import is_checkpoint
 from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.source import Frame
 
-MOST_RANKED = 10
+_MOST_BLAMED = 64  # nodes on one input, for the ranking over a set and for the list of guilty nodes
+_LEAST_EFFECT = 1 / 30  # of the origin's; a node with less is not blamed
+_WEIGHT_DIFFERENCES = {
+    "missing": CauseCode.MISSING_WEIGHT,
+    "extra": CauseCode.EXTRA_WEIGHT,
+    "reshaped": CauseCode.DIFFERENT_SHAPE,
+    "changed": CauseCode.DIFFERENT_WEIGHT,
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,29 @@ class Side:
     label: str  # "A" or "B"
     description: str
     run: Run
+
+
+class _KnownPairing(Pairing):
+    """Pairs that need no search."""
+
+    def __init__(self, subject: Run, reference: Run, pairs: Sequence[Pair]) -> None:
+        self.subject, self.reference, self.originals = subject, reference, Originals()
+        self.pairs = {pair.subject: pair for pair in pairs}
+        self.taken = {pair.reference for pair in pairs}
+        self.results = [pair for pair in pairs if pair.is_result]
+
+
+def has_results_only(run: Run) -> bool:
+    """Whether nothing is known of how its results were made, as with a checkpoint or saved outputs."""
+    return not (run.executions or run.graph.nodes or run.light)
+
+
+def region_without_nodes(pair: Pair, culprit: Culprit) -> Region:
+    """For a difference that can be traced to no node."""
+    ours, theirs = (subgraph_of(tensor, lambda _: True) for tensor in (pair.subject, pair.reference))
+    region = Region(pair, [], ours, theirs, added=pair.error, effect=pair.error)
+    region.culprit = culprit
+    return region
 
 
 @dataclass
@@ -54,6 +91,15 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # why "same" may not hold on another device; they lead the screen
     unseen: list[Unseen] = field(default_factory=list)  # the parts that were not compared
+    inputs: InputSet | None = None  # the set that this is the worst input of
+
+    @classmethod
+    def of_pairs(
+        cls, subject: Side, reference: Side, pairs: Sequence[Pair], tolerance: Tolerance, rounding: Rounding
+    ) -> "Comparison":
+        """One whose pairs are known already, for the caller to judge."""
+        pairing = _KnownPairing(subject.run, reference.run, pairs)
+        return cls(subject, reference, pairing, tolerance, rounding, sorted(pairing.results, key=lambda p: -p.error))
 
     def missed(self, unseen: Unseen) -> None:
         """Note a part that was not compared. If it should have been, "same" becomes "unchecked"."""
@@ -69,6 +115,22 @@ class Comparison:
         return sorted((self.subject, self.reference), key=lambda side: side.label)
 
     @property
+    def is_by_results(self) -> bool:
+        """Whether a side has no nodes, so that none can be blamed."""
+        return any(has_results_only(side.run) for side in self.sides)
+
+    @property
+    def is_of_checkpoints(self) -> bool:
+        return all(is_checkpoint(side.run) for side in self.sides)
+
+    def differing_weights(self) -> dict[str, list[Region]]:
+        """For two checkpoints: the weights that are missing from B, extra in it, reshaped or changed."""
+        return {
+            kind: [region for region in self.ranked if region.culprit.code is code]
+            for kind, code in _WEIGHT_DIFFERENCES.items()
+        }
+
+    @property
     def error(self) -> float:
         return self.results[0].error if self.results else 0.0
 
@@ -82,6 +144,8 @@ class Comparison:
     def node_of(self, region: Region) -> Execution | None:
         """The blamed node or, if a feed or a weight is blamed, the first node that reads it."""
         culprit = region.culprit
+        if self.is_by_results:
+            return None
         readers = (execution for execution in self.side_of(region).run.executions if culprit.tensor in execution.inputs)
         return culprit.execution or next(readers, None)
 
@@ -134,7 +198,7 @@ class Comparison:
             reached = [source for source in region.inputs if source in previous]
             if reached and region.pair not in previous:
                 previous[region.pair] = self.regions[max(reached, key=lambda source: source.error)]
-        end = next((self.regions[result] for result in self.results if result in previous), None)
+        end = next((self.regions.get(result) for result in self.results if result in previous), None)
         path = []
         while end:
             path.append(end)
@@ -148,20 +212,60 @@ class Comparison:
         largest = max(gains, key=gains.__getitem__, default=None)
         return largest if largest and gains[largest] >= 10 else None
 
-    def to_json(self) -> dict[str, object]:
-        ranked = [self._region_json(region) for region in self.ranked[:MOST_RANKED]] if self.origin else []
-        origin = ranked[0] if ranked else None
+    def float_nodes(self, region: Region) -> list[str]:
+        """The reference's names for the nodes in a region's place. To keep a region wide, a converter needs these."""
+        culprit, blamed = region.culprit, region.culprit.execution
+        if culprit.code is not CauseCode.QUANTIZATION or blamed is None:
+            twin = blamed if culprit.on_reference else region.counterpart
+            return [twin.node.name] if twin else []
+        nodes = [execution for execution in region.theirs.executions if execution.node.kind is not OpKind.RESHAPE]
+        nodes = list(filter(computes, nodes)) or nodes
+        is_quantiser = blamed.node.kind is OpKind.QUANTIZE
+        pair = self.pairing.pairs.get(blamed.inputs[0], region.pair) if is_quantiser else region.pair
+        if is_quantiser or is_quantised(blamed.outputs[0]):
+            # A tensor stays quantised as long as the node that makes it, or any node that reads it, is quantised.
+            nodes += [pair.reference.producer] if pair.reference.producer else []
+            nodes += [execution for execution in self.reference.run.executions if pair.reference in execution.inputs]
+        return list(dict.fromkeys(execution.node.name for execution in nodes))
+
+    def _blamed(self) -> list[Region]:
+        least = self.effect(self.origin) * _LEAST_EFFECT if self.origin else math.inf
+        return [region for region in self.ranked[:_MOST_BLAMED] if self.effect(region) >= least]
+
+    def blames(self) -> list[Blame]:
+        """The origin and the other sources of error, as data that holds no value."""
         if self.failure:
             side, execution = self.failure
-            origin = {
-                **origin_json(place_json(execution, None), Cause(CauseCode.EXCEPTION, side.run.error or "")),
-                "side": side.label,
-            }
+            origin = origin_json(place_json(execution, None), Cause(CauseCode.EXCEPTION, side.run.error or ""))
+            return [Blame({**origin, "side": side.label})]
+        regions = self._blamed()
+        return [Blame(self._region_json(region), self.effect(region), self.float_nodes(region)) for region in regions]
+
+    def guilty_nodes(self) -> list[str]:
+        """The nodes that make most of the error, the guiltiest first, under the names that the reference has."""
+        if self.inputs:
+            return self.inputs.guilty_nodes()
+        return guilty_nodes([(self.effect(region), self.float_nodes(region)) for region in self._blamed()])
+
+    def to_json(self) -> dict[str, object]:
+        """With many inputs, `origin`, `ranked` and `guilty_nodes` are of the set, and the rest of the worst input."""
+        ranked = [self._region_json(region) for region in self.ranked[:MOST_RANKED]] if self.origin else []
+        origin = self.blames()[0].origin if self.failure else ranked[0] if ranked else None
+        extra: dict[str, object] = {}
+        if self.inputs:
+            ranked = self.inputs.ranked_json()
+            extra["inputs"] = {**self.inputs.to_json(), "worst_origin": origin}
+            origin = ranked[0] if ranked else None
+        if self.is_of_checkpoints:
+            differing = self.differing_weights().items()
+            extra["weights"] = {kind: [region.pair.subject.name for region in regions] for kind, regions in differing}
         return {
             "verdict": self.verdict.value,
             "origin": origin,
             "chain": [{**_place(region.pair.subject), "error": region.pair.error} for region in self.chain()],
             "ranked": ranked,
+            "guilty_nodes": self.guilty_nodes(),
+            **extra,
             "error": self.error,
             "error_after_swap": self.after_swap,
             "results": [self.pair_json(pair) for pair in self.results],
@@ -190,7 +294,7 @@ class Comparison:
             "added": region.added,
             "inherited": region.inherited,
             "effect": self.effect(region),
-            "replayed": region.effect is not None,
+            "replayed": region.effect is not None and not self.is_by_results,
             "suspects": [suspect.node.name for suspect in culprit.suspects],
             "other": _place(pair.subject if culprit.on_reference else pair.reference),
         }

@@ -1,6 +1,7 @@
 """Measures how far apart two values of one shape are."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -79,6 +80,10 @@ class ErrorMetrics:
         return ours, theirs
 
     @property
+    def squares(self) -> tuple[float, float, float]:
+        return self._squares
+
+    @property
     def relative(self) -> float:
         if self.nonfinite:
             return MAX_ERROR
@@ -145,6 +150,38 @@ class ErrorMetrics:
         if self.relative * CHANNEL_SLACK >= 1:
             return self.relative
         return max(self.relative, self.channel.error / CHANNEL_SLACK if self.channel else 0)
+
+
+class ErrorFigures(ErrorMetrics):
+    """The same figures without the arrays: gathered piece by piece, or read back from a saved comparison."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        squares: Sequence[float],
+        nonfinite: int,
+        worst: tuple[tuple[int, ...], float],
+        channel: Channel | None = None,
+    ) -> None:
+        """`squares` are the sums of the squares of the subject, of the reference and of their difference."""
+        self.shape, self.nonfinite, self.worst, self.channel = tuple(shape), nonfinite, worst, channel
+        self._squares = squares[0], squares[1], squares[2]
+
+    @classmethod
+    def of_equal_values(cls, shape: tuple[int, ...]) -> "ErrorFigures":
+        return cls(shape, (1, 1, 0), 0, ((0,) * len(shape), 0.0))
+
+    @classmethod
+    def of_pieces(cls, shape: tuple[int, ...], pieces: Iterable[ErrorMetrics]) -> "ErrorFigures":
+        """From the metrics of flat pieces, in order. No channel is measured."""
+        squares, nonfinite, start, worst = np.zeros(3), 0, 0, (0, 0.0)
+        for piece in pieces:
+            squares += piece.squares
+            nonfinite += piece.nonfinite
+            if piece.worst[1] > worst[1]:
+                worst = start + piece.worst[0][0], piece.worst[1]
+            start += piece.shape[0]
+        return cls(shape, squares.tolist(), nonfinite, (position_of(worst[0], shape) if start else (), worst[1]))
 
 
 def mismatch() -> ErrorMetrics:

@@ -1,14 +1,15 @@
 """Compares two runs: whether they diverge, and where."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from tfdbg_cli.analysis.checkpoints.comparison import compare_checkpoints
 from tfdbg_cli.analysis.diff.blame import error_after_swap, follow_error, rank
 from tfdbg_cli.analysis.diff.causes import epsilons_in
-from tfdbg_cli.analysis.diff.comparison import Comparison, Side
+from tfdbg_cli.analysis.diff.comparison import Comparison, Side, has_results_only, region_without_nodes
 from tfdbg_cli.analysis.diff.culprit import Culprit
 from tfdbg_cli.analysis.diff.flow import subgraph_of
 from tfdbg_cli.analysis.diff.known_mistakes import lone_dropout, unpair_inside_gelus
@@ -24,6 +25,7 @@ from tfdbg_cli.analysis.origin.lineage import name_and_line
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted, first_few, format_index
 from tfdbg_cli.core.unseen import Unseen
+from tfdbg_cli.trace.checkpoints import is_checkpoint
 from tfdbg_cli.trace.model import Phase, Tensor
 from tfdbg_cli.trace.run import Run
 
@@ -36,12 +38,15 @@ _STALLED_SHARE = 0.5  # of a weight's elements, that an update changes in the re
 def compare(first: Side, second: Side, tolerance: Tolerance | None = None) -> Comparison:
     """Raises Unsupported if no results can be compared. The runs may be replayed, but their results do not change."""
     tolerance = tolerance or Tolerance()
+    if is_checkpoint(first.run) and is_checkpoint(second.run):
+        return compare_checkpoints(first, second, tolerance)
     subject, reference = sorted((second, first), key=lambda side: _suspicion(side.run), reverse=True)
     for side in (subject, reference):
         fetch_values(side.run)
     pairing = Pairing(subject.run, reference.run)
     unpair_inside_gelus(pairing)
-    rounding = rounding_of([*subject.run.executions, *reference.run.executions])
+    unexplained = [result for side in (first, second) if has_results_only(side.run) for result in side.run.results]
+    rounding = rounding_of([*subject.run.executions, *reference.run.executions], unexplained)
     results = sorted(dict.fromkeys([*pairing.results, *_summarised(pairing)]), key=lambda pair: -pair.error)
     comparison = Comparison(subject, reference, pairing, tolerance, rounding, results)
     if failed := [side for side in (subject, reference) if side.run.error]:
@@ -51,7 +56,8 @@ def compare(first: Side, second: Side, tolerance: Tolerance | None = None) -> Co
         raise Unsupported(_nothing_to_compare(comparison))
     else:
         _judge(comparison)
-        _judge_what_no_pair_shows(comparison)
+        if not comparison.is_by_results:
+            _judge_what_no_pair_shows(comparison)
         if comparison.verdict is Verdict.SAME:
             pairing.drop_wrong_guesses()
     comparison.notes += _notes(comparison)
@@ -66,7 +72,7 @@ def compare(first: Side, second: Side, tolerance: Tolerance | None = None) -> Co
 
 def _suspicion(run: Run) -> tuple[float, bool]:
     """The higher side becomes the subject: the one with the coarser dtype, or else the exported graph, or else B."""
-    return rounding_of(run.executions).typical, bool(run.graph.nodes)
+    return rounding_of(run.executions, () if run.executions else run.results).typical, bool(run.graph.nodes)
 
 
 def fetch_values(run: Run) -> None:
@@ -106,6 +112,10 @@ def _judge(comparison: Comparison) -> None:
     if tolerance == Tolerance() and comparison.rounding <= FLOAT32:
         # Rounding cannot excuse a count or an index that is off by one, however large it is.
         beyond |= any(error and pair.subject.dtype.startswith(("int", "uint")) for pair, error in errors.items())
+    if comparison.is_by_results:
+        if beyond:
+            comparison.verdict, comparison.ranked = Verdict.DIVERGE, _differing_results(errors, limit)
+        return
     if not beyond and (tolerance.rtol is not None or error <= min(comparison.rounding.node, FLOAT32.node)):
         return
     comparison.regions = follow_error(pairing, list(errors))
@@ -127,6 +137,15 @@ def _judge(comparison: Comparison) -> None:
     elif origin:
         ErrorSplitter(pairing).narrow_down(origin)
         comparison.after_swap = error_after_swap(pairing, origin, list(errors))
+
+
+def _differing_results(errors: Mapping[Pair, float], limit: float) -> list[Region]:
+    reason = "Only the results could be compared, so no node is named."
+    worst_first = sorted(errors, key=lambda pair: -errors[pair])
+    return [
+        region_without_nodes(pair, Culprit(None, pair.subject, CauseCode.DIFFERENT_RESULT, reason))
+        for pair in [pair for pair in worst_first if errors[pair] > limit] or worst_first[:1]
+    ]
 
 
 def _earliest_overflow_first(ranked: list[Region]) -> list[Region]:

@@ -1,9 +1,11 @@
 """`tfdbg check TARGET`: `why` with no prompt, for CI."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TextIO
+from functools import partial
+from typing import TextIO, TypeVar
 
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.findings import Finding, Verdict
@@ -11,22 +13,37 @@ from tfdbg_cli.analysis.ranks.hangs import HangFinding, find_hang
 from tfdbg_cli.app.attach.unattended import attachable
 from tfdbg_cli.app.checker import Checker, FaultFound, LoopTooLong
 from tfdbg_cli.app.cli.output import own_stdout
+from tfdbg_cli.app.cli.progress import progress_on_stderr
 from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.launcher.script import ProgramExit
 from tfdbg_cli.app.ranks.job import current_job
 from tfdbg_cli.app.ranks.job_check import JobCheck
-from tfdbg_cli.app.targets import TargetKind, call_model, open_model_target, run_target, target_kind, unattended
+from tfdbg_cli.app.targets import (
+    ModelWithFeeds,
+    TargetKind,
+    call_model,
+    open_model_target,
+    run_target,
+    target_kind,
+    unattended,
+)
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted
+from tfdbg_cli.handlers.explain.input_set import input_set_lines
 from tfdbg_cli.handlers.explain.why import finding_lines, not_seen
 from tfdbg_cli.handlers.ranks.screens import hang_report
 from tfdbg_cli.handlers.render.layout import dim, wrapped
+from tfdbg_cli.runtimes.feed_sets import NamedFeed
+from tfdbg_cli.runtimes.models import OpenedModel
 from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine
+from tfdbg_cli.trace.checkpoints import is_checkpoint
 from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.ui.plain import print_lines, screen_of
+
+Result = TypeVar("Result")
 
 _MAX_LINES = 20
 
@@ -38,11 +55,44 @@ def run(arguments: Namespace) -> int:
     with own_stdout(arguments.json) as stream:
         if kind is TargetKind.RECORDING:
             return _check_recording(arguments, stream)
-        # A model runs once, so every node can be watched. That also finds harmless NaNs and values close to overflow.
-        try:
-            return _check(arguments, Level.VALUES if kind is TargetKind.MODEL else Level.CHECK, stream)
-        except LoopTooLong:
-            return _check(arguments, Level.CHECK, stream)
+        if kind is TargetKind.SCRIPT:
+            return _check(arguments, None, Level.CHECK, stream)
+        opened = open_model_target(arguments)
+        if arguments.true_float16:
+            opened = replace(opened, model=opened.model.in_true_float16())
+        if isinstance(opened, ModelWithFeeds):
+            return _check_set(arguments, opened, stream)
+        return _watching_every_node(lambda level: _check(arguments, opened, level, stream))
+
+
+def _watching_every_node(check: Callable[[Level], Result]) -> Result:
+    """For a model. Watching its nodes also finds harmless NaNs and values close to overflow."""
+    try:
+        return check(Level.VALUES)
+    except LoopTooLong:
+        return check(Level.CHECK)
+
+
+def _checker(arguments: Namespace, level: Level) -> Checker:
+    # A float16 overflow often ends as a wrong finite number, which only a strict check finds.
+    return Checker(arguments.strict or arguments.true_float16, arguments.ignore, level)
+
+
+def _check_set(arguments: Namespace, opened: ModelWithFeeds, stream: TextIO) -> int:
+    from tfdbg_cli.app.input_sets import Checked, check_each
+
+    def check(feed: NamedFeed, level: Level) -> Checked:
+        checker, outcome = _checker(arguments, level), ProgramExit()
+        with suppress(FaultFound), checker.coverage.collecting():
+            outcome = call_model(OpenedModel(opened.model, feed.values, feed.notices), checker)
+        return checker.conclusion(outcome.exception)
+
+    feeds = opened.feeds
+    shown, finding = check_each(
+        feeds.named(), len(feeds), lambda feed: _watching_every_node(partial(check, feed)), feeds.notes
+    )
+    _report(finding, shown, "the results", arguments.json, stream)
+    return _status(finding)
 
 
 def _check_recording(arguments: Namespace, stream: TextIO) -> int:
@@ -50,7 +100,8 @@ def _check_recording(arguments: Namespace, stream: TextIO) -> int:
 
     recording = open_recording(arguments.target)
     shown = recording.first_shown
-    finding = Detectors(arguments.ignore).judge(shown)
+    with progress_on_stderr():
+        finding = Detectors(arguments.ignore).judge(shown)
     # A rank that gave up waiting has raised, but is not the cause.
     if finding.verdict is not Verdict.NONFINITE and (hang := find_hang(recording.rank_states())):
         _report(hang, None, "", arguments.json, stream)
@@ -61,13 +112,14 @@ def _check_recording(arguments: Namespace, stream: TextIO) -> int:
         _report(crash.with_unseen(shown.unseen), None, "", arguments.json, stream)
         return 1
     runs = counted(shown.number, "run") if recording.is_light else f"run #{shown.number}"
-    _report(finding, shown, f"the results of {runs}", arguments.json, stream)
+    subject = counted(len(shown.results), "weight") if is_checkpoint(shown) else f"the results of {runs}"
+    _report(finding, shown, subject, arguments.json, stream)
     return _status(finding)
 
 
-def _check(arguments: Namespace, level: Level, stream: TextIO) -> int:
-    # A float16 overflow often ends as a wrong finite number, which only a strict check finds.
-    checker, outcome = Checker(arguments.strict or arguments.true_float16, arguments.ignore, level), ProgramExit()
+def _check(arguments: Namespace, model: OpenedModel | None, level: Level, stream: TextIO) -> int:
+    """Check one run of the model or, without one, the script."""
+    checker, outcome = _checker(arguments, level), ProgramExit()
     job = current_job()
     job_check = JobCheck(job, arguments.json, stream) if job else None
 
@@ -89,9 +141,8 @@ def _check(arguments: Namespace, level: Level, stream: TextIO) -> int:
         return status
 
     with suppress(FaultFound), checker.coverage.collecting(), ending.if_cut_off(conclude):
-        if arguments.true_float16:
-            opened = open_model_target(arguments)
-            outcome = call_model(replace(opened, model=opened.model.in_true_float16()), checker)
+        if model:
+            outcome = call_model(model, checker)
         else:
             with attachable(arguments, checker, "check") as observer:
                 outcome = run_target(arguments, unattended(arguments, observer))
@@ -120,4 +171,4 @@ def summary(finding: Finding, run: Run | None, subject: str, screen: Screen) -> 
         lines = finding_lines(finding, run, screen, subject)
     if len(lines) > _MAX_LINES:
         lines[_MAX_LINES - 1 :] = [RichLine(dim("… --json, or why at the prompt, gives the rest."))]
-    return lines
+    return [*input_set_lines(finding.inputs, screen), *lines] if finding.inputs else lines

@@ -8,10 +8,13 @@ from tfdbg_cli.app.coverage import Coverage, names_of
 from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.ranks.job import current_job
 from tfdbg_cli.app.session import Options, Session
-from tfdbg_cli.app.targets import TargetKind, open_model_target, run_target, target_kind
+from tfdbg_cli.app.targets import ModelWithFeeds, TargetKind, open_model_target, run_target, target_kind
+from tfdbg_cli.core.names import counted
 from tfdbg_cli.core.watches import read_watches
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.recording.opening import open_recording
+from tfdbg_cli.runtimes.models import OpenedModel
+from tfdbg_cli.trace.control import Level
 
 
 def run(arguments: Namespace) -> int:
@@ -33,10 +36,11 @@ def run(arguments: Namespace) -> int:
             wait=arguments.wait,
             mode="debug",
         )
+        opened = open_model_target(arguments) if kind is TargetKind.MODEL else None
         session = Session(
             options,
             _debugger_for_recording(arguments) if kind is TargetKind.RECORDING else None,
-            kind is TargetKind.MODEL,
+            isinstance(opened, OpenedModel),
         )
         if job := current_job():
             job.session, job.prompt_stream = session, stream if arguments.json else None
@@ -52,8 +56,10 @@ def run(arguments: Namespace) -> int:
             with suppress(SystemExit), ending.if_cut_off(finish):
                 if kind is TargetKind.RECORDING:
                     session.interact()
-                elif kind is TargetKind.MODEL:
-                    session.debug_model(open_model_target(arguments))
+                elif isinstance(opened, OpenedModel):
+                    session.debug_model(opened)
+                elif opened:
+                    status = _debug_set(session, opened)
                 else:
                     status = _debug_script(session, arguments)
         except BaseException:
@@ -65,6 +71,17 @@ def run(arguments: Namespace) -> int:
 def _debugger_for_recording(arguments: Namespace) -> Debugger:
     recording = open_recording(arguments.target)
     return Debugger.of_runs(recording.runs, recording.first_shown, arguments.ignore)
+
+
+def _debug_set(session: Session, opened: ModelWithFeeds) -> int:
+    """Each run gets the next input, as in a script that loops over them."""
+    outcome = opened.call_on_each(
+        session.attach().observer, lambda: session.debugger.stop_condition.level > Level.UNWATCHED
+    )
+    session.program_ended()
+    if session.current_run is None:
+        session.frontend.notify(f"The model ran on {counted(len(opened.feeds), 'input')}, and had no fault.")
+    return outcome.status
 
 
 def _debug_script(session: Session, arguments: Namespace) -> int:

@@ -1,7 +1,9 @@
 """`tfdbg diff A B`: one screen that names the node where two runs diverge."""
 
+import json
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TextIO
@@ -10,33 +12,40 @@ from tfdbg_cli.analysis.diff.comparison import Comparison
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
 from tfdbg_cli.analysis.findings import Finding, Verdict
 from tfdbg_cli.app.cli.output import own_stdout
+from tfdbg_cli.app.cli.progress import progress_on_stderr
 from tfdbg_cli.app.diff import sides
 from tfdbg_cli.app.diff.comparison import compare_sides, lines_of
 from tfdbg_cli.app.diff.light import LightComparison, compare_lightly
-from tfdbg_cli.app.diff.sides import SideRuns
+from tfdbg_cli.app.diff.sides import SavedOutputs, SideRuns
+from tfdbg_cli.app.input_sets import compare_each
 from tfdbg_cli.app.plugins import format_of_file, variants
 from tfdbg_cli.app.targets import TargetKind
-from tfdbg_cli.core.errors import BadArguments, BadInput
+from tfdbg_cli.core.errors import BadArguments, BadInput, writing
+from tfdbg_cli.core.names import counted
+from tfdbg_cli.core.streams import print_to_stderr
 from tfdbg_cli.handlers.render.layout import wrapped
 from tfdbg_cli.runtimes.adapter import optimization_allowed
+from tfdbg_cli.runtimes.feed_sets import FeedSet, NamedFeed
 from tfdbg_cli.runtimes.models import OPTIMIZED, RunnableModel, Variant
 from tfdbg_cli.service.json_output import dumps
 from tfdbg_cli.shell.text import RichLine
-from tfdbg_cli.trace.values import Value
 from tfdbg_cli.ui.plain import is_terminal, print_lines, screen_of
 
 
 def run(arguments: Namespace) -> int:
     tolerance = Tolerance(arguments.rtol, arguments.atol)
+    if arguments.save_nodes and arguments.save_nodes.suffix.lower() != ".json":
+        raise BadArguments(f"--save-nodes writes JSON, so give a name that ends in .json, not {arguments.save_nodes}.")
     with own_stdout(arguments.json) as stream, ExitStack() as cleanup:
         comparison: Comparison | LightComparison
         if not arguments.compiled:
-            first, second = _run_sides(arguments, cleanup)
-            comparison = compare_lightly(first, second, tolerance) or compare_sides(first, second, tolerance)
+            comparison = _compare_targets(arguments, tolerance, cleanup)
         elif found := _compare_compiled(arguments, tolerance, stream):
             comparison = found
         else:
             return 2
+        if arguments.save_nodes:
+            _save_nodes(comparison, arguments.save_nodes)
         status = {Verdict.SAME: 0, Verdict.UNCHECKED: 2}.get(comparison.verdict, 1)
         if arguments.commands or (arguments.ui != "auto" and not arguments.json):
             if not isinstance(comparison, Comparison):
@@ -53,6 +62,13 @@ def run(arguments: Namespace) -> int:
         if status == 1 and isinstance(comparison, Comparison) and is_terminal(sys.stdin) and is_terminal(stream):
             print("To look closer, or to step from there, add --ui curses.", file=stream)
         return status
+
+
+def _save_nodes(comparison: Comparison | LightComparison, path: Path) -> None:
+    nodes = comparison.guilty_nodes() if isinstance(comparison, Comparison) else []
+    with writing(path):
+        path.write_text(json.dumps(nodes, indent=1) + "\n")
+    print_to_stderr(f"tfdbg: wrote {counted(len(nodes), 'node name')} to {path}.")
 
 
 def _compare_compiled(arguments: Namespace, tolerance: Tolerance, stream: TextIO) -> Comparison | None:
@@ -74,10 +90,11 @@ def _compare_compiled(arguments: Namespace, tolerance: Tolerance, stream: TextIO
     return None
 
 
-def _run_sides(arguments: Namespace, cleanup: ExitStack) -> tuple[SideRuns, SideRuns]:
+def _compare_targets(arguments: Namespace, tolerance: Tolerance, cleanup: ExitStack) -> Comparison | LightComparison:
     """Models run last, since their feed may come from the other side."""
     targets = [arguments.first, arguments.second or arguments.first]
-    kinds = [sides.kind_of_side(target) for target in targets]
+    saved = {index: found for index, target in enumerate(targets) if (found := sides.saved_outputs(target))}
+    kinds = [None if index in saved else sides.kind_of_side(target) for index, target in enumerate(targets)]
     variant = _variant_of_b(arguments, targets[1], kinds[1])
     if TargetKind.MODEL not in kinds and (arguments.feed or arguments.shape):
         raise BadInput("--feed and --shape are for a model; scripts and recordings have their own inputs.")
@@ -93,20 +110,63 @@ def _run_sides(arguments: Namespace, cleanup: ExitStack) -> tuple[SideRuns, Side
             models[index] = load(Path(target), optimize)
         elif kind is TargetKind.SCRIPT:
             finished[index] = sides.record_script(target, cleanup, optimize)
-        else:
+        elif kind is TargetKind.RECORDING:
             finished[index] = sides.read_recording(target)
-    notices: list[str] = []
-    feed = _feed(arguments, list(models.values()), list(finished.values()), notices) if models else {}
+    if not models:
+        return _compare_finished(finished, saved, tolerance)
+    feeds: Sequence[NamedFeed]
+    given = arguments.feed or [outputs.location for outputs in saved.values() if outputs.has_inputs]
+    if saved and not given:
+        raise BadInput("Give --feed the inputs that the saved outputs were made from.")
+    if finished and not (given or arguments.shape):
+        feeds = [NamedFeed("", other.feed, []) for other in finished.values()]
+    else:
+        with progress_on_stderr():
+            feeds = sides.open_feeds_for(list(models.values()), given, arguments.shape)
+    for outputs in saved.values():
+        outputs.check_count(len(feeds))
     if arguments.true_float16:
         # A model that is given alone is compared with itself as the CPU runs it.
         rounded = list(models) if arguments.second or variant else [1]
         models |= {index: models[index].in_true_float16() for index in rounded}
-    for index, model in models.items():
-        finished[index] = sides.run_model(targets[index], model, feed, () if index and against_optimized else notices)
-    return finished[0], finished[1]
+
+    def compare_on(feed: NamedFeed) -> Comparison:
+        runs = finished | {index: outputs.next_side() for index, outputs in saved.items()}
+        for index, model in models.items():
+            notices = () if index and against_optimized else feed.notices
+            runs[index] = sides.run_model(targets[index], model, feed.values, notices)
+        return compare_sides(runs[0], runs[1], tolerance)
+
+    notes = feeds.notes if isinstance(feeds, FeedSet) else ()
+    if len(feeds) > 1:
+        if finished:
+            raise BadInput(
+                f"--feed gives a set of inputs, but {next(iter(finished.values())).description} cannot be run on it."
+            )
+        return compare_each(((feed.name, feed) for feed in feeds), len(feeds), compare_on, notes)
+    with progress_on_stderr():
+        comparison = compare_on(feeds[0])
+    comparison.notes += notes
+    return comparison
 
 
-def _variant_of_b(arguments: Namespace, target: str, kind: TargetKind) -> Variant | None:
+def _compare_finished(
+    finished: dict[int, SideRuns], saved: dict[int, SavedOutputs], tolerance: Tolerance
+) -> Comparison | LightComparison:
+    """For two sides of which neither is a model."""
+    count = len(saved[0].files) if len(saved) == 2 else 1
+    for outputs in saved.values():
+        outputs.check_count(count)
+    if count > 1:
+        both = ((saved[0].next_side(), saved[1].next_side()) for _ in range(count))
+        named = ((pair[1].description, pair) for pair in both)
+        return compare_each(named, count, lambda pair: compare_sides(*pair, tolerance))
+    runs = finished | {index: outputs.next_side() for index, outputs in saved.items()}
+    with progress_on_stderr():
+        return compare_lightly(runs[0], runs[1], tolerance) or compare_sides(runs[0], runs[1], tolerance)
+
+
+def _variant_of_b(arguments: Namespace, target: str, kind: TargetKind | None) -> Variant | None:
     """The one that a flag names, or the optimised graph for a model that is given alone."""
     known = variants()
     flags = [variant for variant in known if variant.flag_help]
@@ -129,21 +189,3 @@ def _variant_of_b(arguments: Namespace, target: str, kind: TargetKind) -> Varian
 
 def _flags(named: list[Variant]) -> str:
     return " and ".join(f"--{variant.name}" for variant in named)
-
-
-def _feed(
-    arguments: Namespace, models: list[RunnableModel], others: list[SideRuns], notices: list[str]
-) -> dict[str, Value]:
-    """From files, which may use either model's names; or else the other side's; or else made up."""
-    if others and not (arguments.feed or arguments.shape):
-        return others[0].feed
-    model = models[0]
-    try:
-        given = model.read_feed(arguments.feed, notices)
-    except BadInput as error:
-        model = models[-1]
-        try:
-            given = model.read_feed(arguments.feed, notices)
-        except BadInput:
-            raise error from None
-    return model.complete_feed(given, arguments.shape, notices)

@@ -10,7 +10,8 @@ from tfdbg_cli.analysis.diff.search import compare
 from tfdbg_cli.analysis.diff.tolerance import Tolerance
 from tfdbg_cli.analysis.findings import Verdict
 from tfdbg_cli.app.diff.light import LightComparison, compare_lightly
-from tfdbg_cli.app.diff.sides import SideRuns, live_model, run_model
+from tfdbg_cli.app.diff.sides import LoadedModel, SavedOutputs, SideRuns, live_model, run_model
+from tfdbg_cli.app.input_sets import compare_each
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.core.unseen import Unseen
@@ -43,11 +44,12 @@ class Difference:
 
 
 def diff(a: Any, b: Any, feed: Any = None, *, rtol: float | None = None, atol: float | None = None) -> Difference:
-    """Run two programs on one feed, and find the node where they diverge.
+    """Run two programs on one feed or a set of them, and find the node where they diverge.
 
     Each of `a` and `b` is an ONNX model (a path, a ModelProto, a session or a reference evaluator), a PyTorch module,
-    a Keras model, a function, a TVM virtual machine, a run, or the path of a recording or a script. `feed` is a dict
-    by input name, a tuple of arguments or one array. With no tolerance, ordinary rounding for the dtypes is the same.
+    a Keras model, any other callable, a TVM virtual machine, a run, or the path of a recording, a script, a checkpoint
+    or saved outputs. `feed` is a dict by input name, a tuple of arguments or one array; or an iterable of those; or a
+    path, as for --feed. With no tolerance, ordinary rounding for the dtypes is the same.
     Compiled code is really run, and compared with the same code run eagerly, forward and backward.
     """
     with compared(a, b, feed, Tolerance(rtol, atol)) as comparison:
@@ -71,10 +73,39 @@ def compared(
 
     `gaps` gains a few words for each part of the two programs that was not compared.
     """
-    from tfdbg_cli.app.diff.compiled import CompiledComparer
-    from tfdbg_cli.app.diff.objects import call_object, compiled_twin, is_model, run_side, same_randomness
+    from tfdbg_cli.app.diff.objects import loaded
+    from tfdbg_cli.app.diff.python_feeds import feeds_in
 
-    comparer, gaps = CompiledComparer(tolerance), [] if gaps is None else gaps
+    a, b, all_gaps = loaded(a), loaded(b), [] if gaps is None else gaps
+    feeds = feeds_in(feed, [a, b])
+    saved = [side for side in (a, b) if isinstance(side, SavedOutputs)]
+    if feeds is None:
+        for outputs in saved:
+            outputs.check_count(1)
+        with _compared_once(a, b, feed, tolerance, all_gaps) as comparison:
+            yield comparison
+        return
+
+    def compare_on(one_feed: object) -> Comparison:
+        with _compared_once(a, b, one_feed, tolerance, all_gaps) as found:
+            all_gaps[:] = dict.fromkeys(all_gaps)
+            assert isinstance(found, Comparison), "only recordings are light, and they take no set"
+            return found
+
+    worst = compare_each(feeds.named, feeds.total, compare_on, feeds.notes)
+    for outputs in saved:
+        outputs.check_count(outputs.used)
+    yield worst
+
+
+@contextmanager
+def _compared_once(
+    a: object, b: object, feed: object, tolerance: Tolerance, gaps: list[str]
+) -> Iterator[Comparison | LightComparison]:
+    from tfdbg_cli.app.diff.compiled import CompiledComparer
+    from tfdbg_cli.app.diff.objects import call_object, compiled_twin, run_side, same_randomness
+
+    comparer = CompiledComparer(tolerance)
     if (twin := compiled_twin(a, b)) is not None:
         with listening(comparer):
             call_object(twin, feed, comparer)
@@ -88,7 +119,7 @@ def compared(
     finished: dict[int, SideRuns] = {}
     with ExitStack() as cleanup:
         # A model goes last, so that with no feed it can take the other side's.
-        for index in sorted((0, 1), key=lambda index: is_model(targets[index])):
+        for index in sorted((0, 1), key=lambda index: isinstance(targets[index], LoadedModel)):
             other = finished.get(1 - index)
             with listening(comparer), same_randomness(targets[index]) if other is None else nullcontext():
                 finished[index] = run_side(targets[index], feed, other, cleanup)

@@ -5,47 +5,93 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
-from tfdbg_cli.app.diff.sides import Collector, SideRuns, kind_of_side, read_recording, record_script, run_model
+import numpy as np
+
+from tfdbg_cli.app.diff.plain_python import call_plainly, is_plain_python
+from tfdbg_cli.app.diff.results import run_of_returned, to_value
+from tfdbg_cli.app.diff.sides import (
+    Collector,
+    LoadedModel,
+    SavedOutputs,
+    SideRuns,
+    kind_of_side,
+    read_recording,
+    record_script,
+    run_model,
+    saved_outputs,
+)
 from tfdbg_cli.app.plugins import feeder_for, format_of_file, format_of_object, runtime_of, runtime_of_call
 from tfdbg_cli.app.targets import TargetKind
 from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.core.errors import BadArguments, Unsupported
+from tfdbg_cli.core.nesting import leaves
 from tfdbg_cli.core.unseen import Unseen, collecting_unseen
 from tfdbg_cli.runtimes.adapter import Attachment, Wrapper
 from tfdbg_cli.runtimes.declaration import Arguments, Feeder
 from tfdbg_cli.runtimes.models import ModelFormat, RunnableModel
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.values import Value
+from tfdbg_cli.trace.values import Value, widened
 
 
-def is_model(target: object) -> bool:
-    """Whether it is a model that tfdbg can load and feed by itself, as a file or as an object."""
-    return _model_format(_unwrapped(target)) is not None
+def loaded(target: object) -> object:
+    """A LoadedModel for a model that tfdbg can load and feed by itself, and SavedOutputs for files of results."""
+    target = _unwrapped(target)
+    if isinstance(target, str) and (saved := saved_outputs(target)):
+        return saved
+    model_format = _model_format(target)
+    if model_format is None:
+        return target
+    return LoadedModel(target if isinstance(target, str) else type(target).__name__, model_format.load(target))
 
 
 def run_side(target: object, feed: object, other: SideRuns | None, cleanup: ExitStack) -> SideRuns:
-    """`other` is the side that has already run. A model that is given no feed takes that side's."""
-    target = _unwrapped(target)
+    """`target` is what `loaded` gave. `other` is the side that has already run; a model with no feed takes its feed."""
     if isinstance(target, Run):
         return SideRuns(f"run #{target.number}", [target])
-    if model_format := _model_format(target):
-        return _run_model(target, model_format.load(target), feed, other)
+    if isinstance(target, LoadedModel):
+        return _run_model(target.description, target.model, feed, other)
+    if isinstance(target, SavedOutputs):
+        return target.next_side()
     if isinstance(target, str):
         is_script = kind_of_side(target) is TargetKind.SCRIPT
         return record_script(target, cleanup) if is_script else read_recording(target)
-    collector = Collector()
-    unseen: list[Unseen] = []
+    description = getattr(target, "__name__", type(target).__name__)
+    if not (callable(target) and is_plain_python(target, feed)):
+        return _traced(description, target, feed)
+    try:
+        returned = call_plainly(target, feed if isinstance(feed, Mapping) else _positional(feed))
+    except (TypeError, AttributeError) as error:
+        # It may be written for a runtime's tensors without naming the runtime, as `lambda x: x.relu()` is.
+        with suppress(Exception):
+            return _traced(description, target, feed)
+        raise error
+    return SideRuns(description, [run_of_returned(description, returned)])
+
+
+def _traced(description: str, target: object, feed: object) -> SideRuns:
+    collector, unseen, returned = Collector(), list[Unseen](), None
     try:
         with collecting_unseen(unseen):
-            call_object(target, feed, collector)
+            returned = call_object(target, feed, collector)
     except Exception:
         if not any(execution.error for run in collector.runs[-1:] for execution in run.executions):
             raise
-    description = getattr(target, "__name__", type(target).__name__)
-    if not collector.runs:
-        raise Unsupported(f"{description} ran no tensor op that tfdbg can watch.")
+    if not collector.runs or _has_untraced_array(returned, collector.runs):
+        return SideRuns(description, [run_of_returned(description, returned)], unseen=unseen)
     return SideRuns(description, collector.runs, unseen=unseen)
+
+
+def _has_untraced_array(returned: object, runs: Sequence[Run]) -> bool:
+    """Whether a function went on in numpy after its last op. Comparing its ops would then miss what it returns."""
+    arrays = [leaf for leaf in leaves(returned) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"]
+    if not arrays or len(runs) > 1:
+        return False
+    values = [value for result in runs[0].results if (value := result.value_or_none()) is not None]
+    return not all(
+        any(np.array_equal(array.ravel(), widened(value).ravel(), equal_nan=True) for value in values)
+        for array in arrays
+    )
 
 
 def compiled_twin(a: object, b: object) -> object:
@@ -82,19 +128,23 @@ def _model_format(target: object) -> ModelFormat | None:
     return format_of_object(target)
 
 
-def _run_model(target: object, model: RunnableModel, feed: object, other: SideRuns | None) -> SideRuns:
+def _run_model(description: str, model: RunnableModel, feed: object, other: SideRuns | None) -> SideRuns:
     notices: list[str] = []
-    description = target if isinstance(target, str) else type(target).__name__
     if feed is None:
         values = other.feed if other else model.complete_feed({}, [], notices)
-    elif isinstance(feed, Mapping):
-        values = {name: _to_value(data) for name, data in feed.items()}
     else:
+        values = values_by_name(description, model, feed)
+    return run_model(description, model, values, notices)
+
+
+def values_by_name(description: str, model: RunnableModel, feed: object) -> dict[str, Value]:
+    """They are copies, since a generator may fill the same array again while a run on it is still kept."""
+    if not isinstance(feed, Mapping):
         names = model.required_inputs()
         if len(names) != len(_positional(feed)):
             raise BadArguments(f"{description} takes {', '.join(names) or 'no inputs'}; give a value for each.")
-        values = dict(zip(names, map(_to_value, _positional(feed)), strict=True))
-    return run_model(description, model, values, notices)
+        feed = dict(zip(names, _positional(feed), strict=True))
+    return {name: to_value(data).copy() for name, data in feed.items()}
 
 
 def _positional(feed: object) -> Sequence[object]:
@@ -103,26 +153,29 @@ def _positional(feed: object) -> Sequence[object]:
     return feed if isinstance(feed, tuple | list) else [feed]
 
 
-def _to_value(data: object) -> Value:
-    return feeder_for(runtime_of(data)).to_value(data)
-
-
-def call_object(target: Any, feed: object, observer: Observer) -> None:
-    """Call a module or a function once."""
+def call_object(target: Any, feed: object, observer: Observer) -> object:
+    """Call a module or a function once. Returns what a function returned, and None for a runtime's own object."""
     runtime = runtime_of(target)
     if not feeder_for(runtime).can_call(target):
         raise Unsupported(
             f"This {type(target).__name__} cannot be run on a feed. Give a model, a module, a function or a recording."
         )
+    is_function = runtime is None
     runtime = runtime or runtime_of_call(target, feed)
 
     def converted(data: object) -> object:
         """Another runtime's tensor becomes a numpy array."""
-        return data if runtime_of(data) in (None, runtime) else _to_value(data)
+        return data if runtime_of(data) in (None, runtime) else to_value(data)
 
     arguments: Arguments
     if isinstance(feed, Mapping):
         arguments = {name: converted(data) for name, data in feed.items()}
     else:
         arguments = [converted(data) for data in _positional(feed)]
-    feeder_for(runtime).call(target, decorate(target, Attachment(observer), runtime), arguments)
+    wrapped, returned = decorate(target, Attachment(observer), runtime), list[object]()
+
+    def keeping_result(*args: object, **kwargs: object) -> None:
+        returned.append(wrapped(*args, **kwargs))
+
+    feeder_for(runtime).call(target, keeping_result if is_function else wrapped, arguments)
+    return returned[0] if returned else None

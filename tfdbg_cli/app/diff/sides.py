@@ -11,11 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tfdbg_cli.analysis.diff.search import BUDGET
+from tfdbg_cli.app.diff.results import run_of_saved_outputs, saved_outputs_at
 from tfdbg_cli.app.plugins import format_of_file, formats, variants
 from tfdbg_cli.app.targets import TargetKind, call_model, kind_of
 from tfdbg_cli.core.errors import BadInput, Unsupported
+from tfdbg_cli.core.names import counted
 from tfdbg_cli.core.unseen import Unseen
+from tfdbg_cli.runtimes.feed_files import is_saved_output
+from tfdbg_cli.runtimes.feed_sets import FeedSet, open_feeds
 from tfdbg_cli.runtimes.models import OpenedModel, RunnableModel, Variant
+from tfdbg_cli.trace.checkpoints import is_checkpoint_path
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
@@ -62,6 +67,64 @@ class SideRuns:
     @property
     def last_fed(self) -> Run:
         return next((run for run in reversed(self.runs) if run.feeds), self.runs[-1])
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A side that is ready to run on any number of feeds."""
+
+    description: str
+    model: RunnableModel
+
+
+@dataclass
+class SavedOutputs:
+    """A side that gives, for each feed in turn, the results that were saved for it."""
+
+    location: str
+    files: Sequence[Sequence[Path]]
+    used: int = 0
+
+    @property
+    def has_inputs(self) -> bool:
+        """Whether it is a folder of ONNX test data, which keeps the inputs beside the outputs."""
+        return is_saved_output(self.files[0][0]) and Path(self.location).is_dir()
+
+    def next_side(self) -> SideRuns:
+        if self.used == len(self.files):
+            raise BadInput(
+                f"{self.location} has the outputs of only {counted(self.used, 'input')}, and there are more."
+            )
+        files, self.used = self.files[self.used], self.used + 1
+        return SideRuns(str(files[0] if len(files) == 1 else files[0].parent), [run_of_saved_outputs(files)])
+
+    def check_count(self, inputs: int) -> None:
+        if inputs != len(self.files):
+            raise BadInput(
+                f"{self.location} has the outputs of {counted(len(self.files), 'input')}, and the other side has "
+                f"{inputs:,}. They are paired in order, so give as many of each."
+            )
+
+
+def saved_outputs(target: str) -> SavedOutputs | None:
+    """None for any other kind of side. A single .safetensors file is read as a checkpoint, which serves as well."""
+    if "://" in target or words_of(target) != [target] or (Path(target) / "saved_model.pb").exists():
+        return None
+    if Path(target).exists() and is_checkpoint_path(Path(target)):
+        return None
+    files = saved_outputs_at(target)
+    return SavedOutputs(target, files) if files else None
+
+
+def open_feeds_for(models: Sequence[RunnableModel], arguments: Sequence[str], shapes: Sequence[str]) -> FeedSet:
+    """The feeds that --feed and --shape describe. The files may use the names of either model."""
+    refusals = []
+    for model in models:
+        try:
+            return open_feeds(model, arguments, shapes)
+        except BadInput as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
 def words_of(target: str, separator: str = os.sep) -> list[str]:
@@ -135,6 +198,9 @@ def counterpart(run: Run, what: str) -> Run:
     feed = {name: tensor.value() for name, tensor in run.feeds.items()} if not Path(what).is_dir() else {}
     if named := [variant for variant in variants() if variant.name == what]:
         return _run_variant(run, named, feed).runs[-1]
+    if saved := saved_outputs(what):
+        saved.check_count(1)
+        return saved.next_side().runs[0]
     kind = kind_of(what)
     if kind is TargetKind.SCRIPT:
         raise Unsupported(f"A script cannot be run from the prompt. Record it first: tfdbg record -o DIR {what}")

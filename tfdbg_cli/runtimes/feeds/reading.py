@@ -65,6 +65,12 @@ def _by_input(
 
 
 def _read_protobuf(path: Path, inputs: Mapping[str, Input], is_sequence: bool) -> Value | dict[str, Value]:
+    [(name, value)] = read_tensor_proto(path, is_sequence).items()
+    return {name: value} if name in inputs else value
+
+
+def read_tensor_proto(path: Path, is_sequence: bool = False) -> dict[str, Value]:
+    """The one value in an ONNX .pb file, under its own name or else the file's."""
     # Imported here, so that opening a model of another format does not wait for them.
     from google.protobuf.message import DecodeError
     from onnx import SequenceProto, TensorProto, numpy_helper
@@ -79,7 +85,7 @@ def _read_protobuf(path: Path, inputs: Mapping[str, Input], is_sequence: bool) -
     except (DecodeError, ValueError, TypeError, KeyError):
         raise BadInput(f"{path} is not an ONNX TensorProto, or is cut short. Save it again.") from None
     value = as_value(values) if is_sequence else values[0]
-    return {message.name: value} if message.name in inputs else value
+    return {message.name or path.name: value}
 
 
 def _fitted(value: Value, wanted: Input, path: Path, notices: list[str]) -> Value:
