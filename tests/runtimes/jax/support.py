@@ -1,6 +1,7 @@
 import linecache
 
 import jax
+import numpy as np
 import pytest
 
 from tests.support import Collector
@@ -25,6 +26,19 @@ def runs_of(program, level=Level.CHECK, **plan):
     with create_decorator(None).install(Attachment(collector)):
         program()
     return collector.runs
+
+
+def watched_lightly(program, level=Level.CHECK):
+    """A program's result and its runs, with their health figures. A higher level traces every op all the same."""
+    collector = Collector(Plan(level))
+    with create_decorator(None).install(Attachment(collector, light=level is Level.CHECK)):
+        return program(), collector.runs
+
+
+def assert_same_bits(one, other):
+    assert [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(one)] == [
+        np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(other)
+    ]
 
 
 def first_origin(runs):

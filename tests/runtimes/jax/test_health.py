@@ -7,17 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.runtimes.jax.support import first_origin, source_line
-from tests.support import Collector
-from tfdbg_cli.runtimes.adapter import Attachment
-from tfdbg_cli.runtimes.jax.adapter import create_decorator
-from tfdbg_cli.runtimes.jax.training import measured
-from tfdbg_cli.trace.control import Level, Plan
+from tests.runtimes.jax.support import assert_same_bits, first_origin, source_line, watched_lightly
+from tfdbg_cli.runtimes.jax.training.stand_in import StandIn
+from tfdbg_cli.trace.control import Level
 from tfdbg_cli.trace.run import RunKind
 
 optax = pytest.importorskip("optax")
 
-STEPS = 13  # more than those on which the function and its copy are both run
+STEPS = 13  # more than the first steps, which are all sampled
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(STEPS, 8, 4)).astype("float32"), RANDOM.normal(size=(STEPS, 8, 4)).astype("float32")
 START = {name: RANDOM.normal(size=(4, 4)).astype("float32") for name in ("first", "second")}
@@ -73,21 +70,11 @@ def train(step):
     return history
 
 
-def watched(program, level=Level.CHECK):
-    collector = Collector(Plan(level))
-    with create_decorator(None).install(Attachment(collector, light=level is Level.CHECK)):
-        return program(), collector.runs
-
-
-def assert_same_bits(one, other):
-    jax.tree.map(np.testing.assert_array_equal, one, other)
-
-
 @pytest.mark.parametrize("update", [with_optax, by_hand])
 @pytest.mark.parametrize("style", STYLES)
 def test_figures_are_those_of_the_step_and_its_weights_are_unchanged(style, update):
     step = STYLES[style](update)
-    history, runs = watched(lambda: train(step))
+    history, runs = watched_lightly(lambda: train(step))
     assert_same_bits(history, train(step))
     measured = [run for run in runs if run.health]
     assert [run.step for run in measured] == list(range(1, STEPS + 1))
@@ -119,24 +106,23 @@ def test_a_light_step_is_not_traced_and_a_bad_one_gets_its_origin():
             weights.append(step(weights[-1], np.float32([1, 1, 1 if n < STEPS - 1 else -9])))
         return [weight.is_deleted() for weight in weights]
 
-    deleted, runs = watched(program)
+    deleted, runs = watched_lightly(program)
     assert deleted == [True] * STEPS + [False]
     assert all(run.light for run in runs) and [run.step for run in runs if run.executions] == [STEPS]
     assert "jnp.sqrt" in source_line(first_origin(runs))
 
 
-def test_a_copy_that_rounds_differently_never_stands_in(monkeypatch):
-    evaluate = measured.MeasuredStep._evaluate
-
-    def rounding_up(*arguments, **options):
-        first, *others = evaluate(*arguments, **options)
-        return [jnp.nextafter(first, jnp.inf), *others]
-
-    monkeypatch.setattr(measured.MeasuredStep, "_evaluate", rounding_up)
-    step = STYLES["jitted"](by_hand)
-    history, runs = watched(lambda: train(step))
-    assert_same_bits(history, train(step))
-    assert [run.health.recomputed for run in runs] == [True] * STEPS
+@pytest.mark.parametrize("style", ["donated", "scaled"])
+def test_a_replayed_step_has_the_same_figures_and_compiles_no_copy(style, monkeypatch):
+    step = STYLES[style](by_hand)
+    _, light = watched_lightly(lambda: train(step))
+    monkeypatch.delattr(StandIn, "run")
+    _, replayed = watched_lightly(lambda: train(step), Level.VALUES)
+    for one, other in zip(light, replayed[-STEPS:], strict=True):
+        assert other.health.recomputed and other.health.names == one.health.names
+        for figure in ("loss", "lr", "grad_norms", "dead_units", "weight_norms", "update_ratios"):
+            expected = getattr(one.health, figure)  # None on a step that is not sampled
+            assert getattr(other.health, figure) == (expected and pytest.approx(expected, rel=1e-4))
 
 
 def test_a_step_that_prints_does_so_once(capsys):
@@ -145,7 +131,7 @@ def test_a_step_that_prints_does_so_once(capsys):
         jax.debug.print("step")
         return whole(by_hand, params, state, x, y)
 
-    _, runs = watched(lambda: train(step))
+    _, runs = watched_lightly(lambda: train(step))
     jax.effects_barrier()
     assert capsys.readouterr().out.count("step") == STEPS and all(run.health.grad_norm for run in runs)
 
@@ -156,7 +142,7 @@ def test_evaluation_has_a_loss_only_if_it_computes_one():
         jax.jit(lambda x: x.mean())(X[0])
         return jax.jit(lambda params: (X[1].mean() * params["gain"], loss_of(params, X[1], Y[1])))(START)[1]
 
-    loss, runs = watched(program, Level.STATISTICS)
+    loss, runs = watched_lightly(program, Level.STATISTICS)
     assert [run.kind for run in runs] == [RunKind.TRAINING, RunKind.EVALUATION, RunKind.EVALUATION]
     assert runs[1].health is None and runs[2].health.loss == loss
 
@@ -171,14 +157,14 @@ def test_a_loop_over_micro_batches_gives_the_norm_of_their_mean_gradient():
         mean = jax.tree.map(lambda gradient: gradient / STEPS, total)
         return by_hand(params, (), mean), optax.tree.norm(mean)
 
-    (_, norm), (run,) = watched(lambda: step(START))
+    (_, norm), (run,) = watched_lightly(lambda: step(START))
     assert run.health.grad_norm == pytest.approx(float(norm), rel=1e-5)
 
 
 def test_gradients_summed_over_calls_have_a_mean_loss_and_no_norm():
     gradient = jax.jit(jax.value_and_grad(loss_of))
     params = jax.tree.map(jnp.array, START)
-    losses, runs = watched(lambda: [float(gradient(params, X[n], Y[n])[0]) for n in range(2)])
+    losses, runs = watched_lightly(lambda: [float(gradient(params, X[n], Y[n])[0]) for n in range(2)])
     assert runs[-1].health.loss == pytest.approx(np.mean(losses)) and runs[-1].health.grad_norm is None
 
 
@@ -199,7 +185,7 @@ def test_a_flax_train_state_names_its_layers():
         (loss, top), gradients = jax.value_and_grad(objective, has_aux=True)(state.params)
         return state.apply_gradients(grads=gradients), top, loss, optax.tree.norm(gradients)
 
-    (_, _, loss, norm), (run,) = watched(lambda: step(state))
+    (_, _, loss, norm), (run,) = watched_lightly(lambda: step(state))
     assert (run.health.loss, run.health.grad_norm, run.health.lr) == pytest.approx(
         (float(loss), float(norm), 0.1), rel=1e-5
     )

@@ -2,10 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeAlias
 
@@ -39,7 +40,12 @@ def _first_name(owner: object, *names: str) -> str:
 JIT_PRIMITIVE: core.Primitive = getattr(pjit, _first_name(pjit, "jit_p", "pjit_p"))
 _PYTHON_CALL = _first_name(pjit, "_run_python_pjit", "_python_pjit_helper")
 _VJP = _first_name(api, "_vjp", "vjp")
-for _owner, _name in ((pjit, "_infer_params"), (array.ArrayImpl, "_value"), (core.trace_ctx, "axis_env")):
+for _owner, _name in (
+    (pjit, "_infer_params"),
+    (pjit, "_pjit_call_impl_python"),
+    (array.ArrayImpl, "_value"),
+    (core.trace_ctx, "axis_env"),
+):
     _first_name(_owner, _name)
 # What follows the jaxpr in the reply of `_PYTHON_CALL`. With no executable in it, jit's fast path caches nothing.
 _REPLY_END: tuple[object, ...] = (
@@ -47,6 +53,9 @@ _REPLY_END: tuple[object, ...] = (
     None,
     None,
     *([[]] if "const_args" in getattr(pjit, _PYTHON_CALL).__code__.co_varnames else []),
+)
+_options_in = itemgetter(
+    *("in_shardings", "out_shardings", "in_layouts", "out_layouts", "donated_invars", "compiler_options_kvs")
 )
 _TRACING_FUNCTIONS = ("trace_to_jaxpr_dynamic", "trace_to_jaxpr")
 
@@ -72,12 +81,21 @@ class Dispatch:
     arguments: Sequence[Native]  # flattened
     donated: Sequence[bool]
     run: Callable[[], Sequence[Native]]  # runs it as JAX would have
+    params: Mapping[str, Any]  # those of JAX's `jit` primitive
     function: Function | None = None  # None where grad or vmap has rewritten it
-    inline: bool = False
     argument_names: Sequence[str] = ()
     argument_tree: PyTreeDef = None
     result_tree: PyTreeDef = None
     call_arguments: Sequence[object] = ()  # as the program passed them, not flattened
+
+    @property
+    def inline(self) -> bool:
+        return bool(self.params["inline"])
+
+    @property
+    def options(self) -> Hashable:
+        """What decides, besides the jaxpr and the arguments, how it is compiled. Two `jit`s can share a jaxpr."""
+        return _options_in(self.params)
 
 
 @dataclass(frozen=True)
@@ -229,7 +247,7 @@ def _hand_over(
     jaxpr, donated = params["jaxpr"], params["donated_invars"]
     before = _intercepting.swap_local(False)  # `intercepting` would add a tenth to the time of a small call
     try:
-        return hooks.dispatch(Dispatch(params["name"], jaxpr, flat, donated, run, function, params["inline"], *trees))
+        return hooks.dispatch(Dispatch(params["name"], jaxpr, flat, donated, run, params, function, *trees))
     finally:
         _intercepting.set_local(before)
 
@@ -237,6 +255,23 @@ def _hand_over(
 def _is_experimental(traced: pjit.PjitParams) -> bool:
     """Whether the function uses custom types or tracked attributes, which JAX rewrites before it can run them."""
     return bool(getattr(traced.params["jaxpr"].jaxpr, "is_high", False) or getattr(traced, "attrs_tracked", ()))
+
+
+def compiler_options(dispatch: Dispatch) -> dict[str, Any]:
+    return dict(dispatch.params["compiler_options_kvs"])
+
+
+def showing_code(dispatch: Dispatch) -> tuple[Dispatch, Callable[[], str]]:
+    """The same computation, and a function that gives its optimised HLO once it has run."""
+    executables = []
+
+    def run() -> Sequence[Native]:
+        results: Sequence[Native]
+        results, executable, *_ = pjit._pjit_call_impl_python(*dispatch.arguments, **dispatch.params)
+        executables.append(executable)
+        return results
+
+    return replace(dispatch, run=run), lambda: executables[0].as_text()
 
 
 def checks_for_nans() -> bool:

@@ -1,7 +1,7 @@
 """One call of a jitted function."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache, cached_property
 from weakref import WeakKeyDictionary
 
@@ -26,7 +26,8 @@ from tfdbg_cli.runtimes.jax.phases import settle_phases
 from tfdbg_cli.runtimes.jax.profiler import Profiler
 from tfdbg_cli.runtimes.jax.training.data_flow import data_flow_of
 from tfdbg_cli.runtimes.jax.training.figures import Figures
-from tfdbg_cli.runtimes.jax.training.measured import MeasuredStep, Outcome
+from tfdbg_cli.runtimes.jax.training.measured import MeasuredStep, Reading
+from tfdbg_cli.runtimes.jax.training.stand_in import StandIn
 from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.runtimes.numpy_health import wants_figures
 from tfdbg_cli.trace.control import Level, Plan
@@ -59,9 +60,9 @@ class _Signature:
         self.fetches = trees.nested(dispatch.result_tree, iter(self.outputs))
         self.programs: dict[stacks.Site, _Compiled] = {}
         self.executables: Executables = {}
-        self.donates = any(dispatch.donated)
         self.awaits_measuring = data_flow_of(dispatch.jaxpr).differentiates
         self.measured: MeasuredStep | None = None  # made when the figures are first wanted
+        self.stand_ins: dict[Hashable, StandIn] = {}  # by the options of `jit`
 
 
 class _Compiled:
@@ -108,9 +109,10 @@ class JitCall(GraphCall[Sequence[Native]]):
         self._feeds: Mapping[str, Value] | None = None
         self._batched: bool | None = None
         self._figures = figures
-        self._measures = False
+        self._measures = self._is_surely_finite = False
         self._name = dispatch.name
-        self._outcome: Outcome | None = None  # of a call that was measured
+        self._reading: Reading | None = None  # of a call that was measured
+        self._undeleted: Sequence[int] = ()
         self._weights: dict[str, Value] = {}  # as they were before it, on a step that is sampled
         self.fetches, self.label = signature.fetches, f"jit({dispatch.name})"
         self.notices = [f"This run cannot be watched: {SHARDED}"] if self._sharded else []
@@ -148,11 +150,9 @@ class JitCall(GraphCall[Sequence[Native]]):
 
     def finish(self) -> None:
         """Delete the donated arguments, if a copy of the function has stood in for the one that would have."""
-        outcome, self._outcome = self._outcome, None
-        if outcome:
-            for position in outcome.undeleted:
-                if isinstance(self._arguments[position], jax.Array):
-                    self._arguments[position].delete()
+        for position in self._undeleted:
+            if isinstance(self._arguments[position], jax.Array):
+                self._arguments[position].delete()
 
     @cached_property
     def _compiled(self) -> _Compiled:
@@ -182,13 +182,17 @@ class JitCall(GraphCall[Sequence[Native]]):
         step = self._measured_step() if self._measures else None
         if step is None:
             return self._run_own(dispatch)
-        self._weights = self._figures.weights_read(step, dispatch.arguments)
+        self._weights = self._figures.weights_read(step, dispatch)
+        if self._reading:  # the replay has given the figures
+            return self._run_own(dispatch)
+        stand_ins, options = self._signature.stand_ins, dispatch.options
+        stand_in = stand_ins.get(options) or stand_ins.setdefault(options, StandIn(step, dispatch))
         may_stand_in = self._attachment.optimize and not internals.checks_for_nans()
-        self._outcome = step.run(dispatch.arguments, lambda: self._run_own(dispatch), may_stand_in)
-        return self._outcome.results
+        results, self._reading, self._undeleted = stand_in.run(dispatch, self._run_own, may_stand_in)
+        return results
 
     def _run_own(self, dispatch: Dispatch) -> Sequence[Native]:
-        if self._signature.donates:
+        if any(self._donated):
             self.feeds()  # while they can still be read
         results = dispatch.run() if self._attachment.optimize else jaxpr_as_fun(self._jaxpr)(*dispatch.arguments)
         for result in results:  # an error of the computation surfaces here
@@ -199,18 +203,16 @@ class JitCall(GraphCall[Sequence[Native]]):
         return results
 
     def health(self, result: Sequence[Native]) -> StepHealth | None:
-        step, outcome, weights = self._signature.measured, self._outcome, self._weights
-        self._weights = {}
-        if step and outcome and outcome.figures is not None:
-            health = self._figures.of_jitted(step, outcome.figures, weights, result)
-            health.recomputed = outcome.is_recomputed
-            return health
+        step, reading, weights = self._signature.measured, self._reading, self._weights
+        if step and reading:
+            self._reading, self._weights, self._is_surely_finite = None, {}, reading.results_are_finite
+            return self._figures.of_jitted(step, reading, weights, result)
         if self._measures and self.position[0] is RunKind.EVALUATION:
             return self._figures.of_evaluation(self._jaxpr, self._name, self.output_names, result)
         return None
 
     def is_finite(self, result: Sequence[Native]) -> bool:
-        return (self._outcome is not None and self._outcome.is_surely_finite) or super().is_finite(result)
+        return self._is_surely_finite or super().is_finite(result)
 
     def outputs(self, result: Sequence[Native]) -> Mapping[str, Value]:
         return {
@@ -234,8 +236,14 @@ class JitCall(GraphCall[Sequence[Native]]):
             self._batched = False
         if run is self.traced and self._batched and plan.budget is None and compiled.fits_in_memory:
             run.store.budget, tracer.defer_statistics = _MOST_BYTES_KEPT * 2, True
+        is_before_call = run is self.traced and self._dispatch is not None
+        step = self._measured_step() if self._measures and is_before_call else None
+        places = step.places_in(program) if step else {}
+        interpreter = Interpreter(program, tracer, compiled.batches if self._batched else None, set(places.values()))
         with intercepting(False):
-            outputs = Interpreter(program, tracer, compiled.batches if self._batched else None).run(inputs, captured)
+            outputs = interpreter.run(inputs, captured)
+            if step:
+                self._reading = step.reading_of_replay({slot: interpreter.value_of(at) for slot, at in places.items()})
         if run.edits and program.has_prints:
             run.notice("The function's debug prints and callbacks did not see the injected values.")
         return dict(zip(self.output_names, outputs, strict=True))

@@ -1,6 +1,6 @@
 """Runs a program's instructions for a tracer, going inside loops and branches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import jax
 import numpy as np
@@ -20,7 +20,12 @@ MOST_EXECUTIONS = 40_000
 class Interpreter:
     """Makes one pass over a program. With `batches`, instructions are computed many at a time."""
 
-    def __init__(self, program: Program, tracer: Tracer, batches: Batches | None = None) -> None:
+    def __init__(
+        self, program: Program, tracer: Tracer, batches: Batches | None = None, wanted: Container[Slot] = ()
+    ) -> None:
+        """`value_of` can read the `wanted` slots after the pass, whatever the run's store has dropped."""
+        self._wanted = wanted
+        self._kept: dict[Slot, Value] = {}
         self._program = program
         self._tracer = tracer
         self._batches = batches
@@ -32,6 +37,9 @@ class Interpreter:
         self._tensors.update(captured)
         self._tensors.update(zip(self._program.main.inputs, inputs, strict=True))
         return self._block(self._program.main, ())
+
+    def value_of(self, slot: Slot) -> Value:
+        return self._kept[slot] if slot in self._kept else self._tensors[slot].value()
 
     def _block(self, block: Block, iteration: Iteration) -> list[Tensor]:
         tracer, tensors = self._tracer, self._tensors
@@ -54,6 +62,8 @@ class Interpreter:
                 if tensor.marks and Mark.INJECTED in tensor.marks:
                     ready = {}
             for slot in instruction.last_uses:
+                if slot in self._wanted:
+                    self._kept[slot] = tensors[slot].value()
                 tracer.release(tensors.pop(slot))
         return [tensors[slot] for slot in block.outputs]
 

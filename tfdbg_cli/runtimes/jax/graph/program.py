@@ -152,6 +152,7 @@ class Program:
         ] = {}  # arrays that the function closes over, with their types
         self.nodes: list[Node] = []
         self.by_path: dict[Path, Node] = {}
+        self.results_at: dict[Path, Sequence[Slot]] = {}  # of every equation, calls too
         self.flows: list[Flow] = []
         self.has_prints = False
         self._claim = claim or UniqueNames().claim
@@ -210,6 +211,7 @@ class Program:
                 results = self._inline(callee, operands, replace(inner, path=(*inner.path, 0)), block)
             else:
                 results = self._add_instruction(eqn, operands, inner, block)
+            self.results_at[inner.path] = results
             slots.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 

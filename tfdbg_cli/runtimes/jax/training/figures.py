@@ -12,7 +12,7 @@ from tfdbg_cli.runtimes.jax import trees
 from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_deleted, is_readable
 from tfdbg_cli.runtimes.jax.internals import Differentiation, Dispatch
 from tfdbg_cli.runtimes.jax.training.anatomy import rate_of
-from tfdbg_cli.runtimes.jax.training.measured import MeasuredStep
+from tfdbg_cli.runtimes.jax.training.measured import MeasuredStep, Reading
 from tfdbg_cli.runtimes.jax.training.operations import Operations, Slot
 from tfdbg_cli.runtimes.numpy_health import HealthMeter, norm_of
 from tfdbg_cli.trace.health import StepHealth
@@ -34,24 +34,26 @@ class Figures:
         self._was_updated = False
         self.awaits_rate = False  # gradients have been measured, and no update has shown its learning rate yet
 
-    def weights_read(self, step: MeasuredStep, arguments: Sequence[Native]) -> dict[str, Value]:
-        """Copies of a jitted step's weights if they will be needed. Ask first, since the step may delete them."""
+    def weights_read(self, step: MeasuredStep, dispatch: Dispatch) -> dict[str, Value]:
+        """A jitted step's weights if they will be needed. Ask first, since the step may delete them."""
         if not (self._meter.samples_next or self._meter.awaits_update):
             return {}
         return {
-            weight.name: np.array(arguments[weight.argument])
+            weight.name: (np.array if dispatch.donated[position] else np.asarray)(dispatch.arguments[position])
             for weight in step.anatomy.weights
-            if weight.argument is not None and not is_deleted(arguments[weight.argument])
+            if (position := weight.argument) is not None and not is_deleted(dispatch.arguments[position])
         }
 
     def of_jitted(
-        self, step: MeasuredStep, figures: Value, weights: dict[str, Value], results: Sequence[Native]
+        self, step: MeasuredStep, reading: Reading, weights: dict[str, Value], results: Sequence[Native]
     ) -> StepHealth:
         meter = self._meter
         self._next_pass(weights)
-        health = step.health(figures, meter)
-        self.awaits_rate = health.lr is None
+        health = meter.measure(step.names, reading.norms, reading.loss, step.anatomy.is_complete)
+        health.recomputed, self.awaits_rate = reading.is_recomputed, reading.rate is None
+        health.lr = None if reading.rate is None else abs(reading.rate)
         if meter.is_sampling:
+            health.dead_units = reading.dead_units()
             self._loss_places.update(step.loss_site[-1:])
             meter.before_update(weights)
             positions = {weight.name: weight.result for weight in step.anatomy.weights if weight.result is not None}

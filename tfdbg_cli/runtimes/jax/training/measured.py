@@ -1,12 +1,11 @@
 """Takes the health figures of a jitted step, whose gradients exist only inside its compiled code.
 
-A copy of the function also returns the figures. More results can make XLA round differently, so the program gets the
-copy's results only while those match its own function's bit for bit. Both are run, and compared, on each of the first
-steps and on a few later ones. If they ever differ, the program's own function runs from then on, and the figures are
-recomputed beside it.
+A step that is replayed has them among the replay's values. For any other, `evaluate` is a copy of the function that
+also returns the figures, and `stand_in` runs it.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,95 +15,134 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from tfdbg_cli.runtimes.jax.arrays import Native, is_deleted, without_keys
+from tfdbg_cli.runtimes.jax import internals
+from tfdbg_cli.runtimes.jax.arrays import Native
+from tfdbg_cli.runtimes.jax.graph.program import Program
 from tfdbg_cli.runtimes.jax.training.anatomy import anatomy_of
-from tfdbg_cli.runtimes.jax.training.operations import Operations
-from tfdbg_cli.runtimes.numpy_health import HealthMeter, has_units
-from tfdbg_cli.trace.health import StepHealth, is_sampled_step
+from tfdbg_cli.runtimes.jax.training.operations import Operations, Slot
+from tfdbg_cli.runtimes.numpy_health import dead_share, has_units, norm_of
 from tfdbg_cli.trace.values import Value
 
 _LONGEST_UNSUMMED = 4096  # elements of a vector
+# XLA fuses these into the update when they are the last ops of a gradient, unless something else reads their result.
+_FINISHING_OPS = frozenset({"add_any", "div", "convert_element_type", "reshape", "squeeze", "broadcast_in_dim"})
 
 
-class Outcome(NamedTuple):
-    results: Sequence[Native]
-    figures: Value | None  # None if they could not be had
-    is_recomputed: bool = False  # the figures come from a pass that is not known to match the results
-    undeleted: Sequence[int] = ()  # the positions of the donated arguments, if the caller has yet to delete them
+class Reading(NamedTuple):
+    """The figures of one call."""
 
-    @property
-    def is_surely_finite(self) -> bool:
-        """Finite results can overflow the sum that this goes by, so false means only that they must be looked at."""
-        return self.figures is not None and not self.is_recomputed and bool(np.isfinite(self.figures).all())
+    loss: float | None
+    rate: float | None
+    norms: Sequence[float]
+    dead_units: Callable[[], dict[str, float]]
+    is_recomputed: bool  # they come from a pass that is not known to match the results
+    results_are_finite: bool = False  # false means only that the results must be looked at
 
 
 class MeasuredStep:
-    """One jaxpr that computes gradients, and its copy.
+    """One jaxpr that computes gradients.
 
     The copy's figures are one vector, so that reading them is the step's only wait for the device. It holds the loss,
-    the learning rate, partial sums of each gradient's squares, and then partial sums of the results, which show whether
-    those are finite.
+    the learning rate, partial sums of each gradient's squares, and then partial sums of the results' magnitudes, which
+    show whether those are finite.
     """
 
     def __init__(self, jaxpr: ClosedJaxpr, input_names: Sequence[str], output_names: Sequence[str]) -> None:
         self._operations = operations = Operations(jaxpr)
         self.anatomy = anatomy = anatomy_of(operations, input_names, output_names)
         self.loss_site = operations.producers[anatomy.loss].site if anatomy.loss in operations.producers else ()
-        self._names = tuple(weight.name for weight in anatomy.weights)
-        shapes = [operations.shape(weight.gradient) for weight in anatomy.weights]
-        self._by_unit = [has_units(name, len(shape)) for name, shape in zip(self._names, shapes, strict=True)]
+        self.names = tuple(weight.name for weight in anatomy.weights)
+        self._gradients = [weight.gradient for weight in anatomy.weights]
+        self._measured = [*self._gradients, *(slot for slot in (anatomy.loss, anatomy.rate) if slot is not None)]
+        shapes = list(map(operations.shape, self._gradients))
+        self._by_unit = [has_units(name, len(shape)) for name, shape in zip(self.names, shapes, strict=True)]
         self._bounds = list(accumulate(map(_count_of_sums, shapes), initial=2))
-        self._starts = np.array(self._bounds[:-1], np.intp)
-        self._measured = [weight.gradient for weight in anatomy.weights]
-        self._measured += [slot for slot in (anatomy.loss, anatomy.rate) if slot is not None]
+        self._starts = np.array([0, 1, *self._bounds], np.intp)
         repeats_effects = any(operation.eqn.effects for operation in operations.needed_for(self._measured))
         self.has_figures = bool(self._measured) and not repeats_effects
-        self._stands_in = not jaxpr.effects
-        self._calls = 0
-        self._donated: Sequence[int] = ()  # the positions of the arguments that the program's own function deletes
-        self._with_results = jax.jit(partial(self._evaluate, with_results=True))
-        self._figures_only = jax.jit(partial(self._evaluate, with_results=False))
 
-    def run(self, arguments: Sequence[Native], run_own: Callable[[], Sequence[Native]], may_stand_in: bool) -> Outcome:
-        """Make the call. The copy deletes no argument, so a bad step can be replayed with no copy of the weights."""
-        self._calls += 1
-        self._stands_in &= may_stand_in
-        try:
-            *copies, vector = (self._with_results if self._stands_in else self._figures_only)(*arguments)
-            figures = np.asarray(vector)
-        except Exception:  # the device may be full; if the program is at fault, its own call will say so
-            self.has_figures = False
-            return Outcome(run_own(), None)
-        if self._stands_in and not is_sampled_step(self._calls):
-            return Outcome(copies, figures, False, self._donated)
-        results = run_own()
-        if self._stands_in:
-            self._stands_in = all(map(_is_identical, results, copies))
-            self._donated = [position for position, array in enumerate(arguments) if is_deleted(array)]
-        return Outcome(results, figures, not self._stands_in)
+    def reading(self, figures: Value, is_recomputed: bool) -> Reading:
+        """`figures` is the last result of `evaluate`."""
+        loss, rate, *squares, magnitude = np.add.reduceat(figures, self._starts, dtype=np.float64).tolist()
+        return Reading(
+            None if self.anatomy.loss is None else loss,
+            None if self.anatomy.rate is None else rate,
+            list(map(math.sqrt, squares)),
+            partial(self._dead_units, figures),
+            is_recomputed,
+            not is_recomputed and math.isfinite(magnitude),
+        )
 
-    def health(self, figures: Value, meter: HealthMeter) -> StepHealth:
-        anatomy = self.anatomy
-        loss, rate = figures[:2].tolist()
-        norms = np.sqrt(np.add.reduceat(figures[: self._bounds[-1]], self._starts)).tolist() if self._names else []
-        health = meter.measure(self._names, norms, None if anatomy.loss is None else loss, anatomy.is_complete)
-        health.lr = None if anatomy.rate is None else abs(rate)
-        if meter.is_sampling:
-            sums = zip(self._names, self._by_unit, self._bounds, self._bounds[1:], strict=False)
-            health.dead_units = {
-                name: float(np.mean(figures[start:end] == 0)) for name, by_unit, start, end in sums if by_unit
-            }
-        return health
+    def places_in(self, program: Program) -> dict[Slot, Slot]:
+        """The program's slot for each variable that the figures come from, unless that is a constant."""
+        places = {slot: slot for slot in self._measured if slot in self._operations.inputs}
+        for slot in self._measured:
+            if producer := self._operations.producers.get(slot):
+                places[slot] = program.results_at[producer.path][producer.outputs.index(slot)]
+        return places
 
-    def _evaluate(self, *arguments: Native, with_results: bool) -> list[Native]:
+    def reading_of_replay(self, values: Mapping[Slot, Value]) -> Reading:
+        """`values` are those of the variables that `places_in` lists."""
+        known = {**self._operations.constants, **values}
+        scalars = (self.anatomy.loss, self.anatomy.rate)
+        loss, rate = (None if slot is None else float(np.asarray(known[slot]).real) for slot in scalars)
+        gradients = [values[slot] for slot in self._gradients]
+
+        def dead_units() -> dict[str, float]:
+            named = zip(self.names, self._by_unit, gradients, strict=True)
+            return {name: dead_share(gradient) for name, by_unit, gradient in named if by_unit}
+
+        return Reading(loss, rate, list(map(norm_of, gradients)), dead_units, True)
+
+    def _dead_units(self, figures: Value) -> dict[str, float]:
+        sums = zip(self.names, self._by_unit, self._bounds, self._bounds[1:], strict=False)
+        return {name: float(np.mean(figures[start:end] == 0)) for name, by_unit, start, end in sums if by_unit}
+
+    def evaluate(self, *arguments: Native, with_results: bool, sums_again: bool) -> list[Native]:
+        """The step's results if they are asked for, and then the figures. See `_finished_apart` for `sums_again`."""
         operations, anatomy = self._operations, self.anatomy
         returned = operations.outputs if with_results else []
         known = operations.evaluate(arguments, [*returned, *self._measured])
+        scalars = [0.0 if slot is None else known[slot] for slot in (anatomy.loss, anatomy.rate)]
+        gradients = (self._finished_apart(slot, known, sums_again) for slot in self._gradients)
+        squares = [_partial_sums(jnp.square(_real(gradient))) for gradient in gradients]
         floats = [known[slot] for slot in dict.fromkeys(returned) if operations.is_float(slot)]
-        parts = [0.0 if slot is None else known[slot] for slot in (anatomy.loss, anatomy.rate)]
-        parts += [_partial_sums(jnp.square(_real(known[weight.gradient]))) for weight in anatomy.weights]
-        parts += map(_partial_sums, _added_by_shape(floats))
-        return [*(known[slot] for slot in returned), jnp.concatenate([_real(part).ravel() for part in parts])]
+
+        def pack() -> Native:
+            magnitudes = (_partial_sums(jnp.abs(array)) for array in _added_by_shape(floats))
+            return jnp.concatenate([_real(part).ravel() for part in (*scalars, *squares, 0.0, *magnitudes)])
+
+        return [*(known[slot] for slot in returned), _compiled_apart(pack)]
+
+    def _finished_apart(self, gradient: Slot, known: dict[Slot, Native], sums_again: bool) -> Native:
+        """The gradient, with its last ops done a second time, so that the program's own ones gain no reader.
+
+        With `sums_again` those include a sum over the batch, as for a bias. Plain SGD has that fused into its update.
+        """
+        operations, size = self._operations, math.prod(self._operations.shape(gradient))
+
+        def again(slot: Slot) -> Native:
+            operation, dtype = operations.producers.get(slot), operations.avals[slot].dtype
+            # A CPU computes bfloat16 in float32. Any other dtype has its transpose folded into the product before it.
+            is_widened = dtype == jnp.bfloat16
+            if operation and math.prod(operations.shape(slot)) == size:
+                name = operation.name
+                if (
+                    name in _FINISHING_OPS
+                    or (name == "reduce_sum" and sums_again)
+                    or (name == "transpose" and is_widened)
+                ):
+                    return internals.bind_equation(operation.eqn, list(map(again, operation.inputs)))[0]
+            array = jnp.asarray(known[slot], dtype)
+            return jax.lax.optimization_barrier(array.astype(jnp.float32) if is_widened else array).astype(dtype)
+
+        return again(gradient)
+
+
+def _compiled_apart(compute: Callable[[], Native]) -> Native:
+    """XLA fuses nothing into a branch. On a CPU, it drops a barrier before it fuses."""
+    shape = jax.eval_shape(compute)
+    return jax.lax.cond(jax.lax.optimization_barrier(True), compute, lambda: jnp.zeros(shape.shape, shape.dtype))
 
 
 def _real(array: Native) -> Native:
@@ -128,13 +166,3 @@ def _added_by_shape(arrays: Sequence[Native]) -> list[Native]:
     for array in map(_real, arrays):
         by_shape[array.shape] = by_shape[array.shape] + array if array.shape in by_shape else array
     return list(by_shape.values())
-
-
-def _is_identical(own: Native, copy: Native) -> bool:
-    if jax.typeof(own) != jax.typeof(copy) or not (isinstance(own, jax.Array) and isinstance(copy, jax.Array)):
-        return False
-    if own.is_deleted() or copy.is_deleted():
-        return False
-    own, copy = without_keys(own), without_keys(copy)
-    is_placed_alike = own.sharding == copy.sharding and own.committed == copy.committed
-    return is_placed_alike and np.asarray(own).tobytes() == np.asarray(copy).tobytes()

@@ -24,6 +24,7 @@ class Operation:
     outputs: Sequence[Slot]
     transforms: tuple[str, ...]  # `jvp` and `transpose`, outermost first
     site: stacks.Site
+    path: tuple[int, ...]  # the equation's place, as a replay's Program gives it
 
     @property
     def name(self) -> str:
@@ -47,7 +48,7 @@ class Operations:
         self.constants: dict[Slot, Native] = {}
         self.in_order: list[Operation] = []
         self.inputs = [self._slot(var) for var in closed.jaxpr.invars]
-        self.outputs = self._inline(closed, self.inputs, (), ())
+        self.outputs = self._inline(closed, self.inputs, (), (), ())
         self.producers = {slot: operation for operation in self.in_order for slot in operation.outputs}
         self.readers: defaultdict[Slot, list[Operation]] = defaultdict(list)
         for operation in self.in_order:
@@ -97,7 +98,12 @@ class Operations:
         return slot
 
     def _inline(
-        self, closed: ClosedJaxpr, inputs: Sequence[Slot], outer: tuple[str, ...], caller: stacks.Site
+        self,
+        closed: ClosedJaxpr,
+        inputs: Sequence[Slot],
+        outer: tuple[str, ...],
+        caller: stacks.Site,
+        path: tuple[int, ...],
     ) -> list[Slot]:
         jaxpr = closed.jaxpr
         slots = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -106,14 +112,14 @@ class Operations:
         def read(atom: Atom) -> Slot:
             return self._constant(atom, atom.val) if isinstance(atom, Literal) else slots[atom]
 
-        for eqn in jaxpr.eqns:
+        for index, eqn in enumerate(jaxpr.eqns):
             _, own = internals.scopes_and_transforms(eqn.source_info.name_stack)
             transforms = (*outer, *(name for name in own if name in ("jvp", "transpose")))
             site, operands = caller + stacks.site_of(eqn.source_info.traceback), list(map(read, eqn.invars))
             if eqn.primitive is internals.JIT_PRIMITIVE:
-                results = self._inline(eqn.params["jaxpr"], operands, transforms, site)
+                results = self._inline(eqn.params["jaxpr"], operands, transforms, site, (*path, index, 0))
             else:
                 results = list(map(self._slot, eqn.outvars))
-                self.in_order.append(Operation(eqn, operands, results, transforms, site))
+                self.in_order.append(Operation(eqn, operands, results, transforms, site, (*path, index)))
             slots.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
