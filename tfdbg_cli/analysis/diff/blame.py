@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tfdbg_cli.analysis.diff.flow import rerun_from
 from tfdbg_cli.analysis.diff.metrics import MAX_ERROR
 from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.regions import ErrorSplitter, Region, added_error
+from tfdbg_cli.analysis.diff.tolerance import is_in_real_units
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.trace.model import Tensor
 from tfdbg_cli.trace.ops.kinds import OpKind
@@ -17,6 +19,7 @@ from tfdbg_cli.trace.values import Value, all_finite, is_inexact, widened
 
 _SMALLEST_SHARE = 1e-5  # a smaller part of the results' error is not followed further
 _MOST_REPLAYS = 4
+_MOST_QUANTISED_REPLAYS = 8  # every layer of such a model adds error, so the shares say less
 _DOMINANT = 0.98  # a region with this much of the error needs no replay to confirm it
 
 
@@ -76,6 +79,8 @@ def rank(pairing: Pairing, regions: Sequence[Region], results: Sequence[Pair]) -
         return ranked
     largest = sorted((region for region in ranked if region.is_beyond_rounding), key=lambda region: -region.added)
     tried = list(dict.fromkeys([*ranked[:3], *largest[:1], *ranked]))[:_MOST_REPLAYS]
+    if is_in_real_units(ranked[0].pair.subject):
+        tried = list(dict.fromkeys([*tried, *_amplified(regions), *ranked]))[:_MOST_QUANTISED_REPLAYS]
     for count, region in enumerate(tried):
         report_progress("Replaying", count, len(tried))
         region.effect = _effect(pairing, region, results)
@@ -86,6 +91,21 @@ def rank(pairing: Pairing, regions: Sequence[Region], results: Sequence[Pair]) -
     unmeasured = [region for region in tried if region.effect is None]
     first = sorted([*measured, *unmeasured], key=lambda region: -effect_of(region, error))
     return [*first, *(region for region in rest if region not in unmeasured)]
+
+
+def _amplified(regions: Sequence[Region]) -> list[Region]:
+    """The regions just before those that multiply their inputs' error most.
+
+    An outlier makes the steps of a tensor too coarse for its other elements. Beside the outlier, that error is no
+    larger than any other layer's, so the shares do not show it. The next layer, which needs those elements, does.
+    """
+    by_pair = {region.pair: region for region in regions}
+
+    def gain(region: Region) -> float:
+        return region.inherited / (max((source.error for source in region.inputs), default=0.0) or np.inf)
+
+    amplifiers = sorted(regions, key=gain, reverse=True)[:2]
+    return [by_pair[source] for region in amplifiers for source in region.inputs if source in by_pair]
 
 
 def effect_of(region: Region, error: float) -> float:
@@ -106,6 +126,14 @@ def _effect(pairing: Pairing, region: Region, results: Sequence[Pair]) -> float 
         changed = (widened(value) + pair.layout.restored(added, value.shape)).astype(value.dtype)
         replayed = _replayed(pairing.reference, pair.reference, changed)
         outcomes = [(result, _found(replayed, result.reference), result.reference) for result in results]
+    elif is_in_real_units(pair.subject):  # the subject would round the value again, and so put the error back
+        value = pair.reference.value()
+        changed = (widened(value) + pair.layout.restored(added, value.shape)).astype(value.dtype)
+        if not (rerun := rerun_from(pairing.reference, pair.reference, changed)):
+            return None
+        outcomes = [
+            (result, rerun[result.reference], result.reference) for result in results if result.reference in rerun
+        ]
     elif _can_swap(pairing.subject, pair.subject):
         value = pair.subject.value()
         changed = pair.layout.encoded(widened(pair.layout.decoded(value)) - added, value.dtype)
@@ -113,13 +141,18 @@ def _effect(pairing: Pairing, region: Region, results: Sequence[Pair]) -> float 
         outcomes = [(result, _found(replayed, result.subject), result.subject) for result in results]
     else:
         return None
-    return max(MAX_ERROR if new is None else result.between(new, old.value()).error for result, new, old in outcomes)
+    return (
+        max(MAX_ERROR if new is None else result.between(new, old.value()).error for result, new, old in outcomes)
+        if outcomes
+        else None
+    )
 
 
 def error_after_swap(pairing: Pairing, region: Region, results: Sequence[Pair]) -> float | None:
     """What is left of the results' error when the subject is given the reference's value for this pair."""
     pair = region.pair
-    values = pair.values() if _can_swap(pairing.subject, pair.subject) else None
+    # A tensor in real units is rounded again by the op that reads it, so a swap would prove nothing.
+    values = pair.values() if _can_swap(pairing.subject, pair.subject) and not is_in_real_units(pair.subject) else None
     if values is None or pair.subject.dtype in ("sequence", "none"):
         return None
     swapped = pair.layout.encoded(values[1], pair.subject.value().dtype)

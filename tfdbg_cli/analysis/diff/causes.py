@@ -17,7 +17,7 @@ from tfdbg_cli.analysis.diff.op_matching import (
 )
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.similarity import best_layout
-from tfdbg_cli.analysis.diff.tolerance import quantises, rounding_of_tensors
+from tfdbg_cli.analysis.diff.tolerance import is_in_real_units, quantises, rounding_of_tensors
 from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.trace.model import Execution, Role, Tensor
@@ -40,7 +40,7 @@ def find_culprit(pair: Pair, inputs: Sequence[Pair], ours: Subgraph, theirs: Sub
         reason = "It draws random numbers, and the two sides drew different ones. Seed both, or turn it off."
         return blame_node(random, CauseCode.RANDOMNESS, reason)
     if any(map(quantises, mine)) and not any(map(quantises, others)):
-        return quantisation(mine)
+        return quantisation(pair, mine)
     others = [execution for execution in others if not _recomputes_an_input(execution, inputs)]
     only_ours, only_theirs = unmatched_nodes(mine, others)
     if folded := _folded([*only_ours, *only_theirs], ours, theirs):
@@ -102,6 +102,9 @@ def _op_as_text(execution: Execution) -> str:
 def _without_nodes(pair: Pair) -> Culprit:
     """No node made the tensor: it is a feed or a weight, or a result of the real run that the replay did not match."""
     tensor = pair.subject
+    if is_in_real_units(tensor) and not (tensor.aliases or is_in_real_units(pair.reference)):
+        reason = "{here} takes this input quantised, which rounds it and clips it to the calibrated range."
+        return Culprit(None, tensor, CauseCode.QUANTIZATION, reason, advice="calibrate on inputs like this one")
     if not tensor.aliases:
         kind = "feed" if tensor.role is Role.FEED else "stored tensor"
         return Culprit(

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tfdbg_cli.analysis.diff.culprit import Culprit, blame_node
+from tfdbg_cli.analysis.diff.flow import Originals, is_weight_or_literal
 from tfdbg_cli.analysis.diff.op_matching import (
     computes,
 )
@@ -10,11 +13,16 @@ from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.tolerance import is_quantised, quantises, rounding_of_tensors
 from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.ops.details import code_range_of
 from tfdbg_cli.trace.ops.kinds import OpKind
 
+_FEW_STEPS = 2
 
-def quantisation(mine: Sequence[Execution]) -> Culprit:
+
+def quantisation(pair: Pair, mine: Sequence[Execution]) -> Culprit:
     """For a region in which only the subject is quantised."""
+    if stated := [execution for execution in mine if code_range_of(execution.node)]:
+        return _with_its_range(pair, stated)
     products = (OpKind.MATMUL, OpKind.CONVOLUTION, OpKind.OTHER)
     advice = "leave this node in float32, or quantise its weights by channel"
     if product := next(
@@ -33,6 +41,31 @@ def quantisation(mine: Sequence[Execution]) -> Culprit:
     return blame_node(
         first, CauseCode.QUANTIZATION, reason, float(scale.reshape(())), stats.min, stats.max, advice=advice
     )
+
+
+def _with_its_range(pair: Pair, quantised: Sequence[Execution]) -> Culprit:
+    """For ops that say what their output can hold. The figures show a wrong range, coarse steps and lost weights."""
+    layers = [execution for execution in quantised if execution.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)]
+    node = (layers or list(filter(computes, quantised)) or quantised)[-1]
+    reason = "Its output is quantised in {here}, and holds {0:.4g} to {1:.4g} in steps of {2:.3g}."
+    details: list[float] = list(code_range_of(node.node) or ())
+    advice = "leave this node in float32, or calibrate on inputs like this one"
+    low, high, step = details
+    wanted = pair.reference.value_or_none() if Originals()[pair.subject] is node.outputs[0] else None
+    if wanted is not None and wanted.size:
+        sizes = np.abs(wanted[wanted != 0])
+        if wanted.min() < low - step or wanted.max() > high + step:
+            reason += " That clips the values of {there}, which run from {3:.4g} to {4:.4g}."
+            details += [float(wanted.min()), float(wanted.max())]
+        elif sizes.size and np.median(sizes) < _FEW_STEPS * step:
+            reason += " That is coarse: in {there}, half of its nonzero values are smaller than {3:.3g}."
+            details.append(float(np.median(sizes)))
+            advice = "leave this node in float32, use 16-bit activations, or remove the outliers that widen its range"
+    weight = node.inputs[1].value_or_none() if node in layers and is_weight_or_literal(node.inputs[1]) else None
+    if weight is not None and (zeros := float(np.mean(weight == 0))) > 0.5:
+        reason += f" {zeros:.0%} of its quantised weights are 0."
+        advice = "leave this node in float32, quantise its weights by channel, or remove their outliers"
+    return blame_node(node, CauseCode.QUANTIZATION, reason, *details, advice=advice)
 
 
 def widened_overflow(pair: Pair, inputs: Sequence[Pair]) -> Culprit | None:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tfdbg_cli.analysis.diff.layout import size_of
-from tfdbg_cli.trace.model import Execution, Role, Tensor
+from tfdbg_cli.trace.model import Execution, Mark, Role, Tensor
 from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import Value, is_inexact
 
 
@@ -17,7 +18,8 @@ def copied_from(tensor: Tensor) -> Tensor | None:
     elif tensor.producer and tensor.producer.inputs and not (tensor.slot or tensor.aliases):
         first, kind = tensor.producer.inputs[0], tensor.producer.node.kind
         recast = kind is OpKind.CAST and (first.dtype == tensor.dtype or is_inexact(tensor.dtype))
-        source = first if kind is OpKind.RESHAPE or (recast and is_inexact(first.dtype)) else None
+        is_decoded = kind is OpKind.DEQUANTIZE and Mark.DEQUANTIZED in first.marks
+        source = first if kind is OpKind.RESHAPE or is_decoded or (recast and is_inexact(first.dtype)) else None
     return source if source and size_of(source) == size_of(tensor) else None
 
 
@@ -72,6 +74,24 @@ class Subgraph:
         except Exception:  # an op may refuse the other side's values in any way
             return None
         return result if result.shape == self.target.shape else None
+
+
+def rerun_from(run: Run, tensor: Tensor, value: Value) -> dict[Tensor, Value] | None:
+    """The results that change if a tensor has another value, in a run that cannot be replayed as a whole.
+
+    None if some op that follows from the tensor cannot be rerun.
+    """
+    values = {tensor: value}
+    try:
+        for execution in run.executions:
+            if any(source in values for source in execution.inputs):
+                if execution.rerun is None:
+                    return None
+                inputs = [values[source] if source in values else source.value() for source in execution.inputs]
+                values.update(zip(execution.outputs, execution.rerun(inputs), strict=False))
+    except Exception:  # an op may refuse the values in any way
+        return None
+    return {result: values[result] for result in run.results if result in values}
 
 
 def _can_repeat(tensor: Tensor) -> bool:

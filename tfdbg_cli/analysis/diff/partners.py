@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from tfdbg_cli.analysis.diff.flow import Originals, copied_from, is_weight_or_literal
+from tfdbg_cli.analysis.diff.fused_layers import FusedLayers
 from tfdbg_cli.analysis.diff.layout import Layout, is_numeric, size_of
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.similarity import EXACT, SimilarityIndex, best_layout
 from tfdbg_cli.analysis.diff.tolerance import is_quantised
 from tfdbg_cli.analysis.diff.weights import WeightIndex, biased_layer
 from tfdbg_cli.trace.model import Execution, Mark, Phase, Tensor
-from tfdbg_cli.trace.ops.details import canonical_op
+from tfdbg_cli.trace.ops.details import canonical_op, fused_activation_of
 from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
@@ -73,6 +75,36 @@ class PartnerSearch:
 
     def partner_of(self, tensor: Tensor) -> Pair | None:
         """Try each kind of evidence in turn, the most reliable first."""
+        if fused := self._of_fused_layer(tensor):
+            return fused
+        pair = self._partner_of_op(tensor)
+        if pair and tensor.producer and fused_activation_of(tensor.producer.node) and not self.same_runtime:
+            return (
+                self._with_fused_ops(tensor, pair.reference) if _op_kind(pair.reference) is _op_kind(tensor) else pair
+            )
+        return pair
+
+    @cached_property
+    def _fused_layers(self) -> FusedLayers:
+        return FusedLayers(self.reference)
+
+    def _of_fused_layer(self, tensor: Tensor) -> Pair | None:
+        layer = tensor.producer
+        if layer is None or self.same_runtime or fused_activation_of(layer.node) is None or len(layer.inputs) < 2:
+            return None
+        source = self.pairs.get(layer.inputs[0])
+        twin = self._fused_layers.twin_of(layer, source.reference if source else None)
+        return replace(self._with_fused_ops(tensor, twin.outputs[0]), paired_by=PairedBy.WEIGHTS) if twin else None
+
+    def _with_fused_ops(self, tensor: Tensor, first: Tensor) -> Pair:
+        def distance(other: Tensor) -> float:
+            pair = self._pair(tensor, other, PairedBy.STRUCTURE)
+            return pair.metrics.relative if pair.metrics else 0.0
+
+        assert tensor.producer
+        return self._pair(tensor, self._fused_layers.last_fused(tensor.producer, first, distance), PairedBy.STRUCTURE)
+
+    def _partner_of_op(self, tensor: Tensor) -> Pair | None:
         neighbours = list(self._neighbours(tensor))
         if twin := self._best(tensor, [other for other in neighbours if _op(other) == _op(tensor)]):
             return self._pair(tensor, twin, PairedBy.STRUCTURE)
@@ -296,8 +328,12 @@ def _count_extra_ops(short: Sequence[Tensor], long: Sequence[Tensor]) -> int:
 
 def _passed_on_from(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a copy of, also if it was quantised and dequantised on the way."""
+    if tensor.producer and _op_kind(tensor) is OpKind.QUANTIZE and Mark.DEQUANTIZED in tensor.marks:
+        return tensor.producer.inputs[0]
+    if copy := copied_from(tensor):
+        return copy
     if _op_kind(tensor) is not OpKind.DEQUANTIZE or not (tensor.producer and tensor.producer.inputs):
-        return copied_from(tensor)
+        return None
     codes = tensor.producer.inputs[0]
     return codes.producer.inputs[0] if codes.producer and _op_kind(codes) is OpKind.QUANTIZE else codes
 
@@ -311,7 +347,7 @@ def _lacks_bias(ours: Execution | None, theirs: Execution | None) -> bool:
     """Whether only `theirs` includes a bias. The two outputs look alike, but the true partner is a later node."""
     if not (ours and theirs) or ours.node.op == theirs.node.op:
         return False
-    if not (ours.node.kind is OpKind.MATMUL and len(ours.inputs) == 2 < len(theirs.inputs)):
+    if not (ours.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION) and len(ours.inputs) == 2 < len(theirs.inputs)):
         return False
     bias = theirs.inputs[2].statistics()
     return not (bias and bias.min == bias.max == 0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfdbg_cli.core.errors import BadArguments
-from tfdbg_cli.trace.model import Execution, Tensor
+from tfdbg_cli.trace.model import Execution, Mark, Tensor
 from tfdbg_cli.trace.ops.kinds import OpKind
 
 
@@ -31,13 +31,20 @@ _QUANTISED = ("int8", "uint8", "int4", "uint4", "qint", "quint", "float8", "floa
 
 
 def is_quantised(tensor: Tensor) -> bool:
-    return tensor.dtype.startswith(_QUANTISED)
+    return tensor.dtype.startswith(_QUANTISED) or Mark.DEQUANTIZED in tensor.marks
+
+
+def is_in_real_units(tensor: Tensor) -> bool:
+    """Whether it holds the real numbers that a runtime's integers stand for, or a floating-point copy of those."""
+    maker = tensor.producer
+    source = maker.inputs[0] if maker and maker.node.kind is OpKind.DEQUANTIZE and maker.inputs else tensor
+    return Mark.DEQUANTIZED in source.marks
 
 
 def quantises(execution: Execution) -> bool:
     """Whether a node quantises, dequantises or computes with quantised weights. An 8-bit image or mask is neither."""
     kind = execution.node.kind
-    if kind in (OpKind.QUANTIZE, OpKind.DEQUANTIZE):
+    if kind in (OpKind.QUANTIZE, OpKind.DEQUANTIZE) or any(map(is_in_real_units, execution.outputs)):
         return True
     computes = kind in (OpKind.MATMUL, OpKind.CONVOLUTION, OpKind.OTHER)
     return computes and any(is_quantised(source) and len(source.shape) > 1 for source in execution.inputs[1:])
@@ -45,8 +52,9 @@ def quantises(execution: Execution) -> bool:
 
 def rounding_of_tensors(tensors: Iterable[Tensor]) -> Rounding:
     """The rounding of the coarsest floating-point dtype among them."""
+    tensors = list(tensors)
     dtypes = {tensor.dtype for tensor in tensors}
-    if any(dtype.startswith(("float8", "float4")) for dtype in dtypes):
+    if any(dtype.startswith(("float8", "float4")) for dtype in dtypes) or any(map(is_in_real_units, tensors)):
         return EIGHT_BITS
     return max((_BY_DTYPE[dtype] for dtype in dtypes if dtype in _BY_DTYPE), default=FLOAT32)
 

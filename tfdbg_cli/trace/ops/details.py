@@ -408,3 +408,18 @@ def ctc_samples(execution: Execution) -> list[tuple[list[int], int]]:
     labels, frames, lengths = values[0], values[1].ravel(), values[2].ravel()
     rows = list(labels) if labels.ndim == 2 else np.split(labels, np.cumsum(lengths)[:-1])
     return [(row[:length].tolist(), int(count)) for row, length, count in zip(rows, lengths, frames, strict=False)]
+
+
+def fused_activation_of(node: Node) -> bool | None:
+    """Whether the op ends in an activation that was fused into it. None for an op that cannot hold one."""
+    name = node.attributes.get("fused_activation_function")
+    return None if name is None else name != "NONE"
+
+
+def code_range_of(node: Node) -> tuple[float, float, float] | None:
+    """For an op whose quantised output is given in real units: the least and the most that it holds, and its step."""
+    given = node.attributes
+    if "output_scale" not in given:
+        return None
+    limits, step, zero = np.iinfo(given["output_dtype"]), given["output_scale"], given["output_zero_point"]
+    return (limits.min - zero) * step, (limits.max - zero) * step, step
