@@ -10,6 +10,7 @@ from typing import Any
 _NAMES_BY_MODULE = {
     "app.wrap": "wrap debug",
     "app.diff.comparison": "diff",
+    "app.precision.conversion": "precision",
     "app.plugins": "DebugGraphDecoratorRegistry DebuggerStateRegistry",
     "tensorflow_compat": "LocalCLIDebugWrapperSession",
     "core.errors": "TfdbgError",

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Literal
 
-from tfdbg_cli.analysis.precision import SAFE_HEADROOM, Assessment, Hazard, Risk, assess
+from tfdbg_cli.analysis.precision.risks import SAFE_HEADROOM, Assessment, Hazard, Risk, assess
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from tfdbg_cli.runtimes.feeds.signature import Input
     from tfdbg_cli.trace.control import Observer, Plan
+    from tfdbg_cli.trace.conversion import Converter
     from tfdbg_cli.trace.model import Execution
     from tfdbg_cli.trace.run import Run
     from tfdbg_cli.trace.values import Value
@@ -140,6 +141,10 @@ class ModelFormat(ABC):
     def model_of(self, run: Run) -> OpenedModel | None:
         """The model and the feed of a live run, or None if the run is not of a model of this format."""
         return None
+
+    def converter(self, model: RunnableModel, dtype: str, scratch: Path) -> Converter:
+        """Makes narrower versions of a model that `load` gave, for `tfdbg precision`. `scratch` is an empty folder."""
+        raise Unsupported(f"tfdbg precision converts ONNX models, and {model.name} is {self.description}.")
 
 
 @dataclass(frozen=True)

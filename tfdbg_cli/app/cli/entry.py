@@ -22,6 +22,7 @@ _SUBCOMMANDS = {
     "audit": "prove the mistakes that spoil training with no NaN; status 1 if there is one",
     "record": "run with no prompt, and keep a recording to debug later",
     "diff": "find where two programs part; status 1 if they do",
+    "precision": "write the smallest float16 or int8 model within an error; status 1 if there is none",
     "attach": "open the prompt on a job that is running; with no argument, list the jobs",
     "mcp": "serve coding agents over standard input and output",
 }
@@ -33,7 +34,7 @@ TARGET is a model (.onnx), a script (.py) with its arguments, or a recording.
 With none, a demo opens.
 
 other forms, each with its own --help:
-""" + "".join(f"  tfdbg {name:<8}{purpose}\n" for name, purpose in _SUBCOMMANDS.items())
+""" + "".join(f"  tfdbg {name:<10}{purpose}\n" for name, purpose in _SUBCOMMANDS.items())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,7 +55,7 @@ def _main(words: list[str], owns_process: bool, worker: object = None) -> int:
             from tfdbg_cli.app.cli.expanded_globs import with_globs_joined
 
             words = with_globs_joined(words)
-        has_target = name not in ("diff", *_RUN_NO_PROGRAM)
+        has_target = name not in ("diff", "precision", *_RUN_NO_PROGRAM)
         arguments = _parse_with_target(parser, name, words) if has_target else parser.parse_intermixed_args(words)
         with collector_paused():
             from tfdbg_cli.app.launcher import ending, interrupts
@@ -184,6 +185,8 @@ def add_options(parser: argparse.ArgumentParser, name: str) -> None:
     if name == "attach":
         add("job", metavar="PID|DIR", nargs="?", help="the job's process, its recording, or the folder that it runs in")
         add("--rank", metavar="R", type=int, help="the rank to start on")
+    elif name == "precision":
+        _add_precision_options(parser)
     else:
         _add_program_options(parser, name)
     if name != "record":
@@ -191,6 +194,17 @@ def add_options(parser: argparse.ArgumentParser, name: str) -> None:
     if name in ("debug", "diff", "attach"):
         add("--ui", choices=["auto", "curses", "readline", "batch"], default="auto", help="the front end")
         add("-x", dest="commands", metavar="COMMAND", action="append", help="run a command; may be repeated")
+
+
+def _add_precision_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("dtype", choices=["float16", "int8"], help="the dtype to convert to")
+    add("target", metavar="MODEL", help="a float32 ONNX model")
+    add("--feed", metavar="[NAME=]PATH", action="append", required=True, help=f"real inputs: {_FEED_HELP}")
+    add("--max-error", metavar="E", required=True, help="the most error on any input, such as 0.01 or 1%%")
+    add("-o", "--output", metavar="OUT", required=True, help="the file to write")
+    add("--keep", metavar="NODE|FILE", action="append", default=[], help="keep in float32: a node, or a JSON list")
+    add("--error", metavar="FILE.py:NAME", help="your own error: NAME(expected, actual), each a dict of results")
 
 
 def _add_program_options(parser: argparse.ArgumentParser, name: str) -> None:
@@ -278,7 +292,7 @@ class _Completion(argparse.Action):
         for name, form in (*forms.items(), ("debug", whole)):
             add_options(form, name)
             for action in form._actions:
-                if action.dest in ("target", "arguments", "first", "second", "feed", "watches", "output"):
+                if action.dest in ("target", "arguments", "first", "second", "feed", "watches", "output", "report"):
                     action.complete = shtab.FILE  # type: ignore[attr-defined]
         print(shtab.complete(whole, shell=str(shell)))
         parser.exit()

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from tfdbg_cli.runtimes.onnx.files import OnnxModel
+    from tfdbg_cli.trace.conversion import Converter
     from tfdbg_cli.trace.run import Run
 
 
@@ -55,6 +56,11 @@ class _OnnxFormat(ModelFormat):
         from tfdbg_cli.runtimes.onnx.files import OnnxModel
 
         return OpenedModel(OnnxModel(run.subject.backend), run.subject.feeds())
+
+    def converter(self, model: RunnableModel, dtype: str, scratch: Path) -> Converter:
+        from tfdbg_cli.runtimes.onnx.convert.converter import OnnxConverter
+
+        return OnnxConverter(self.load(model), dtype, scratch)
 
 
 ONNX = _OnnxFormat()

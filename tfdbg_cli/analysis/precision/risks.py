@@ -73,9 +73,7 @@ class Assessment:
 
 def assess(run: Run, dtype: str) -> Assessment:
     fetch_values(run)
-    read = (tensor for execution in run.executions for tensor in execution.inputs)
-    tensors = [tensor for tensor in dict.fromkeys([*read, *run.tensors]) if tensor.dtype in _WIDE]
-    tensors = [tensor for tensor in tensors if Mark.UNINITIALISED not in tensor.marks]
+    tensors = _wide_tensors(run)
     found = []
     for count, tensor in enumerate(tensors):
         report_progress("Rounding", count, len(tensors))
@@ -87,7 +85,21 @@ def assess(run: Run, dtype: str) -> Assessment:
     overflowed = _overflowed(run)
     already = [Risk(tensor, Hazard.OVERFLOW, math.inf, 0) for tensor in overflowed if dtype == "float16"]
     survives = not (run.error or any(result.is_nonfinite() for result in run.results))
-    return Assessment(dtype, risks, safe, _nodes_to_keep(run, [*already, *risks], dtype), overflowed, survives, unseen)
+    kept = {node for group in nodes_to_keep(run, [*already, *risks], dtype) for node in group}
+    return Assessment(dtype, risks, safe, [node for node in run.nodes() if node in kept], overflowed, survives, unseen)
+
+
+def range_risks(run: Run, dtype: str) -> list[Risk]:
+    """The tensors that would overflow a float dtype, or come near to it. This needs only their statistics."""
+    measured = ((tensor, tensor.statistics()) for tensor in _wide_tensors(run))
+    risks = (_range_risk(tensor, stats, dtype) for tensor, stats in measured if stats and stats.min is not None)
+    return [risk for risk in risks if risk.hazard in (Hazard.OVERFLOW, Hazard.TIGHT)]
+
+
+def _wide_tensors(run: Run) -> list[Tensor]:
+    read = (tensor for execution in run.executions for tensor in execution.inputs)
+    tensors = dict.fromkeys([*read, *run.tensors])
+    return [tensor for tensor in tensors if tensor.dtype in _WIDE and Mark.UNINITIALISED not in tensor.marks]
 
 
 def _severity(risk: Risk) -> tuple[int, float]:
@@ -96,9 +108,8 @@ def _severity(risk: Risk) -> tuple[int, float]:
     return list(Hazard).index(risk.hazard), risk.headroom if by_range else -(risk.error or 0)
 
 
-def _risk(tensor: Tensor, stats: Statistics, dtype: str) -> Risk:
-    low, high = stats.min or 0.0, stats.max or 0.0
-    largest, value = stats.absmax or 0.0, tensor.value_or_none()
+def _range_risk(tensor: Tensor, stats: Statistics, dtype: str) -> Risk:
+    low, high, largest = stats.min or 0.0, stats.max or 0.0, stats.absmax or 0.0
     is_mask = low < _MASK_LEVEL and high < -low * 1e-3
     if dtype == "int8":
         step = (max(high, 0) - min(low, 0)) / _LEVELS
@@ -108,10 +119,16 @@ def _risk(tensor: Tensor, stats: Statistics, dtype: str) -> Risk:
     if headroom < SAFE_HEADROOM and (is_mask or dtype != "int8"):
         hazard = Hazard.MASK if is_mask else Hazard.OVERFLOW if headroom < 1 else Hazard.TIGHT
         return Risk(tensor, hazard, largest, headroom)
+    return Risk(tensor, None, largest, headroom)
+
+
+def _risk(tensor: Tensor, stats: Statistics, dtype: str) -> Risk:
+    by_range, value = _range_risk(tensor, stats, dtype), tensor.value_or_none()
     numbers = stats.sample if value is None else value
-    if numbers is None:
-        return Risk(tensor, None, largest, headroom)
-    rounded = _rounded(numbers, dtype, low, high)
+    if by_range.hazard or numbers is None:
+        return by_range
+    largest, headroom = by_range.largest, by_range.headroom
+    rounded = _rounded(numbers, dtype, stats.min or 0.0, stats.max or 0.0)
     metrics, limit = ErrorMetrics(rounded, numbers), _ROUNDINGS[dtype].node
     error = metrics.channel.error if metrics.channel and metrics.is_local else metrics.relative
     flushed = 1 - np.count_nonzero(rounded) / (np.count_nonzero(numbers) or 1) if largest else 0.0
@@ -168,21 +185,18 @@ def _rounded_within_range(tensor: Tensor, dtype: str) -> Value:
     return _rounded(value, dtype)
 
 
-def _nodes_to_keep(run: Run, risks: Sequence[Risk], dtype: str) -> list[Node]:
-    """A tensor stays wide only if its maker and all its readers do."""
+def nodes_to_keep(run: Run, risks: Sequence[Risk], dtype: str) -> list[list[Node]]:
+    """For each risk, the nodes that remove it by staying wide. A tensor stays wide if its maker and readers all do."""
     readers: dict[Tensor, list[Execution]] = defaultdict(list)
     for execution in run.executions:
         for tensor in execution.inputs:
             readers[tensor].append(execution)
-    kept: set[Node] = set()
+    groups = []
     for risk in risks:
         maker = risk.tensor.producer
-        kept.update([maker.node] if maker else [])
-        if maker and risk.amplified:
-            kept.update(feeder.node for feeder in _feeders(maker, dtype))
-        else:
-            kept.update(reader.node for reader in readers[risk.tensor])
-    return [node for node in run.nodes() if node in kept]
+        others = _feeders(maker, dtype) if maker and risk.amplified else readers[risk.tensor]
+        groups.append([execution.node for execution in (maker, *others) if execution])
+    return groups
 
 
 def _feeders(execution: Execution, dtype: str) -> Iterator[Execution]:
