@@ -1,8 +1,9 @@
 """Commands that show where every rank is, and switch to one."""
 
+import shlex
 from dataclasses import replace
 
-from tfdbg_cli.analysis.ranks.hangs import find_hang, ranks_named, unreported
+from tfdbg_cli.analysis.ranks.hangs import HangFinding, find_hang, ranks_named, unreported
 from tfdbg_cli.core.errors import BadArguments, Unsupported
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.ranks.screens import hang_lines, rank_table
@@ -22,7 +23,7 @@ from tfdbg_cli.shell.text import Style
 def ranks(debugger: Debugger, screen: Screen) -> Output:
     """Show each rank's step, its line in your code, and the collective that it waits in.
 
-    If ranks wait for each other, the one that went another way is named first.
+    If ranks wait for each other, the one that went another way, or has not arrived yet, is named first.
     """
     shown = debugger.current_run
     return ranks_page(_states(debugger), screen, shown.rank if shown else None)
@@ -33,10 +34,10 @@ def ranks_page(states: list[RankState], screen: Screen, current: int | None = No
     if not hang and any(state.silent for state in states):
         notes.append("A rank stops reporting if native code holds its GIL, or if the process is stopped or gone.")
     if not hang and (missing := unreported(states)):
-        notes.append(f"There is no word of {ranks_named(missing)}. For other machines, see a recording of the job.")
+        notes.append(f"There is no word of {ranks_named(missing)}. It may not have started yet, or not under tfdbg.")
     closing = [line for note in notes for line in wrapped(note, screen, style=Style.WARNING)]
     culprits = {culprit.rank for culprit in hang.culprits} if hang else set()
-    data = [_state_data(state, hang.cause.code.value if hang and state.rank in culprits else None) for state in states]
+    data = [_state_data(state, hang if state.rank in culprits else None) for state in states]
     heading = hang_lines(hang, screen) if hang else []
     return Output(chain_lines(heading, rank_table(states, screen, current), closing), data)
 
@@ -50,6 +51,9 @@ def rank(debugger: Debugger, shell: Shell, screen: Screen, number: int) -> Outpu
     states = _states(debugger)
     if number not in (known := [state.rank for state in states]):
         raise BadArguments(f"There is no rank {number} here, only {ranks_named(known)}.")
+    if elsewhere := states[known.index(number)].elsewhere:
+        host, process = elsewhere
+        raise Unsupported(f"Rank {number} is on {host}. To go there: ssh -t {shlex.quote(host)} tfdbg attach {process}")
     if debugger.paused and debugger.switch_rank and debugger.switch_rank(number):
         return Output()
     kept = as_runs(debugger.runs)
@@ -71,7 +75,8 @@ def _states(debugger: Debugger) -> list[RankState]:
     raise Unsupported("Ranks are known only for a script that was started by the tfdbg command, or for a recording.")
 
 
-def _state_data(state: RankState, code: str | None) -> dict[str, object]:
+def _state_data(state: RankState, hang: HangFinding | None) -> dict[str, object]:
+    """`hang` is given only for a rank that it names."""
     return {
         "rank": state.rank,
         "step": state.step,
@@ -81,7 +86,9 @@ def _state_data(state: RankState, code: str | None) -> dict[str, object]:
         "state": state.activity.value,
         "stalled": round(state.stalled, 1),
         "stale": bool(state.silent),
-        "code": code,
+        "code": hang.cause.code.value if hang else None,
+        "proved": hang.is_proved if hang else None,
+        "host": state.elsewhere[0] if state.elsewhere else None,
     }
 
 

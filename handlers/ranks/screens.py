@@ -17,7 +17,7 @@ _MOST_ROWS = 8
 def hang_lines(finding: HangFinding, screen: Screen) -> list[RichLine]:
     lines = []
     for culprit in finding.culprits[:_MOST_CULPRITS]:
-        parts: list[str | Span] = [Span(f"Rank {culprit.rank} went another way:", Style.ERROR)]
+        parts: list[str | Span] = [_heading(culprit, finding)]
         if culprit.frame:
             parts += ["last seen at" if culprit.silent else "it is at", source_link(culprit.frame)]
         else:
@@ -32,8 +32,15 @@ def hang_lines(finding: HangFinding, screen: Screen) -> list[RichLine]:
     return lines + [line for note in finding.notes for line in wrapped(note, screen, style=Style.WARNING)]
 
 
+def _heading(culprit: RankState, finding: HangFinding) -> Span:
+    if finding.is_proved:
+        return Span(f"Rank {culprit.rank} went another way:", Style.ERROR)
+    doing = "is waiting for the others" if culprit.collective else "has not arrived yet"
+    return Span(f"Rank {culprit.rank} {doing}:", Style.WARNING)
+
+
 def hang_report(finding: HangFinding, screen: Screen) -> list[RichLine]:
-    """For a log. The table begins with the ranks that went another way, and is cut short."""
+    """For a log. The table begins with the ranks that are named, and is cut short."""
     culprits = {culprit.rank for culprit in finding.culprits}
     states = sorted(finding.states, key=lambda state: state.rank not in culprits)
     more = [RichLine(dim(f"and {len(states) - _MOST_ROWS:,} more"))] if len(states) > _MOST_ROWS else []
@@ -49,6 +56,8 @@ def rank_table(states: Sequence[RankState], screen: Screen, current: int | None 
         Column("waits in", lambda state: state.collective.name if state.collective else ""),
         Column("state", _activity, min_width=16),
     ]
+    if any(state.elsewhere for state in states):
+        columns.append(Column("host", lambda state: state.elsewhere[0] if state.elsewhere else dim("here")))
     return table(states, columns, screen)
 
 

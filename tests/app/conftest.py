@@ -13,3 +13,11 @@ def forked():
     server = ForkServer()
     yield server
     server.close()
+
+
+@pytest.fixture(scope="session")
+def forked_onnx():
+    """The same for programs that use ONNX, which then find no other framework loaded."""
+    server = ForkServer("onnx")
+    yield server
+    server.close()

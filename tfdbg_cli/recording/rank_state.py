@@ -29,3 +29,4 @@ class RankState:
     stalled: float = 0.0  # seconds since it last started a run or a collective
     time: float = 0.0  # when this was so, in seconds since 1970
     silent: float = 0.0  # if the rank has stopped reporting, for how many seconds: this is then its last known state
+    elsewhere: tuple[str, int] | None = None  # its host and process id, if it is running on another machine

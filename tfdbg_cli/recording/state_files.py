@@ -21,6 +21,10 @@ _READS_AT_ONCE = 32  # in a bucket, each read is a round trip
 
 
 def seal_state(state: RankState) -> bytes:
+    return layout.seal(state_message(state))
+
+
+def state_message(state: RankState) -> pb.RankState:
     message = pb.RankState(rank=state.rank, world_size=state.world_size, step=state.step, activity=state.activity.value)
     message.stalled, message.time = state.stalled, state.time
     if frame := state.frame:
@@ -29,12 +33,17 @@ def seal_state(state: RankState) -> bytes:
             message.code = valid_utf8(frame.code)
     if state.collective:
         message.collective.CopyFrom(pb.PendingCollective(**asdict(state.collective)))
-    return layout.seal(message)
+    return message
 
 
-def read_state(folder: Folder, name: str = layout.STATE_FILE) -> RankState:
+def _read_state(folder: Folder) -> RankState:
     """Raises BadInput if the file is missing or damaged."""
-    message = layout.parse(pb.RankState, layout.unseal(folder, name).head, folder, name)
+    return state_from(
+        layout.parse(pb.RankState, layout.unseal(folder, layout.STATE_FILE).head, folder, layout.STATE_FILE)
+    )
+
+
+def state_from(message: pb.RankState) -> RankState:
     frame = collective = None
     if message.HasField("file"):
         frame = Frame(message.file, message.line, message.function, code=optional(message, "code"))
@@ -62,7 +71,7 @@ def recorded_states(readers: Sequence[RankReader]) -> list[RankState]:
 
 def _state_of(reader: RankReader) -> RankState | None:
     with suppress(BadInput):
-        return read_state(reader.folder)
+        return _read_state(reader.folder)
     with suppress(BadInput, ValueError):  # it never wrote a state, but its last run tells how far it got
         step = optional(reader.head(reader.files[max(reader.files)]), "step")
         activity = Activity.RUNNING

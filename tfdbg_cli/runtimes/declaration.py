@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from types import FrameType
 
-    from tfdbg_cli.core.collective import Collective
+    from tfdbg_cli.core.collective import Collective, Store
     from tfdbg_cli.runtimes.adapter import RuntimeAdapter
     from tfdbg_cli.runtimes.models import ModelFormat, Variant
     from tfdbg_cli.trace.values import Value
@@ -33,6 +33,12 @@ class Collectives(Protocol):
 
     def failed_in(self, error: BaseException) -> Collective | None:
         """The collective that raised, if this exception says that another rank has gone or is late."""
+
+    def share_store(self, undo: ExitStack, share: Callable[[Store | None], None]) -> None:
+        """Until `undo` closes, call `share` with the store once the ranks have met, and with None just before that.
+
+        Unlike the other methods, this and `share` are called on the program's thread.
+        """
 
 
 class Feeder:

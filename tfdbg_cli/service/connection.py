@@ -20,23 +20,23 @@ class NoAnswer(TfdbgError):
 
 
 class Connection:
-    """Raises ConnectionLost if the job has ended or refuses, and NoAnswer if it is silent for `timeout` seconds."""
+    """Raises ConnectionLost if the job has ended or refuses, and NoAnswer if it stays silent."""
 
-    def __init__(self, job: Job, timeout: float = _HELLO_SECONDS) -> None:
+    def __init__(self, job: Job) -> None:
         self.job = job
         self._number = 0
         self._lock = threading.Lock()  # line mode completes a name on a thread of its own
         self._channel = Channel(socket.socket(socket.AF_UNIX), is_job=False)
         try:
-            self._connect(timeout)
-            self.request("hello", timeout=timeout)
+            self._connect()
+            self.request("hello", timeout=_HELLO_SECONDS)
         except BaseException:
             self.close()
             raise
 
-    def _connect(self, timeout: float) -> None:
+    def _connect(self) -> None:
         connecting = self._channel.socket
-        connecting.settimeout(timeout)
+        connecting.settimeout(_HELLO_SECONDS)
         try:
             connecting.connect(str(self.job.socket_path))
         except (BlockingIOError, TimeoutError):  # its queue of connections is full

@@ -4,11 +4,8 @@ Only these threads read or write a connection, so a client that stalls holds up 
 hidden from the program: `threading` does not list them, they take no signal, and they do not delay its exit.
 """
 
-import _thread
 import os
-import signal
 import socket
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,6 +14,7 @@ from typing import Any, Protocol
 
 from tfdbg_cli.core.errors import TfdbgError, describe_exception
 from tfdbg_cli.service import jobs
+from tfdbg_cli.service.hidden_threads import start_hidden_thread
 from tfdbg_cli.service.jobs import Job
 from tfdbg_cli.service.wire import Channel, ConnectionLost, OtherVersion, TooLarge
 
@@ -184,24 +182,6 @@ class JobSocket:
             self._peers.remove(peer)
             if prompt:
                 prompt.close()
-
-
-def start_hidden_thread(function: Callable[[], None]) -> None:
-    """Start a daemon thread that `threading` does not list, and to which the kernel delivers no signal."""
-
-    def run() -> None:
-        try:
-            function()
-        finally:
-            # A library that asks for the current thread makes `threading` list it. Before Python 3.13 that is for ever.
-            threading._active.pop(_thread.get_ident(), None)  # type: ignore[attr-defined]
-
-    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)  # the new thread inherits this
-    try:
-        _thread.start_new_thread(run, ())
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _off_standard_descriptors(made: socket.socket) -> socket.socket:

@@ -117,7 +117,7 @@ def with_rank(job: Job, rank: int) -> Job:
         if (other.rank or 0) == rank:
             return other
     known = ", ".join(str(other.rank or 0) for other in ranks) or "none"
-    raise BadInput(f"Rank {rank} of this job is not running on this machine. These are: {known}.")
+    raise BadInput(f"Rank {rank} of this job is not running on this machine. These are: {known}. (ranks shows all)")
 
 
 def _suffix() -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from tfdbg_cli.core.errors import BadArguments, TfdbgError
+from tfdbg_cli.core.errors import BadArguments, BadInput, TfdbgError
 from tfdbg_cli.core.progress import ProgressSink
 from tfdbg_cli.service import jobs
 from tfdbg_cli.service.connection import Connection
@@ -113,7 +113,13 @@ class RemoteClient(Client):
     def _switch_rank(self, words: list[str], screen: Screen) -> Output | Answer:
         if len(words) != 1 or not words[0].isdecimal():
             raise BadArguments("Give the rank to switch to, as in: rank 1")
-        job = jobs.with_rank(self.job, int(words[0]))
+        try:
+            job = jobs.with_rank(self.job, int(words[0]))
+        except BadInput:
+            if self.job.board is None:
+                raise
+            answer: Answer = self._request("run_line", f"rank {words[0]}", screen)[0]  # it knows of other machines
+            return answer
         return (self.open_stop(screen) if job.pid == self.job.pid else self.move_to(job, screen)).answer
 
     def title(self) -> RichLine:

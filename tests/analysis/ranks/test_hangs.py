@@ -4,7 +4,9 @@ import pytest
 
 from tfdbg_cli.analysis.ranks.hangs import find_hang
 from tfdbg_cli.core.collective import Collective
+from tfdbg_cli.handlers.ranks.screens import hang_lines
 from tfdbg_cli.recording.rank_state import Activity, RankState
+from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.trace.source import Frame
 
 REDUCE = Collective("all_reduce", group="0", sequence=7, operands="Float[4]", repeats=6)
@@ -79,3 +81,20 @@ def test_with_no_majority_both_are_named_and_the_new_call_comes_first():
 )
 def test_no_rank_is_blamed_without_grounds(states):
     assert find_hang(states) is None
+
+
+@pytest.mark.parametrize(
+    "states, is_proved, heading",
+    [
+        (job(REDUCE, REDUCE, BARRIER), True, "Rank 2 went another way"),
+        (job(REDUCE, REDUCE, Activity.ENDED), True, "Rank 2 went another way"),
+        (job(REDUCE, 12, Activity.ENDED), True, "Rank 2 went another way"),
+        (job(REDUCE, REDUCE, 12, stalled=3600), False, "Rank 2 has not arrived yet"),
+        (job(REDUCE, 12, 12), False, "Rank 0 is waiting for the others"),
+    ],
+)
+def test_a_rank_that_may_only_be_slow_is_not_called_the_cause(states, is_proved, heading):
+    hang = find_hang(states)
+    text = " ".join(line.text.strip() for line in hang_lines(hang, Screen(200, 24, False)))
+    assert (hang.to_json()["proved"], text.startswith(heading), "slow" in text) == (is_proved, True, not is_proved)
+    assert is_proved or f"for at least {states[0].stalled:,} s" in text

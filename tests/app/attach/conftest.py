@@ -14,11 +14,12 @@ def sockets(monkeypatch):
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(request, tmp_path):
     started = []
 
     def start(*arguments, source=SERVING, environment=None):
-        started.append(RunningJob(tmp_path / f"job{len(started)}", source, arguments, environment))
+        server = request.getfixturevalue("forked" if "torch" in source else "forked_onnx")
+        started.append(RunningJob(server, tmp_path / f"job{len(started)}", source, arguments, environment))
         return started[-1]
 
     yield start

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import os
 import subprocess
 import sys
 import time
@@ -65,21 +64,13 @@ def wait_until(condition, seconds=120):
 
 
 class RunningJob:
-    def __init__(self, folder, source, arguments, environment=None):
+    def __init__(self, server, folder, source, arguments, environment=None):
         """With no arguments for tfdbg, the script runs under plain Python."""
         self.folder = folder
         folder.mkdir(exist_ok=True)
         (folder / "job.py").write_text(source)
-        command = [sys.executable, *(["-m", "tfdbg_cli", *arguments] if arguments else []), "job.py"]
-        with (folder / "log").open("w") as log:
-            self.process = subprocess.Popen(
-                command,
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {}),
-            )
+        command = ["tfdbg" if arguments else "python", *arguments, "job.py"]
+        self.process = server.start(command, folder / "log", folder / "log", folder, environment)
         self.pid = self.process.pid
 
     @property

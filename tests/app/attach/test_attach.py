@@ -3,9 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
-import time
 
 import pytest
 
@@ -28,8 +25,7 @@ def all_ok(records):
 
 
 @pytest.mark.parametrize("form", [["--stop", "fault"], ["record", "--light", "-o", "out"]], ids=["full", "light"])
-def test_weights_are_bit_identical_after_clients_have_inspected_detached_and_died(start, form):
-    pytest.importorskip("torch")
+def test_weights_are_bit_identical_after_clients_have_inspected_detached_and_died(start, forked, form):
     job = start(*form, source=TRAINING).goes_on(5)
     health, runs, history = all_ok(job.ask("health", "runs", "history loss"))
     assert len(health["data"]["steps"]) >= 4 and len(runs["data"]) >= 4 and len(history["data"]["points"]) >= 4
@@ -44,7 +40,7 @@ def test_weights_are_bit_identical_after_clients_have_inspected_detached_and_die
     assert [run["kept"] for run in job.ask("runs")[0]["data"][-2:]] == [False, False]  # it is no longer watched in full
     assert job.finish() == 0, job.log
     _, steps, _ = result = next(line for line in job.log.splitlines() if line.startswith("result")).split()
-    alone = subprocess.run([sys.executable, "job.py", steps], cwd=job.folder, capture_output=True, text=True)
+    alone = forked.python("job.py", steps, cwd=job.folder)
     assert alone.stdout.split() == result
 
 
@@ -127,17 +123,20 @@ def test_client_waits_for_a_fault_and_hears_of_the_end(start):
         assert tell(client, "lt")["text"] == "The job has ended."
 
 
+def start_endless_command(client, mark):
+    print(f"eval open({str(mark)!r}, 'w').close() or sum(1 for _ in iter(int, 1))", file=client.stdin)
+    wait_until(mark.exists)
+
+
 def test_ctrl_c_cancels_a_command_that_would_never_end(start):
     job = start("check").goes_on()
     with job.start_client() as client:
         tell(client, "step")
-        print("eval sum(1 for _ in iter(int, 1))", file=client.stdin)
-        time.sleep(0.5)
+        start_endless_command(client, job.folder / "first")
         client.send_signal(signal.SIGINT)
         assert json.loads(client.stdout.readline())["text"] == "Cancelled."
         assert "own terminal" in tell(client, "pdb")["text"]
-        print("eval sum(1 for _ in iter(int, 1))", file=client.stdin)
-        time.sleep(0.3)
+        start_endless_command(client, job.folder / "second")
         client.kill()
     assert job.goes_on().finish() == 0
 
@@ -155,7 +154,7 @@ def test_rank_command_and_flag_move_to_another_process(start):
     first, second = (job.goes_on() for job in ranks)
     moved, missing = first.ask("rank 1", "rank 5")
     assert f"process {second.pid} (rank 1)" in moved["text"]
-    assert "These are: 0, 1" in missing["text"]
+    assert "no rank 5 here, only ranks 0, 1" in missing["text"]
     (pid,) = all_ok(attach(first.pid, "--rank", 1, "-x", "eval __import__('os').getpid()"))
     assert str(second.pid) in pid["text"]
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from tests.app.attach.jobs import SERVING, RunningJob
-from tests.support import run_tfdbg
 from tests.terminal import ROOT
 from tfdbg_cli.app.mcp.bounds import MAX_CHARACTERS, bounded
 
@@ -74,11 +73,11 @@ def test_verdicts_arrive_whatever_the_program_prints(tmp_path):
     converse(tmp_path, conversation)
 
 
-def test_commands_reach_a_model_a_recording_and_a_job(tmp_path):
+def test_commands_reach_a_model_a_recording_and_a_job(forked_onnx, tmp_path):
     save_model(tmp_path / "log.onnx", "Log")
     np.save(tmp_path / "x.npy", np.full((300, 300), -1, np.float32))
-    run_tfdbg("record", "-o", tmp_path / "recording", tmp_path / "log.onnx", "--feed", tmp_path / "x.npy")
-    job = RunningJob(tmp_path / "job", SERVING, ["check"])
+    forked_onnx.tfdbg("record", "-o", tmp_path / "recording", tmp_path / "log.onnx", "--feed", tmp_path / "x.npy")
+    job = RunningJob(forked_onnx, tmp_path / "job", SERVING, ["check"])
 
     async def conversation(call):
         ran = await call("command", target="log.onnx", command="run", args=["--feed", "x.npy"])

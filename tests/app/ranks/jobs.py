@@ -1,20 +1,19 @@
 """Starts jobs of many ranks, in real processes on loopback, and leaves none running."""
 
 import json
-import os
+import signal
 import socket
-import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
-from importlib.util import find_spec
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-import pytest
+from tests.app.attach.jobs import attach
+from tfdbg_cli.app.attach.finding import find_job
+from tfdbg_cli.service.protocol import Screen, State
+from tfdbg_cli.service.remote import RemoteClient
 
 TRAINING = Path(__file__).with_name("training.py")
-TFDBG = [sys.executable, "-m", "tfdbg_cli"]
 
 
 def line_of(text, script=TRAINING):
@@ -26,60 +25,88 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def forked_ranks(count):
-    """Takes the place of `torchrun --no-python tfdbg`."""
-    return [sys.executable, Path(__file__).parents[2] / "recording" / "fork_ranks.py", count, free_port()]
+def meeting_place():
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": loopback}
 
 
-@contextmanager
-def started(command, folder, **variables):
-    if not find_spec("torch"):
-        pytest.skip("needs torch")
-    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    environment = {**os.environ, **loopback, "MASTER_PORT": free_port(), **variables}
-    with open(folder / "stdout", "w") as stdout, open(folder / "stderr", "w") as stderr:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
-        job = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, **streams)
-    try:
-        yield job
-    finally:
-        kill(job)
+class Launched:
+    """`tfdbg WORDS`, once or, with `ranks`, once for each rank as srun would start it.
+
+    `machines` gives each rank a socket folder. Ranks with different ones share no file of tfdbg's.
+    """
+
+    def __init__(self, server, folder, words, ranks=None, machines=None):
+        shared, self.folder = meeting_place(), folder
+        places = [{"RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)] if ranks else [{}]
+        for place, machine in zip(places, machines or (), strict=False):
+            place.update(TFDBG_SOCKET_DIR=machine, TMPDIR=machine, XDG_CACHE_HOME=machine)
+        outputs = folder / "stdout", folder / "stderr"
+        self.processes = [server.start(["tfdbg", *words], *outputs, folder, shared | place) for place in places]
+        self.pid = self.processes[0].pid
+
+    @property
+    def stdout(self):
+        return (self.folder / "stdout").read_text()
+
+    @property
+    def stderr(self):
+        return (self.folder / "stderr").read_text()
+
+    def wait(self):
+        """The highest exit status."""
+        return max(abs(process.wait()) for process in self.processes)
+
+    def kill(self):
+        for number in signal.SIGSTOP, signal.SIGKILL:  # so that none sees another go
+            for process in self.processes:
+                process.signal_group(number)
+        self.wait()
+
+    def ask(self, *commands):
+        """The JSON record of each command."""
+        return attach(self.pid, *(word for command in commands for word in ("-x", command)))
+
+    @contextmanager
+    def client(self):
+        """Stays attached to rank 0, and gives a function from a command to its JSON record."""
+        client, screen = RemoteClient(find_job(str(self.pid)), lambda *_: None), Screen(100, 30, False)
+
+        def ask(command):
+            client.execute(command, screen)
+            if client.state() is State.RUNNING and client.wait_for_stop():
+                client.open_stop(screen)
+            return json.loads(client.as_json(command))
+
+        try:
+            yield ask
+        finally:
+            client.detach()
+
+    def wait_until(self, attempt, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not (result := attempt()):
+            assert self.processes[0].poll() is None and time.monotonic() < deadline, self.stderr
+            time.sleep(0.2)
+        return result
+
+    def wait_for_steps(self):
+        """Until every rank trains, in a job whose mistake is "endless"."""
+        self.wait_until((self.folder / "training").exists)
+        self.wait_until(lambda: all(row["step"] for row in self.ask("ranks")[0]["data"]))
 
 
-def kill(job):
-    if job.poll() is None:
-        processes = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
-        for end in (psutil.Process.suspend, psutil.Process.kill):  # so that none sees another go
-            for process in processes:
-                with suppress(psutil.Error):
-                    end(process)
-    job.wait()
-
-
-def finished(command, folder, **variables):
-    with started(command, folder, **variables) as job:
-        job.wait(280)
-    return subprocess.CompletedProcess(command, job.returncode, *outputs(folder))
-
-
-def outputs(folder):
-    return (folder / "stdout").read_text(), (folder / "stderr").read_text()
+def all_wait_at_an_edge(ranks):
+    return {(row["state"], row["collective"]) for row in ranks["data"]} == {("paused", None)}
 
 
 def records(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
-def attached(target, *commands, rank=None):
-    """The JSON record of each command."""
-    words = [word for command in commands for word in ("-x", command)]
-    command = [*TFDBG, "attach", str(target), "--json", *words, *([] if rank is None else ["--rank", str(rank)])]
-    return records(subprocess.run(command, capture_output=True, text=True, timeout=60).stdout)
+def commands(*lines):
+    return ["--json", *(word for line in lines for word in ("-x", line))]
 
 
-def wait_until(attempt, job, seconds=200):
-    deadline = time.monotonic() + seconds
-    while not (result := attempt()):
-        assert job.poll() is None and time.monotonic() < deadline
-        time.sleep(0.5)
-    return result
+def place(finding):
+    return finding["verdict"], *(finding["origin"][field] for field in ("rank", "step", "line"))

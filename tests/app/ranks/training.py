@@ -4,7 +4,6 @@ import ctypes
 import os
 import sys
 import time
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -17,8 +16,7 @@ def is_enough():
 
 
 def train(rank, ranks, mistake):
-    timeout = timedelta(seconds=float(os.environ.get("GROUP_TIMEOUT", 300)))
-    dist.init_process_group("gloo", rank=rank, world_size=ranks, timeout=timeout)
+    dist.init_process_group("gloo", rank=rank, world_size=ranks)
     torch.manual_seed(rank)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -41,6 +39,7 @@ def train(rank, ranks, mistake):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        open("training", "w").close()
         while mistake == "endless" and not is_enough():
             model(torch.ones(8, 4)).sum().backward()
             optimizer.step()
@@ -58,4 +57,12 @@ if __name__ == "__main__":
         ranks = int(started[0])
         torch.multiprocessing.start_processes(train, (ranks, mistake), ranks, start_method=started[1])
     else:
-        train(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), mistake)
+        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if mistake == "twice":
+            dist.init_process_group("gloo")
+            dist.barrier()
+            dist.destroy_process_group()
+            open(f"free-{rank}", "w").close()
+            while not os.path.exists("free-0"):  # torch needs rank 0 to have closed the first store
+                time.sleep(0.01)
+        train(rank, ranks, mistake)

@@ -1,4 +1,8 @@
-"""Finds the rank that went another way, when ranks wait in a collective that cannot complete."""
+"""Says why ranks wait in a collective.
+
+Two things prove that it can never complete: ranks have made different calls, or a rank has ended without making it. A
+rank that is still running may only be slow, however long the wait, so it is named as late and not as the cause.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -15,10 +19,15 @@ _COUNTERPARTS = {"send": "recv", "recv": "send"}
 _SAME_CALLS = "make every rank call the same collectives, in the same order and with the same shapes"
 
 
+class HangJson(FindingJson):
+    proved: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class HangFinding(Finding):
-    culprits: Sequence[RankState]  # the ranks that went another way, the likeliest first
+    culprits: Sequence[RankState]  # the ranks that went another way or are late, the likeliest first
     cause: Cause
+    is_proved: bool  # false if the collective may yet complete
     states: Sequence[RankState]  # of every rank that reported
 
     def to_json(self) -> FindingJson:
@@ -30,7 +39,8 @@ class HangFinding(Finding):
             if culprit.frame:
                 place["file"], place["line"] = culprit.frame.file, culprit.frame.line
             origins.append(origin_json(place, self.cause))
-        return {**super().to_json(), "origin": origins[0], "origins": origins}
+        answer: HangJson = {**super().to_json(), "origin": origins[0], "origins": origins, "proved": self.is_proved}
+        return answer
 
 
 def find_hang(states: Sequence[RankState]) -> HangFinding | None:
@@ -43,14 +53,14 @@ def find_hang(states: Sequence[RankState]) -> HangFinding | None:
     blamed = _mismatch(waiting.values()) or _absence(known, waiting)
     if blamed is None:
         return None
-    culprits, cause = blamed
+    culprits, cause, is_proved = blamed
     notes = [
         f"Rank {culprit.rank} has not reported for {culprit.silent:.0f} s, so this is its last known state. Native "
         "code may hold its GIL, or the process may be stopped or gone."
         for culprit in culprits[:_MOST_RANKS_NAMED]
         if culprit.silent
     ]
-    finding = HangFinding(Verdict.HANG, notes=notes, culprits=culprits, cause=cause, states=states)
+    finding = HangFinding(Verdict.HANG, notes=notes, culprits=culprits, cause=cause, is_proved=is_proved, states=states)
     if missing := unreported(states):
         part = Unseen(ranks_named(missing), f"There is no word of {ranks_named(missing)}.")
         return replace(finding, unseen=[part], notes=[*notes, part.reason])
@@ -70,7 +80,7 @@ def ranks_named(ranks: Iterable[int]) -> str:
 
 
 _Wait = tuple[RankState, Collective]
-_Blame = tuple[list[RankState], Cause]
+_Blame = tuple[list[RankState], Cause, bool]  # the last says whether it is proved
 
 
 def _grouped(waits: Iterable[_Wait], key: Callable[[Collective], Hashable]) -> list[list[_Wait]]:
@@ -103,7 +113,7 @@ def _odd_side(sides: list[list[_Wait]]) -> _Blame:
     if is_tie:
         text += ". Neither side has more ranks, so either may be the one that is wrong"
     culprits = [state for side in (sides if is_tie else sides[:-1]) for state, _ in side]
-    return culprits, Cause(CauseCode.MISMATCHED_COLLECTIVE, text, _SAME_CALLS)
+    return culprits, Cause(CauseCode.MISMATCHED_COLLECTIVE, text, _SAME_CALLS), True
 
 
 def _absence(known: dict[int, RankState], waiting: dict[int, _Wait]) -> _Blame | None:
@@ -124,14 +134,21 @@ def _absence(known: dict[int, RankState], waiting: dict[int, _Wait]) -> _Blame |
     waited = f"{ranks_named(state.rank for state in victims)} waited in {call.name}"
     if (seconds := int(max(state.stalled for state in victims))) >= STALL_SECONDS:
         waited += f" for at least {seconds:,} s"
-    has_ended = all(culprit.activity is Activity.ENDED for culprit in culprits)
-    text = f"{waited}, and {ranks_named(numbers)} {'ended without calling' if has_ended else 'had not called'} it"
+    ended = [culprit for culprit in culprits if culprit.activity is Activity.ENDED]
     # Ranks that have all reached the same line, or the end, agree with each other. The few that wait are the odd ones.
     places = {(culprit.frame.file, culprit.frame.line) for culprit in culprits if culprit.frame}
-    if len(culprits) > len(waiting) and (has_ended or len(places) == 1):
-        return victims, Cause(CauseCode.EXTRA_COLLECTIVE, text, "call it on every rank, or on none")
-    advice = "give every rank the same number of batches" if has_ended else "see why it is still there"
-    return culprits, Cause(CauseCode.MISSED_COLLECTIVE, text, advice)
+    if ended:
+        text = f"{waited}, and {ranks_named(state.rank for state in ended)} ended without calling it"
+        if len(culprits) > len(waiting) and ended == culprits:
+            return victims, Cause(CauseCode.EXTRA_COLLECTIVE, text, "call it on every rank, or on none"), True
+        return ended, Cause(CauseCode.MISSED_COLLECTIVE, text, "give every rank the same number of batches"), True
+    text = f"{waited}, and {ranks_named(numbers)} had not called it yet"
+    if len(culprits) > len(waiting) and len(places) == 1:
+        text += f". They are all at {':'.join(map(str, places.pop()))}, and may only be slow"
+        advice = "if they will never call it, call it on every rank or on none"
+        return victims, Cause(CauseCode.EXTRA_COLLECTIVE, text, advice), False
+    text += f". {'They' if len(culprits) > 1 else 'It'} may be stuck, or only slow"
+    return culprits, Cause(CauseCode.MISSED_COLLECTIVE, text, "see whether that line should take so long"), False
 
 
 def _absent_from(party: list[_Wait], everyone: set[int], waiting: dict[int, _Wait]) -> set[int]:

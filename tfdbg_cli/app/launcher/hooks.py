@@ -28,8 +28,8 @@ def watching_all_runtimes(attachment: Attachment) -> Iterator[None]:
 
         def install(module: str) -> None:
             package = modules[module]
-            if current_job():
-                runtime_imported(package)
+            if job := current_job():
+                runtime_imported(package, installed, job.share_store)
             try:
                 installed.enter_context(adapter_for(package).install(attachment))
             except Exception as error:  # it would otherwise come out of the program's own `import`

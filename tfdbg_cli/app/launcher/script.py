@@ -68,7 +68,9 @@ def run_script(name: str, arguments: Sequence[str], attachment: Attachment, is_m
     process, ours = os.getpid(), _main_state()
     folder = os.getcwd() if is_module else str(Path(name).resolve().parent)
     search_path = sys.path if sys.flags.safe_path else sys.path[1:]  # without the folder that Python added for tfdbg
-    _set_main_state([name, *arguments], [folder, *search_path], ModuleType("__main__"))
+    # The flag -P is how tfdbg itself is started safely. Only the variable is meant for the script too.
+    own_folders = [] if os.environ.get("PYTHONSAFEPATH") else [folder]
+    _set_main_state([name, *arguments], [*own_folders, *search_path], ModuleType("__main__"))
     try:
         if is_module:
             _require_module(name)

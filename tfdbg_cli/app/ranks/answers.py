@@ -1,6 +1,6 @@
 """Brings the answers of a job's processes to one of them, the speaker, which prints for all.
 
-The speaker is the process that started the ranks or, under a launcher such as torchrun, the machine's lowest rank. Its
+The speaker is the process that started the ranks or, under a launcher such as torchrun, the lowest rank. Its
 main thread may be stuck, waiting for the very rank that has found a fault, so its monitor's thread can speak too.
 """
 
@@ -11,10 +11,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tfdbg_cli.app.launcher import ending
-from tfdbg_cli.app.ranks.board import by_rank, is_alive
+from tfdbg_cli.app.ranks.board import by_rank, is_elsewhere
 from tfdbg_cli.app.ranks.job import Job
+from tfdbg_cli.core.streams import print_to_stderr
 from tfdbg_cli.recording.rank_state import STALL_SECONDS, RankState
 
+_SPOKEN = "spoken"  # the speaker's reason for leaving, which tells other machines that the answer is out
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5  # how long the other ranks get, once one has the cause
 _PATIENCE_SECONDS = 60  # how long they get if none has, and how long a rank may stall after the speaker has ended
@@ -52,12 +54,14 @@ class Answers:
             return self._speak([own], [state])
         deadline = time.monotonic() + 2 * _PATIENCE_SECONDS
         while not self._is_spoken_for():
-            if self._is_speaker():
+            if self._is_speaker() and not self._is_spoken_for():  # a speaker that has just left has spoken
                 if (spoken := self._speak_if_ready()) is not None:
                     return spoken
             elif not ends_job or time.monotonic() > deadline:
                 break
             time.sleep(_POLL_SECONDS)  # if this process failed now, the launcher would end the speaker too
+        if has_cause and self._is_spoken_for_elsewhere():
+            print_to_stderr(f"tfdbg: Rank {state.rank} has failed. The job's answer is in the output of rank 0.")
         return status if self._status is None else self._status
 
     def _speak_for_stuck_program(self, state: RankState) -> None:
@@ -72,14 +76,21 @@ class Answers:
         return {process: Answer(**fields) for process, fields in self._job.board.posts("answer").items()}
 
     def _is_spoken_for(self) -> bool:
-        return any(self._job.process in covered for covered in self._job.board.posts("spoken").values())
+        board = self._job.board
+        is_covered = any(self._job.process in covered for covered in board.posts("spoken").values())
+        return is_covered or self._is_spoken_for_elsewhere()
+
+    def _is_spoken_for_elsewhere(self) -> bool:
+        return _SPOKEN in self._job.board.posts("left").values()
 
     def _is_speaker(self) -> bool:
         job = self._job
-        if job.is_followed or job.children:
-            return not job.is_followed
-        living = [(state.rank, process) for process, state in job.states().items() if is_alive(process)]
-        return min(living)[1] == job.process
+        if job.is_followed or job.is_launcher:
+            return job.is_launcher and not job.is_followed
+        states = job.states()
+        # A process that has started this machine's other ranks gives way only to a lower rank elsewhere.
+        rivals = [process for process in job.board.living(states) if is_elsewhere(process) or not job.children]
+        return min([job.process, *rivals], key=lambda process: (states[process].rank, process)) == job.process
 
     def _speak_if_ready(self) -> int | None:
         job = self._job
@@ -87,11 +98,12 @@ class Answers:
             if self._status is not None:
                 return self._status
             states = job.states()
-            living = [process for process in {*states, *job.children} if is_alive(process)]
+            living = job.board.living({*states, *job.children})
             answers = self._answers()  # read last, since a process posts its answer before it ends
             if not _is_ready([states.get(process) for process in living if process not in answers], answers, job):
                 return None
             self._status = self._speak(sorted(answers.values(), key=lambda answer: answer.time), by_rank(states))
+            job.board.disconnect(_SPOKEN)
             if job.children and any(process != job.process for process in living) and _any_ends_job(answers):
                 job.leave()
                 ending.cut_off(self._status)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from tfdbg_cli.app.cli.entry import run_as_worker
 from tfdbg_cli.app.launcher.script import Worker, stop_parents_watch
 from tfdbg_cli.app.ranks.board import is_alive
 from tfdbg_cli.app.ranks.job import FOLLOWED_VARIABLE, Job
+from tfdbg_cli.core.streams import flush_standard_streams
 from tfdbg_cli.recording.rank_info import UNKNOWN_SIZE, RankInfo
 from tfdbg_cli.runtimes.patching import Function, patch_function
 from tfdbg_cli.trace.source import is_own_file, is_user_file
@@ -41,8 +42,7 @@ def following_ranks(job: Job, arguments: Namespace) -> Iterator[None]:
     follower = _Follower(job, flags)
     with ExitStack() as undo:
         patch_function(undo, subprocess.Popen, "__init__", follower.follow_command)
-        if form != "debug":  # a multiprocessing worker has no standard input for a prompt
-            patch_function(undo, BaseProcess, "start", follower.follow_process)
+        patch_function(undo, BaseProcess, "start", follower.follow_process)
         yield
 
 
@@ -101,12 +101,13 @@ class _Follower:
             if self._in_round and not any(map(is_alive, self._in_round)) and (not is_spawn or not process._args[1]):
                 self._round, self._in_round = self._round + 1, []
             place = replace(RankInfo(len(self._in_round), UNKNOWN_SIZE), restarts=self._round)
+            prompt = _Prompt(job.prompt_stream.fileno() if job.prompt_stream else None) if job.session else None
             if is_spawn:  # torch's wrapper reports the function's exception to the parent, so it stays outermost
                 function, rank, *others = process._args
                 place = replace(place, rank=rank, world_size=caller.f_locals.get("nprocs", UNKNOWN_SIZE))
-                process._args = (_Rank(function, self._flags, job.board.name, place), rank, *others)
+                process._args = (_Rank(function, self._flags, job.board.name, place, prompt), rank, *others)
             else:
-                process._target = _Rank(process._target, self._flags, job.board.name, place)
+                process._target = _Rank(process._target, self._flags, job.board.name, place, prompt)
             original(process)
             job.children.append(process.pid)
             self._in_round.append(process.pid)
@@ -133,6 +134,29 @@ def _is_this_python(program: str) -> bool:
 
 
 @dataclass(frozen=True)
+class _Prompt:
+    """Gives a worker the streams that its prompt needs."""
+
+    output: int | None  # the descriptor to print to, if the worker's own standard output is not the one
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from multiprocessing.reduction import DupFd
+
+        return _arrived_prompt, (None if self.output is None else DupFd(self.output),)
+
+    def take_streams(self) -> None:
+        with suppress(OSError):  # multiprocessing replaces sys.stdin, but leaves its descriptor open
+            sys.stdin = os.fdopen(0, closefd=False)
+        if self.output is not None:
+            flush_standard_streams()
+            os.dup2(self.output, 1)
+
+
+def _arrived_prompt(output: Any) -> _Prompt:
+    return _Prompt(output and output.detach())
+
+
+@dataclass(frozen=True)
 class _Rank:
     """Travels to a worker in place of its function, and runs that under tfdbg."""
 
@@ -140,11 +164,14 @@ class _Rank:
     flags: Sequence[str]
     board: str
     place: RankInfo
+    prompt: _Prompt | None
 
     def __call__(self, *args: object, **kwargs: object) -> None:
         stop_parents_watch()
         os.environ[FOLLOWED_VARIABLE] = self.board
         self.place.assign()
+        if self.prompt:
+            self.prompt.take_streams()
         worker = Worker(partial(self.function, *args, **kwargs))
         status = run_as_worker(self.flags, worker)
         if worker.exception:

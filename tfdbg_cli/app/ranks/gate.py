@@ -1,6 +1,6 @@
 """Holds the other ranks at a step's edge while one is paused, so that none waits in a collective and times out.
 
-The paused rank posts the edge at which the others are to wait. Nothing is sent through the job's process groups.
+The paused rank posts the edge at which the others are to wait. It uses none of the job's collectives.
 """
 
 import os
@@ -10,7 +10,6 @@ from typing import NoReturn
 
 from tfdbg_cli.app.attach import host
 from tfdbg_cli.app.launcher import ending, interrupts
-from tfdbg_cli.app.ranks.board import is_alive
 from tfdbg_cli.app.ranks.job import Job
 from tfdbg_cli.app.ranks.monitor import MonitoredObserver
 from tfdbg_cli.app.ranks.turns import POLL_SECONDS, Outcome, Turns, needs_others
@@ -138,9 +137,9 @@ class Gate:
             for process, (edge, holds_at_end) in board.posts("edge").items()
             if tuple(edge) <= self._edge and (holds_at_end or not at_end)
         ]
-        asking = [process for process in asking if process != self._job.process and is_alive(process)]
-        states = board.states(asking)
-        return any(process not in states or not needs_others(states[process], since) for process in asking)
+        living = board.living(asking) - {self._job.process}
+        states = board.states(living) if living else {}
+        return any(process not in states or not needs_others(states[process], since) for process in living)
 
     def _post(self, edge: tuple[int, int], at_end: bool) -> None:
         """With `at_end`, the others wait at the end of the run before that edge. Otherwise, at the next one's start."""

@@ -4,12 +4,15 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, TextIO
 
 from tfdbg_cli.analysis.ranks.hangs import find_hang
 from tfdbg_cli.app.attach import host
+from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.ranks.board import Board, by_rank, job_name
 from tfdbg_cli.app.ranks.monitor import Monitor
+from tfdbg_cli.core.collective import Store
 from tfdbg_cli.core.streams import print_to_stderr
 from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.rank_state import STALL_SECONDS, RankState
@@ -52,8 +55,14 @@ def current_job() -> "Job | None":
 def joined() -> Iterator["Job"]:
     job = Job(os.environ.pop(FOLLOWED_VARIABLE, None))
     _jobs.append(job)
+
+    def disconnect(status: int) -> int:
+        job.board.disconnect()
+        return status
+
     try:
-        yield job
+        with ending.if_cut_off(disconnect):
+            yield job
     finally:
         _jobs.remove(job)
         if job.process == os.getpid():
@@ -71,7 +80,8 @@ class Job:
         self.prompt_stream: TextIO | None = None  # where a child's prompt must print, if not to standard output
         self.board = Board(parents_board or job_name(), time.time())
         self.monitor = Monitor()
-        self._has_siblings = self.monitor.place.world_size != 1  # a launcher such as torchrun started it, with others
+        self._shares_board = self.monitor.place.world_size != 1  # a launcher such as torchrun started it, with others
+        self._has_siblings = self._shares_board
         self._has_named_hang = False
         self.monitor.listeners += [self._post, self._name_hang]
         if not self.is_alone:
@@ -82,6 +92,17 @@ class Job:
     def is_alone(self) -> bool:
         return not (self.is_followed or self._has_siblings or self.children)
 
+    def share_store(self, store: Store | None) -> None:
+        """Called with the store when the program has set up its ranks, and with None just before it does so."""
+        if os.getpid() != self.process:
+            return
+        self.board.disconnect_for_new_store()
+        if store and store.world_size > 1:
+            self._has_siblings = True
+            self.monitor.place = replace(self.monitor.place, rank=store.rank, world_size=store.world_size)
+            self.board.post_state(self.monitor.state())
+            self.board.connect(store)
+
     def catch_up_with_commands(self, is_closing: bool = False) -> None:
         """Go on from where the rank that last had the prompt left off. That rank answers its own last command."""
         left = [(when, process, work) for process, (when, work) in self.board.posts("commands").items()]
@@ -89,7 +110,7 @@ class Job:
             self.session.frontend.take_over([[]] if is_closing else max(left)[2])
 
     def states(self) -> dict[int, RankState]:
-        """By process id. This process's own is taken now."""
+        """By process. This process's own is taken now."""
         states = self.board.states()
         if not self.is_launcher:
             states[self.process] = self.monitor.state()
@@ -142,7 +163,8 @@ class Job:
     def leave(self) -> None:
         self.monitor.stop()
         self.monitor.listeners.clear()
-        if self.is_followed or self._has_siblings:
+        self.board.disconnect()
+        if self.is_followed or self._shares_board:
             self.board.remove_abandoned()
         else:
             self.board.remove()

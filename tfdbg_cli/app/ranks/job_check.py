@@ -95,7 +95,7 @@ def _covering_all(
         verdict = Verdict.UNCHECKED.value
     if absent := unreported(states):
         unseen.append(ranks_named(absent))
-        notes.append(f"Not seen: {ranks_named(absent)}, on another machine or not under tfdbg.")
+        notes.append(f"Not seen: {ranks_named(absent)}, out of reach or not under tfdbg.")
     for answer in answers:
         theirs = [part for part in answer.content["finding"]["unseen"] if part not in (*unseen, "any run")]
         if theirs:

@@ -7,15 +7,16 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from types import FrameType
 
 from tfdbg_cli.app.plugins import collectives_of
+from tfdbg_cli.core.collective import Store
 from tfdbg_cli.recording.rank_info import RankInfo
 from tfdbg_cli.recording.rank_state import STALL_SECONDS, Activity, RankState
 from tfdbg_cli.runtimes.declaration import Collectives
-from tfdbg_cli.service.job_socket import start_hidden_thread
+from tfdbg_cli.service.hidden_threads import start_hidden_thread
 from tfdbg_cli.trace.control import Observer, Plan
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run
@@ -27,11 +28,12 @@ _AFTERMATH_SECONDS = 5  # a rank that fails in a collective this soon after a st
 _collectives: list[Collectives] = []
 
 
-def runtime_imported(package: str) -> None:
+def runtime_imported(package: str, undo: ExitStack, share_store: Callable[[Store | None], None]) -> None:
     """Call on the thread that imported it. An import on the monitor's thread could deadlock with the program's."""
     with suppress(Exception):
-        if not _collectives and (collectives := collectives_of(package)):
-            _collectives.append(collectives)
+        if collectives := collectives_of(package):
+            _collectives[:] = [collectives]
+            collectives.share_store(undo, share_store)
 
 
 class Monitor:

@@ -8,7 +8,7 @@ from enum import IntEnum, StrEnum, auto
 
 from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.app.attach import host
-from tfdbg_cli.app.ranks.board import is_alive
+from tfdbg_cli.app.ranks.board import is_alive, is_elsewhere
 from tfdbg_cli.app.ranks.job import Job, Prompt
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.debugger import Debugger
@@ -66,9 +66,13 @@ class Turns:
         self._was_shown = False  # this stop has had the prompt
         self._next_process: int | None = None
         self._followed: Turn | None = None
+        self._pointed_to: Turn | None = None
 
     def latest(self) -> Turn | None:
-        turns = (Turn(**fields) for fields in self._job.board.posts("turn").values())
+        turns = (
+            replace(Turn(**fields), process=poster) if is_elsewhere(poster) else Turn(**fields)
+            for poster, fields in self._job.board.posts("turn").items()
+        )
         return max(turns, key=lambda turn: turn.time, default=None)
 
     def follow(self) -> Outcome | None:
@@ -102,16 +106,30 @@ class Turns:
                     break
                 if self._is_my_turn(turn, began, is_first_stop) and board.take_lock():
                     try:
-                        if self.latest() == turn:
+                        if self.latest() == turn and board.is_first_to_ask(f"prompt after {turn and turn.time}"):
                             self._take_prompt(session, turn)
                             began, is_first_stop = time.time(), False
                     finally:
                         board.release_lock()
                 else:
+                    self._point_to_prompt(turn, session)
                     self._wait(session)
         finally:
             board.withdraw("claim")
         return None
+
+    def _point_to_prompt(self, turn: Turn | None, session: Prompt) -> None:
+        """If the prompt has opened on another machine, this machine's lowest rank says so, once."""
+        if turn and turn.outcome == Outcome.TAKEN and is_elsewhere(turn.process) and turn != self._pointed_to:
+            self._pointed_to = turn
+            states = self._job.states()
+            holder, own = states.get(turn.process), states[self._job.process]
+            if (
+                holder
+                and holder.elsewhere
+                and all(other.elsewhere or other.rank >= own.rank for other in states.values())
+            ):
+                session.frontend.notify(f"The job is paused at rank {holder.rank}, on {holder.elsewhere[0]}.")
 
     def _wait(self, session: Prompt) -> None:
         """A client may attach to this rank meanwhile. Ctrl-C at a terminal is meant for the prompt."""
@@ -131,17 +149,21 @@ class Turns:
     def _is_my_turn(self, turn: Turn | None, began: float, is_first_stop: bool) -> bool:
         job = self._job
         is_mine = turn is not None and turn.process == job.process
-        if turn and turn.outcome in (Outcome.SWITCH, Outcome.TAKEN) and is_alive(turn.process):
+        if turn and turn.outcome in (Outcome.SWITCH, Outcome.TAKEN) and job.board.living([turn.process]):
             return is_mine
         if is_mine and self._claim < _Claim.OTHERS_FAULT:
             return True
-        others = {process: state for process, state in job.board.states().items() if process != job.process}
-        active = (Activity.RUNNING, Activity.PAUSED)
-        others = {process: state for process, state in others.items() if state.activity in active and is_alive(process)}
+        states, claims = job.board.states(), job.board.posts("claim")
+        living = job.board.living({*states, *claims})
+        others = {
+            process: state
+            for process, state in states.items()
+            if process in living and process != job.process and state.activity in (Activity.RUNNING, Activity.PAUSED)
+        }
         if is_first_stop:
             rank = job.monitor.place.rank or 0
             return all(state.rank > rank or needs_others(state, began) for state in others.values())
-        claims = {process: claim for process, claim in job.board.posts("claim").items() if is_alive(process)}
+        claims = {process: claim for process, claim in claims.items() if process in living}
         has_settled = all(
             process in claims or _is_held(state, began) or needs_others(state, began)
             for process, state in others.items()
@@ -190,7 +212,7 @@ class Turns:
         """Leave the prompt, so that this rank gets it. False if it has it already."""
         began = time.time()
         while True:
-            states = self._job.states()
+            states = {process: state for process, state in self._job.states().items() if not is_elsewhere(process)}
             process = max((process for process in states if states[process].rank == rank), key=is_alive)
             state = states[process]
             if process == self._job.process:

@@ -1,1 +1,1 @@
-"""What torch.distributed is doing, read from another thread. Start with `collectives.py`."""
+"""What torch.distributed is doing, read from another thread. Start with `collectives.py`; `store.py` joins machines."""

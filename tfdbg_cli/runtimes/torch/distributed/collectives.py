@@ -1,4 +1,4 @@
-"""Finds the collective that a rank waits in. It hooks nothing, so it costs the program's own thread nothing."""
+"""Finds the collective that a rank waits in. It hooks no collective, so it costs the program's thread nothing."""
 
 import re
 import traceback
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from tfdbg_cli.core.collective import Collective
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.runtimes.torch.distributed import internals
+from tfdbg_cli.runtimes.torch.distributed.store import share_store
 
 # The collectives whose operands must have the same shape and dtype on every rank.
 _SYMMETRIC = ("all_reduce", "broadcast", "reduce")
@@ -26,6 +27,8 @@ _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Timed out waiting \d
 
 class TorchCollectives:
     """`runtimes.declaration.Collectives` states the contract of each method."""
+
+    share_store = staticmethod(share_store)
 
     def __init__(self) -> None:
         self._cached: tuple[object, Collective | None] | None = None

@@ -1,4 +1,4 @@
-"""The private names that tell of pending collectives. Older releases lack some, and then only the stack tells."""
+"""The private names that tell of process groups. Where a release has no flight recorder, only the stack tells."""
 
 import json
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+SET_DEFAULT_GROUP = "_update_default_pg"  # init_process_group calls it once the ranks have found each other
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # of gloo, and of NCCL
 
 
@@ -13,6 +14,10 @@ def flight_records(with_entries: bool) -> list[dict[str, Any]]:
     """The dump of each backend's flight recorder. One with entries takes tens of milliseconds."""
     dumps = filter(None, (getattr(torch._C._distributed_c10d, name, None) for name in _DUMPS))
     return [json.loads(dump(with_entries, False)) for dump in dumps]
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
 
 
 def members_of(group_name: str) -> tuple[int, ...]:
