@@ -41,7 +41,9 @@ class Checker:
         self.coverage = Coverage()
         self.last_run: Run | None = None
         budget = _WATCHED_BUDGET if level > Level.CHECK else None
-        self._plan = Plan(level, strict=strict, budget=budget, health=keeps_health, counts_repeats=True)
+        self._plan = Plan(
+            level, strict=strict, budget=budget, health=keeps_health, counts_repeats=True, faults_only=not keeps_health
+        )
         self._detectors = Detectors(ignore)
         self._loop_executions = 0
         self._numbers = itertools.count(1)

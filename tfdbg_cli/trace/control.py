@@ -34,6 +34,7 @@ class Plan:
     health: bool = True  # somebody will read the run's health figures
     # For a few milliseconds, healthy inference runs that repeat this one need only be counted. See `Run.repeats`.
     counts_repeats: bool = False
+    faults_only: bool = False  # nobody reads a run in which all is finite, so its trace and results may be left out
 
     @property
     def needs_every_op(self) -> bool:
@@ -62,6 +63,7 @@ class Plan:
             either_suspects if self.suspects and other.suspects else self.suspects or other.suspects,
             self.health or other.health,
             self.counts_repeats and other.counts_repeats,
+            all(plan.faults_only for plan in (self, other) if plan.level),
         )
 
 

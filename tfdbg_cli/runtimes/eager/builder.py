@@ -100,7 +100,7 @@ class RunBuilder:
 
     def _renew(self) -> None:
         self.run = Run(self.runtime)
-        self.started = self._met_nonfinite = False
+        self.started = self.met_nonfinite = False
         self.evidence = Evidence(self.reader.nbytes, self.reader.copy, self._device_reader)
         self.inherited: dict[Tensor, NonfiniteLink] = {}
         self.unique = UniqueNames().claim
@@ -149,9 +149,9 @@ class RunBuilder:
             evidence.restore()
             if not (self.reporting or run.error or run.strict):
                 evidence.drop_all_but([*run.results, *(link.tensor for link in links.values())])
-            if run.error or (self._met_nonfinite and any(tensor.finite is False for tensor in run.results)):
+            if run.error or (self.met_nonfinite and any(tensor.finite is False for tensor in run.results)):
                 evidence.fetch()
-            if not (self.reporting or links or self._met_nonfinite):
+            if not (self.reporting or links or self.met_nonfinite):
                 finalize(run, _break_cycles, run.executions).atexit = False
             if self.started:
                 self.observer.run_finished(run)
@@ -206,7 +206,7 @@ class RunBuilder:
             if tensor.finite is False:
                 suspect = True
         if suspect:
-            self._met_nonfinite = True
+            self.met_nonfinite = True
             self.evidence.keep(execution, operands, outputs)
         if self.evidence.following:
             self.evidence.follow(execution, operands, outputs)

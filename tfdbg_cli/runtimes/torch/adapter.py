@@ -68,7 +68,7 @@ class TorchAdapter(RuntimeAdapter):
             with watching_script(RUNTIME, attachment):
                 yield
             return
-        tracer = ThreadTracer(RUNTIME, attachment.observer, in_script=True)
+        tracer = ThreadTracer(RUNTIME, attachment.observer, in_script=True, may_defer=not attachment.facts)
         tracer.safely(tracer.find_models_and_optimizers)
         others = _Calls(attachment, [_THREAD_NOTICE], follows=False)
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from tfdbg_cli.runtimes.eager.builder import RunBuilder
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
+from tfdbg_cli.runtimes.torch.capture.backlog import Backlog
 from tfdbg_cli.runtimes.torch.capture.blame import Blame
 from tfdbg_cli.runtimes.torch.capture.names import (
     ModuleNames,
@@ -78,14 +80,18 @@ class ThreadTracer:
         in_script: bool,
         notices: Sequence[str] = (),
         segmenter: Segmenter | None = None,
+        may_defer: bool = False,
     ) -> None:
+        """With `may_defer`, a run that the observer wants only for its faults is traced through the Backlog."""
+        self._may_defer = may_defer
         self.in_script = in_script
         self.segmenter: Segmenter = segmenter or Segmenter(lambda: self.reporter.holds_gradients())
         reader = TorchReader()
         self.builder = RunBuilder(runtime, observer, reader, self.segmenter, device_reader=reader)
         self.optimizer_step = OptimizerStep()
         self.operands = Operands(self.builder, self.optimizer_step)
-        self.results = Results(self.operands, lambda: self.module_depth > 0)
+        self.backlog = Backlog(self.operands)
+        self.results = Results(self.operands, self.backlog, lambda: self.module_depth > 0)
         self.backward = BackwardTracer(self.operands)
         self.reporter: StepReporter = StepReporter(self.operands, self.backward, self.results)
         self.blame = Blame(self.operands, self.backward, self.results)
@@ -154,6 +160,7 @@ class ThreadTracer:
         for tensor in stored:
             tensor.write = tensor.overwrite
         builder.start(label, stored)
+        self.backlog.is_open = self._may_defer and builder.plan.faults_only and self.needs_only_faults()
         if builder.plan.profile:
             if is_profiler_enabled():
                 builder.run.notice("This run was not profiled: the program is using torch's profiler itself.")
@@ -175,6 +182,8 @@ class ThreadTracer:
             if self.profiler:
                 profiler, self.profiler = self.profiler, None
                 run.profile = profiler.finish()
+            if self.backlog.is_open and (error or self.results.needs_trace() or self.operands.storages.nonfinite()):
+                self.backlog.close()
             if isinstance(error, Exception):
                 self.blame.explain(error)
             raised = isinstance(error, Exception)
@@ -200,7 +209,7 @@ class ThreadTracer:
                 self.reporter.expect_update(self._all_weights() if step_is_open else ())
         finally:
             self.operands.storages.end_run(links)
-            self.backward.end_run()
+            self.backlog.drop(outlived_by=self.backward.end_run())
             self.sites.end_run()
             self.blame.end_run()
             self._later_backward = None
@@ -334,6 +343,8 @@ class ThreadTracer:
         elif not self._later_backward:
             self.start("training step")
         self.backward.begin(creates_graph)
+        if creates_graph:  # its ops need their nodes at once, since a later pass will differentiate them
+            self.backlog.close()
         if self.builder.watching:
             for root in filter(is_readable, roots):
                 self.results.use_loss(root)
@@ -345,12 +356,16 @@ class ThreadTracer:
             return
         for leaf in self.backward.leaves.values():
             if is_readable(leaf.grad):
-                self.backward.tag(self.results.use_gradient(leaf, leaf.grad), leaf)
+                self.backlog.put_off(partial(self._use_gradient, id(leaf)), leaf.grad, leaf)
+
+    def _use_gradient(self, weight_id: int, gradient: torch.Tensor, weight: torch.Tensor) -> None:
+        self.backward.tag(self.results.use_gradient(weight_id, gradient), weight)
 
     def gradients_returned(self, inputs: Sequence[object], gradients: Sequence[object]) -> None:
         """For `autograd.grad`, which returns the gradients where `backward` stores them."""
         if not self.builder.watching:
             return
+        self.backlog.catch_up()
         for source, gradient in zip(inputs, gradients, strict=False):
             if is_readable(source) and is_readable(gradient):
                 tensor = self.operands.tensor(gradient) if self.module_depth else self.results.use(gradient)

@@ -1,7 +1,7 @@
 """Turns each call of an op into an Execution, with the Tensors that it read and made."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.runtimes.torch.capture.operands import LARGE_BUFFER, Operands, constant
 from tfdbg_cli.runtimes.torch.capture.ops import Call, NumberSlot, Op, Slot, UnreadTensor, tensors_in
 from tfdbg_cli.runtimes.torch.capture.reader import is_plainly_finite
-from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
+from tfdbg_cli.runtimes.torch.capture.storage import NATIVE_TYPES, StandIn, TorchTensor
 from tfdbg_cli.runtimes.torch.capture.values import CAN_BE_NAN, lacks_memory, to_native
 from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.trace.model import Execution, Mark, Node, Role, Tensor
@@ -20,13 +20,12 @@ from tfdbg_cli.trace.values import Value
 
 _COMPUTED = Role.COMPUTED  # looked up once, since an enum's attributes are slow to read
 _NUMBERS = frozenset({int, float, bool, complex})
-_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})  # quicker to test for than their base class
+_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter, StandIn})  # quicker to test for than their base class
 _slot = cache(Slot)  # shared, to spare an object for each input of each op
 _LARGEST_SNAPSHOT = 4 << 20  # bytes
 _SMALLEST_SHARED_VIEW = 1 << 16
 _SMALL_PART = 8  # an op touches a small part of a buffer that has this many times the elements
-_WIDE_RANGE_DTYPES = ("bfloat16", "float32", "float64")
-_SQUARE_ROOT_HEADROOM = 1e18  # a finite square root in those dtypes can be multiplied by this without overflow
+_SQUARE_ROOT_HEADROOM = 1e18  # a finite square root in a wide dtype can be multiplied by this without overflow
 _PROPAGATES_UNINITIALISED = {*MOVING_KINDS, OpKind.CAST}
 
 Natives = Sequence[torch.Tensor | None]
@@ -53,8 +52,11 @@ class Capture:
         self._locate = operands.storages.locate
         self._on_nonfinite = on_nonfinite
 
-    def read(self, op: Op, args: Sequence[Any]) -> OpInputs:
-        """Call before the op runs, with all its arguments in the schema's order."""
+    def read(self, op: Op, args: Sequence[Any], saved: Mapping[int, torch.Tensor] | None = None) -> OpInputs:
+        """Call before the op runs, with all its arguments in the schema's order.
+
+        For an op that has run already, pass `saved`: what `save_overwritten` returned before it ran.
+        """
         inputs: list[Tensor] = []
         natives: list[torch.Tensor | None] = []
         template, count = list(args), len(args)
@@ -87,7 +89,7 @@ class Capture:
         op_inputs.args, op_inputs.call, op_inputs.inputs, op_inputs.natives = args, Call(op, template), inputs, natives
         op_inputs.written = ()
         if op.writes:
-            self._will_write(op_inputs, tensors_in([args[index] for index in op.writes if index < count]))
+            self._will_write(op_inputs, tensors_in([args[index] for index in op.writes if index < count]), saved)
         return op_inputs
 
     def _read_list(
@@ -95,7 +97,7 @@ class Capture:
     ) -> list[Any]:
         template: list[Any] = []
         for argument in arguments:
-            if isinstance(argument, torch.Tensor):
+            if isinstance(argument, NATIVE_TYPES):
                 template.append(Slot(len(inputs)))
                 inputs.append(self._operands.tensor(argument))
                 natives.append(argument)
@@ -104,7 +106,9 @@ class Capture:
                 template.append(self._read_list(argument, inputs, natives) if nested else argument)
         return template
 
-    def _will_write(self, op_inputs: OpInputs, written: Sequence[torch.Tensor]) -> None:
+    def _will_write(
+        self, op_inputs: OpInputs, written: Sequence[torch.Tensor], saved: Mapping[int, torch.Tensor] | None
+    ) -> None:
         """Save the operands that the op will overwrite, if they are likely to be wanted."""
         op_inputs.written = written
         builder, natives = self._builder, op_inputs.natives
@@ -116,9 +120,15 @@ class Capture:
             for target in written:
                 if native is target:
                     natives[index] = None
-                    if wanted and op_inputs.inputs[index].cached_value is None and self._is_cheap_to_copy(native):
-                        with unobserved():
-                            natives[index] = native.detach().clone()
+                    if saved is not None:
+                        natives[index] = saved.get(id(native))
+                    elif wanted and op_inputs.inputs[index].cached_value is None and self._is_cheap_to_copy(native):
+                        natives[index] = _snapshot(native)
+
+    def save_overwritten(self, op: Op, args: Sequence[Any]) -> dict[int, torch.Tensor]:
+        """Copies of the operands that an op will overwrite, by their identity, for an op that is not `read` first."""
+        written = tensors_in([args[index] for index in op.writes if index < len(args)])
+        return {id(native): _snapshot(native) for native in written if self._is_cheap_to_copy(native)}
 
     def _is_cheap_to_copy(self, native: torch.Tensor) -> bool:
         return self._builder.plan.stepping or self._builder.reader.nbytes(native) <= _LARGEST_SNAPSHOT
@@ -184,7 +194,7 @@ class Capture:
                 (inputs_finite and op.stays_finite)
                 or layout[3] not in CAN_BE_NAN
                 or (on_cpu and not op.is_uninitialised and is_plainly_finite(native, layout))
-                or (inputs_finite and op.is_scaling and _cannot_overflow(op, op_inputs))
+                or (inputs_finite and op.is_scaling and cannot_overflow(op, op_inputs.args, _is_root(inputs[0])))
             ):
                 tensor.finite = True
             if op.is_uninitialised:
@@ -299,15 +309,34 @@ class Capture:
         tensor.storage.current[tensor.layout] = tensor
 
 
-def _cannot_overflow(op: Op, op_inputs: OpInputs) -> bool:
+def outline(node: Node, op: Op, args: Sequence[Any]) -> None:
+    """Give a node its op's settings, though the op will never join a trace."""
+    template = [NumberSlot() if index in op.reads else _as_unread(argument) for index, argument in enumerate(args)]
+    node.attributes = Call(op, template)
+    if op.has_axes and (operands := tensors_in(args)):
+        node.axes = op.axes(args, len(operands[0].shape))
+
+
+def _snapshot(native: torch.Tensor) -> torch.Tensor:
+    with unobserved():
+        return native.detach().clone()
+
+
+def has_wide_range(dtype: str) -> bool:
+    return dtype in ("bfloat16", "float32", "float64")
+
+
+def _is_root(tensor: Tensor) -> bool:
+    is_root = tensor.producer is not None and tensor.producer.node.kind is OpKind.SQRT
+    return is_root and has_wide_range(tensor.dtype) and not tensor.marks
+
+
+def cannot_overflow(op: Op, args: Sequence[Any], is_root: bool) -> bool:
     """Whether arithmetic with a Python number is sure to keep finite elements finite, which spares reading them."""
-    args = op_inputs.args
     if len(args) != 2 or type(args[1]) not in (int, float):
         return False
-    source = op_inputs.inputs[0]
     # A square root, such as the one that Adam divides by a number, uses only half of its dtype's range of exponents.
-    is_root = source.producer and source.producer.node.kind is OpKind.SQRT and source.dtype in _WIDE_RANGE_DTYPES
-    headroom = _SQUARE_ROOT_HEADROOM if is_root and not source.marks else 1
+    headroom = _SQUARE_ROOT_HEADROOM if is_root else 1
     return bool(1 / headroom <= abs(args[1]) < 1e4 if op.kind is OpKind.DIVIDE else abs(args[1]) <= headroom)
 
 
@@ -316,6 +345,6 @@ def _any_uninitialised(tensors: Sequence[Tensor]) -> bool:
 
 
 def _as_unread(argument: Any) -> Any:
-    if isinstance(argument, torch.Tensor):
+    if isinstance(argument, NATIVE_TYPES):
         return UnreadTensor((*argument.shape,), argument.dtype)
     return [_as_unread(item) for item in argument] if isinstance(argument, list | tuple) else argument

@@ -118,6 +118,7 @@ class Operands:
     def graph_replayed(self, replay: Arrival) -> None:
         """Any tensor on a device may have been written, so each is checked again when it is next read."""
         self._graph_replay = replay
+        self.storages.catch_up()
         for storage in self.storages:
             untyped = storage()
             if untyped is not None and untyped.device.type != "cpu":
@@ -211,13 +212,15 @@ class Operands:
                         self.name(native, f"{self.name_of(weight)}.{key}", Role.WEIGHT)
 
     def name_of(self, weight: torch.Tensor) -> str:
-        storage, layout = self.storages.locate(weight)
+        storage, layout = self.storages.peek(weight)
         known = (storage.names or {}).get(layout)
         return known[0] if known else "parameter"
 
     def name(self, native: torch.Tensor, name: str, role: Role) -> None:
         """Say what later runs are to call a stored tensor."""
-        storage, layout = self.storages.locate(native)
+        storage, layout = self.storages.peek(native)
+        if storage.pending is not None and role is Role.WEIGHT and not storage.is_weight:
+            self.storages.catch_up()  # the ops so far did not see a weight
         if storage.names is None:
             storage.names = {}
         storage.names[layout] = name, role
@@ -234,11 +237,13 @@ class Operands:
 
     def declare(self, native: torch.Tensor, name: str, role: Role) -> TorchTensor:
         """Add an argument or a weight of the coming call. It is checked now if the run has started, else at start."""
-        storage, layout = self.storages.locate(native)
+        storage, layout = self.storages.peek(native)
+        is_known = role is Role.WEIGHT and not storage.is_guessed and layout in (storage.names or ())
+        if storage.pending is not None and not (is_known and layout in storage.current):
+            self.storages.catch_up()
         if storage.allocation and role is Role.FEED:
             self.find_foreign_write(native, storage, layout)
         earlier = storage.current.get(layout)
-        is_known = role is Role.WEIGHT and not storage.is_guessed and layout in (storage.names or ())
         if is_known and storage.names:
             name = storage.names[layout][0]
         elif role is Role.WEIGHT:
@@ -289,7 +294,7 @@ class Operands:
         written, self._written_weights = self._written_weights, {}
         return [tensor for tensor in written.values() if tensor.is_current()]
 
-    def note_untraced_update(self, weights: Iterable[torch.Tensor]) -> None:
+    def note_untraced_update(self, *weights: torch.Tensor) -> None:
         """Give a new version to weights that were written unwatched, and are known to be finite."""
         for storage, layout in map(self.storages.locate, weights):
             if old := storage.current.get(layout):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tfdbg_cli.runtimes.torch.capture import op_kinds
+from tfdbg_cli.runtimes.torch.capture.storage import NATIVE_TYPES
 from tfdbg_cli.runtimes.torch.capture.values import to_native, to_value
 from tfdbg_cli.runtimes.torch.internals import OpOverload, kernel_of, schema_of, unobserved
 from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
@@ -93,6 +94,14 @@ class Op:
         # One flag for the ops that `special` handles, so that all the others pay for a single test.
         self.is_special = (
             self.is_foreach or self.is_batch_norm or self.is_fused_dropout or self.namespace in _COLLECTIVE_NAMESPACES
+        )
+        # The Backlog finds an op's operands before it runs, so it cannot take one that changes their shapes.
+        self.can_wait = not (
+            self.namespace in _COLLECTIVE_NAMESPACES
+            or self.is_fused_dropout
+            or torch.Tag.inplace_view in func.tags
+            or self.base_name.startswith("resize")
+            or any(argument.is_out for argument in schema.arguments)
         )
 
     def _find_kind(self) -> OpKind:
@@ -251,14 +260,14 @@ class Call(Mapping[str, Any]):
         return len(self._settings())
 
 
-def tensors_in(nested: object) -> list[torch.Tensor]:
+def tensors_in(nested: Any) -> list[torch.Tensor]:
     """The tensors in an op's argument or result, however deep its lists and tuples are nested."""
-    if isinstance(nested, torch.Tensor):
+    if isinstance(nested, NATIVE_TYPES):
         return [nested]
     found: list[torch.Tensor] = []
     if isinstance(nested, (list, tuple)):
         for item in nested:
-            if isinstance(item, torch.Tensor):
+            if isinstance(item, NATIVE_TYPES):
                 found.append(item)
             elif isinstance(item, (list, tuple)):
                 found += tensors_in(item)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tfdbg_cli.runtimes.torch.capture import devices
-from tfdbg_cli.runtimes.torch.capture.storage import Layout, extent
+from tfdbg_cli.runtimes.torch.capture.storage import Layout, StandIn, extent
 from tfdbg_cli.runtimes.torch.capture.values import (
     CAN_BE_NAN,
     bytes_at,
@@ -41,7 +41,7 @@ def may_be_nonfinite(address: int, size: int, width: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _scan_of(layout: Layout) -> tuple[int, slice] | None:
+def scan_of(layout: Layout) -> tuple[int, slice] | None:
     """Its offset in bytes, and the top bytes from its first element to its last. None if a scan will not do."""
     _, strides, _, dtype = layout
     start, end = extent(layout)
@@ -52,7 +52,9 @@ def _scan_of(layout: Layout) -> tuple[int, slice] | None:
 
 def is_plainly_finite(native: torch.Tensor, layout: Layout) -> bool:
     """The quickest check, for a small tensor on the CPU. False means only that a full check is needed."""
-    scan = _scan_of(layout)
+    if isinstance(native, StandIn):
+        return True
+    scan = scan_of(layout)
     if scan is None or (address := native.data_ptr()) == scan[0]:  # the second means that it has no memory
         return False
     tops = bytes_at(address)[scan[1]]
@@ -116,6 +118,8 @@ class TorchReader:
     """The builder's Reader for torch, and its evidence's DeviceReader."""
 
     def finite(self, native: torch.Tensor) -> bool:
+        if isinstance(native, StandIn):
+            return True
         dtype = native.dtype
         if dtype in _SUMMABLE and native.is_cpu and native.layout is torch.strided:
             size = native.nbytes

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
@@ -26,11 +27,12 @@ Layout = tuple[tuple[int, ...], tuple[int, ...] | None, int, torch.dtype]
 class StorageState(ref[Any]):
     """A weak reference to one storage, and the tensors that this run has seen in it."""
 
-    # Most storages only ever have these two. The rest keep their defaults, and so cost nothing to set up.
-    __slots__ = ("__dict__", "current", "key")
+    # Most storages only ever have these three. The rest keep their defaults, and so cost nothing to set up.
+    __slots__ = ("__dict__", "current", "key", "pending")
 
     key: int
     current: dict[Layout, TorchTensor]
+    pending: dict[Any, Any] | None  # set while ops that used it wait in the Backlog, and `current` is behind
     writes: list[TorchTensor] | None = None  # oldest first
     outdated: dict[Layout, tuple[TorchTensor, int]] | None = None  # overwritten tensors, each with its write's index
     # These outlive the run.
@@ -76,6 +78,39 @@ class StorageState(ref[Any]):
         self.current = {}
         if self.writes is not None:
             self.writes = self.outdated = None
+
+
+class StandIn:
+    """Takes a native's place when its op joins the trace late. The native was finite, and may be gone by now."""
+
+    __slots__ = ("layout", "storage")
+
+    is_cpu = True
+    is_meta = is_leaf = requires_grad = False
+
+    def __init__(self, storage: StorageState, layout: Layout) -> None:
+        self.storage, self.layout = storage, layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout[3]
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+
+NATIVE_TYPES: Any = (torch.Tensor, StandIn)
 
 
 @dataclass(slots=True, eq=False, init=False, repr=False)
@@ -205,11 +240,22 @@ class StorageTable:
     """The state of each storage that a thread has used. An entry goes when the program frees its storage."""
 
     def __init__(self) -> None:
-        self._by_storage: dict[int, StorageState] = {}
+        self.by_identity: dict[int, StorageState] = {}  # of the storage
+        self.catch_up: Callable[[], None] = lambda: None  # the Backlog sets it
         self._gone: list[StorageState] = []  # freed in this run; `end_run` breaks their cycles with their tensors
         self._on_freed = self._freed  # one bound method, not one for each storage
 
     def locate(self, native: torch.Tensor) -> tuple[StorageState, Layout]:
+        """Where a native lies. The ops that used its storage are in the trace by the time that this returns."""
+        if type(native) is StandIn:  # type: ignore[comparison-overlap]
+            return native.storage, native.layout  # type: ignore[attr-defined]
+        located = self.peek(native)
+        if located[0].pending is not None:
+            self.catch_up()
+        return located
+
+    def peek(self, native: torch.Tensor) -> tuple[StorageState, Layout]:
+        """Like `locate`, for a caller that needs no more than what outlives a run, such as the names."""
         layout: Any  # torch types an offset as symbolic, which it never is here
         untyped: object
         try:
@@ -217,24 +263,29 @@ class StorageTable:
             layout = (*native.shape,), native.stride(), native.storage_offset(), native.dtype
         except RuntimeError:
             untyped, layout = native, (() if native.is_nested else (*native.shape,), None, 0, native.dtype)
-        storage = self._by_storage.get(id(untyped))
-        if storage is None:
-            key = id(untyped)
-            storage = self._by_storage[key] = StorageState(untyped, self._on_freed)
-            storage.key, storage.current = key, {}
-        return storage, layout
+        return self.by_identity.get(id(untyped)) or self.add(untyped), layout
+
+    def add(self, untyped: object) -> StorageState:
+        key = id(untyped)
+        storage = self.by_identity[key] = StorageState(untyped, self._on_freed)
+        storage.key, storage.current, storage.pending = key, {}, None
+        return storage
 
     def known(self, native: torch.Tensor) -> TorchTensor | None:
         storage, layout = self.locate(native)
         return storage.current.get(layout)
 
     def _freed(self, storage: StorageState) -> None:
-        del self._by_storage[storage.key]
+        del self.by_identity[storage.key]
         if storage.current:
             self._gone.append(storage)
 
+    def note_freed(self, storages: Iterable[StorageState]) -> None:
+        """For storages that may have been freed before their tensors joined the trace."""
+        self._gone += [storage for storage in storages if storage() is None]
+
     def __iter__(self) -> Iterator[StorageState]:
-        return iter(self._by_storage.copy().values())
+        return iter(self.by_identity.copy().values())
 
     def nonfinite(self) -> list[TorchTensor]:
         """The non-finite tensors that live memory may still hold."""

@@ -207,6 +207,7 @@ class CompiledCall:
         return Parting(self._call_node(), (), seen, is_placed=False)
 
     def _report(self, parting: Parting) -> None:
+        self._tracer.backlog.close()
         fault = add_fault(self._tracer.builder.run, parting, self._compiler)
         self._tracer.results.use_compiled(fault)
 

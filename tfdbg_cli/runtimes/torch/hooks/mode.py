@@ -4,6 +4,8 @@ import math
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -16,13 +18,13 @@ from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.runtimes.steps.events import Update
 from tfdbg_cli.runtimes.torch.capture import devices
 from tfdbg_cli.runtimes.torch.capture.arrivals import may_launch_kernel
+from tfdbg_cli.runtimes.torch.capture.backlog import Maker, with_stand_ins
 from tfdbg_cli.runtimes.torch.capture.executions import Capture, OpInputs
 from tfdbg_cli.runtimes.torch.capture.names import has_own_dispatch, is_readable
 from tfdbg_cli.runtimes.torch.capture.ops import Op, tensors_in
 from tfdbg_cli.runtimes.torch.capture.special import await_collective, group_of, outputs_of, pieces_of
 from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
 from tfdbg_cli.runtimes.torch.internals import (
-    ENGINE,
     AutogradNode,
     DispatchMode,
     OpOverload,
@@ -36,6 +38,7 @@ from tfdbg_cli.runtimes.torch.internals import (
 )
 from tfdbg_cli.runtimes.torch.profiler import count_flops
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
+from tfdbg_cli.runtimes.torch.training.backward import Derivative
 from tfdbg_cli.runtimes.torch.training.detaches import is_written_detach, note_detach
 from tfdbg_cli.trace.model import Execution, Node, Phase
 from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
@@ -47,8 +50,14 @@ _NO_KEYWORDS: dict[str, Any] = {}
 _MOST_SHARED_STACKS = 20_000
 _STORING_KINDS = {*MOVING_KINDS, OpKind.CONSTANT, OpKind.UNINITIALISED, OpKind.RANDOM, OpKind.CAST}
 
-# The executions that an op is about to make: a node, its inputs, and its output's name if that is not the node's.
-Prepared = list[tuple[Node, OpInputs, str | None]]
+_BY_MODULE, _BY_BACKWARD, _BY_OPTIMIZER = Maker(Phase.FORWARD), Maker(Phase.BACKWARD), Maker(Phase.OPTIMIZER)
+_BY_TOP_LEVEL, _BY_UPDATE_BY_HAND = Maker(Phase.FORWARD, True), Maker(Phase.OPTIMIZER, True)
+
+# Where an op stands in the program: a node for each of its pieces, or what a backward op's nodes are made from.
+Place = tuple[Node, ...] | Derivative
+# The executions that an op is about to make: a node, its inputs, and the `Derivative.stores` of a backward op.
+Prepared = list[tuple[Node, OpInputs, tuple[str, torch.Tensor] | None]]
+Saved = Mapping[int, torch.Tensor]
 
 
 def unseen_inside(higher_order_op: str) -> Unseen:
@@ -65,12 +74,12 @@ class TracingMode(DispatchMode):
     def __init__(self, tracer: ThreadTracer) -> None:
         super().__init__()
         self._tracer = tracer
-        self._builder = tracer.builder
+        self._builder, self._backlog = tracer.builder, tracer.backlog
         self._capture = Capture(tracer.operands, tracer.results.note)
         self._stacks: dict[Hashable, RawStack] = {}
         self._settings_read_in: RawStack | None = None  # the optimizer's step in which these were read
         self._nonfinite_settings: dict[str, str] = {}
-        self._is_setup = self._is_top_level = False  # these describe the op in hand
+        self._is_setup, self._maker = False, _BY_MODULE  # these describe the op in hand
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self._tracer, kwargs or _NO_KEYWORDS
@@ -100,16 +109,26 @@ class TracingMode(DispatchMode):
             tracer.busy = False
 
     def _dispatch(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType | None) -> Any:
-        tracer, builder = self._tracer, self._builder
+        tracer, backlog = self._tracer, self._backlog
+        flat = op.flatten(args, kwargs) if kwargs else args
+        note = prepared = saved = None
         try:
-            prepared = self._prepare(op, op.flatten(args, kwargs) if kwargs else args, caller)
+            if place := self._place(op, flat, caller):
+                maker = self._maker
+                if backlog.is_open and op.can_wait and not (op.allocates and _may_be_for_kernel(op, caller)):
+                    note = backlog.begin([self._add_late, op, place, maker], op, flat)
+                if note is None:
+                    backlog.catch_up()
+                    prepared = self._prepare(op, place, flat)
+                elif op.is_risky and op.writes:
+                    saved = self._capture.save_overwritten(op, flat)
         except Exception as error:
-            builder.give_up(error)
-            prepared = None
-        if not prepared:
+            self._builder.give_up(error)
+            place = None
+        if not place:
             returned = op.run(*args, **kwargs)
             if self._is_setup:
-                tracer.safely(self._check_setup, op, op.flatten(args, kwargs), returned)
+                tracer.safely(self._check_setup, op, flat, returned)
             if not op.is_event:
                 tracer.backward.skip()
             return returned
@@ -119,68 +138,87 @@ class TracingMode(DispatchMode):
             if tracer.operands.uses_accelerator:
                 devices.wait_for(tensors_in((args, returned)))
         except Exception as error:
-            tracer.safely(self._failed, prepared, error)
+            tracer.safely(self._failed, prepared or tracer.safely(self._take_back, note, flat, saved), error)
             raise
         try:
-            if op.is_special:
-                self._add_pieces(op, prepared, returned)
+            if note and backlog.end(note, op, flat, returned, maker):
+                if type(place) is tuple:
+                    tracer.backward.note(place[0])
                 return returned
-            node, op_inputs, name = prepared[0]
-            single = type(returned) is torch.Tensor
-            made = [returned] if single else tensors_in(returned) or list(op_inputs.written)
-            execution = self._add(node, op_inputs, made, name)
-            if (
-                op.allocates
-                and single
-                and caller
-                and may_launch_kernel(caller)
-                and (op.is_uninitialised or is_inside_custom_function())
-            ):
-                tracer.operands.allocated(node, returned, caller)
-            if profiler:
-                execution.flops = count_flops(op, args, kwargs, returned)
+            prepared = prepared or self._take_back(note, flat, saved)
+            executions, made = self._add(op, prepared, returned, maker)
+            tracer.backward.note(executions[0].node, executions[0].outputs)
+            if backlog.is_open and (self._builder.met_nonfinite or tracer.operands.uses_accelerator):
+                backlog.close()
+            if op.allocates and type(returned) is torch.Tensor and caller and _may_be_for_kernel(op, caller):
+                tracer.operands.allocated(executions[0].node, returned, caller)
+            if profiler and not op.is_special:
+                executions[0].flops = count_flops(op, args, kwargs, returned)
             if op.is_view and made:  # the user may have injected, which replaces a view
-                return made[0] if single else type(returned)(made) if isinstance(returned, list | tuple) else returned
+                if isinstance(returned, list | tuple):
+                    return type(returned)(made)
+                return made[0] if type(returned) is torch.Tensor else returned
         except Exception as error:
-            builder.give_up(error)
+            self._builder.give_up(error)
         return returned
 
-    def _prepare(self, op: Op, args: Sequence[Any], caller: FrameType | None) -> Prepared | None:
+    def _place(self, op: Op, args: Sequence[Any], caller: FrameType | None) -> Place | None:
         """Call before the op runs. None if it is to be left out of the trace."""
-        tracer, builder, self._is_setup = self._tracer, self._builder, False
+        tracer, self._is_setup = self._tracer, False
         if tracer.listener:
             tracer.listener.op_starting(op, args, caller)
-        grad_node = current_autograd_node() if tracer.backward_depth else None
+        backward = tracer.backward
         # An op with gradients on in a backward pass is a forward op that a checkpoint is running again.
-        is_backward = tracer.backward_depth and (tracer.backward.creates_graph or not torch.is_grad_enabled())
-        if op.is_event and not self._handle_event(op, args, grad_node if is_backward else None, caller):
+        is_backward = tracer.backward_depth and (backward.creates_graph or not torch.is_grad_enabled())
+        if op.is_event and not self._handle_event(op, args, current_autograd_node() if is_backward else None, caller):
             return None
         tracer.segmenter.ops += 1
         in_optimizer = tracer.optimizer_step.optimizer is not None and not tracer.optimizer_step.in_closure
-        self._is_top_level = not (tracer.module_depth or tracer.backward_depth or in_optimizer)
-        if self._is_top_level:
-            return self._prepare_top_level(op, args, caller)
-        if not builder.watching:
+        if not (tracer.module_depth or tracer.backward_depth or in_optimizer):
+            return self._place_top_level(op, args, caller)
+        if not self._builder.watching:
             return None
+        if is_backward:
+            self._maker, derivative = _BY_BACKWARD, backward.derivative(current_autograd_node(), caller)
+            if backward.leaf is not None and (name := backward.stored_name(op.kernel)):
+                return replace(derivative, stores=(name, self._backlog.stand_in(backward.leaf)))
+            return derivative
+        if in_optimizer:
+            self._maker = _BY_OPTIMIZER
+            return tuple(self._optimizer_node(piece) for piece, _ in pieces_of(op, args))
+        self._maker = _BY_MODULE
+        stack = self._shared(capture_stack(caller)) if self._builder.reporting else capture_stack(caller)
+        if op.is_special:
+            return tuple(self._scoped_node(piece, stack) for piece, _ in pieces_of(op, args))
+        return (self._scoped_node(op, stack),)
+
+    def _prepare(self, op: Op, place: Place, args: Sequence[Any], saved: Saved | None = None) -> Prepared:
         prepared: Prepared = []
         for piece, piece_args in pieces_of(op, args) if op.is_special else ((op, args),):
-            op_inputs, name = self._capture.read(piece, piece_args), None
-            if is_backward:
-                node = tracer.backward.node(grad_node, op_inputs.call)
-                if caller and caller.f_code is not ENGINE:
-                    tracer.backward.credit_hook(node, caller)
-                if tracer.backward.leaf is not None:
-                    name = tracer.backward.stored_name(op.kernel)
-                elif builder.reporting:
-                    tracer.backward.tag_incoming(op_inputs.inputs)
-            elif in_optimizer:
-                node = self._optimizer_node(op_inputs)
+            op_inputs, stores = self._capture.read(piece, piece_args, saved), None
+            if isinstance(place, tuple):
+                node = place[len(prepared)]
             else:
-                stack = self._shared(capture_stack(caller)) if builder.reporting else capture_stack(caller)
-                node = self._scoped_node(piece, stack)
-                node.attributes = op_inputs.call
-            prepared.append((node, op_inputs, name))
+                node, stores = self._tracer.backward.node(place, piece), place.stores
+                if self._builder.reporting:
+                    self._tracer.backward.tag_incoming(op_inputs.inputs)
+            # Until now the node's attributes were only those that its arguments do not give.
+            op_inputs.call.extra, node.attributes = node.attributes or None, op_inputs.call
+            prepared.append((node, op_inputs, stores))
         return prepared
+
+    def _add_late(self, op: Op, place: Place, maker: Maker, *stand_ins: Any) -> None:
+        """Add an op from the backlog, given stand-ins for its arguments and then for its result."""
+        self._add(op, self._prepare(op, place, stand_ins[:-1], {}), stand_ins[-1], maker)
+
+    def _take_back(self, note: Any, args: Sequence[Any], saved: Saved | None) -> Prepared:
+        """For an op that was to be put off, and has raised or made something that must be traced at once."""
+        self._backlog.catch_up()
+        _, op, place, _, *stand_ins = with_stand_ins(note)
+        # Its operands are found by their stand-ins first, since it may have spoiled the natives by now.
+        for piece, piece_args in pieces_of(op, stand_ins[: len(args)]):
+            self._capture.read(piece, piece_args, {})
+        return self._prepare(op, place, args, saved or {})
 
     def _handle_event(
         self, op: Op, args: Sequence[Any], grad_node: AutogradNode | None, caller: FrameType | None
@@ -191,7 +229,8 @@ class TracingMode(DispatchMode):
             tracer.read_out(args[0])
             return False
         if op.kernel == "detach" and caller and args[0].requires_grad and is_written_detach(caller):
-            note_detach(tracer.operands.storages.known(args[0]), caller)
+            line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+            self._backlog.put_off(partial(note_detach, tracer.operands.storages, line), args[0])
         if op.kernel in ("detach", "alias"):
             # The same memory in the same layout is the same tensor, unless it is becoming a weight's gradient.
             return grad_node is not None and grad_node.name().endswith("AccumulateGrad")
@@ -219,21 +258,21 @@ class TracingMode(DispatchMode):
             self._stacks.clear()
         return self._stacks.setdefault(stack.site(), stack)
 
-    def _optimizer_node(self, op_inputs: OpInputs) -> Node:
-        step, op = self._tracer.optimizer_step, op_inputs.call.op
+    def _optimizer_node(self, op: Op) -> Node:
+        step = self._tracer.optimizer_step
         kind = type(step.optimizer)
         for name in self._tracer.sites.take_untraced_names():
             self._builder.unique(thread_scopes.prefix + name)
         stack = step.stack if kind.__module__.startswith("torch.") else capture_stack()
         node = self._builder.node(f"{kind.__name__}/{op.short_name}", op.name, op.kind, stack)
-        node.attributes, node.phase = op_inputs.call, Phase.OPTIMIZER
+        node.phase = Phase.OPTIMIZER
         if step.stack is not self._settings_read_in and step.optimizer:
             self._settings_read_in, self._nonfinite_settings = step.stack, _nonfinite_settings(step.optimizer)
         if self._nonfinite_settings:
-            op_inputs.call.extra = {"nonfinite_settings": self._nonfinite_settings}
+            node.attributes = {"nonfinite_settings": self._nonfinite_settings}
         return node
 
-    def _prepare_top_level(self, op: Op, args: Sequence[Any], caller: FrameType | None) -> Prepared | None:
+    def _place_top_level(self, op: Op, args: Sequence[Any], caller: FrameType | None) -> Place | None:
         """For an op outside any module, backward pass and optimizer."""
         tracer, builder = self._tracer, self._builder
         stack = capture_stack(caller)
@@ -251,17 +290,17 @@ class TracingMode(DispatchMode):
             not builds_graph and tracer.segmenter.is_past_backward and tracer.reporter.is_part_of_update(op, natives)
         )
         by_site = tracer.in_script and not thread_scopes.prefix
-        prepared: Prepared = []
-        for piece, piece_args in pieces_of(op, args) if op.is_special else ((op, args),):
+        self._maker, nodes = _BY_UPDATE_BY_HAND if updates else _BY_TOP_LEVEL, []
+        for piece, _ in pieces_of(op, args) if op.is_special else ((op, args),):
             # An unwatched run takes its names too, or a later run's would depend on which runs were watched.
             name = tracer.sites.name(site, stack, piece.short_name) if by_site else None
-            if not builder.watching:
-                continue
-            op_inputs = self._capture.read(piece, piece_args)
-            node = builder.node(name, op.name, piece.kind, stack) if name else self._scoped_node(piece, stack)
-            node.attributes, node.phase = op_inputs.call, Phase.OPTIMIZER if updates else Phase.FORWARD
-            prepared.append((node, op_inputs, None))
-        return prepared
+            if builder.watching:
+                nodes.append(
+                    builder.node(name, op.name, piece.kind, stack) if name else self._scoped_node(piece, stack)
+                )
+                if updates:
+                    nodes[-1].phase = Phase.OPTIMIZER
+        return tuple(nodes)
 
     def _check_setup(self, op: Op, args: Sequence[Any], returned: Any) -> None:
         """Add an op that builds a model to the trace after all, if it has computed a NaN or an Inf."""
@@ -270,6 +309,7 @@ class TracingMode(DispatchMode):
             return
         floats = [native for native in made if is_readable(native) and native.is_floating_point()]
         if not all(map(builder.reader.finite, floats)):
+            self._backlog.close()
             op_inputs = self._capture.read(op, args)
             node = builder.node(op.short_name, op.name, op.kind, capture_stack())
             node.attributes = op_inputs.call
@@ -290,29 +330,37 @@ class TracingMode(DispatchMode):
         node, op_inputs, _ = prepared[0]
         self._tracer.blame.op_raised(self._capture.add_failed(node, op_inputs, error))
 
-    def _add_pieces(self, op: Op, prepared: Prepared, returned: Any) -> None:
+    def _add(
+        self, op: Op, prepared: Prepared, returned: Any, maker: Maker
+    ) -> tuple[list[Execution], list[torch.Tensor]]:
+        """Add an op that has run. Returns its executions, and the natives that the last of them made."""
+        tracer, executions = self._tracer, []
         if op.is_collective:
             await_collective(op, returned)
             _, op_inputs, _ = prepared[0]
             op_inputs.call.extra = {**(op_inputs.call.extra or {}), **group_of(op, op_inputs.args)}
-        for index, (node, op_inputs, name) in enumerate(prepared):
-            made = outputs_of(op_inputs.call.op, returned, op_inputs.written, index)
-            if op.is_fused_dropout and index:
-                op_inputs.inputs.append(self._tracer.operands.tensor(returned[1]))
-                op_inputs.natives.append(returned[1])
-            self._add(node, op_inputs, made, name)
+        for node, op_inputs, stores in prepared:
+            if not op.is_special:
+                made = [returned] if type(returned) is torch.Tensor else tensors_in(returned) or list(op_inputs.written)
+            else:
+                made = outputs_of(op_inputs.call.op, returned, op_inputs.written, len(executions))
+                if op.is_fused_dropout and executions:
+                    op_inputs.inputs.append(tracer.operands.tensor(returned[1]))
+                    op_inputs.natives.append(returned[1])
+            execution = self._capture.add_finished(node, op_inputs, made, *stores or (None, None))
+            if maker.is_top_level:
+                for tensor in execution.outputs:
+                    assert isinstance(tensor, TorchTensor)
+                    tensor.may_be_weight = not tensor.storage.is_weight
+            if tracer.profiler:
+                tracer.profiler.computed(execution)
+            executions.append(execution)
+        return executions, made
 
-    def _add(self, node: Node, op_inputs: OpInputs, made: list[torch.Tensor], name: str | None) -> Execution:
-        tracer = self._tracer
-        execution = self._capture.add_finished(node, op_inputs, made, name, tracer.backward.leaf if name else None)
-        tracer.backward.note(execution)
-        if self._is_top_level and node.phase is not Phase.BACKWARD:
-            for tensor in execution.outputs:
-                assert isinstance(tensor, TorchTensor)
-                tensor.may_be_weight = not tensor.storage.is_weight
-        if tracer.profiler:
-            tracer.profiler.computed(execution)
-        return execution
+
+def _may_be_for_kernel(op: Op, caller: FrameType | None) -> bool:
+    """Whether memory that this op allocates may be for a foreign kernel to write to."""
+    return caller is not None and may_launch_kernel(caller) and (op.is_uninitialised or is_inside_custom_function())
 
 
 def _nonfinite_settings(optimizer: torch.optim.Optimizer) -> dict[str, str]:

@@ -202,7 +202,7 @@ def _trying_untraced(original: Callable[..., None]) -> Callable[..., None]:
     def update(*args: Any, **kwargs: Any) -> None:
         tracer = _tracer()
         if tracer and tracer.needs_only_faults() and try_untraced_step(original, args, kwargs):
-            tracer.safely(tracer.operands.note_untraced_update, args[0])
+            tracer.safely(tracer.backlog.put_off, tracer.operands.note_untraced_update, *args[0])
             tracer.sites.note_untraced(type(tracer.optimizer_step.optimizer), partial(op_names, original, args, kwargs))
         else:
             original(*args, **kwargs)

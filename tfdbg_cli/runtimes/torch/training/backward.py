@@ -2,15 +2,15 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from types import FrameType
 from weakref import WeakSet
 
 import torch
 
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
-from tfdbg_cli.runtimes.torch.capture.ops import Call
+from tfdbg_cli.runtimes.torch.capture.ops import Op
 from tfdbg_cli.runtimes.torch.internals import (
     ENGINE,
     AutogradNode,
@@ -18,12 +18,13 @@ from tfdbg_cli.runtimes.torch.internals import (
     next_sequence_number,
     sequence_number_of,
 )
-from tfdbg_cli.trace.model import Execution, Node, Phase, Role, Tensor
+from tfdbg_cli.trace.model import Node, Phase, Role, Tensor
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
-from tfdbg_cli.trace.source import is_user_file
+from tfdbg_cli.trace.source import Frame, is_user_file
 
 _BACKWARD = Phase.BACKWARD
+_CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction
 _REMEMBERED_RUNS = 64
 _MOST_NODES_OF_ONE_OP = 8
 _STORING_KERNELS = ("detach", "clone", "new_empty_strided")
@@ -37,6 +38,19 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+@dataclass(slots=True)
+class Derivative:
+    """What the ops of one autograd node share. It holds nothing of the graph, so their nodes can be made later."""
+
+    prefix: str
+    op: str | None  # None in a callback at the end of the pass, such as DDP's
+    stack: RawStack | None
+    forward: Node | None = None
+    scope_entries: Callable[[], Sequence[tuple[str, Frame]]] | None = None
+    # For the op whose output becomes a weight's gradient: the name of that gradient, and the weight.
+    stores: tuple[str, torch.Tensor] | None = None
+
+
 class BackwardTracer:
     """Makes the nodes of the backward pass.
 
@@ -48,95 +62,91 @@ class BackwardTracer:
         self._operands = operands
         self._builder = operands.builder
         self._sequence = next_sequence_number()
-        self._forward: dict[int, Execution] = {}  # by the sequence number of its autograd node
+        self._forward: dict[int, Node] = {}  # by the sequence number of its autograd node
+        self._forward_outputs: dict[Node, Sequence[Tensor]] = {}
         self._used: set[int] = set()
         self._earlier: deque[dict[int, Node]] = deque(maxlen=_REMEMBERED_RUNS)
         self._stack: RawStack | None = None
         self._current: AutogradNode | None = None
-        self._op = self._prefix = self._gradient = ""
-        self._node: Node | None = None
-        self._outputs: list[Tensor] = []
+        self._gradient = ""
+        self._derivative = Derivative("backward/", None, None)
         self.leaf: torch.Tensor | None = None  # whose gradient is being stored
         self.leaves: dict[int, torch.Tensor] = {}  # all that got a gradient in this run
         self.creates_graph = False
         _thread.peers.add(self)
 
-    def note(self, execution: Execution) -> None:
+    def note(self, node: Node, outputs: Sequence[Tensor] = ()) -> None:
         """Match this op with the autograd nodes made since the last one: autograd makes them just before the call."""
         now = next_sequence_number()
         if now != self._sequence:
             for number in range(max(self._sequence, now - _MOST_NODES_OF_ONE_OP), now):
-                self._forward[number] = execution
+                self._forward[number] = node
             self._sequence = now
+            if outputs:
+                self._forward_outputs[node] = outputs
 
     def skip(self) -> None:
         """Leave out the autograd nodes of ops that are not in the trace."""
         self._sequence = next_sequence_number()
 
-    def node(self, grad_node: AutogradNode, call: Call) -> Node:
-        """The node of a backward op. `grad_node` is None in a callback at the end of the pass, such as DDP's."""
+    def derivative(self, grad_node: AutogradNode | None, caller: FrameType | None) -> Derivative:
+        """What the backward op in hand is a part of. `caller` is the frame that called the op."""
         if grad_node is None:
-            self._current = self._node = self.leaf = None
-            self._prefix, self._outputs = "backward/", []
+            self._current = self.leaf = None
+            self._derivative = Derivative("backward/", None, self._stack)
         elif grad_node is not self._current:
             self._enter(grad_node)
-        op, forward = call.op, self._node
-        call.extra = op.as_kernel
-        name = self._builder.unique(self._prefix + op.short_name)
-        op_name = op.name if op.is_collective or grad_node is None else self._op
-        node = Node(name, op_name, op.kind, (), (), call, None, _BACKWARD, self._stack, forward)
-        if forward:
-            node.scope_entries = forward.scope_entries
-        return node
+        # If the user's gradient hook called this op, it gets the hook's line, since it has no forward op.
+        if caller and caller.f_code is not ENGINE and self._is_in_hook(caller):
+            return replace(self._derivative, stack=capture_stack(caller), forward=None)
+        return self._derivative
+
+    def node(self, derivative: Derivative, op: Op) -> Node:
+        name = self._builder.unique(derivative.prefix + op.short_name)
+        op_name = op.name if op.is_collective or derivative.op is None else derivative.op
+        stack, forward, scope_entries = derivative.stack, derivative.forward, derivative.scope_entries
+        return Node(name, op_name, op.kind, (), (), op.as_kernel, None, _BACKWARD, stack, forward, scope_entries)
 
     def _enter(self, grad_node: AutogradNode) -> None:
-        self._current = grad_node
-        self._op = grad_node.name().rpartition("::")[2]
-        self._node, self._outputs, self.leaf = None, [], None
-        if self._op == "AccumulateGrad":
+        self._current, self.leaf = grad_node, None
+        op = grad_node.name().rpartition("::")[2]
+        if op == "AccumulateGrad":
             leaf = self.leaf = self.leaves[id(grad_node.variable)] = grad_node.variable
             self._gradient = self._operands.name_of(leaf) + ".grad"
-            self._prefix = f"backward/{self._gradient}/"
+            self._derivative = Derivative(f"backward/{self._gradient}/", op, self._stack)
             if leaf.grad is not None:
                 self._operands.name(leaf.grad, self._gradient, Role.GRADIENT)
             return
         # For a write through a view, autograd makes a CopySlices node just after the op's own.
-        number = sequence_number_of(grad_node) - (self._op == "CopySlices")
+        number = sequence_number_of(grad_node) - (op == "CopySlices")
         self._used.add(number)
-        if execution := self._forward.get(number):
-            self._node, self._outputs = execution.node, list(execution.outputs)
-        else:
+        forward = self._forward.get(number)
+        if forward is None:
             earlier = (nodes for peer in _thread.peers for nodes in reversed(peer._earlier))
-            self._node = next((nodes[number] for nodes in earlier if number in nodes), None)
-        if self._node and isinstance(grad_node, torch.autograd.function.BackwardCFunction):
-            self._node, self._outputs = self._function_node(self._node, grad_node), []
-        self._prefix = f"{self._node.name}.backward/" if self._node else f"backward/{self._op}/"
+            forward = next((nodes[number] for nodes in earlier if number in nodes), None)
+        if forward is None:
+            self._derivative = Derivative(f"backward/{op}/", op, self._stack)
+            return
+        if isinstance(grad_node, _CUSTOM_BACKWARD):
+            forward = _function_node(forward, op, grad_node)
+        self._derivative = Derivative(f"{forward.name}.backward/", op, self._stack, forward, forward.scope_entries)
 
     def failed_node(self, grad_node: AutogradNode) -> Node:
         """The node for an autograd node that raised before it called any op."""
         self._enter(grad_node)
-        name = self._builder.unique(self._prefix.removesuffix("/"))
-        return Node(name, self._op, phase=_BACKWARD, stack=self._stack, forward=self._node)
+        failed = self._derivative
+        name = self._builder.unique(failed.prefix.removesuffix("/"))
+        return Node(name, failed.op or "", phase=_BACKWARD, stack=self._stack, forward=failed.forward)
 
-    def _function_node(self, first: Node, grad_node: AutogradNode) -> Node:
-        """A custom Function's forward op is its `apply`, not the first op inside it."""
-        stack = first.stack if isinstance(first.stack, RawStack) else RawStack()
-        forward = custom_forward_code(grad_node)
-        index = next((index + 2 for index in range(0, len(stack), 2) if stack[index] is forward), 0)
-        op = self._op.removesuffix("Backward")
-        name = first.name[: first.name.rfind("/") + 1] + op
-        return replace(first, name=name, op=op, kind=OpKind.OTHER, attributes={}, stack=RawStack(stack[index:]))
-
-    def credit_hook(self, node: Node, caller: FrameType) -> None:
-        """If the user's gradient hook called this op, give it the hook's line, since it has no forward op."""
+    def _is_in_hook(self, caller: FrameType) -> bool:
         frame: FrameType | None = caller
-        if isinstance(self._current, torch.autograd.function.BackwardCFunction):
-            return
+        if isinstance(self._current, _CUSTOM_BACKWARD):
+            return False
         while frame and frame.f_code is not ENGINE and frame.f_code.co_name != "__torch_dispatch__":
             if is_user_file(frame.f_code.co_filename):
-                node.stack, node.forward = capture_stack(caller), None
-                return
+                return True
             frame = frame.f_back
+        return False
 
     def stored_name(self, kernel: str) -> str | None:
         """The name of an op's output, if it is becoming a weight's gradient."""
@@ -146,12 +156,14 @@ class BackwardTracer:
 
     def tag_incoming(self, inputs: list[Tensor]) -> None:
         """Mark what an autograd node gets from earlier ones as the gradient of its forward op's output."""
-        if not self._outputs:
+        forward = self._derivative.forward
+        outputs = self._forward_outputs.get(forward) if forward else None
+        if not outputs:
             return
         for tensor in inputs:
             producer = tensor.producer
-            if producer and producer.node.phase is Phase.BACKWARD and producer.node.forward is not self._node:
-                output = next((output for output in self._outputs if output.shape == tensor.shape), None)
+            if producer and producer.node.phase is Phase.BACKWARD and producer.node.forward is not forward:
+                output = next((output for output in outputs if output.shape == tensor.shape), None)
                 if output and tensor.gradient_of is None:
                     tensor.role, tensor.gradient_of = Role.GRADIENT, output
 
@@ -163,15 +175,28 @@ class BackwardTracer:
 
     def end(self) -> None:
         self._current = self.leaf = None
+        self.skip()
 
-    def end_run(self) -> None:
-        """Keep the nodes of ops that a later run may still differentiate. Nodes hold no tensors."""
-        waiting = {number: execution.node for number, execution in self._forward.items() if number not in self._used}
+    def end_run(self) -> Iterable[Node]:
+        """Keep the nodes of ops that a later run may still differentiate, and return them. Nodes hold no tensors."""
+        if not (self._forward or self._used or self.leaves):
+            return ()
+        waiting = {number: self._forward[number] for number in self._forward.keys() - self._used}
         if waiting:
             self._earlier.append(waiting)
-        self._forward, self._used, self.leaves = {}, set(), {}
-        self._node, self._outputs = None, []
-        self.end()
+        self._forward, self._forward_outputs, self._used, self.leaves = {}, {}, set(), {}
+        self._current = self.leaf = None
+        return waiting.values()
+
+
+def _function_node(first: Node, backward_op: str, grad_node: AutogradNode) -> Node:
+    """A custom Function's forward op is its `apply`, not the first op inside it."""
+    stack = first.stack if isinstance(first.stack, RawStack) else RawStack()
+    forward = custom_forward_code(grad_node)
+    index = next((index + 2 for index in range(0, len(stack), 2) if stack[index] is forward), 0)
+    op = backward_op.removesuffix("Backward")
+    name = first.name[: first.name.rfind("/") + 1] + op
+    return replace(first, name=name, op=op, kind=OpKind.OTHER, attributes={}, stack=RawStack(stack[index:]))
 
 
 def graph_behind(roots: Iterable[torch.Tensor]) -> Iterator[AutogradNode]:

@@ -4,27 +4,31 @@ import dis
 from functools import lru_cache
 from types import CodeType, FrameType
 
+import torch
+
 from tfdbg_cli.runtimes.torch.capture.ops import Call
-from tfdbg_cli.trace.model import Tensor
+from tfdbg_cli.runtimes.torch.capture.storage import StorageTable
 from tfdbg_cli.trace.ops.details import DETACHED_AT
 
 
 def is_written_detach(caller: FrameType) -> bool:
     """Whether the frame is at `.detach()` or `.data`. Autograd runs the same op on each output that it saves."""
-    return _last_name(caller.f_code, caller.f_lasti) in ("detach", "data")
+    code = caller.f_code
+    if "detach" not in code.co_names and "data" not in code.co_names:
+        return False
+    return _last_name(code, caller.f_lasti) in ("detach", "data")
 
 
-def note_detach(tensor: Tensor | None, caller: FrameType) -> None:
+def note_detach(storages: StorageTable, line: str, native: torch.Tensor) -> None:
+    tensor = storages.known(native)
     call = tensor.producer.node.attributes if tensor and tensor.producer else None
     if isinstance(call, Call):
-        call.extra = {**(call.extra or {}), DETACHED_AT: f"{caller.f_code.co_filename}:{caller.f_lineno}"}
+        call.extra = {**(call.extra or {}), DETACHED_AT: line}
 
 
 @lru_cache(maxsize=4096)
 def _last_name(code: CodeType, offset: int) -> object:
     """The last name that the code loads up to this instruction. For a call with no arguments, it is the method's."""
-    if "detach" not in code.co_names and "data" not in code.co_names:
-        return None
     loads = [load for load in dis.get_instructions(code) if load.offset <= offset and "LOAD" in load.opname]
     is_attribute = loads and loads[-1].opname in ("LOAD_ATTR", "LOAD_METHOD")
     if not is_attribute or (loads[-1].argval == "data" and loads[-1].offset != offset):

@@ -27,6 +27,11 @@ class LossScale:
         self._factor: float | None = None  # of the open run's loss
         self._may_be_skipped_unseen = self._tested = self._norm_was_read = False
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the open run's loss has a factor that its later ops may prove to be a scale."""
+        return (self._factor or 0) > 1
+
     def loss_before_scaling(self, loss: Tensor, native: torch.Tensor) -> Tensor | None:
         """Call as a backward pass begins. None unless the loss is a product with what may be a scale."""
         product = loss.producer

@@ -27,7 +27,7 @@ class StepReporter:
     def __init__(
         self, operands: Operands, backward: BackwardTracer, results: Results, segmenter: Segmenter | None = None
     ) -> None:
-        self._builder, self._storages = operands.builder, operands.storages
+        self._builder, self._storages, self._backlog = operands.builder, operands.storages, results.backlog
         self._segmenter = segmenter or operands.builder.segmenter
         self._backward, self._results = backward, results
         self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
@@ -83,19 +83,23 @@ class StepReporter:
             return False
         if op.writes or (natives and not self._builder.watching):
             return True
-        return any(
-            storage.is_weight or _was_computed(storage.current.get(layout))
-            for storage, layout in map(self._storages.locate, natives)
-        )
+        for native in natives:
+            storage, layout = self._storages.peek(native)
+            if storage.is_weight or self._backlog.phase_of(native, storage) or self._backlog.has_written(storage):
+                return True
+            if _was_computed(storage.current.get(layout)):
+                return True
+        return False
 
     def is_part_of_update(self, op: Op, natives: Sequence[torch.Tensor]) -> bool:
         """Whether an op after the backward pass belongs to an update written by hand. Reports the update itself."""
         is_part = False
-        for storage, layout in map(self._storages.locate, natives):
+        for native in natives:
+            storage, layout = self._storages.peek(native)
             known = storage.current.get(layout)
-            producer = known.producer if known else None
+            phase = self._backlog.phase_of(native, storage) or (known and known.producer and known.producer.node.phase)
             is_part |= storage.is_weight or bool(known and known.role is Role.GRADIENT)
-            is_part |= bool(producer and producer.node.phase is not Phase.FORWARD)
+            is_part |= bool(phase and phase is not Phase.FORWARD)
             if storage.is_weight and (op.writes or op.kind in (OpKind.SUBTRACT, OpKind.ADD)):
                 self._segmenter.report(events.Update())
         return is_part

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from tfdbg_cli.runtimes.torch.capture.backlog import Backlog
 from tfdbg_cli.runtimes.torch.capture.op_kinds import TESTS
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
 from tfdbg_cli.runtimes.torch.capture.ops import Call
@@ -27,9 +28,9 @@ class Results:
     and the non-finite tensors that it computes and no op consumes.
     """
 
-    def __init__(self, operands: Operands, is_inside_module: Callable[[], bool]) -> None:
+    def __init__(self, operands: Operands, backlog: Backlog, is_inside_module: Callable[[], bool]) -> None:
         self._is_inside_module = is_inside_module
-        self._operands = operands
+        self._operands, self.backlog = operands, backlog
         self._builder = operands.builder
         self._used: dict[Tensor, None] = {}
         self._gradients: dict[int, Tensor] = {}  # by the identity of their weight
@@ -53,7 +54,15 @@ class Results:
     def use_all(self, natives: Iterable[torch.Tensor]) -> None:
         if self._builder.watching:
             for native in natives:
-                self.use(native)
+                self._use_in_turn(native)
+
+    def _use_in_turn(self, native: torch.Tensor) -> None:
+        # It is checked again now, since a write that no op shows may have spoiled it.
+        if self.backlog.is_open and self._builder.reader.finite(native):
+            self.backlog.put_off(self.use, native)
+        else:
+            self.backlog.catch_up()
+            self.use(native)
 
     def use_compiled(self, tensor: Tensor) -> None:
         """Use a value of the compiled code's, which has no native in the program."""
@@ -70,6 +79,9 @@ class Results:
         self._loss_scale.is_known = True
 
     def use_loss(self, native: torch.Tensor) -> None:
+        if self.backlog.is_open and not self._may_be_scaled(native):
+            self._use_in_turn(native)
+            return
         loss = self._operands.tensor(native)
         if unscaled := self._loss_scale.loss_before_scaling(loss, native):
             # A scale alone may make the loss overflow, so the product counts only if its factor proves to be none.
@@ -78,15 +90,23 @@ class Results:
         else:
             self.use(native)
 
-    def use_gradient(self, weight: torch.Tensor, gradient: torch.Tensor) -> Tensor:
+    def _may_be_scaled(self, loss: torch.Tensor) -> bool:
+        was_put_off = self.backlog.phase_of(loss, self._operands.storages.peek(loss)[0]) is not None
+        return not was_put_off or loss.grad_fn is None or "Mul" in loss.grad_fn.name()
+
+    def use_gradient(self, weight_id: int, gradient: torch.Tensor) -> Tensor:
         """Replaces the weight's earlier gradient, so that what counts is the one that the optimizer gets."""
-        tensor = self._gradients[id(weight)] = self._operands.tensor(gradient)
+        tensor = self._gradients[weight_id] = self._operands.tensor(gradient)
         if tensor.finite is False:
             self._builder.keep_result(tensor, gradient)
         return tensor
 
     def any_nonfinite(self) -> bool:
         return any(tensor.finite is False for tensor in (*self._used, *self._gradients.values()))
+
+    def needs_trace(self) -> bool:
+        """Whether the run's ops are needed to settle its results, even if all that they made was finite."""
+        return bool(self._unconsumed_nonfinite) or self._loss_scale.is_in_doubt or self.any_nonfinite()
 
     def may_only_have_overflowed(self) -> bool:
         """Whether the program has a loss scaler, and nothing that it used is non-finite but its gradients."""
