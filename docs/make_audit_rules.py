@@ -1,4 +1,4 @@
-"""Write audit-rules.md from the rules' own entries: `python docs/make_audit_rules.py`."""
+"""Writes reference/audit-rules.md from the rules' own entries: `python -m docs.make_audit_rules`."""
 
 from pathlib import Path
 from textwrap import dedent, fill
@@ -6,15 +6,12 @@ from textwrap import dedent, fill
 from tfdbg_cli.analysis.audit.rule import Rule
 from tfdbg_cli.analysis.audit.rules import built_in_rules
 
-PAGE = Path(__file__).with_name("audit-rules.md")
+PAGE = Path(__file__).parent / "reference/audit-rules.md"
 HEAD = """\
 # The rules of `tfdbg audit`
 
-[audit.md](guides/audit.md) says how to run them. `help RULE` and `tfdbg audit --explain RULE` show the same text.
-The tests audit both versions of the code. This page is made from the rules by `python docs/make_audit_rules.py`.
-
-| Rule | Finds |
-|---|---|"""
+[The guide](../guides/audit.md) says how to run them, and `help RULE` shows the same text. The tests audit both
+versions of the code. `python -m docs.make_audit_rules` writes this page."""
 
 
 def entry(rule: type[Rule]) -> str:
@@ -26,9 +23,7 @@ def entry(rule: type[Rule]) -> str:
 
 
 def page() -> str:
-    rules = built_in_rules()
-    table = "\n".join([HEAD, *(f"| [{rule.name}](#{rule.name}) | {rule.manual.summary} |" for rule in rules)])
-    return "\n\n".join([table, *map(entry, rules)]) + "\n"
+    return "\n\n".join([HEAD, *map(entry, built_in_rules())]) + "\n"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Rewrites the table in runtimes.md from the adapters' own declarations. Needs every runtime installed."""
+"""Rewrites the table in runtimes/README.md from the adapters' declarations: `python -m docs.make_runtimes`.
+
+It needs every runtime installed.
+"""
 
 import re
 from importlib import import_module
@@ -6,19 +9,19 @@ from pathlib import Path
 
 from tfdbg_cli.trace.run import Capability
 
-PAGE = Path(__file__).with_name("runtimes.md")
+PAGE = Path(__file__).parent / "runtimes/README.md"
 
 _ROWS = {
-    "[ONNX Runtime](runtimes/onnx.md)": "runtimes.onnx.runtime:ONNX_RUNTIME",
-    "[ONNX reference evaluator](runtimes/onnx.md)": "runtimes.onnx.runtime:REFERENCE",
-    "[PyTorch](runtimes/pytorch.md)": "runtimes.torch.adapter:RUNTIME",
-    "[JAX](runtimes/jax.md), transformed": "runtimes.jax.graph.call:RUNTIME",
-    "[JAX](runtimes/jax.md), eager": "runtimes.jax.eager.tracer:EAGER_RUNTIME",
-    "[TensorFlow](runtimes/tensorflow.md), graphs": "runtimes.tensorflow.graph.call:RUNTIME",
-    "[TensorFlow](runtimes/tensorflow.md), eager": "runtimes.tensorflow.eager.tracer:EAGER_RUNTIME",
-    "[TVM](runtimes/tvm.md)": "runtimes.tvm.call:RUNTIME",
-    "OpenVINO": "plugins.openvino.program:RUNTIME",
-    "LiteRT": "plugins.litert.runtime:RUNTIME",
+    "[ONNX Runtime](onnx.md)": "runtimes.onnx.runtime:ONNX_RUNTIME",
+    "[ONNX reference evaluator](onnx.md)": "runtimes.onnx.runtime:REFERENCE",
+    "[PyTorch](pytorch.md)": "runtimes.torch.adapter:RUNTIME",
+    "[JAX](jax.md), transformed": "runtimes.jax.graph.call:RUNTIME",
+    "[JAX](jax.md), eager": "runtimes.jax.eager.tracer:EAGER_RUNTIME",
+    "[TensorFlow](tensorflow.md), graphs": "runtimes.tensorflow.graph.call:RUNTIME",
+    "[TensorFlow](tensorflow.md), eager": "runtimes.tensorflow.eager.tracer:EAGER_RUNTIME",
+    "[TVM](tvm.md)": "runtimes.tvm.call:RUNTIME",
+    "[OpenVINO](openvino-litert.md)": "plugins.openvino.program:RUNTIME",
+    "[LiteRT](openvino-litert.md)": "plugins.litert.runtime:RUNTIME",
 }
 _COLUMNS = {
     Capability.VALUES: "values",

@@ -1,6 +1,6 @@
 """Writes a small transformer, an input for it, and a float16 copy that gives NaN.
 
-See docs/tutorials/tutorial-float16.md.
+See docs/tutorials/float16.md.
 
 python tutorial_float16.py              writes float32.onnx, float16.onnx and tokens.npy
 python tutorial_float16.py keep.json    the same, but float16.onnx keeps the listed nodes in float32

@@ -1,4 +1,4 @@
-"""Contrastive training whose loss falls nicely, and then is NaN. See docs/tutorials/tutorial-overnight.md.
+"""Contrastive training whose loss falls nicely, and then is NaN. See docs/tutorials/overnight.md.
 
 With --stable it uses PyTorch's own loss, and trains to the end.
 """

@@ -1,4 +1,4 @@
-"""Quantises a small attention classifier to int8, and prints what that costs. See docs/tutorials/tutorial-quantised.md.
+"""Quantises a small attention classifier to int8, and prints what that costs. See docs/tutorials/int8.md.
 
 python tutorial_quantised.py            writes float.onnx, int8.onnx and batch.npz
 python tutorial_quantised.py NODE...    the same, but int8.onnx leaves these nodes in float32

@@ -1,7 +1,6 @@
-"""Reads the commands, transcripts and links out of the manual's pages."""
+"""Reads the code and the links out of the manual's pages, and compares an excerpt with a real screen."""
 
 import re
-from dataclasses import dataclass, field
 from math import isclose
 from pathlib import Path
 
@@ -36,28 +35,6 @@ def links(page):
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@dataclass
-class Typed:
-    """A command in a transcript, with the lines shown under it and the commands typed at the prompt that it opens."""
-
-    line: str
-    shown: list[str] = field(default_factory=list)
-    at_prompt: list["Typed"] = field(default_factory=list)
-
-
-def transcript(page):
-    """The shell commands of a page's console blocks. A prompt stays open from one block to the next."""
-    commands = []
-    for line in "".join(blocks(page, "console")).splitlines():
-        if line.startswith("$ "):
-            commands.append(Typed(line.removeprefix("$ ")))
-        elif line.startswith(PROMPT):
-            commands[-1].at_prompt.append(Typed(line.removeprefix(PROMPT)))
-        else:
-            (commands[-1].at_prompt or commands)[-1].shown.append(line)
-    return commands
 
 
 def missing_from(output, excerpt):

@@ -3,7 +3,7 @@ from tfdbg_cli.handlers.catalog import all_commands
 
 
 def test_command_reference_is_current():
-    assert PAGE.read_text(encoding="utf-8") == page(), "Run: python docs/make_commands.py"
+    assert PAGE.read_text(encoding="utf-8") == page(), "Run: python -m docs.make_commands"
 
 
 def test_every_command_and_flag_is_explained():

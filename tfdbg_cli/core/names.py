@@ -33,7 +33,7 @@ def first_few(items: Sequence[str], most: int) -> str:
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """A sentence that offers the nearest candidates, with a space before it; empty if none is near."""
-    known = list(candidates)
+    known = list(dict.fromkeys(candidates))
     near = difflib.get_close_matches(name, known[:_MOST_SUGGESTION_CANDIDATES], n=3, cutoff=0.7)
     near = near or [candidate for candidate in known if name.lower() in candidate.lower()][:3]
     return f" Did you mean {' or '.join(near)}?" if near else ""

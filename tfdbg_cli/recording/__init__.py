@@ -1,4 +1,4 @@
-"""Recordings: runs written to a folder, to be opened later without the program. See docs/recording-format.md.
+"""Recordings: runs written to a folder, to be opened later without the program. See docs/reference/recording-format.md.
 
 To write, start with `recorder` (behind `tfdbg record`) or `saving` (the `save` command). Both use `writer`, which asks
 `evidence` what a fault's explanation needs and `value_files` what fits the budget. `health_files` keeps the

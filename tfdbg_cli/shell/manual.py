@@ -1,4 +1,4 @@
-"""Help screens and the reference page, both made from the commands' declarations."""
+"""Help screens, made from the commands' declarations."""
 
 import textwrap
 from collections.abc import Iterable
@@ -102,26 +102,3 @@ def page(command: Command, width: int) -> list[RichLine]:
     for flag in command.flags:
         lines += _columns(RichLine("  ", Span(_flag_label(flag), Style.BOLD)), _flag_help(flag), 32, width)
     return lines
-
-
-def reference(commands: Iterable[Command]) -> str:
-    """Every command, as Markdown."""
-    blocks: list[str] = []
-    for family, members in by_family(commands).items():
-        blocks.append(f"## {family}")
-        for command in members:
-            blocks += [f"### {command.name}", f"```\n{usage(command)}\n```"]
-            if command.aliases:
-                blocks.append("Also: " + ", ".join(f"`{alias}`" for alias in command.aliases))
-            blocks += [
-                " ".join(paragraph.split()) if is_prose else f"```\n{textwrap.dedent(paragraph)}\n```"
-                for paragraph, is_prose in _paragraphs(command)
-            ]
-            if command.flags:
-                blocks.append(_table("Flag", {_flag_label(flag): _flag_help(flag) for flag in command.flags}))
-    return "\n\n".join([*blocks, "## Anywhere", _table("Form", _SYNTAX)]) + "\n"
-
-
-def _table(heading: str, rows: dict[str, str]) -> str:
-    cells = [(f"`{label}`".replace("|", "\\|"), text.replace("|", "\\|")) for label, text in rows.items()]
-    return "\n".join([f"| {heading} | Meaning |", "|---|---|", *(f"| {label} | {text} |" for label, text in cells)])

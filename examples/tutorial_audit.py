@@ -1,4 +1,4 @@
-"""A classifier whose loss falls, although its last layer never learns. Try: tfdbg audit examples/audit_new_head.py"""
+"""A classifier whose loss falls, although it has two mistakes. See docs/tutorials/audit.md."""
 
 import torch
 from torch import nn
@@ -11,8 +11,10 @@ model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 10))
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
 model[2] = nn.Linear(16, 3)
 
-for _ in range(1000):
+for epoch in range(1, 11):
     for x, y in zip(features.split(32), labels.split(32), strict=True):
         model.zero_grad()
-        nn.functional.cross_entropy(model(x), y).backward()
+        loss = nn.functional.cross_entropy(model(x).softmax(1), y)
+        loss.backward()
         optimizer.step()
+    print(f"epoch {epoch}: loss {loss.item():.2f}")
