@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated
 
+from tfdbg_cli.analysis.profile.kernels import kernels_of
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.arguments import NodeOrStored
@@ -27,6 +28,7 @@ from tfdbg_cli.shell.output import Output, Screen
 from tfdbg_cli.shell.text import RichLine, Span, Style, link
 from tfdbg_cli.shell.tokens import quote
 from tfdbg_cli.trace.model import Execution, Node, Phase, Tensor
+from tfdbg_cli.trace.profile import Timing
 from tfdbg_cli.trace.run import Run
 
 _MOST_RELATED = 12
@@ -46,7 +48,7 @@ def node_info(
     """Show a node: its op and source line, its inputs and outputs, and the nodes on either side.
 
     A tensor's name stands for the node that makes it. A forward node links to its gradients and backward nodes, and a
-    backward node to its forward one.
+    backward node to its forward one. In a profiled run, it names the kernel that computed the node.
     """
     run = debugger.run
     flow = Dataflow(run)
@@ -66,6 +68,8 @@ def node_info(
     lines += _related("reads from", _node_links(producers, screen), screen)
     lines += _related("read by", _node_links(readers, screen), screen)
     lines += _gradient_lines(flow, node, last.outputs if last else (), screen)
+    kernels = kernels_of(node, run)
+    lines += _related("kernel", [_kernel_link(kernel, screen) for kernel in kernels], screen)
     sections: list[Sequence[RichLine]] = [lines]
     if attributes:
         sections += [_section("Attributes"), _attributes(node, screen)]
@@ -89,6 +93,7 @@ def node_info(
         "readers": [reader.name for reader in readers],
         "attributes": node.attributes,
         "executions": len(executions),
+        "kernel": max(kernels, key=lambda kernel: kernel.duration_us).kernel if kernels else None,
         "error": last.error if last else None,
         "forward": node.forward.name if node.forward else None,
         "file": frame.file if (frame := node.location()) else None,
@@ -151,6 +156,11 @@ def _related(label: str, links: list[Span], screen: Screen) -> list[RichLine]:
     lines = pack_lines(links[:_MOST_RELATED] + more, screen, indent=_LABEL_WIDTH)
     first = [RichLine(dim(f"  {label}".ljust(_LABEL_WIDTH)), *line.spans[1:]) for line in lines[:1]]
     return first + lines[1:]
+
+
+def _kernel_link(kernel: Timing, screen: Screen) -> Span:
+    fused = f", with {counted(len(kernel.nodes) - 1, 'other node')}" if len(kernel.nodes) > 1 else ""
+    return link(f"{shortened(kernel.kernel, _name_width(screen))} ({kernel.op}{fused})", "profile kernel")
 
 
 def _gradients(flow: Dataflow, tensors: Sequence[Tensor], screen: Screen) -> list[Span]:

@@ -13,6 +13,7 @@ from tfdbg_cli.core.errors import BadArguments, writing
 from tfdbg_cli.core.names import compile_pattern, did_you_mean
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.handlers.profile.comparison import comparison_screen
+from tfdbg_cli.handlers.profile.kernel_screen import kernel_lines
 from tfdbg_cli.handlers.profile.memory import memory_screen
 from tfdbg_cli.handlers.profile.run_choice import Step, chosen_costs
 from tfdbg_cli.handlers.profile.text import FIGURE_COLUMNS
@@ -77,7 +78,7 @@ def profile(
     debugger: Debugger,
     screen: Screen,
     typed: CommandLine,
-    view: Literal["scope", "graph", "code", "op", "memory"] = "scope",
+    view: Literal["scope", "graph", "code", "op", "kernel", "memory"] = "scope",
     *,
     max_depth: Annotated[int | None, Flag("-d", "-max_depth", "--depth", help="unfold to this depth")] = None,
     order_by: Annotated[Order, Flag("-s", "-order_by", "--order", help=", ".join(_ORDERS))] = "micros",
@@ -105,10 +106,11 @@ def profile(
     output: Annotated[str, Flag("-output", help=f"KIND:outfile=FILE, for file, {', '.join(_WRITERS)}")] = "stdout",
     toggle: Annotated[list[int] | None, Flag(help="fold or unfold a row, as a click on its mark does")] = None,
 ) -> Output:
-    """Show where the time went, by scope, data flow, source line or op type; or the peak of memory.
+    """Show where the time went, by scope, data flow, source line, op type or kernel; or the peak of memory.
 
-    It averages the runs that `run -p` profiled, after warm-up. A pattern must match the whole of a name. Only
-    -account_type_regexes changes what is counted: a row that is not shown stays in its parent's total.
+    It averages the runs that `run -p` profiled, after warm-up. `kernel` lists what really ran after fusing, with median
+    times. A pattern must match the whole of a name. Only -account_type_regexes changes what is counted: a row that is
+    not shown stays in its parent's total.
     """
     costs = chosen_costs(debugger, step, leave_out=int(compare) if compare and compare.isdecimal() else None)
     if view == "memory":
@@ -133,7 +135,10 @@ def profile(
     columns = select or ["micros", *FIGURE_COLUMNS]
     if not select and len(costs.runs) == 1:  # one run has no spread
         columns = [name for name in columns if name != "spread"]
-    lines, scroll_to = TreeScreen(report, screen, typed.line, columns, toggle or ()).output()
+    if view == "kernel":
+        lines, scroll_to = kernel_lines(report, screen), None
+    else:
+        lines, scroll_to = TreeScreen(report, screen, typed.line, columns, toggle or ()).output()
     if destination := _destination(write_path, output):
         kind, path = destination
         text = "".join(line.text + "\n" for line in lines) if kind == "file" else ""

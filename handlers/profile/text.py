@@ -75,7 +75,8 @@ def summary(costs: Costs, screen: Screen) -> list[RichLine]:
     """The lines above every view. They cover all the nodes, even if the view counts only some."""
     whole, runs = costs.figures.sum(axis=0), costs.runs
     spread = spread_us(whole)
-    which = f"Run #{runs[0].number}" if len(runs) == 1 else f"Mean of {counted(len(runs), 'run')}"
+    average = "Median" if costs.timings else "Mean"
+    which = f"Run #{runs[0].number}" if len(runs) == 1 else f"{average} of {counted(len(runs), 'run')}"
     share = whole[Metric.MICROS] / costs.wall_us if costs.wall_us else 0
     facts: list[str | Span] = [
         Span(f"{which}: {duration(whole[Metric.MICROS])}" + (f" ± {duration(spread)}" if spread else ""), Style.TITLE),

@@ -7,6 +7,7 @@ from typing import Annotated
 from tfdbg_cli.core.errors import BadArguments, BadInput, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.explain.saved_diff import save_comparison
 from tfdbg_cli.handlers.explain.why import why
 from tfdbg_cli.handlers.inspect.tensor_list import list_tensors
 from tfdbg_cli.handlers.render.layout import dim, spaced, wrapped
@@ -183,7 +184,8 @@ def save(
 ) -> Output:
     """Write the kept runs as a recording, in a new folder or at an fsspec URL. `tfdbg DIR` opens it.
 
-    The shown run is saved with every value that can still be had, and the others with those that were kept.
+    The shown run is saved with every value that can still be had, and the others with those that were kept. After
+    a `diff`, both sides are saved, and the recording opens on their comparison.
     """
     shown = debugger.run
     if not (debugger.runs or shown.executions):
@@ -202,7 +204,11 @@ def save(
         may_be_faulty=detectors.may_be_faulty,
         health=debugger.health,
     )
-    line = RichLine(f"Saved {counted(count, 'run')}. ", dim(f"To open: tfdbg {quote(folder)}"))
+    saved = counted(count, "run")
+    if comparison := debugger.comparison:
+        save_comparison(folder, comparison, shown, detectors.is_faulty, values=not no_values, source=not no_source)
+        saved += " and the comparison"
+    line = RichLine(f"Saved {saved}. ", dim(f"To open: tfdbg {quote(folder)}"))
     return Output([line], {"folder": folder, "runs": count})
 
 

@@ -14,6 +14,7 @@ class Timing:
     start_us: float
     duration_us: float
     thread: int = 0
+    dtype: str = ""  # what it computes in, if the profiler says
 
 
 @dataclass(frozen=True, slots=True)

@@ -134,8 +134,8 @@ def sample_places(size: int) -> Value:
 
 
 def _numbers(value: Value) -> Value | None:
-    """A value's numbers as one flat array, or None if it holds none, as with strings."""
-    if value.dtype.kind not in "OUST":
+    """A value's numbers as one flat array, or None if it holds none, as with strings and dates."""
+    if value.dtype.kind not in "OUSTMm":
         return value.reshape(-1)
     if not is_sequence(value):
         return None

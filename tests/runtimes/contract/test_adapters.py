@@ -130,7 +130,9 @@ def test_a_node_knows_the_users_line(subject):
 
 def test_every_view_of_a_profile_has_the_same_total(subject):
     subject.skip_unless(Capability.PROFILE, "run -p")
-    result, (_, *views) = subject.debug("run -p", *(f"profile {view}" for view in ("scope", "graph", "code", "op")))
+    result, (_, *views) = subject.debug(
+        "run -p", *(f"profile {view}" for view in ("scope", "graph", "code", "op", "kernel"))
+    )
     totals = [view["data"]["total_us"] for view in views]
     assert totals[0] > 0
     assert_allclose(totals, totals[0])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfdbg_cli.analysis.diff.comparison import Comparison, Side, region_without_nodes
-from tfdbg_cli.analysis.diff.culprit import Culprit
+from tfdbg_cli.analysis.diff.culprits.culprit import Culprit
 from tfdbg_cli.analysis.diff.metrics import ErrorFigures, ErrorMetrics, mismatch
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.regions import Region

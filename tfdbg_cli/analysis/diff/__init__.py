@@ -10,6 +10,6 @@ Start with `search.compare`, which returns a `comparison.Comparison`. It works i
 2. `metrics` measures the error of each `pair`, and `tolerance` says how much of it rounding explains.
 3. `regions` cuts both runs at the pairs, and splits each pair's error into what was added there and what was inherited.
    `blame` ranks the regions by their effect on the results.
-4. `causes` picks the `culprit` node in a region and says what differs, with `op_matching`, `dtype_causes` and
-   `known_mistakes`. `training` finds a gradient or an update that one side lacks, which no pair can show.
+4. `culprits` picks the node to blame in a region, and says what differs. `training` finds a gradient or an update
+   that one side lacks, which no pair can show.
 """

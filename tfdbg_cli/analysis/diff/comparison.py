@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tfdbg_cli.analysis.diff.blame import effect_of
-from tfdbg_cli.analysis.diff.culprit import Culprit
+from tfdbg_cli.analysis.diff.culprits.culprit import Culprit
+from tfdbg_cli.analysis.diff.culprits.op_matching import computes
 from tfdbg_cli.analysis.diff.flow import Originals, subgraph_of
 from tfdbg_cli.analysis.diff.metrics import ErrorMetrics
-from tfdbg_cli.analysis.diff.op_matching import computes
 from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.partners import is_comparable

@@ -58,11 +58,17 @@ class Subgraph:
 
     def evaluate(self, value_at_boundary: Callable[[Tensor], Value]) -> Value | None:
         """Recompute the target from other values at the boundary. None if the runtime cannot rerun these nodes."""
-        if not all(_can_repeat(tensor) for tensor in self.made):
+        # What does not follow from the boundary keeps its value, so the read of a variable need not be repeated.
+        changed = set(self.boundary)
+        for tensor in self.made:
+            if not changed.isdisjoint(tensor.sources()):
+                changed.add(tensor)
+        repeated = [tensor for tensor in self.made if tensor in changed or _can_repeat(tensor)]
+        if not all(map(_can_repeat, repeated)):
             return None
         try:
             values = {tensor: value_at_boundary(tensor) for tensor in self.boundary}
-            for tensor in self.made:
+            for tensor in repeated:
                 if tensor in values:
                     continue
                 inputs = [values[source] if source in values else source.value() for source in tensor.sources()]

@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tfdbg_cli.analysis.diff.causes import find_culprit, odd_one_out
-from tfdbg_cli.analysis.diff.culprit import Culprit
+from tfdbg_cli.analysis.diff.culprits.causes import find_culprit, odd_one_out
+from tfdbg_cli.analysis.diff.culprits.culprit import Culprit
+from tfdbg_cli.analysis.diff.culprits.op_matching import computes, is_same_op
 from tfdbg_cli.analysis.diff.flow import Subgraph, subgraph_of
 from tfdbg_cli.analysis.diff.layout import is_numeric
 from tfdbg_cli.analysis.diff.metrics import ErrorMetrics
-from tfdbg_cli.analysis.diff.op_matching import computes, is_same_op
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.diff.tolerance import EIGHT_BITS, Rounding, rounding_of, rounding_of_tensors

@@ -8,11 +8,11 @@ import numpy as np
 
 from tfdbg_cli.analysis.checkpoints.comparison import compare_checkpoints
 from tfdbg_cli.analysis.diff.blame import error_after_swap, follow_error, rank
-from tfdbg_cli.analysis.diff.causes import epsilons_in
 from tfdbg_cli.analysis.diff.comparison import Comparison, Side, has_results_only, region_without_nodes
-from tfdbg_cli.analysis.diff.culprit import Culprit
+from tfdbg_cli.analysis.diff.culprits.causes import epsilons_in
+from tfdbg_cli.analysis.diff.culprits.culprit import Culprit
+from tfdbg_cli.analysis.diff.culprits.known_mistakes import lone_dropout, unpair_inside_gelus
 from tfdbg_cli.analysis.diff.flow import subgraph_of
-from tfdbg_cli.analysis.diff.known_mistakes import lone_dropout, unpair_inside_gelus
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.pairing import Pairing

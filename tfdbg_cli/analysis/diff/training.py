@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tfdbg_cli.analysis.diff.culprit import Culprit
+from tfdbg_cli.analysis.diff.culprits.culprit import Culprit
 from tfdbg_cli.analysis.diff.flow import is_weight_or_literal
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.analysis.diff.pairing import Pairing

@@ -1,5 +1,6 @@
 """What each node cost, averaged over profiled runs. Every view is a way of adding these rows up."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -14,7 +15,7 @@ from tfdbg_cli.analysis.profile.flops import flops_of
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.trace.model import Execution, Node, Phase, Role
 from tfdbg_cli.trace.ops.kinds import OpKind
-from tfdbg_cli.trace.profile import Profile
+from tfdbg_cli.trace.profile import Profile, Timing
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import dense_bytes
 
@@ -44,6 +45,7 @@ class Costs:
     figures: Figures  # a row for each node
     kernels: dict[str, str]  # node name to kernel name, for the nodes that were fused
     starts_us: Figures
+    timings: Sequence[Timing] = ()  # set if the rows are kernels and not nodes: the first call of each
 
     @cached_property
     def profiles(self) -> list[Profile]:
@@ -154,15 +156,17 @@ def _work(executions: Sequence[Execution]) -> dict[Metric, Figures]:
     made, read, params = [0] * len(executions), [0] * len(executions), [0] * len(executions)
     counts: list[int | None] = []
     seen: set[str] = set()
-    control, weight, forward = OpKind.CONTROL, Role.WEIGHT, Phase.FORWARD
+    control, move, weight, forward = OpKind.CONTROL, OpKind.MOVE, Role.WEIGHT, Phase.FORWARD
     for at, execution in enumerate(executions):
         counts.append(flops_of(execution))
         if execution.node.kind is control:  # its body's nodes read and write the data
             continue
         for tensor in execution.outputs:
             made[at] += dense_bytes(tensor.dtype, tensor.shape)
+        # A gather or a slice reads only the elements that it returns, however large its source is.
+        most_read = made[at] if execution.node.kind is move else sys.maxsize
         for tensor in execution.inputs:
-            read[at] += dense_bytes(tensor.dtype, tensor.shape)
+            read[at] += min(dense_bytes(tensor.dtype, tensor.shape), most_read)
             if tensor.role is weight and tensor.name not in seen and execution.node.phase is forward:
                 seen.add(tensor.name)
                 params[at] += 0 if tensor.dtype in _NOT_PARAMETERS else prod(tensor.shape)

@@ -45,6 +45,9 @@ def as_json(report: Report, row: int = ROOT, depth: int = 0, nests: bool = True)
         found["op"] = node.op
     elif not tree.has_node_rows:
         found["nodes"] = [tree.costs.nodes[member].name for member in report.members(row)]
+    if node and tree.costs.timings:
+        kernel = tree.costs.timings[tree.members(row)[0]]
+        found |= {"nodes": list(kernel.nodes), "dtype": kernel.dtype or None}
     if frame:
         found |= {"file": frame.file, "line": frame.line, "function": frame.function, "first_line": frame.first_line}
     if row == ROOT:

@@ -1,4 +1,4 @@
-"""Four ways to arrange the same nodes as a tree: by scope, by data flow, by call stack and by op type."""
+"""The ways to arrange a profile as a tree: by scope, by data flow, by call stack, by op type and by kernel."""
 
 import itertools
 from collections import defaultdict
@@ -11,10 +11,11 @@ from typing import Literal
 import numpy as np
 
 from tfdbg_cli.analysis.profile.costs import Costs, Figures
+from tfdbg_cli.analysis.profile.kernels import kernel_costs
 from tfdbg_cli.trace.model import Node, Tensor
 from tfdbg_cli.trace.source import Frame, is_user_file, program_frames
 
-View = Literal["scope", "graph", "code", "op"]
+View = Literal["scope", "graph", "code", "op", "kernel"]
 ROOT = 0
 
 
@@ -34,7 +35,7 @@ class Tree:
 
     @property
     def has_node_rows(self) -> bool:
-        return self.view in ("scope", "graph")
+        return self.view in ("scope", "graph", "kernel")
 
     def add(self, name: str, parent: int) -> int:
         self.names.append(name)
@@ -87,8 +88,8 @@ def grouped(keys: Sequence[int], count: int) -> Callable[[int], list[int]]:
 
 
 def build_tree(view: View, costs: Costs) -> Tree:
-    tree = Tree(view, costs)
-    {"scope": _by_scope, "graph": _by_data_flow, "code": _by_code, "op": _by_op}[view](tree)
+    tree = Tree(view, kernel_costs(costs) if view == "kernel" else costs)
+    {"scope": _by_scope, "graph": _by_data_flow, "code": _by_code, "op": _by_op, "kernel": _by_kernel}[view](tree)
     return tree
 
 
@@ -155,3 +156,7 @@ def _frame_name(frame: Frame) -> str:
 def _by_op(tree: Tree) -> None:
     rows = {op: tree.add(op, ROOT) for op in dict.fromkeys(node.op for node in tree.costs.nodes)}
     tree.homes = [rows[node.op] for node in tree.costs.nodes]
+
+
+def _by_kernel(tree: Tree) -> None:
+    tree.homes = [tree.add(kernel.name, ROOT) for kernel in tree.costs.nodes]

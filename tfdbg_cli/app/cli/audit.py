@@ -17,10 +17,10 @@ from tfdbg_cli.app.audit.auditor import Auditor
 from tfdbg_cli.app.audit.limit import Limit
 from tfdbg_cli.app.audit.ranks import WAIT_SECONDS, Mailbox
 from tfdbg_cli.app.cli.output import own_stdout
-from tfdbg_cli.app.cli.sharing import Sharing
 from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.ranks.answers import Answer, Answers
 from tfdbg_cli.app.ranks.job import current_job
+from tfdbg_cli.app.sharing import Sharing
 from tfdbg_cli.app.targets import TargetKind, optimizes, run_target, target_kind
 from tfdbg_cli.core.errors import BadArguments, describe_exception
 from tfdbg_cli.core.names import did_you_mean, first_few

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TextIO, TypeVar
 
@@ -18,6 +18,7 @@ from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.launcher.script import ProgramExit
 from tfdbg_cli.app.ranks.job import current_job
 from tfdbg_cli.app.ranks.job_check import JobCheck
+from tfdbg_cli.app.sharing import Sharing
 from tfdbg_cli.app.targets import (
     ModelWithFeeds,
     TargetKind,
@@ -30,7 +31,7 @@ from tfdbg_cli.app.targets import (
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.explain.input_set import input_set_lines
-from tfdbg_cli.handlers.explain.why import finding_lines, not_seen
+from tfdbg_cli.handlers.explain.why import Explained, finding_lines, not_seen
 from tfdbg_cli.handlers.ranks.screens import hang_report
 from tfdbg_cli.handlers.render.layout import dim, wrapped
 from tfdbg_cli.runtimes.feed_sets import NamedFeed
@@ -40,6 +41,7 @@ from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine
 from tfdbg_cli.trace.checkpoints import is_checkpoint
 from tfdbg_cli.trace.control import Level
+from tfdbg_cli.trace.health import HealthLog
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.ui.plain import print_lines, screen_of
 
@@ -48,21 +50,39 @@ Result = TypeVar("Result")
 _MAX_LINES = 20
 
 
+@dataclass(frozen=True)
+class _Reporter:
+    """Prints the answer, and then shares it."""
+
+    as_json: bool
+    stream: TextIO
+    sharing: Sharing
+
+    def report(self, explained: Explained, health: HealthLog | None = None) -> None:
+        answer = explained.finding.to_json()
+        print_lines([RichLine(dumps(answer))] if self.as_json else self.lines(explained), self.stream)
+        self.sharing.share(answer, explained, health)
+
+    def lines(self, explained: Explained) -> list[RichLine]:
+        return summary(*explained, screen_of(self.stream))
+
+
 def run(arguments: Namespace) -> int:
     kind = target_kind(arguments)
     if arguments.true_float16 and kind is not TargetKind.MODEL:
         raise BadArguments("--true-float16 is for a model file. Give the model, and its inputs after --feed.")
     with own_stdout(arguments.json) as stream:
+        reporter = _Reporter(arguments.json, stream, Sharing("check", arguments, stream))
         if kind is TargetKind.RECORDING:
-            return _check_recording(arguments, stream)
+            return _check_recording(arguments, reporter)
         if kind is TargetKind.SCRIPT:
-            return _check(arguments, None, Level.CHECK, stream)
+            return _check(arguments, None, Level.CHECK, reporter)
         opened = open_model_target(arguments)
         if arguments.true_float16:
             opened = replace(opened, model=opened.model.in_true_float16())
         if isinstance(opened, ModelWithFeeds):
-            return _check_set(arguments, opened, stream)
-        return _watching_every_node(lambda level: _check(arguments, opened, level, stream))
+            return _check_set(arguments, opened, reporter)
+        return _watching_every_node(lambda level: _check(arguments, opened, level, reporter))
 
 
 def _watching_every_node(check: Callable[[Level], Result]) -> Result:
@@ -73,12 +93,12 @@ def _watching_every_node(check: Callable[[Level], Result]) -> Result:
         return check(Level.CHECK)
 
 
-def _checker(arguments: Namespace, level: Level) -> Checker:
+def _checker(arguments: Namespace, level: Level, keeps_health: bool = False) -> Checker:
     # A float16 overflow often ends as a wrong finite number, which only a strict check finds.
-    return Checker(arguments.strict or arguments.true_float16, arguments.ignore, level)
+    return Checker(arguments.strict or arguments.true_float16, arguments.ignore, level, keeps_health)
 
 
-def _check_set(arguments: Namespace, opened: ModelWithFeeds, stream: TextIO) -> int:
+def _check_set(arguments: Namespace, opened: ModelWithFeeds, reporter: _Reporter) -> int:
     from tfdbg_cli.app.input_sets import Checked, check_each
 
     def check(feed: NamedFeed, level: Level) -> Checked:
@@ -91,50 +111,54 @@ def _check_set(arguments: Namespace, opened: ModelWithFeeds, stream: TextIO) -> 
     shown, finding = check_each(
         feeds.named(), len(feeds), lambda feed: _watching_every_node(partial(check, feed)), feeds.notes
     )
-    _report(finding, shown, "the results", arguments.json, stream)
+    reporter.report(Explained(finding, shown, "the results"))
     return _status(finding)
 
 
-def _check_recording(arguments: Namespace, stream: TextIO) -> int:
+def _check_recording(arguments: Namespace, reporter: _Reporter) -> int:
     from tfdbg_cli.recording.opening import open_recording
+    from tfdbg_cli.recording.runs import as_runs
 
     recording = open_recording(arguments.target)
     shown = recording.first_shown
+    recorded = as_runs(recording.runs).recorded_health(shown.rank) if reporter.sharing.wants_report else None
+    health = recorded.log if recorded else None
     with progress_on_stderr():
         finding = Detectors(arguments.ignore).judge(shown)
     # A rank that gave up waiting has raised, but is not the cause.
     if finding.verdict is not Verdict.NONFINITE and (hang := find_hang(recording.rank_states())):
-        _report(hang, None, "", arguments.json, stream)
+        reporter.report(Explained(hang, None, ""), health)
         return 1
     crashed_at_known_fault = finding.ignored and shown.error
     if recording.crash and not (finding.is_fault or crashed_at_known_fault):
         crash = Finding(Verdict.ERROR, notes=[f"The job crashed outside any op: {recording.crash}"])
-        _report(crash.with_unseen(shown.unseen), None, "", arguments.json, stream)
+        reporter.report(Explained(crash.with_unseen(shown.unseen), None, ""), health)
         return 1
     runs = counted(shown.number, "run") if recording.is_light else f"run #{shown.number}"
     subject = counted(len(shown.results), "weight") if is_checkpoint(shown) else f"the results of {runs}"
-    _report(finding, shown, subject, arguments.json, stream)
+    reporter.report(Explained(finding, shown, subject), health)
     return _status(finding)
 
 
-def _check(arguments: Namespace, model: OpenedModel | None, level: Level, stream: TextIO) -> int:
+def _check(arguments: Namespace, model: OpenedModel | None, level: Level, reporter: _Reporter) -> int:
     """Check one run of the model or, without one, the script."""
-    checker, outcome = _checker(arguments, level), ProgramExit()
+    sharing = reporter.sharing
+    checker, outcome = _checker(arguments, level, sharing.wants_report and not model), ProgramExit()
     job = current_job()
-    job_check = JobCheck(job, arguments.json, stream) if job else None
+    job_check = JobCheck(job, arguments.json, reporter.stream, sharing) if job else None
 
     def conclude(status: int, uncaught: BaseException | None = None) -> int:
         shown, finding = checker.conclusion(uncaught)
         if status and not (uncaught or finding.is_fault):
             finding = replace(finding, notes=[f"The program exited with status {status}.", *finding.notes])
-        subject = f"the results of {counted(checker.runs, 'run')}"
+        explained = Explained(finding, shown, f"the results of {counted(checker.runs, 'run')}")
         own_status = 0 if uncaught else status  # an uncaught exception that is no fault was ignored
         if job and job_check and not job.is_alone:
             job.program_ended(status, uncaught)
-            lines = summary(finding, shown, subject, screen_of(stream))
-            status = job_check.give(finding, lines, checker.runs, own_status)
+            page = sharing.page_of(finding.verdict.value, explained, checker.health)
+            status = job_check.give(finding, reporter.lines(explained), page, checker.runs, own_status)
         else:
-            _report(finding, shown, subject, arguments.json, stream)
+            reporter.report(explained, checker.health)
             status = _status(finding) or own_status
         if finding.is_fault:
             ending.abandon_program()
@@ -153,11 +177,6 @@ def _check(arguments: Namespace, model: OpenedModel | None, level: Level, stream
 
 def _status(finding: Finding) -> int:
     return 2 if finding.verdict is Verdict.UNCHECKED else int(finding.is_fault)
-
-
-def _report(finding: Finding, run: Run | None, subject: str, json: bool, stream: TextIO) -> None:
-    lines = [RichLine(dumps(finding.to_json()))] if json else summary(finding, run, subject, screen_of(stream))
-    print_lines(lines, stream)
 
 
 def summary(finding: Finding, run: Run | None, subject: str, screen: Screen) -> list[RichLine]:

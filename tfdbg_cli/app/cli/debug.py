@@ -9,9 +9,12 @@ from tfdbg_cli.app.launcher import ending
 from tfdbg_cli.app.ranks.job import current_job
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.app.targets import ModelWithFeeds, TargetKind, open_model_target, run_target, target_kind
+from tfdbg_cli.core.errors import BadInput, Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.core.watches import read_watches
 from tfdbg_cli.debugger import Debugger
+from tfdbg_cli.handlers.explain.diff import diff
+from tfdbg_cli.handlers.explain.saved_diff import reopen_comparison
 from tfdbg_cli.recording.opening import open_recording
 from tfdbg_cli.runtimes.models import OpenedModel
 from tfdbg_cli.trace.control import Level
@@ -55,6 +58,7 @@ def run(arguments: Namespace) -> int:
         try:
             with suppress(SystemExit), ending.if_cut_off(finish):
                 if kind is TargetKind.RECORDING:
+                    _show_saved_comparison(session, arguments.target)
                     session.interact()
                 elif isinstance(opened, OpenedModel):
                     session.debug_model(opened)
@@ -71,6 +75,16 @@ def run(arguments: Namespace) -> int:
 def _debugger_for_recording(arguments: Namespace) -> Debugger:
     recording = open_recording(arguments.target)
     return Debugger.of_runs(recording.runs, recording.first_shown, arguments.ignore)
+
+
+def _show_saved_comparison(session: Session, location: str) -> None:
+    debugger = session.debugger
+    try:
+        debugger.comparison = reopen_comparison(location, debugger.runs)
+    except (BadInput, Unsupported) as error:
+        debugger.run.notice(str(error))  # the runs themselves can still be read
+    if debugger.comparison:
+        session.first_page = diff.function
 
 
 def _debug_set(session: Session, opened: ModelWithFeeds) -> int:

@@ -14,11 +14,12 @@ from tfdbg_cli.analysis.findings import Finding, Verdict
 from tfdbg_cli.app.cli.output import own_stdout
 from tfdbg_cli.app.cli.progress import progress_on_stderr
 from tfdbg_cli.app.diff import sides
-from tfdbg_cli.app.diff.comparison import compare_sides, lines_of
+from tfdbg_cli.app.diff.comparison import compare_sides, lines_of, subject_of
 from tfdbg_cli.app.diff.light import LightComparison, compare_lightly
 from tfdbg_cli.app.diff.sides import SavedOutputs, SideRuns
 from tfdbg_cli.app.input_sets import compare_each
 from tfdbg_cli.app.plugins import format_of_file, variants
+from tfdbg_cli.app.sharing import Sharing
 from tfdbg_cli.app.targets import TargetKind
 from tfdbg_cli.core.errors import BadArguments, BadInput, writing
 from tfdbg_cli.core.names import counted
@@ -37,10 +38,11 @@ def run(arguments: Namespace) -> int:
     if arguments.save_nodes and arguments.save_nodes.suffix.lower() != ".json":
         raise BadArguments(f"--save-nodes writes JSON, so give a name that ends in .json, not {arguments.save_nodes}.")
     with own_stdout(arguments.json) as stream, ExitStack() as cleanup:
+        sharing = Sharing("diff", arguments, stream)
         comparison: Comparison | LightComparison
         if not arguments.compiled:
             comparison = _compare_targets(arguments, tolerance, cleanup)
-        elif found := _compare_compiled(arguments, tolerance, stream):
+        elif found := _compare_compiled(arguments, tolerance, stream, sharing):
             comparison = found
         else:
             return 2
@@ -53,15 +55,21 @@ def run(arguments: Namespace) -> int:
             from tfdbg_cli.app.diff.prompt import open_comparison
             from tfdbg_cli.app.session import Options
 
+            _share(comparison, sharing)
             options = Options(ui=arguments.ui, commands=arguments.commands, json=arguments.json, stream=stream)
             return status if open_comparison(comparison, options) else 2
-        if arguments.json:
-            print_lines([RichLine(dumps(comparison.to_json()))], stream)
-            return status
-        print_lines(lines_of(comparison, screen_of(stream)), stream)
-        if status == 1 and isinstance(comparison, Comparison) and is_terminal(sys.stdin) and is_terminal(stream):
+        lines = [RichLine(dumps(comparison.to_json()))] if arguments.json else lines_of(comparison, screen_of(stream))
+        print_lines(lines, stream)
+        has_person = not arguments.json and is_terminal(sys.stdin) and is_terminal(stream)
+        if status == 1 and isinstance(comparison, Comparison) and has_person:
             print("To look closer, or to step from there, add --ui curses.", file=stream)
+        _share(comparison, sharing)
         return status
+
+
+def _share(comparison: Comparison | LightComparison, sharing: Sharing) -> None:
+    if sharing.is_wanted:
+        sharing.share(comparison.to_json(), subject_of(comparison))
 
 
 def _save_nodes(comparison: Comparison | LightComparison, path: Path) -> None:
@@ -71,7 +79,9 @@ def _save_nodes(comparison: Comparison | LightComparison, path: Path) -> None:
     print_to_stderr(f"tfdbg: wrote {counted(len(nodes), 'node name')} to {path}.")
 
 
-def _compare_compiled(arguments: Namespace, tolerance: Tolerance, stream: TextIO) -> Comparison | None:
+def _compare_compiled(
+    arguments: Namespace, tolerance: Tolerance, stream: TextIO, sharing: Sharing
+) -> Comparison | None:
     """If nothing could be compared, prints why and returns None."""
     from tfdbg_cli.app.diff.compiled import compare_script
 
@@ -87,6 +97,7 @@ def _compare_compiled(arguments: Namespace, tolerance: Tolerance, stream: TextIO
     finding = Finding(Verdict.UNCHECKED, notes=notes, unseen=comparer.unseen)
     lines = [line for note in notes for line in wrapped(f"Unchecked: {note}", screen_of(stream))]
     print_lines([RichLine(dumps(finding.to_json()))] if arguments.json else lines, stream)
+    sharing.share(finding.to_json(), lines)
     return None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tfdbg_cli.analysis.diff.comparison import Comparison, Side
@@ -12,6 +12,7 @@ from tfdbg_cli.analysis.findings import Verdict
 from tfdbg_cli.app.diff.light import LightComparison, compare_lightly
 from tfdbg_cli.app.diff.sides import LoadedModel, SavedOutputs, SideRuns, live_model, run_model
 from tfdbg_cli.app.input_sets import compare_each
+from tfdbg_cli.core.display import in_notebook
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.core.unseen import Unseen
@@ -35,9 +36,13 @@ class Difference:
     origin: dict[str, Any] | None
     json: dict[str, Any]
     text: str
+    _html: str | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return self.text
+
+    def _repr_html_(self) -> str | None:
+        return self._html
 
     def __repr__(self) -> str:
         return f"<Difference: {self.verdict}{' at ' + str(self.origin['node']) if self.origin else ''}>"
@@ -54,7 +59,21 @@ def diff(a: Any, b: Any, feed: Any = None, *, rtol: float | None = None, atol: f
     """
     with compared(a, b, feed, Tolerance(rtol, atol)) as comparison:
         finding: dict[str, Any] = comparison.to_json()
-        return Difference(finding["verdict"], finding["origin"], finding, explanation(comparison))
+        return Difference(finding["verdict"], finding["origin"], finding, explanation(comparison), _drawn(comparison))
+
+
+def _drawn(comparison: Comparison | LightComparison) -> str | None:
+    """For a notebook. It is drawn at once, because the runs' values do not outlive `diff`."""
+    if not in_notebook():
+        return None
+    from tfdbg_cli.handlers.report.html import fragment
+
+    return fragment(subject_of(comparison))
+
+
+def subject_of(comparison: Comparison | LightComparison) -> object:
+    """What a report or a notebook draws."""
+    return comparison if isinstance(comparison, Comparison) else comparison.lines(PLAIN_SCREEN)
 
 
 def explanation(comparison: Comparison | LightComparison) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tfdbg_cli.analysis.diff.comparison import Comparison, Side
-from tfdbg_cli.analysis.diff.culprit import Culprit
+from tfdbg_cli.analysis.diff.culprits.culprit import Culprit
 from tfdbg_cli.analysis.diff.flow import subgraph_of
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.pairing import Pairing

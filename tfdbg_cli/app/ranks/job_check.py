@@ -7,6 +7,7 @@ from tfdbg_cli.analysis.findings import CauseCode, Finding, Verdict
 from tfdbg_cli.analysis.ranks.hangs import find_hang, ranks_named, unreported
 from tfdbg_cli.app.ranks.answers import Answer, Answers
 from tfdbg_cli.app.ranks.job import Job
+from tfdbg_cli.app.sharing import Sharing
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.ranks.screens import hang_report
 from tfdbg_cli.handlers.render.layout import wrapped
@@ -17,12 +18,12 @@ from tfdbg_cli.ui.plain import print_lines, screen_of
 
 
 class JobCheck:
-    def __init__(self, job: Job, as_json: bool, stream: TextIO) -> None:
-        self._job, self._as_json, self._stream = job, as_json, stream
+    def __init__(self, job: Job, as_json: bool, stream: TextIO, sharing: Sharing) -> None:
+        self._job, self._as_json, self._stream, self._sharing = job, as_json, stream, sharing
         self._answers = Answers(job, self._speak)
 
-    def give(self, finding: Finding, lines: Sequence[RichLine], runs: int, status: int) -> int:
-        """Hand in this process's finding, as data and as it is shown. Returns the status to exit with."""
+    def give(self, finding: Finding, lines: Sequence[RichLine], page: str | None, runs: int, status: int) -> int:
+        """Hand in this process's finding as data, as lines and as a report. Returns the status to exit with."""
         job = self._job
         was_sent = bool(finding.origins) and finding.origins[0].cause.code is CauseCode.OTHER_RANK
         # A launcher raises because a rank has, and so does a rank that loses its peer in a collective.
@@ -30,6 +31,7 @@ class JobCheck:
         content = {
             "finding": finding.to_json(),
             "lines": [line.text for line in lines],
+            "page": page,
             "runs": runs,
             "status": status,
             "is_fault": finding.is_fault,
@@ -56,13 +58,16 @@ class JobCheck:
                 text = f"Unchecked. {notes.pop(0)} On rank {chosen.rank}:"
             heading = [RichLine(Span(text, Style.BOLD))]
         closing = [line for note in notes for line in wrapped(note, screen_of(self._stream), style=Style.WARNING)]
-        self._print(finding, [*heading, *map(RichLine, chosen.content["lines"]), *closing])
+        # One rank's report explains its fault, but cannot say that the whole job is healthy.
+        page = chosen.content["page"] if finding == chosen.content["finding"] else None
+        self._print(finding, [*heading, *map(RichLine, chosen.content["lines"]), *closing], page)
         if is_fault or finding["verdict"] == Verdict.UNCHECKED:
             return 1 if is_fault else 2
         return next(filter(None, (answer.content["status"] for answer in reversed(answers))), 0)
 
-    def _print(self, finding: dict[str, Any], lines: Sequence[RichLine]) -> None:
+    def _print(self, finding: dict[str, Any], lines: list[RichLine], page: str | None = None) -> None:
         print_lines([RichLine(dumps(finding))] if self._as_json else lines, self._stream)
+        self._sharing.share_page(finding, page or self._sharing.page_of(finding["verdict"], lines))
 
 
 def _most_telling(answers: Sequence[Answer]) -> Answer:

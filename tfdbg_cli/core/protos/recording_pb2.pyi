@@ -511,17 +511,19 @@ class Profile(_message.Message):
     def __init__(self, wall_us: _Optional[float] = ..., method: _Optional[str] = ..., warm_up: _Optional[bool] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ...) -> None: ...
 
 class Timing(_message.Message):
-    __slots__ = ("kernel", "op", "nodes", "start_us", "duration_us", "thread")
+    __slots__ = ("kernel", "op", "nodes", "start_us", "duration_us", "thread", "dtype")
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     START_US_FIELD_NUMBER: _ClassVar[int]
     DURATION_US_FIELD_NUMBER: _ClassVar[int]
     THREAD_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     kernel: str
     op: str
     nodes: _containers.RepeatedScalarFieldContainer[str]
     start_us: float
     duration_us: float
     thread: int
-    def __init__(self, kernel: _Optional[str] = ..., op: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., start_us: _Optional[float] = ..., duration_us: _Optional[float] = ..., thread: _Optional[int] = ...) -> None: ...
+    dtype: str
+    def __init__(self, kernel: _Optional[str] = ..., op: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., start_us: _Optional[float] = ..., duration_us: _Optional[float] = ..., thread: _Optional[int] = ..., dtype: _Optional[str] = ...) -> None: ...

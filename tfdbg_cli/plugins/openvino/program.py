@@ -16,6 +16,7 @@ from tfdbg_cli.plugins.openvino.kernels import PRECISION, own_core
 from tfdbg_cli.plugins.openvino.values import as_stored, dtype_of, tensor_of, value_of
 
 RUNTIME = Runtime("OpenVINO", GRAPH_CAPABILITIES | Capability.PROFILE)
+_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8", "u8": "uint8", "i32": "int32"}
 
 # Finds the model that a program was compiled from, given a feed that it takes. Raises Unsupported if it cannot.
 Source = Callable[["Program", Mapping[str, Value]], ov.Model]
@@ -149,13 +150,16 @@ class InferCall(OpGraphCall[OVDict]):
 def _timings(request: ov.InferRequest, kernels: ov.Model, nodes: Mapping[str, str]) -> list[Timing]:
     """The counters have no start times, so the kernels are laid end to end."""
     fused = {op.get_friendly_name(): op.get_rt_info()["originalLayersNames"].astype(str) for op in kernels.get_ops()}
+    precisions = {op.get_friendly_name(): op.get_rt_info()["runtimePrecision"].astype(str) for op in kernels.get_ops()}
     timings, start_us = [], 0.0
     for counter in request.profiling_info:
         if counter.status == ov.ProfilingInfo.Status.EXECUTED:
             names = dict.fromkeys([*fused.get(counter.node_name, "").split(","), counter.node_name])
             duration_us = counter.real_time.total_seconds() * 1e6
             computed = tuple(nodes[name] for name in names if name in nodes)
-            timings.append(Timing(counter.node_name, counter.node_type, computed, start_us, duration_us))
+            precision = precisions.get(counter.node_name, "")
+            dtype = _DTYPES.get(precision, precision)
+            timings.append(Timing(counter.node_name, counter.node_type, computed, start_us, duration_us, dtype=dtype))
             start_us += duration_us
     return timings
 

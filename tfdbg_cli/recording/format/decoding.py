@@ -205,7 +205,7 @@ def decode_statistics(tensor: pb.Tensor) -> Statistics | None:
 
 def _profile(message: pb.Profile) -> Profile:
     timings = [
-        Timing(timing.kernel, timing.op, tuple(timing.nodes), timing.start_us, timing.duration_us, timing.thread)
-        for timing in message.timings
+        Timing(call.kernel, call.op, tuple(call.nodes), call.start_us, call.duration_us, call.thread, call.dtype)
+        for call in message.timings
     ]
     return Profile(message.wall_us, timings, message.method, message.warm_up)

@@ -236,5 +236,6 @@ def _profile(profile: Profile) -> pb.Profile:
             start_us=timing.start_us,
             duration_us=timing.duration_us,
             thread=timing.thread,
+            dtype=valid_utf8(timing.dtype),
         )
     return message

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import onnx
 from onnxruntime import InferenceSession
@@ -25,6 +25,7 @@ _WARM_UP_CALLS = 2
 _MOST_WARM_UP_SECONDS = 5.0
 _KERNEL_SUFFIX = "_kernel_time"
 _ASYNCHRONOUS = ("CUDA", "ROCM", "Tensorrt", "NvTensorRT", "MIGraphX", "Dml", "WebGpu")  # prefixes of providers
+_QUANTISED = ("int8", "uint8", "int4", "uint4", "float8")
 _WITH_BODIES = ("If", "Loop", "Scan", "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
 
 
@@ -36,7 +37,7 @@ class Event(TypedDict):
     ts: int
     dur: int
     tid: int
-    args: Mapping[str, str]
+    args: Mapping[str, Any]
 
 
 def profile(cloner: SessionCloner, program: Program, names: Sequence[str], feed: Mapping[str, Value]) -> Profile:
@@ -55,11 +56,13 @@ def profile(cloner: SessionCloner, program: Program, names: Sequence[str], feed:
     call = [event for event in events if event["name"] == "model_run"][-1]
     timed = [event for event in events if event["name"].endswith(_KERNEL_SUFFIX) and event["ts"] >= call["ts"]]
     on_device = _device_times(events, call["ts"])
+    weight_dtypes = _weight_dtypes(graph)
     timings = []
     for event, host_time in _with_own_times(timed):
         own_time = on_device.get(event["name"], host_time)
         name, op = event["name"].removesuffix(_KERNEL_SUFFIX), event["args"]["op_name"]
-        timings.append(Timing(name, op, kernels.nodes_of(name, op), event["ts"] - call["ts"], own_time, event["tid"]))
+        start, dtype = event["ts"] - call["ts"], _dtype(event, weight_dtypes.get(name, ()))
+        timings.append(Timing(name, op, kernels.nodes_of(name, op), start, own_time, event["tid"], dtype))
     fused = cloner.optimizes()
     source = f"ONNX Runtime's profiler, on the {'' if fused else 'un'}optimised graph"
     launched = (event for event in timed if event["args"].get("provider", "").startswith(_ASYNCHRONOUS))
@@ -80,6 +83,21 @@ def _profiling_session(
         session = cloner.clone(model.SerializeToString(), enable_profiling=True, profile_file_prefix=prefix)
         return session, program.model.proto.graph
     return session, onnx.load(path, load_external_data=False).graph
+
+
+def _weight_dtypes(graph: onnx.GraphProto) -> dict[str, list[str]]:
+    """By kernel. The profiler's log leaves out the weights that a kernel has packed for itself."""
+    dtypes = {weight.name: onnx.TensorProto.DataType.Name(weight.data_type).lower() for weight in graph.initializer}
+    return {node.name: [dtypes[name] for name in node.input if name in dtypes] for node in graph.node}
+
+
+def _dtype(event: Event, weight_dtypes: Sequence[str]) -> str:
+    """What a kernel computes in: that of a quantised input if it has one, and otherwise that of its first float."""
+    logged = [dtype.lower() for typed_shape in event["args"].get("input_type_shape", ()) for dtype in typed_shape]
+    quantised = [dtype for dtype in (*weight_dtypes, *logged) if dtype.startswith(_QUANTISED)]
+    floats = [dtype for dtype in logged if "float" in dtype or dtype == "double"]
+    dtype = next(iter(quantised or floats or logged), "")
+    return {"float": "float32", "double": "float64"}.get(dtype, dtype)
 
 
 def _device_times(events: Sequence[Event], start: int) -> dict[str, float]:

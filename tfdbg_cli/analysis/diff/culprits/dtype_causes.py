@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfdbg_cli.analysis.diff.culprit import Culprit, blame_node
-from tfdbg_cli.analysis.diff.flow import Originals, is_weight_or_literal
-from tfdbg_cli.analysis.diff.op_matching import (
+from tfdbg_cli.analysis.diff.culprits.culprit import Culprit, blame_node
+from tfdbg_cli.analysis.diff.culprits.op_matching import (
     computes,
 )
+from tfdbg_cli.analysis.diff.flow import Originals, is_weight_or_literal
 from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.tolerance import is_quantised, quantises, rounding_of_tensors
 from tfdbg_cli.analysis.findings import CauseCode

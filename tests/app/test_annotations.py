@@ -8,7 +8,7 @@ from tests.app.scripts import training_script
 from tests.handlers.report.programs import faulty_model, tfdbg
 from tests.onnx_models import dense
 from tests.support import run_tfdbg
-from tfdbg_cli.app.cli.annotations import annotations
+from tfdbg_cli.app.annotations import annotations
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any, TextIO
 
-from tfdbg_cli.app.cli.annotations import annotations
+from tfdbg_cli.app.annotations import annotations
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.core.streams import print_to_stderr
 from tfdbg_cli.handlers.report.file import ReportFile
@@ -24,11 +24,16 @@ class Sharing:
         self._file = ReportFile(arguments.report) if arguments.report else None
         self._arguments, self._form = arguments, form
         self._annotations = stream if not arguments.json else sys.stderr  # GitHub reads both
+        self._annotates = os.environ.get("GITHUB_ACTIONS") == "true"
         self._workspace = os.environ.get("GITHUB_WORKSPACE", os.getcwd())
 
     @property
     def wants_report(self) -> bool:
         return self._file is not None
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.wants_report or self._annotates
 
     def page_of(self, verdict: str, subject: object, health: HealthLog | None = None) -> str | None:
         """The report, if one is wanted. `subject` is what `pieces_of` takes."""
@@ -49,7 +54,7 @@ class Sharing:
 
     def share_page(self, answer: Mapping[str, Any], page: str | None) -> None:
         """As `share`, for a page that another rank has made."""
-        if os.environ.get("GITHUB_ACTIONS") == "true":
+        if self._annotates:
             print_lines([RichLine(line) for line in annotations(answer, self._workspace)], self._annotations)
         if self._file and page:
             self._file.write(page)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfdbg_cli.analysis.diff.culprit import Culprit, blame_node
+from tfdbg_cli.analysis.diff.culprits.culprit import Culprit, blame_node
+from tfdbg_cli.analysis.diff.culprits.op_matching import computes, is_same_op
 from tfdbg_cli.analysis.diff.layout import size_of
-from tfdbg_cli.analysis.diff.op_matching import computes, is_same_op
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.pairing import Pairing
 from tfdbg_cli.analysis.findings import CauseCode

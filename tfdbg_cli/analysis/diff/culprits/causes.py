@@ -3,18 +3,18 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from tfdbg_cli.analysis.diff.culprit import Culprit, blame_node
-from tfdbg_cli.analysis.diff.dtype_causes import narrower_dtype, quantisation, widened_overflow
-from tfdbg_cli.analysis.diff.flow import Originals, Subgraph, is_weight_or_literal
-from tfdbg_cli.analysis.diff.known_mistakes import tanh_gelu, training_mode, transposed_weight
-from tfdbg_cli.analysis.diff.layout import is_numeric, size_of
-from tfdbg_cli.analysis.diff.op_matching import (
+from tfdbg_cli.analysis.diff.culprits.culprit import Culprit, blame_node
+from tfdbg_cli.analysis.diff.culprits.dtype_causes import narrower_dtype, quantisation, widened_overflow
+from tfdbg_cli.analysis.diff.culprits.known_mistakes import tanh_gelu, training_mode, transposed_weight
+from tfdbg_cli.analysis.diff.culprits.op_matching import (
     computes,
     equivalent_nodes,
     is_equivalent_op,
     is_same_op,
     unmatched_nodes,
 )
+from tfdbg_cli.analysis.diff.flow import Originals, Subgraph, is_weight_or_literal
+from tfdbg_cli.analysis.diff.layout import is_numeric, size_of
 from tfdbg_cli.analysis.diff.pair import Pair, PairedBy
 from tfdbg_cli.analysis.diff.similarity import best_layout
 from tfdbg_cli.analysis.diff.tolerance import is_in_real_units, quantises, rounding_of_tensors
