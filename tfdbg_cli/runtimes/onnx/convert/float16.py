@@ -160,8 +160,8 @@ class _Rewriter:
             if dtype == WIDE and held.get((name, NARROW)) != name and not new_name:
                 return held.get((name, WIDE), name)
             if (name, dtype) not in held:
-                held[name, dtype] = new_name or self.fresh(f"{name}_float{32 if dtype == WIDE else 16}")
                 source = held.get((name, NARROW), name)
+                held[name, dtype] = new_name or self.fresh(f"{name}_float{32 if dtype == WIDE else 16}")
                 cast_name = self.fresh(f"{held[name, dtype]}_cast")
                 nodes.append(helper.make_node("Cast", [source], [held[name, dtype]], cast_name, to=dtype))
             return held[name, dtype]
