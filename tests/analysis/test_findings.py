@@ -18,20 +18,11 @@ from tfdbg_cli.trace.run import Capability, Run, Runtime
 ROOT = Path(__file__).parents[2]
 
 
-def documented_codes(page):
-    section = (ROOT / "docs/guides" / page).read_text("utf-8").partition("### Cause codes")[2].partition("\n#")[0]
-    return set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE))
-
-
-def codes_given_by(package):
-    source = "".join(path.read_text("utf-8") for path in (ROOT / "tfdbg_cli/analysis" / package).rglob("*.py"))
-    return {CauseCode[name].value for name in re.findall(r"CauseCode\.(\w+)", source)}
-
-
-def test_each_page_lists_exactly_the_codes_that_its_command_gives():
-    assert documented_codes("why.md") == codes_given_by("origin") | codes_given_by("health") | codes_given_by("ranks")
-    assert documented_codes("diff.md") | {"exception"} == codes_given_by("diff") | codes_given_by("../app/diff")
-    assert documented_codes("why.md") | documented_codes("diff.md") == set(CauseCode)
+def test_the_manual_lists_exactly_the_codes_that_are_given():
+    section = (ROOT / "docs/reference/json.md").read_text("utf-8").partition("## Cause codes")[2].partition("\n#")[0]
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "tfdbg_cli").rglob("*.py"))
+    given = {CauseCode[name].value for name in re.findall(r"CauseCode\.(\w+)", source)}
+    assert set(re.findall(r"`(\w+)`", section.partition("\n- ")[2])) == given == set(CauseCode)
 
 
 @pytest.mark.parametrize(

@@ -25,88 +25,88 @@ class Verdict(StrEnum):
 class CauseCode(StrEnum):
     """What programs branch on, since the wording of a cause may change. A code is never renamed or reused.
 
-    docs/guides/why.md and docs/guides/diff.md say what each one means.
+    docs/reference/json.md lists them for users.
     """
 
     # Why an op raised, or why a NaN or an Inf appeared.
-    EXCEPTION = auto()
-    INJECTED = auto()
-    NONFINITE_FEED = auto()
-    NONFINITE_WEIGHT = auto()
-    NONFINITE_CONSTANT = auto()
-    UNINITIALIZED_MEMORY = auto()
-    OTHER_RANK = auto()
-    LOG_OF_ZERO = auto()
-    OUT_OF_DOMAIN = auto()
-    DIVISION_BY_ZERO = auto()
-    ZERO_OVER_ZERO = auto()
-    NEAR_ZERO_INPUT = auto()
-    EPSILON_UNDERFLOW = auto()
-    OVERFLOW = auto()
-    PARTIAL_SUM_OVERFLOW = auto()
-    MASKED_ROW = auto()
-    MASKED_TARGET = auto()
-    INF_ARITHMETIC = auto()
-    EMPTY_INPUT = auto()
-    EMPTY_REDUCTION = auto()
-    INDEX_OUT_OF_RANGE = auto()
-    INVALID_VARIANCE = auto()
-    UNEXPLAINED_NAN = auto()
-    UNEXPLAINED_INF = auto()
-    COMPILED_ONLY = auto()
-    SWALLOWED_OVERFLOW = auto()
-    INTEGER_WRAP = auto()
-    NONFINITE_LEARNING_RATE = auto()
-    NONFINITE_CHECKPOINT = auto()
-    NONFINITE_BATCH = auto()
-    FOREIGN_KERNEL = auto()
-    NO_ALIGNMENT = auto()
-    LABEL_OUT_OF_RANGE = auto()
-    NOT_POSITIVE_DEFINITE = auto()
-    SINGULAR_MATRIX = auto()
-    REPEATED_EIGENVALUES = auto()
-    REPLAY_RAISED = auto()
-    NOT_REPRODUCED = auto()
-    OPTIMIZED_ONLY = auto()
+    EXCEPTION = auto()  # The op raised.
+    INJECTED = auto()  # The user put the value there.
+    NONFINITE_FEED = auto()  # It came in with the data.
+    NONFINITE_WEIGHT = auto()  # A weight held it before the run began.
+    NONFINITE_CONSTANT = auto()  # A constant in the program holds it.
+    UNINITIALIZED_MEMORY = auto()  # The op read memory that no op was seen to write.
+    OTHER_RANK = auto()  # Another rank sent it, or a sum over ranks overflowed.
+    LOG_OF_ZERO = auto()  # The op took the log of 0.
+    OUT_OF_DOMAIN = auto()  # The op is not finite at this input, as with sqrt(-1).
+    DIVISION_BY_ZERO = auto()  # The op divided by 0.
+    ZERO_OVER_ZERO = auto()  # The op divided 0 by 0.
+    NEAR_ZERO_INPUT = auto()  # A log or a division gave Inf, and its operands were not kept.
+    EPSILON_UNDERFLOW = auto()  # A float16 update divided by 0, as when the optimizer's epsilon rounds to 0.
+    OVERFLOW = auto()  # The result is too large for its dtype.
+    PARTIAL_SUM_OVERFLOW = auto()  # The inputs are so large that sums inside the op overflowed, which gave NaN.
+    MASKED_ROW = auto()  # Softmax met a row in which every position is masked.
+    MASKED_TARGET = auto()  # A loss read a position that was masked with -inf.
+    INF_ARITHMETIC = auto()  # Arithmetic on a deliberate Inf gave NaN, as with 0 times inf.
+    EMPTY_INPUT = auto()  # An input has no elements.
+    EMPTY_REDUCTION = auto()  # A loss had no label that counts, or a deviation had a single element.
+    INDEX_OUT_OF_RANGE = auto()  # A lookup filled a place with NaN, because its index is out of range.
+    INVALID_VARIANCE = auto()  # A normalisation's variance is 0, negative or too large.
+    UNEXPLAINED_NAN = auto()  # The op made a NaN from finite inputs, and tfdbg does not know how.
+    UNEXPLAINED_INF = auto()  # The op made an Inf from finite inputs, and tfdbg does not know how.
+    COMPILED_ONLY = auto()  # Only the compiled code has the NaN or Inf.
+    SWALLOWED_OVERFLOW = auto()  # The op overflowed, and a later op made a wrong finite number of the Inf.
+    INTEGER_WRAP = auto()  # An integer did not fit its dtype and wrapped round, which led to the fault.
+    NONFINITE_LEARNING_RATE = auto()  # The learning rate is NaN or Inf.
+    NONFINITE_CHECKPOINT = auto()  # It was loaded from a checkpoint. The cause gives the key.
+    NONFINITE_BATCH = auto()  # A worker of a data loader made it. The cause gives the rows.
+    FOREIGN_KERNEL = auto()  # Code that tfdbg cannot see wrote it, such as a Triton or C++ kernel.
+    NO_ALIGNMENT = auto()  # A CTC loss has too few frames for a sample's labels.
+    LABEL_OUT_OF_RANGE = auto()  # A loss was given a label that is no class.
+    NOT_POSITIVE_DEFINITE = auto()  # A Cholesky decomposition was given such a matrix.
+    SINGULAR_MATRIX = auto()  # A solver, an inverse or a log-determinant was given a singular matrix.
+    REPEATED_EIGENVALUES = auto()  # The derivative of eigenvectors or singular vectors met two equal values.
+    REPLAY_RAISED = auto()  # The op raises by itself, where compiled code went on and gave a NaN or Inf.
+    NOT_REPRODUCED = auto()  # Only the real run has it, and tfdbg does not know why. The place is a lead.
+    OPTIMIZED_ONLY = auto()  # Only the optimised graph has it.
 
     # Why a step stands out from the steps before it.
-    LOSS_SPIKE = auto()
-    GRADIENT_SPIKE = auto()
+    LOSS_SPIKE = auto()  # The loss rose out of its band.
+    GRADIENT_SPIKE = auto()  # The gradient norm rose out of its band.
 
     # Why ranks wait for each other.
-    MISSED_COLLECTIVE = auto()
-    EXTRA_COLLECTIVE = auto()
-    MISMATCHED_COLLECTIVE = auto()
+    MISSED_COLLECTIVE = auto()  # This rank has not called the collective that others wait in.
+    EXTRA_COLLECTIVE = auto()  # This rank waits in a collective that most ranks did not call.
+    MISMATCHED_COLLECTIVE = auto()  # This rank called another collective than most ranks, or gave it other shapes.
 
     # Why two runs diverge.
-    DIFFERENT_INPUT = auto()
-    DIFFERENT_OP = auto()
-    EXTRA_OP = auto()
-    DIFFERENT_ATTRIBUTE = auto()
-    DIFFERENT_EPSILON = auto()
-    DIFFERENT_OPERAND = auto()
-    DIFFERENT_WIRING = auto()
-    DIFFERENT_SHAPE = auto()
-    DIFFERENT_AXIS_ORDER = auto()
-    DIFFERENT_FROM_OTHER_LAYER = auto()
-    FOLDED_NORMALIZATION = auto()
-    RANDOMNESS = auto()
-    QUANTIZATION = auto()
-    NARROWER_DTYPE = auto()
-    WIDENED_OVERFLOW = auto()
-    STALLED_UPDATE = auto()
-    MISSING_GRADIENT = auto()
-    MISSING_UPDATE = auto()
-    TRAINING_MODE = auto()
-    TRANSPOSED_WEIGHT = auto()
-    TANH_GELU = auto()
-    REPLAY_MISMATCH = auto()
-    MISCOMPILED = auto()
-    DIFFERENT_RESULT = auto()
-    DIFFERENT_WEIGHT = auto()
-    MISSING_WEIGHT = auto()
-    EXTRA_WEIGHT = auto()
-    UNEXPLAINED_DIFFERENCE = auto()
+    DIFFERENT_INPUT = auto()  # The sides were given different values for a feed or a stored tensor.
+    DIFFERENT_OP = auto()  # The sides have different ops in this place.
+    EXTRA_OP = auto()  # Only one side runs this node.
+    DIFFERENT_ATTRIBUTE = auto()  # The same op has another setting, such as its axis.
+    DIFFERENT_EPSILON = auto()  # A normalisation has another epsilon.
+    DIFFERENT_OPERAND = auto()  # The node reads a weight or a literal that differs.
+    DIFFERENT_WIRING = auto()  # The same op reads another tensor.
+    DIFFERENT_SHAPE = auto()  # The node gives another shape.
+    DIFFERENT_AXIS_ORDER = auto()  # A transpose puts the axes in another order.
+    DIFFERENT_FROM_OTHER_LAYER = auto()  # It differs from a layer on which both sides agree.
+    FOLDED_NORMALIZATION = auto()  # A normalisation was folded into one side's weights, with another result.
+    RANDOMNESS = auto()  # The sides drew different random numbers.
+    QUANTIZATION = auto()  # Only one side quantises here.
+    NARROWER_DTYPE = auto()  # One side computes or stores this in a narrower dtype.
+    WIDENED_OVERFLOW = auto()  # The node overflows float16, and only one side goes on in a wider dtype.
+    STALLED_UPDATE = auto()  # A weight's updates are too small to change it in its dtype.
+    MISSING_GRADIENT = auto()  # Both sides train, and only one computes this weight's gradient.
+    MISSING_UPDATE = auto()  # Both sides compute this weight's gradient, and only one updates the weight.
+    TRAINING_MODE = auto()  # A dropout or a batch normalisation is in training mode on one side only.
+    TRANSPOSED_WEIGHT = auto()  # One side's weight is the other's, transposed.
+    TANH_GELU = auto()  # One side has the exact GELU, and the other its approximation by tanh.
+    REPLAY_MISMATCH = auto()  # One side's real run gave another value than its nodes do one by one.
+    MISCOMPILED = auto()  # Compiled code differs from eager code by more than rounding.
+    DIFFERENT_RESULT = auto()  # Only results could be compared, and they differ.
+    DIFFERENT_WEIGHT = auto()  # Two checkpoints hold different values for it.
+    MISSING_WEIGHT = auto()  # Only the first checkpoint has it.
+    EXTRA_WEIGHT = auto()  # Only the second checkpoint has it.
+    UNEXPLAINED_DIFFERENCE = auto()  # The same inputs give different values, for no known reason.
 
 
 @dataclass(frozen=True)

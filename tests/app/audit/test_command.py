@@ -132,10 +132,3 @@ def test_a_misspelt_rule_is_refused_before_the_script_runs(tmp_path, capfd):
     shown = capfd.readouterr()
     assert "neither a rule nor FILE:LINE" in shown.err
     assert not shown.out
-
-
-def test_the_manual_shows_what_its_example_prints():
-    pytest.importorskip("torch")
-    (typed,) = transcript(EXAMPLES.parent / "docs/guides/audit.md")
-    done = run_tfdbg("audit", EXAMPLES / "audit_new_head.py")
-    assert (done.returncode, missing_from(done.stdout, typed.shown)) == (1, None), done.stdout

@@ -18,7 +18,11 @@ _MASK_ARITHMETIC = {
 
 
 def is_deliberate(tensor: Tensor) -> bool:
-    """Whether the program meant the Inf that first appears in this tensor. docs/guides/why.md lists the rules."""
+    """Whether the program meant the Inf that first appears in this tensor.
+
+    It did if the Inf is a literal or a fill, the log of a 0/1 mask, a sum or cast of the lowest finite number, or in a
+    stored tensor that looks like a mask or a bound. So a bias of zeros with one -inf passes for a mask.
+    """
     if Mark.INJECTED in tensor.marks:
         return False
     stats, execution = tensor.statistics(), tensor.producer
