@@ -1,5 +1,7 @@
-"""Run the demo in a pseudo-terminal and draw its `why` screen as screenshot.svg: `python -m docs.make_screenshot`."""
+"""Draws the manual's pictures from the real screens, and from a report in Chromium: `python -m docs.make_pictures`."""
 
+import subprocess
+import tempfile
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -7,7 +9,9 @@ from xml.sax.saxutils import escape
 
 from tests.terminal import Terminal
 
-COLUMNS, ROWS = 110, 16
+PICTURES = Path(__file__).with_name("screens")
+JOB = str(Path(__file__).parents[1] / "examples/tutorial_pytorch.py")
+COLUMNS = 110
 CELL_WIDTH, CELL_HEIGHT, MARGIN = 8.4, 19, 12
 PAPER, INK = "#16181d", "#d8dae0"
 BARS = "▁▂▃▄▅▆▇█"
@@ -56,7 +60,21 @@ def box(column: int, row: int, cells: float, color: str, top: float = 0) -> str:
     return f'<rect {place} width="{cells * CELL_WIDTH:g}" height="{(1 - top) * CELL_HEIGHT:g}" fill="{color}"/>'
 
 
-if __name__ == "__main__":
-    with Terminal(["tfdbg", "-x", "run", "-x", "why"], COLUMNS, ROWS) as terminal:
+def draw_screen(name: str, arguments: list[str], rows: int) -> None:
+    with Terminal(["tfdbg", *arguments], COLUMNS, rows) as terminal:
         terminal.wait_for_prompt()
-        Path(__file__).with_name("screenshot.svg").write_text(svg_of(terminal.screen), encoding="utf-8")
+        (PICTURES / name).write_text(svg_of(terminal.screen), encoding="utf-8")
+
+
+def draw_report() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        page = Path(folder, "report.html")
+        subprocess.run(["tfdbg", "check", "--report", page, Path(JOB).name], cwd=Path(JOB).parent, check=False)
+        flags = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1000,900"]
+        subprocess.run(["chromium", *flags, f"--screenshot={PICTURES / 'report.png'}", page.as_uri()], check=True)
+
+
+if __name__ == "__main__":
+    draw_screen("why.svg", ["-x", "run", "-x", "why"], 16)
+    draw_screen("health.svg", ["--light", "--stop", "fault", "-x", "health", JOB], 26)
+    draw_report()

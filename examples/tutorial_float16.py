@@ -1,14 +1,4 @@
-"""Writes a small transformer, an input for it, and a float16 copy that gives NaN.
-
-See docs/tutorials/float16.md.
-
-python tutorial_float16.py              writes float32.onnx, float16.onnx and tokens.npy
-python tutorial_float16.py keep.json    the same, but float16.onnx keeps the listed nodes in float32
-"""
-
-import json
-import sys
-from pathlib import Path
+"""Writes a small transformer, an input for it, and a float16 copy that gives NaN. See docs/tutorials/float16.md."""
 
 import numpy as np
 import onnx
@@ -64,7 +54,4 @@ model.graph.initializer.extend(onnx.numpy_helper.from_array(w.astype(np.float32)
 onnx.save(model, "float32.onnx")
 np.save("tokens.npy", rng.integers(VOCABULARY, size=LENGTH))
 
-keep = json.loads(Path(sys.argv[1]).read_text()) if sys.argv[1:] else []
-half = OnnxModel(convert_float_to_float16(model, keep_io_types=True, node_block_list=keep))
-half.remove_cascaded_cast_nodes()  # or values pass through float16 between two kept nodes
-half.save_model_to_file("float16.onnx")
+OnnxModel(convert_float_to_float16(model, keep_io_types=True)).save_model_to_file("float16.onnx")

@@ -44,9 +44,9 @@ def precision(
 ) -> Output:
     """List the tensors of a float32 run that would overflow, flush to zero or lose most in a narrower dtype.
 
-    FILE, which must be new, gets a JSON list of the nodes to keep in float32: the `node_block_list` of ONNX Runtime's
-    float16 converter, or the `nodes_to_exclude` of its quantiser. Headroom is how many times larger a tensor could be.
-    For int8, which has one scale for each tensor, it is how many steps a typical element spans.
+    FILE, which must be new, gets a JSON list of the nodes to keep in float32, as `tfdbg precision --keep` takes.
+    Headroom is how many times larger a tensor could be. For int8, which has one scale for each tensor, it is how many
+    steps a typical element spans.
     """
     run = debugger.run
     if not run.executions:
@@ -174,14 +174,9 @@ def _write(names: list[str], path: Path) -> None:
 
 
 def _usage(dtype: str) -> str:
-    if dtype == "int8":
-        return "For ONNX Runtime: quantize_static(..., nodes_to_exclude=json.load(file))"
     if dtype == "bfloat16":
         return "It is a JSON list of node names."
-    return (
-        "For ONNX Runtime: convert_float_to_float16(model, node_block_list=json.load(file)), then "
-        "OnnxModel(model).remove_cascaded_cast_nodes(), or values pass through float16 between two kept nodes."
-    )
+    return f"To convert an ONNX model: tfdbg precision {dtype} MODEL --feed INPUTS --keep FILE --max-error E -o OUT"
 
 
 COMMANDS = [precision]

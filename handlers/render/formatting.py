@@ -154,7 +154,10 @@ def source_link(frame: Frame) -> Span:
 
 
 def notices(run: Run, screen: Screen) -> list[RichLine]:
-    texts = [*map(hidden_overflow_warning, hidden_overflows(run)[:1]), *run.caveats]
+    hidden = hidden_overflows(run)[:1]
+    if hidden and any(result.is_nonfinite() for result in run.results):
+        hidden = []  # the overflow may be the very cause, and `why` tells of any other
+    texts = [*map(hidden_overflow_warning, hidden), *run.caveats]
     return [line for text in texts for line in wrapped(text, screen, style=Style.WARNING)]
 
 

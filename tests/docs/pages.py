@@ -12,6 +12,7 @@ _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 _SPAN = re.compile(r"``(.+?)``|`([^`]+)`")
 _NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?")
 _WORD = re.compile(rf"\.\.\.|\[[\d,]*\]|{_NUMBER.pattern}|[^\W\d][\w/]*|[✓✗]")
+_DURATION = re.compile(r"[\d.]+(?: [mu]?s\b|x as \w+)")
 _CHART_ROW = re.compile(r"\s*(?:[\d.e%-]+ )?[│┤][\s•─▲▼NI_▁-█]*$")
 
 
@@ -41,7 +42,8 @@ def missing_from(output, excerpt):
     """The first part of an excerpt that the output lacks, or None.
 
     An excerpt's lines must come in order, and `...` stands for anything. Spacing, punctuation and charts are not
-    compared, since they follow the screen's size. Numbers may be a little out, as rounding differs between CPUs.
+    compared, since they follow the screen's size, and nor are durations. Numbers may be a little out, as rounding
+    differs between CPUs.
     """
     words, position = _words(output), 0
     for part in (part for line in excerpt for part in line.split("...")):
@@ -55,7 +57,8 @@ def missing_from(output, excerpt):
 
 
 def _words(text):
-    return [word for line in text.splitlines() if not _CHART_ROW.match(line) for word in _WORD.findall(line)]
+    lines = _DURATION.sub("", text).splitlines()
+    return [word for line in lines if not _CHART_ROW.match(line) for word in _WORD.findall(line)]
 
 
 def _alike(shown, found):

@@ -1,17 +1,13 @@
 """The manual's commands run, or at least parse, and show what it says they show."""
 
-import os
 import re
 import shlex
-import shutil
-import subprocess
-import sys
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
 
-from tests.docs.pages import PAGES, PROMPT, ROOT, anchors, blocks, links, missing_from, spans, transcript
+from tests.docs.pages import PAGES, PROMPT, ROOT, anchors, blocks, links, missing_from, spans
+from tests.docs.transcripts import Typed, missing_frameworks, play, steps
 from tfdbg_cli.app.cli import entry as cli
 from tfdbg_cli.core.errors import BadArguments
 from tfdbg_cli.debugger import Debugger
@@ -21,64 +17,24 @@ from tfdbg_cli.shell.registry import Registry
 from tfdbg_cli.shell.tokens import tokenize
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 
-EXAMPLE = re.compile(r"examples/(\w+\.py)")
-FRAMEWORKS = ("flax", "jax", "keras", "onnxruntime", "tensorflow", "torch", "transformers", "tvm")
 PLACEHOLDER = re.compile(r"\b[A-Z]+\b")
-PROGRAMS = {"python": [], "tfdbg": ["-m", "tfdbg_cli"], "torchrun": ["-m", "torch.distributed.run"]}
 REGISTRY = Registry(all_commands())
 
 
 def for_pages(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    return tmp_path
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def require_frameworks_of(text):
-    """Found, not imported: the examples run in processes of their own."""
-    for example in EXAMPLE.findall(text):
-        source = (ROOT / "examples" / example).read_text("utf-8")
-        for name in set(re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)) & set(FRAMEWORKS):
-            if not find_spec(name):
-                pytest.skip(f"{example} needs {name}")
+    if missing := missing_frameworks(text):
+        pytest.skip(f"its examples need {', '.join(missing)}")
 
 
-def run_line(line, folder, at_prompt=()):
-    """Both output streams, as a terminal would mix them. A prompt's commands go in by batch."""
-    program, *arguments = shlex.split(line, comments=True)
-    if at_prompt:
-        arguments = ["batch" if word == "curses" else word for word in arguments]
-        arguments += [word for command in at_prompt for word in ("-x", command)]
-    argv = [sys.executable, *PROGRAMS[program]] if program in PROGRAMS else [program]
-    done = subprocess.run(
-        [*argv, *arguments],
-        cwd=folder,
-        env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"},
-        input="",
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-    )
-    may_find_something = program == "tfdbg" and arguments[0] in ("audit", "check", "diff")
-    assert done.returncode in ((0, 1) if may_find_something else (0,)), f"$ {line}\n{done.stdout}"
-    assert "Traceback" not in done.stdout, f"$ {line}\n{done.stdout}"
-    return done.stdout
-
-
-@for_pages([page for page in PAGES if page.name.startswith("tutorial-")])
-def test_a_tutorial_shows_what_its_commands_print(page, checkout):
+@for_pages([page for page in PAGES if steps(page)])
+def test_a_page_shows_what_its_commands_print(page, tmp_path):
     require_frameworks_of(page.read_text("utf-8"))
-    commands = transcript(page)
-    assert any(command.at_prompt for command in commands)
-    for command in commands:
-        output = run_line(command.line, checkout, [typed.line for typed in command.at_prompt])
-        answers = re.split(f"^{PROMPT}.*\n", output, flags=re.MULTILINE)
-        for typed, answer in zip([command, *command.at_prompt], answers, strict=True):
-            assert missing_from(answer, typed.shown) is None, f"{typed.line} printed:\n{answer}"
+    for typed, answer in play(page, tmp_path):
+        assert missing_from(answer, typed.shown) is None, f"{typed.line} printed:\n{answer}"
 
 
 @pytest.mark.parametrize(
@@ -96,25 +52,11 @@ def test_an_excerpt_may_differ_in_rounding_and_layout_only(excerpt, missing):
     assert missing_from("Inf was born\nat down (MatMul)\n  in  f16[8,64]  0 … 375  █▂", excerpt) == missing
 
 
-def untested_example_blocks():
-    """Shell blocks that name an example which no other test does."""
-    tests = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("*.py") if path.parent.name != "docs")
-    for page in PAGES:
-        if page.name.startswith("tutorial-"):
-            continue
-        for block in blocks(page, "sh", "console"):
-            if untested := [name for name in EXAMPLE.findall(block) if name.removesuffix(".py") not in tests]:
-                yield pytest.param(block, id=f"{page.name}-{untested[0]}")
-
-
-@pytest.mark.parametrize("block", list(untested_example_blocks()))
-def test_a_block_that_names_an_example_runs(block, checkout):
-    require_frameworks_of(block)
-    lines = [line.removeprefix("$ ") for line in block.splitlines()]
-    lines = [line for line in lines if line.partition(" ")[0] in PROGRAMS and EXAMPLE.search(line)]
-    assert lines
-    for line in lines:
-        assert run_line(line, checkout).strip()
+def test_every_example_is_run_by_a_page_or_a_test():
+    played = [step.line for page in PAGES for step in steps(page) if isinstance(step, Typed)]
+    tests = [path.read_text("utf-8") for path in (ROOT / "tests").rglob("*.py")]
+    users = "".join([*played, *tests])
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if path.stem not in users] == []
 
 
 @for_pages(PAGES)

@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from tests.analysis.audit.auditing import audit_ranks
-from tests.docs.pages import missing_from, transcript
 from tests.support import run_tfdbg
 from tfdbg_cli.app.cli import main
 

@@ -155,6 +155,7 @@ class PendingStep:
             default=len(self._step.tape.entries),
         )
         wanted = entries.intersection(self._step.tape.entries[:last])
+        makers = {id(made): entry.callee.name for entry in self._step.tape.entries for made in entry.outputs or ()}
         unnamed: list[tuple[Operand, torch.Tensor]] = []
 
         def note(entry: Entry, operand: Operand, native: torch.Tensor) -> torch.Tensor:
@@ -169,8 +170,9 @@ class PendingStep:
             for operand, native in unnamed:
                 real = operand() if isinstance(operand, Made) else operand
                 if id(operand) not in found:
-                    name = names.get(id(native)) or (real is not None and variable_name(real)) or "tensor"
-                    found[id(operand)] = _Input(unique(name), native.detach() if real is None else real, passes)
+                    name = names.get(id(native)) or (real is not None and variable_name(real))
+                    name = unique(name or makers.get(id(operand)) or "tensor")
+                    found[id(operand)] = _Input(name, native.detach() if real is None else real, passes)
             unnamed.clear()
             passes += entry.callee.kind is CallKind.BACKWARD
             return call_natively(entry, args, kwargs)

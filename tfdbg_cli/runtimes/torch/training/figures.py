@@ -152,6 +152,14 @@ class StepFigures:
             self._catch_up()
             run.health = self._health  # the backward pass fills it in
 
+    def replay_ended(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """The user's variables hold the real step's tensors, so each is made to name its twin in the replay."""
+        twins, variables = {id(real): again for real, again in pairs}, self._builder.run.variables
+        for name, native in _tensor_variables():
+            twin = twins.get(id(native))
+            if is_readable(twin) and (tensor := self._operands.storages.known(twin)):
+                variables.setdefault(name, tensor)
+
     def _variables(self) -> dict[str, Tensor]:
         """Only a run that somebody may look at is worth the search."""
         found: dict[str, Tensor] = {}

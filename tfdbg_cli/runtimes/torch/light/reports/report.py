@@ -165,6 +165,7 @@ class StepReports:
                 self._keep(suspect, replay, run)
             else:
                 self._compare(suspect, replay, run)
+            self._tracer.figures.replay_ended(replay.pairs())
             full.adopt(replay.pairs(), only_nonfinite=not is_retry)
             replay.release_values()
             self._finish(suspect, replay, is_retry)
