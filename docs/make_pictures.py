@@ -70,11 +70,11 @@ def draw_report() -> None:
     with tempfile.TemporaryDirectory() as folder:
         page = Path(folder, "report.html")
         subprocess.run(["tfdbg", "check", "--report", page, Path(JOB).name], cwd=Path(JOB).parent, check=False)
-        flags = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1000,900"]
+        flags = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1000,810"]
         subprocess.run(["chromium", *flags, f"--screenshot={PICTURES / 'report.png'}", page.as_uri()], check=True)
 
 
 if __name__ == "__main__":
     draw_screen("why.svg", ["-x", "run", "-x", "why"], 16)
-    draw_screen("health.svg", ["--light", "--stop", "fault", "-x", "health", JOB], 26)
+    draw_screen("health.svg", ["--light", "--stop", "fault", "-x", "health", JOB], 21)
     draw_report()

@@ -1,7 +1,7 @@
 """The command plot, which draws a histogram and a heat map of a tensor."""
 
 import math
-from dataclasses import replace
+from copy import copy
 
 import numpy as np
 
@@ -45,7 +45,8 @@ def plot(debugger: Debugger, screen: Screen, tensor: LastTensorSlice) -> Output:
         edges, counts = histogram(value, stats.min, stats.max, room)
         data |= {"edges": edges, "counts": counts}
         lines += [*_bars(edges, counts, room, bar_rows), RichLine()]
-    shown = replace(titled.measured_tensor, marks=tensor.tensor.marks)
+    shown = copy(titled.measured_tensor)
+    shown.marks = tensor.tensor.marks
     return Output(lines + heat_map(value, screen, min(rows - bar_rows, 40)), data, subject=shown)
 
 

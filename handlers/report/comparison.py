@@ -94,7 +94,7 @@ def _both_values(comparison: Comparison, pair: Pair, disclosure: Disclosure) -> 
         )
         with np.errstate(all="ignore"):
             gap = np.abs(comparable(values[0]).astype(np.float64) - comparable(values[1]))
-        difference = [("difference", Tensor.of("|A − B|", np.asarray(gap)))]
+        difference = [("difference", Tensor.of("|A - B|", np.asarray(gap)))]
     sides = sorted({comparison.subject.label: ours, comparison.reference.label: theirs}.items())
     return Tensors([tensor_card(label, tensor, disclosure) for label, tensor in [*sides, *difference]])
 
@@ -133,8 +133,8 @@ def _pairs(comparison: Comparison, disclosure: Disclosure, most_rows: int) -> li
     shown = [(place, pair) for place, pair in enumerate(pairs, 1) if pair in kept]
     figures: dict[str, Callable[[Pair], Cell]] = {
         "Relative error": _relative_error,
-        "Largest difference": lambda pair: _figure(pair, pair.metrics and pair.metrics.worst[1], 3),
-        "Cosine": lambda pair: _figure(pair, pair.metrics and pair.metrics.cosine, 6),
+        "Largest difference": lambda pair: _figure(pair, pair.metrics.worst[1] if pair.metrics else None, 3),
+        "Cosine": lambda pair: _figure(pair, pair.metrics.cosine if pair.metrics else None, 6),
     }
     if not disclosure.values:  # it is the element itself where the other side has 0
         del figures["Largest difference"]

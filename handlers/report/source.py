@@ -1,5 +1,6 @@
 """The lines of source around a place."""
 
+import os
 from collections.abc import Sequence
 from textwrap import dedent
 
@@ -12,7 +13,8 @@ _CONTEXT = 3
 
 def source_at(frame: Frame, file_lines: Sequence[str], label: str = "") -> Source:
     """If the frame carries its own line and the file no longer agrees with it, only that line is shown."""
-    title = f"{short_name(frame.file)}:{frame.line}" + (f" in {short_name(frame.function)}" if frame.function else "")
+    file = frame.file.removeprefix(os.path.join(os.getcwd(), ""))  # its reader has the project somewhere else
+    title = f"{short_name(file)}:{frame.line}" + (f" in {short_name(frame.function)}" if frame.function else "")
     own_line = file_lines[frame.line - 1] if 0 < frame.line <= len(file_lines) else None
     if own_line is not None and (not frame.code or frame.code.strip() in own_line):
         first = max(frame.line - _CONTEXT, 1)

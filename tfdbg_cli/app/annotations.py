@@ -17,7 +17,7 @@ def annotations(answer: Mapping[str, Any], workspace: str) -> list[str]:
 def _faults(answer: Mapping[str, Any]) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
     """Each fault's title, message and place. `audit` has findings, `check` has origins, and `diff` has one origin."""
     for finding in answer.get("findings", ()):
-        place = next((place for place in finding["places"] if place["line"]), {})
+        place: Mapping[str, Any] = next((place for place in finding["places"] if place["line"]), {})
         yield finding["rule"], f"{finding['message']}\nFix: {finding['fix']}", place
     origins = answer.get("origins") or [origin for origin in [answer.get("origin")] if origin]
     for origin in origins:

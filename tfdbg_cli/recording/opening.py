@@ -21,6 +21,7 @@ from tfdbg_cli.recording.runs import RecordedRuns
 from tfdbg_cli.recording.state_files import recorded_states
 from tfdbg_cli.recording.tfdbg_v1.dumps import DumpedRuns, is_dump
 from tfdbg_cli.trace.checkpoints import is_checkpoint_path, open_checkpoint
+from tfdbg_cli.trace.health import HealthLog
 from tfdbg_cli.trace.run import Capability, Run, Runtime
 
 _OPENING_ATTEMPTS = 20
@@ -32,6 +33,10 @@ class Recording:
     first_shown: Run  # the faulty run, or else the last whole one; its `unseen` has what the recording lacks
     crash: str | None = None  # the exception or the exit status that the job failed with
     is_light: bool = False  # of most steps it has only the health figures
+
+    def health(self) -> HealthLog | None:
+        """The figures of the rank that is shown first."""
+        return self.runs.recorded_health(self.first_shown.rank).log if isinstance(self.runs, RecordedRuns) else None
 
     def rank_states(self) -> list[RankState]:
         """Where each rank was when it last reported."""

@@ -106,7 +106,7 @@ def _sets_in(paths: list[Path], name: str, inputs: Collection[str], notes: list[
         files, used = [], folders
     if not used:
         raise BadInput(f"There is no tensor file in {place}. --feed reads {', '.join(SUFFIXES)}.")
-    if left_out := set(paths) - set(used) - set(filter(is_saved_output, paths)):
+    if left_out := {path for path in paths if not is_saved_output(path)} - set(used):
         listed = first_few([path.name for path in paths if path in left_out], _MOST_NAMED)
         notes.append(f"Not used as an input: {listed}.")
     if not (name or files) and all(folder.name in inputs for folder in folders):

@@ -39,7 +39,7 @@ def test_the_right_code_is_quiet(rule):
 
 def test_the_page_of_rules_is_up_to_date():
     maker = runpy.run_path(str(Path(__file__).parents[3] / "docs/make_audit_rules.py"))
-    assert maker["PAGE"].read_text("utf-8") == maker["page"](), "run: python docs/make_audit_rules.py"
+    assert maker["PAGE"].read_text("utf-8") == maker["page"](), "run: python -m docs.make_audit_rules"
 
 
 @every_rule

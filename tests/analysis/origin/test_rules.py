@@ -297,7 +297,7 @@ def test_a_clean_replay_points_out_an_op_at_the_edge_of_its_domain(monkeypatch):
     model = build([node("Sub", "gap", ["x", "x"]), node("Sqrt", "root", ["gap_out"])], {"x": floats([1, 2])})
     monkeypatch.setattr(OnnxCall, "run", lambda call: [floats([0, NAN])])
     finding = why(model)
-    assert "a lead: it reads 0, at the edge of its domain" in finding["origin"]["cause"]
+    assert "Look at this op first: it reads 0, at the edge of its domain" in finding["origin"]["cause"]
     assert "Look first at root" in finding["text"] and "--no-optimize" in finding["text"]
 
 

@@ -69,7 +69,7 @@ def test_a_failed_batch_command_is_status_2_and_later_ones_still_run(tmp_path, c
 @pytest.mark.parametrize("commands", [["run -f has_inf_or_nan"], ["break if nan", "continue"], ["run", "continue"]])
 def test_waiting_for_a_fault_in_a_healthy_model_comes_back(commands, tmp_path, capsys):
     assert main([*map(str, dense().save(tmp_path)), *(word for each in commands for word in ("-x", each))]) == 0
-    assert "the next would get the same feed" in capsys.readouterr().out
+    assert "the next run would get the same inputs" in capsys.readouterr().out
 
 
 def test_stop_at_fault_ends_at_once_on_a_healthy_model(tmp_path, capsys):

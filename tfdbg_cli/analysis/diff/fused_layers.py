@@ -67,7 +67,7 @@ class FusedLayers:
     def last_fused(self, fused: Execution, first: Tensor, distance: Callable[[Tensor], float]) -> Tensor:
         """The tensor that the fused op's output stands for. `first` is the output of the op's main part."""
         chain = [first]
-        while len(chain) < _MOST_FUSED_OPS and len(readers := self._readers.get(chain[-1], ())) == 1:
+        while len(chain) < _MOST_FUSED_OPS and len(readers := self._readers.get(chain[-1], [])) == 1:
             reader, output = readers[0], readers[0].outputs[0]
             if size_of(output) != size_of(first) or sum(source in self._fed for source in reader.inputs) > 1:
                 break

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tfdbg_cli.analysis.audit.audit import PLAN, Audit
 from tfdbg_cli.app.audit.limit import Limit
 from tfdbg_cli.app.coverage import Coverage
+from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.debugger.controller import plan_in_fork
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.control import Plan
@@ -70,6 +71,8 @@ class Auditor:
         with self._lock:
             if self.audit.seen.stopped_early:
                 return
+            if run.notices and not run.watched:  # its results were checked, but the rules need its ops
+                run.missed(Unseen("the ops of some runs", " ".join(run.notices), cut_short=True))
             self.audit.run_finished(run)
             self.coverage.run_finished(run)
             self.health.add(run)

@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> int:
 
             recording = open_recording(arguments.target)
             result, shown = audit_kept_runs(recording.runs, arguments.ignore), recording.first_shown
-            health = recording.runs.recorded_health(shown.rank).log
+            health = recording.health()
             return _print(result, arguments, stream, sharing, health, partial(file_lines, shown))
         return _Command(arguments, stream, sharing).run()
 
@@ -143,7 +143,7 @@ def _print(
     arguments: Namespace,
     stream: TextIO,
     sharing: Sharing,
-    health: HealthLog,
+    health: HealthLog | None,
     source: SourceLines = linecache.getlines,
 ) -> int:
     answer = result.to_json()

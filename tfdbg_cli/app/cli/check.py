@@ -117,12 +117,10 @@ def _check_set(arguments: Namespace, opened: ModelWithFeeds, reporter: _Reporter
 
 def _check_recording(arguments: Namespace, reporter: _Reporter) -> int:
     from tfdbg_cli.recording.opening import open_recording
-    from tfdbg_cli.recording.runs import as_runs
 
     recording = open_recording(arguments.target)
     shown = recording.first_shown
-    recorded = as_runs(recording.runs).recorded_health(shown.rank) if reporter.sharing.wants_report else None
-    health = recorded.log if recorded else None
+    health = recording.health() if reporter.sharing.wants_report else None
     with progress_on_stderr():
         finding = Detectors(arguments.ignore).judge(shown)
     # A rank that gave up waiting has raised, but is not the cause.

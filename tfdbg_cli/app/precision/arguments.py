@@ -39,7 +39,7 @@ def goal_of(given: float | str, is_relative: bool) -> float:
 def names_to_keep(given: Iterable[str | os.PathLike[str]]) -> list[str]:
     """Each item is a node's name, or a file with a JSON list of names."""
     names = []
-    for item in map(os.fspath, given):
+    for item in (os.fspath(entry) for entry in given):
         if not (item.lower().endswith(".json") or os.path.isfile(item)):
             names.append(item)
             continue

@@ -117,7 +117,8 @@ class LiteRtAdapter(RuntimeAdapter):
     @contextmanager
     def install(self, attachment: Any) -> Iterator[None]:
         methods, module = _Methods(attachment), self._module
-        patches = [
+        patches: list[tuple[type, str, Function]] = []
+        patches += [
             (module.Interpreter, "__init__", methods.construct),
             (module.Interpreter, "invoke", methods.invoke),
             (module.SignatureRunner, "__call__", methods.call_signature),

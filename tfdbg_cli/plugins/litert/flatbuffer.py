@@ -68,7 +68,7 @@ class FlatBuffer:
         if bits := PACKED_BITS.get(name):
             # Each element is moved to the top of its byte and back, which extends its sign.
             lifted = data[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-            return (lifted.view(dtype) >> (8 - bits)).reshape(-1)[: math.prod(shape)].reshape(shape)
+            return np.asarray(lifted.view(dtype) >> (8 - bits)).reshape(-1)[: math.prod(shape)].reshape(shape)
         elements = np.frombuffer(data, dtype)
         return elements if tensor.sparsity else elements.reshape(shape)
 

@@ -153,14 +153,15 @@ class OpenVinoAdapter(RuntimeAdapter):
     def install(self, attachment: Any) -> Iterator[None]:
         """A compiled model's own calls go through `InferRequest.infer`."""
         methods = _Methods(attachment)
+        patches: list[tuple[type, str, Function]] = [
+            (ov.Core, "compile_model", methods.compile_model),
+            (ov.CompiledModel, "create_infer_request", methods.create_infer_request),
+            (ov.InferRequest, "infer", methods.infer),
+            (ov.InferRequest, "start_async", methods.start_async),
+            (ov.InferRequest, "set_callback", methods.set_callback),
+            (ov.AsyncInferQueue, "start_async", methods.start_in_queue),
+        ]
         with ExitStack() as undo:
-            for owner, name, stand_in in [
-                (ov.Core, "compile_model", methods.compile_model),
-                (ov.CompiledModel, "create_infer_request", methods.create_infer_request),
-                (ov.InferRequest, "infer", methods.infer),
-                (ov.InferRequest, "start_async", methods.start_async),
-                (ov.InferRequest, "set_callback", methods.set_callback),
-                (ov.AsyncInferQueue, "start_async", methods.start_in_queue),
-            ]:
+            for owner, name, stand_in in patches:
                 patch_function(undo, owner, name, program_calls_only(stand_in))
             yield

@@ -170,6 +170,6 @@ def _names_of(ports: Sequence[ov.ConstOutput]) -> list[str]:
 
     def name_of(port: ov.ConstOutput) -> str:
         own = port.get_node().get_friendly_name().removesuffix("/sink_port_0")
-        return own if own in port.get_names() else min(port.get_names(), default=own)
+        return str(own if own in port.get_names() else min(port.get_names(), default=own))
 
     return [names.claim(name_of(port)) for port in ports]

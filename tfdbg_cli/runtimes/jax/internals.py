@@ -95,7 +95,8 @@ class Dispatch:
     @property
     def options(self) -> Hashable:
         """What decides, besides the jaxpr and the arguments, how it is compiled. Two `jit`s can share a jaxpr."""
-        return _options_in(self.params)
+        options: Hashable = _options_in(self.params)
+        return options
 
 
 @dataclass(frozen=True)

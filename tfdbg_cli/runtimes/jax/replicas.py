@@ -54,7 +54,7 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 def _samples(array: Native, shape: tuple[int, ...]) -> list[Value]:
     """A sample of each device's part, which has this shape. Parts that are known to be equal get only one."""
-    if isinstance(array, jax.Array) and is_readable(array) and array.sharding.shard_shape(array.shape) == shape:
+    if is_readable(array) and isinstance(array, jax.Array) and array.sharding.shard_shape(array.shape) == shape:
         return [sampled(np.asarray(shard.data)) for shard in array.addressable_shards]
     parts = [np.asarray(array)]
     for axis, size in enumerate(shape):

@@ -36,7 +36,7 @@ class GraphStack:
 def dropped_ops(graph: tf.Graph) -> list[tf.Operation]:
     """The ops whose results the program dropped. TensorFlow never runs them."""
     unread = (op for op in graph.get_operations() if op.outputs and not any(made.consumers() for made in op.outputs))
-    return [op for op in unread if not op.op_def.is_stateful and GraphStack(op).drops_result()]
+    return [op for op in unread if not op.op_def.is_stateful and (call := GraphStack(op).call) and call.drops_result]
 
 
 @lru_cache(maxsize=1 << 14)

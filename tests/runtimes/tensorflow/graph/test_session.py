@@ -261,7 +261,8 @@ def test_optimisation_can_be_turned_off(monkeypatch, by_variable):
             x, metadata = v1.placeholder(tf.float32, [2, 2]), v1.RunMetadata()
             y = tf.nn.relu(tf.nn.bias_add(x @ tf.eye(2), [1.0, 2.0])) * 2
             session.run(y, {x: np.eye(2)}, v1.RunOptions(output_partition_graphs=True), metadata)
-        return {node.op for graph in metadata.partition_graphs for node in graph.node}
+        # In this process it is too late to turn oneDNN off, on a CPU where TensorFlow uses it.
+        return {node.op.removeprefix("_Mkl") for graph in metadata.partition_graphs for node in graph.node}
 
     assert "BiasAdd" not in collect(kernels)[0]
     monkeypatch.setenv("TF_DISABLE_MKL", str(int(by_variable)))

@@ -179,7 +179,7 @@ class TokenProbe:
         shift = alignment.offset - trim
         forward = self.anatomy.forward
         own = forward.upstream([alignment.source]) - forward.upstream([alignment.comparison.target])
-        is_edited = any(kind_of(tensor) is OpKind.SELECT or made_by(tensor) is Operation.SCATTER for tensor in own)
+        is_edited = any(map(_overwrites_tokens, own))
         return Reading(alignment, shift, reads_past, bool(leaks), row, positions[row], change, slicing, is_edited)
 
     def _choose_positions(self) -> dict[int, int]:
@@ -243,6 +243,15 @@ class TokenProbe:
         losses = [loss for loss in self.anatomy.losses if loss in reached]
         results = Replay(forward, self._prediction, [changed]).run(losses)
         return bool(losses) and all((before != after).any() for before, after in results.values())
+
+
+def _overwrites_tokens(tensor: Tensor) -> bool:
+    if kind_of(tensor) is not OpKind.SELECT or tensor.producer is None:
+        return made_by(tensor) is Operation.SCATTER
+    # JAX wraps a negative index round by choosing between it and it plus the size, which edits no token.
+    choices = tensor.producer.inputs[1:]
+    sums = [choice.producer for choice in choices if choice.producer and kind_of(choice) is OpKind.ADD]
+    return not any(choice in addition.inputs for addition in sums for choice in choices)
 
 
 def _shifts_of_targets(anatomy: Anatomy, alignment: Alignment) -> list[Execution]:

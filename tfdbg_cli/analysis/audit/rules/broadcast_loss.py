@@ -53,8 +53,8 @@ class BroadcastLoss(FlowRule):
             if is_suspect and _is_simply_averaged(flow, pair.execution, [other.execution for other in pairings]):
                 self._report(flow, pair)
         for execution in flow.forward:
-            if (pair := _expanded_targets(flow, execution)) and _is_simply_averaged(flow, execution, [execution]):
-                self._report_targets(pair, execution)
+            if (expanded := _expanded_targets(flow, execution)) and _is_simply_averaged(flow, execution, [execution]):
+                self._report_targets(expanded, execution)
 
     def _report_targets(self, pair: Pairing, distance: Execution) -> None:
         self.report(

@@ -16,8 +16,8 @@ from tfdbg_cli.runtimes.onnx.files import OnnxModel, has_onnxruntime, load_model
 from tfdbg_cli.runtimes.onnx.model.loading import Model, domain_of, graphs_in
 from tfdbg_cli.runtimes.onnx.true_float16 import TrueFloat16Backend
 from tfdbg_cli.trace.control import Level, Plan
-from tfdbg_cli.trace.conversion import Scheme, Values
-from tfdbg_cli.trace.model import Execution
+from tfdbg_cli.trace.conversion import Candidate, Conversion, LoadedModel, Scheme, Values
+from tfdbg_cli.trace.model import Execution, Node
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import as_value
 
@@ -39,6 +39,11 @@ _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 class OnnxConverter:
     """Raises BadInput for a model that is narrow already."""
+
+    schemes: Sequence[Scheme]
+    original: LoadedModel
+    nodes: Sequence[Node]
+    files: Sequence[Path]
 
     def __init__(self, model: OnnxModel, dtype: str, scratch: Path) -> None:
         if not has_onnxruntime():
@@ -65,7 +70,7 @@ class OnnxConverter:
         self._traced.run(feed, observer)
         return observer.run
 
-    def convert(self, scheme: Scheme, feeds: Sequence[Values]) -> "_Conversion":
+    def convert(self, scheme: Scheme, feeds: Sequence[Values]) -> Conversion:
         if self.dtype == "float16":
             self._float16 = self._float16 or Float16Graphs(self._model, self._workspace, self._foreign_dtypes(feeds[0]))
             keeping = partial(self._float16.keeping, wide_weights=scheme.wide_weights)
@@ -96,21 +101,26 @@ class OnnxConverter:
         return {each.name: known[each.dtype] for each in tensors if each.name in names and each.dtype in known}
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Conversion:
     converter: OnnxConverter
     costs: Mapping[str, int]
     graph_keeping: Callable[[Collection[str]], ModelProto]
 
-    def keeping(self, nodes: Collection[str]) -> "_Candidate":
+    def keeping(self, nodes: Collection[str]) -> Candidate:
         return _Candidate(self.converter, self.graph_keeping(nodes))
 
 
 class _Candidate:
     def __init__(self, converter: OnnxConverter, graph: ModelProto) -> None:
         self.size = size_of(graph)
-        self.load = partial(converter.load_graph, graph)
-        self.save = partial(converter.save_graph, graph)
+        self._converter, self._graph = converter, graph
+
+    def load(self) -> LoadedModel:
+        return self._converter.load_graph(self._graph)
+
+    def save(self, path: Path) -> None:
+        self._converter.save_graph(self._graph, path)
 
 
 class _Loaded:
@@ -160,7 +170,7 @@ def _refuse_narrow(model: ModelProto, name: str) -> None:
     for node in nodes_in(model.graph):
         if any(part in node.op_type.lower() for part in _QUANTISED_OPS):
             raise BadInput(f'{name} is quantised already: its node "{node.name}" is a {node.op_type}. {advice}')
-    stored = dict.fromkeys((TensorProto.FLOAT, *_HALVES), 0)
+    stored: dict[int, int] = dict.fromkeys((TensorProto.FLOAT, *_HALVES), 0)
     for tensor in model.graph.initializer:
         stored[tensor.data_type] = stored.get(tensor.data_type, 0) + bytes_of(tensor)
     fed = {info.type.tensor_type.elem_type for info in model.graph.input}

@@ -6,7 +6,7 @@ The inputs and outputs of the model, and of each loop and branch, stay in float3
 """
 
 from collections import ChainMap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -131,7 +131,7 @@ class Float16Graphs:
             return None
         schema = defs.get_schema(op, self._opset)
 
-        def formals(names: Collection[str], declared: list[defs.OpSchema.FormalParameter]) -> dict[int, str | None]:
+        def formals(names: Collection[str], declared: Sequence[defs.OpSchema.FormalParameter]) -> dict[int, str | None]:
             """For each float32 tensor, its type variable, or None if that cannot be float16."""
             found = {
                 at: declared[min(at, len(declared) - 1)] for at, name in enumerate(names) if dtypes.get(name) == WIDE

@@ -173,7 +173,7 @@ def _side_by_side(
 
 def _static_costs(graph: GraphProto) -> dict[str, int]:
     weights = {tensor.name: tensor for tensor in graph.initializer}
-    costs, convolved = {}, set()
+    costs, convolved = {}, set[str]()
     for node in graph.node:
         if weight := _weight_of(node, _STATIC_LAYERS, graph, weights):
             costs[node.name] = bytes_of(weight) * 3 // 4

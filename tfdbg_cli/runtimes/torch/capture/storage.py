@@ -248,7 +248,7 @@ class StorageTable:
     def locate(self, native: torch.Tensor) -> tuple[StorageState, Layout]:
         """Where a native lies. The ops that used its storage are in the trace by the time that this returns."""
         if type(native) is StandIn:  # type: ignore[comparison-overlap]
-            return native.storage, native.layout  # type: ignore[attr-defined]
+            return native.storage, native.layout
         located = self.peek(native)
         if located[0].pending is not None:
             self.catch_up()

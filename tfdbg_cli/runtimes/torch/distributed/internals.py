@@ -16,8 +16,12 @@ def flight_records(with_entries: bool) -> list[dict[str, Any]]:
     return [json.loads(dump(with_entries, False)) for dump in dumps]
 
 
-def default_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
+def default_tcp_store() -> Any:
+    """None if the ranks found each other in another way, such as through a file."""
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, torch._C._distributed_c10d.PrefixStore):
+        store = store.underlying_store
+    return store if isinstance(store, torch._C._distributed_c10d.TCPStore) else None
 
 
 def members_of(group_name: str) -> tuple[int, ...]:

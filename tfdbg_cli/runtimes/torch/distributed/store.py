@@ -27,10 +27,7 @@ def share_store(undo: ExitStack, share: Callable[[Store | None], None]) -> None:
     def after_set_up(original: Function) -> Function:
         def set_default_group(group: dist.ProcessGroup | None) -> None:
             original(group)
-            store = internals.default_store() if group else None
-            while isinstance(store, dist.PrefixStore):
-                store = store.underlying_store
-            if group and isinstance(store, dist.TCPStore):
+            if group and (store := internals.default_tcp_store()) is not None:
                 share(_TorchStore(store, group.rank(), group.size()))
 
         return set_default_group
@@ -42,7 +39,7 @@ def share_store(undo: ExitStack, share: Callable[[Store | None], None]) -> None:
 class _TorchStore:
     """`core.collective.Store` states the contract."""
 
-    def __init__(self, programs_store: dist.TCPStore, rank: int, world_size: int) -> None:
+    def __init__(self, programs_store: Any, rank: int, world_size: int) -> None:
         self.rank, self.world_size = rank, world_size
         # Without torchrun, rank 0 is the server. This keeps it up after destroy_process_group, for the job's answer.
         self._programs_store = programs_store
@@ -51,7 +48,8 @@ class _TorchStore:
     def _client(self) -> Any:
         """The program's own connection is busy for as long as the program waits for a key."""
         host, port = self._programs_store.host, self._programs_store.port
-        return dist.TCPStore(host, port, timeout=timedelta(seconds=_CONNECT_SECONDS), wait_for_workers=False)
+        timeout = timedelta(seconds=_CONNECT_SECONDS)
+        return type(self._programs_store)(host, port, timeout=timeout, wait_for_workers=False)
 
     def set(self, key: str, value: str) -> None:
         self._client.set(_PREFIX + key, value)

@@ -334,7 +334,7 @@ class TracingMode(DispatchMode):
         self, op: Op, prepared: Prepared, returned: Any, maker: Maker
     ) -> tuple[list[Execution], list[torch.Tensor]]:
         """Add an op that has run. Returns its executions, and the natives that the last of them made."""
-        tracer, executions = self._tracer, []
+        tracer, executions = self._tracer, list[Execution]()
         if op.is_collective:
             await_collective(op, returned)
             _, op_inputs, _ = prepared[0]

@@ -104,7 +104,8 @@ class Routine:
         elif weights is not None:
             self._gradients = self._runs.safely(Gradients, weights.natives, weights.names, position)
 
-        start, totals = model and model.start(), {}
+        start = None if model is None else model.start()
+        totals: Totals = {}
         log.append(logged := [logged_args, logged_kwargs, start, random_state() if is_random else None, totals])
         self.is_intact = False
         result = function(*args, **kwargs)
@@ -115,7 +116,7 @@ class Routine:
                 natives = args[:1]
             else:
                 natives = (result,) if type(result) is _TENSOR else tensors_within(result)
-            if model is not None:
+            if model is not None and start is not None:
                 natives = (*natives, *(operands if is_flat else tensors_within((operands, kwargs))))
                 if (start.buffers or model.stores) and not _has_healthy_state(model, start):
                     return result

@@ -109,7 +109,7 @@ class Updates:
             self._note_members(members, identities)
         if self._copies and not self._copies.refresh():
             self._copies = _small_copies(self._copies.natives)
-        return self._copies and (self._copies, holders, list(map(dict.copy, holders)))
+        return (self._copies, holders, list(map(dict.copy, holders))) if self._copies else None
 
     def _note_members(self, members: list[Any], identities: list[int]) -> None:
         natives = [member for member in members if isinstance(member, torch.Tensor)]
