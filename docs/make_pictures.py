@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+from tests.handlers.report.programs import CHROMIUM_FLAGS
 from tests.terminal import Terminal
 
 PICTURES = Path(__file__).with_name("screens")
@@ -70,7 +71,7 @@ def draw_report() -> None:
     with tempfile.TemporaryDirectory() as folder:
         page = Path(folder, "report.html")
         subprocess.run(["tfdbg", "check", "--report", page, Path(JOB).name], cwd=Path(JOB).parent, check=False)
-        flags = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1000,810"]
+        flags = [*CHROMIUM_FLAGS, "--hide-scrollbars", "--window-size=1000,810"]
         subprocess.run(["chromium", *flags, f"--screenshot={PICTURES / 'report.png'}", page.as_uri()], check=True)
 
 

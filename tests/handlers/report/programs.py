@@ -1,4 +1,6 @@
-"""Models with a fault to report."""
+"""Models with a fault to report, and how to start the browser that shows it."""
+
+import os
 
 import numpy as np
 import onnx
@@ -8,6 +10,9 @@ from tfdbg_cli.app.cli import main
 
 HOSTILE = '</code><img src=x onerror="document.title=1"><script>document.title=2</script>'
 SECRET = 7.25
+_QUIET = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+_IS_ROOT = hasattr(os, "geteuid") and os.geteuid() == 0  # Chromium has no sandbox for root
+CHROMIUM_FLAGS = [f"--{flag}" for flag in (*_QUIET.split(), "disable-sync", *["no-sandbox"] * _IS_ROOT)]
 
 
 def tfdbg(*words):

@@ -1,16 +1,14 @@
 """Reports in a real browser. The tests are skipped unless Chromium and its driver are on the path."""
 
 import json
-import os
 import re
 import shutil
 
 import pytest
 
-from tests.handlers.report.programs import HOSTILE, changed_pair, faulty_model, tfdbg
+from tests.handlers.report.programs import CHROMIUM_FLAGS, HOSTILE, changed_pair, faulty_model, tfdbg
 
 webdriver = pytest.importorskip("selenium.webdriver")
-_QUIET = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
 
 
 @pytest.fixture(scope="module")
@@ -20,9 +18,8 @@ def browser():
         pytest.skip("Chromium is not installed")
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # Chromium has no sandbox for root
-    for flag in [*_QUIET.split(), "disable-sync", *(["no-sandbox"] if is_root else [])]:
-        options.add_argument(f"--{flag}")
+    for flag in CHROMIUM_FLAGS:
+        options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
         yield opened

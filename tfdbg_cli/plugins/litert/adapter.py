@@ -117,12 +117,9 @@ class LiteRtAdapter(RuntimeAdapter):
     @contextmanager
     def install(self, attachment: Any) -> Iterator[None]:
         methods, module = _Methods(attachment), self._module
-        patches: list[tuple[type, str, Function]] = []
-        patches += [
-            (module.Interpreter, "__init__", methods.construct),
-            (module.Interpreter, "invoke", methods.invoke),
-            (module.SignatureRunner, "__call__", methods.call_signature),
-        ]
+        patches: list[tuple[type, str, Function]] = [(module.Interpreter, "__init__", methods.construct)]
+        patches.append((module.Interpreter, "invoke", methods.invoke))
+        patches.append((module.SignatureRunner, "__call__", methods.call_signature))
         if module.__name__ == internals.STANDALONE:
             compiled = import_module("ai_edge_litert.compiled_model").CompiledModel
             patches += [(compiled, name, methods.run_compiled) for name in ("run_by_name", "run_by_index")]
