@@ -283,7 +283,12 @@ def harmless_lines(found: Sequence[Harmless], run: Run, screen: Screen) -> list[
     for in_replay, heading in enumerate([Span("Harmless:", Style.GOOD), Span("Only in the replay:", Style.WARNING)]):
         # If the replay disagrees with the real run, its accidental NaN or Inf may not have been in the real run.
         group = [harmless for harmless in found if bool(run.disagreement and not harmless.deliberate) == in_replay]
-        parts = [_harmless_part(harmless, bool(in_replay)) for harmless in group[:_MOST_HARMLESS]]
+        # Each layer of a model may make the same mask, so one stands for all that one line makes.
+        firsts: dict[object, Harmless] = {}
+        for harmless in group:
+            maker = harmless.tensor.producer if harmless.deliberate else None
+            firsts.setdefault((maker and maker.node.location()) or harmless.tensor, harmless)
+        parts = [_harmless_part(harmless, bool(in_replay)) for harmless in list(firsts.values())[:_MOST_HARMLESS]]
         more = link(f"and {len(group) - len(parts)} more", "lt -f has_inf_or_nan") if len(group) > len(parts) else ""
         lines += pack_lines([heading, *parts, more], screen) if group else []
     return lines

@@ -8,13 +8,15 @@ from tfdbg_cli.analysis.profile.report import Report
 from tfdbg_cli.analysis.profile.views import ROOT
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.profile.text import duration, share_bar, summary, view_links
-from tfdbg_cli.handlers.render.abbreviation import shortened
 from tfdbg_cli.handlers.render.formatting import node_link
 from tfdbg_cli.handlers.render.layout import dim, spaced, wrapped
 from tfdbg_cli.handlers.render.table import Column, table
 from tfdbg_cli.shell.lazy_lines import chain_lines
 from tfdbg_cli.shell.output import Screen
 from tfdbg_cli.shell.text import RichLine
+from tfdbg_cli.trace.ops.kinds import OpKind
+
+_HEAVY_KINDS = (OpKind.MATMUL, OpKind.CONVOLUTION, OpKind.ATTENTION)  # such a node stands for its kernel's others
 
 
 def kernel_lines(report: Report, screen: Screen) -> Sequence[RichLine]:
@@ -28,7 +30,8 @@ def kernel_lines(report: Report, screen: Screen) -> Sequence[RichLine]:
         if width is None or not found:
             return spaced(*map(node_link, found)) if found else RichLine(dim("the runtime's own"))
         more = f" +{len(found) - 1}" if len(found) > 1 else ""
-        return RichLine(node_link(found[0], width - len(more)), dim(more))
+        main = next((node for node in found if node.kind in _HEAVY_KINDS), found[0])
+        return RichLine(node_link(main, width - len(more)), dim(more))
 
     columns: list[Column[int]] = [
         Column("op", lambda index: kernels[index].op, min_width=22),
@@ -36,13 +39,7 @@ def kernel_lines(report: Report, screen: Screen) -> Sequence[RichLine]:
         Column("median" if len(costs.runs) > 1 else "time", lambda index: duration(micros[index]), right=True),
         Column("share", lambda index: share_bar(micros[index], whole)),
         Column("nodes", nodes, min_width=32, narrow=nodes),
-        Column(
-            "kernel",
-            lambda index: dim(kernels[index].kernel),
-            min_width=24,
-            narrow=lambda index, width: dim(shortened(kernels[index].kernel, width)),
-            optional=True,
-        ),
+        Column("kernel", lambda index: dim(kernels[index].kernel), optional=True),
     ]
     fused = [kernel for kernel in kernels if len(kernel.nodes) > 1]
     text = f"{counted(len(kernels), 'kernel')} ran. "

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -82,7 +84,7 @@ def test_long_names_fit_and_bad_news_stays_in_view(width):
     run.tensors[0].marks = Mark.INJECTED
     rows = Viewer(run, Screen(width, 20, True, True)).text("lt").split("\n")[-7:]
     assert max(map(cell_width, rows)) <= width
-    assert all(f".{layer}/" in row for layer, row in enumerate(rows))
+    assert all(re.search(rf"\.{layer}[/…]", row) for layer, row in enumerate(rows))
     assert "injected" in rows[0] and "NaN" in rows[-1]
     assert LONG.format(3) in Viewer(run, BATCH).text("lt")
 

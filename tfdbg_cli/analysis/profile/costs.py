@@ -53,7 +53,8 @@ class Costs:
 
     @property
     def wall_us(self) -> float:
-        return float(np.mean([profile.wall_us for profile in self.profiles]))
+        times = [profile.wall_us for profile in self.profiles]
+        return float(np.median(times) if self.timings else np.mean(times))
 
 
 def profiled_runs(shown: Run, kept: Sequence[Run]) -> list[Run]:

@@ -44,6 +44,29 @@ def test_a_finite_row_whose_gradient_is_not_finite_is_found(tmp_path):
     assert samples[0]["nonfinite"] == []
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "model(x).square().mean() * (1 / share).mean()",
+        "(1 / share).sum().abs() * model(x).square().mean()",
+        "(model(x)[:, 0] - share.log()).square().mean()",
+    ],
+)
+def test_a_row_is_found_in_data_that_the_loss_works_on_first(tmp_path, loss):
+    source = f"""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        X, shares = torch.randn(3, 8, 4), torch.ones(3, 8)
+        shares[2, 5] = 0
+        for x, share in zip(X, shares):
+            ({loss}).backward()
+            optimizer.step(); optimizer.zero_grad()
+    """
+    samples, _, printed = succeeded(write(tmp_path, source), ["samples", f"samples -w {tmp_path}/b.npz", "pt share"])
+    assert (guilty(samples), samples[0]["nonfinite"]) == ({5}, [])
+    assert np.load(tmp_path / "b.npz")["share"].tolist() == printed["values"] == [1, 1, 1, 1, 1, 0, 1, 1]
+
+
 def test_rows_on_the_second_axis_are_found(tmp_path):
     source = """
         model = nn.GRU(3, 1)

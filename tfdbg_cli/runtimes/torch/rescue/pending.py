@@ -1,8 +1,9 @@
 """A step that is held before its update, and what the debugger can do with it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +24,8 @@ from tfdbg_cli.trace.health import total_norm
 
 Change = Callable[[str, torch.Tensor], torch.Tensor]
 
+_MODEL_CALLS = (CallKind.MODEL, CallKind.COMPILED)
+
 
 @dataclass
 class Trial:
@@ -34,7 +37,7 @@ class Trial:
 
 @dataclass
 class _Input:
-    """A tensor that does not depend on the weights, and is read by a call that does."""
+    """A tensor that does not depend on the weights."""
 
     name: str
     native: torch.Tensor
@@ -86,11 +89,11 @@ class PendingStep:
 
     def trial(self, change: Change | None = None, backward: bool = True) -> Trial:
         """Run the step again, untraced, with `change` applied to each tensor of the batch. Nothing of it is kept."""
-        trial, inputs, changed = Trial(), self._inputs, {}
+        trial, (inputs, readers), changed = Trial(), self._data, {}
         weights, trains = self._weights, self._step.tape.has(CallKind.BACKWARD)
 
         def substitute(entry: Entry, operand: Operand, native: torch.Tensor) -> torch.Tensor:
-            if change is None or entry not in self._weighted_entries or id(operand) not in inputs:
+            if change is None or entry not in readers or id(operand) not in inputs:
                 return native
             if id(operand) not in changed:
                 changed[id(operand)] = change(inputs[id(operand)].name, native)
@@ -132,8 +135,7 @@ class PendingStep:
         """The calls that depend on a weight, and the identities of the operands that do."""
         entries, operands = set(), set(self._weights.identities)
         for entry in self._step.tape.entries:
-            is_model = entry.callee.kind in (CallKind.MODEL, CallKind.COMPILED)
-            if is_model or any(id(operand) in operands for operand in entry.operands()):
+            if entry.callee.kind in _MODEL_CALLS or any(id(operand) in operands for operand in entry.operands()):
                 entries.add(entry)
                 operands.update(map(id, entry.outputs or ()))
                 if entry.model and entry.outputs is not None:
@@ -141,26 +143,59 @@ class PendingStep:
         return entries, operands
 
     @property
-    def _weighted_entries(self) -> set[Entry]:
-        return self._weighted[0]
+    def _inputs(self) -> dict[int, _Input]:
+        """By the operand's identity."""
+        return self._data[0]
 
     @cached_property
-    def _inputs(self) -> dict[int, _Input]:
-        """By the operand's identity. Finding them takes a replay, since the program may have let go of some."""
-        entries, weighted = self._weighted
-        found: dict[int, _Input] = {}
-        unique, passes = UniqueNames().claim, 0
-        last = max(
-            (index for index, entry in enumerate(self._step.tape.entries) if entry.callee.kind is CallKind.BACKWARD),
-            default=len(self._step.tape.entries),
-        )
-        wanted = entries.intersection(self._step.tape.entries[:last])
-        makers = {id(made): entry.callee.name for entry in self._step.tape.entries for made in entry.outputs or ()}
+    def _data(self) -> tuple[dict[int, _Input], set[Entry]]:
+        """The batch, and the calls that read it.
+
+        These are the calls that depend on a weight, and those by which the loss works on its data first. A trial must
+        change the rows before a call such as `(1 / weights).mean()` has merged them.
+        """
+        entries, reads = self._step.tape.entries, self._read_data()
+        kinds = [entry.callee.kind for entry in entries]
+        last = max((index for index, kind in enumerate(kinds) if kind is CallKind.BACKWARD), default=len(entries))
+        readers = self._weighted[0].intersection(entries[:last])
+        in_loss, is_in_loss = set(), False  # the calls between a model's call and the backward pass
+        for entry, kind in zip(entries, kinds, strict=True):
+            is_in_loss = kind in _MODEL_CALLS or (is_in_loss and kind is not CallKind.BACKWARD)
+            if is_in_loss:
+                in_loss.add(entry)
+        beside_weights = {identity for entry in readers for identity in reads[entry]}
+        wanted: dict[int, torch.Tensor] = {}
+        derived: set[int] = set()
+        for entry in reversed(entries):
+            operands = [found.native for found in reads[entry].values()]
+            for made in entry.outputs or ():
+                if (native := wanted.get(id(made))) is None or id(made) in reads[entry] or not operands:
+                    continue
+                is_elementwise = any(operand.shape == native.shape for operand in operands)
+                if native.numel() == 1 or (is_elementwise and (entry in in_loss or id(made) not in beside_weights)):
+                    readers.add(entry)
+                    derived.add(id(made))
+            if entry in readers:
+                wanted |= {identity: found.native for identity, found in reads[entry].items()}
+        inputs: dict[int, _Input] = {}
+        unique = UniqueNames().claim
+        for entry in filter(readers.__contains__, entries):
+            for identity, found in reads[entry].items():
+                if found.native.ndim and identity not in derived and identity not in inputs:
+                    inputs[identity] = replace(found, name=unique(found.name))
+        return inputs, readers | self._weighted[0]
+
+    def _read_data(self) -> defaultdict[Entry, dict[int, _Input]]:
+        """Each call's operands that depend on no weight. This takes a replay, since the program has let go of some."""
+        weighted, passes = self._weighted[1], 0
+        makers = {
+            id(made): entry.callee.name.strip("_") for entry in self._step.tape.entries for made in entry.outputs or ()
+        }
+        reads: defaultdict[Entry, dict[int, _Input]] = defaultdict(dict)
         unnamed: list[tuple[Operand, torch.Tensor]] = []
 
         def note(entry: Entry, operand: Operand, native: torch.Tensor) -> torch.Tensor:
-            is_data = id(operand) not in weighted and native.ndim
-            if entry in wanted and is_data and entry.callee.kind is not CallKind.READS_OUT:
+            if id(operand) not in weighted and entry.callee.kind is not CallKind.READS_OUT:
                 unnamed.append((operand, native))
             return native
 
@@ -169,13 +204,12 @@ class PendingStep:
             names = {id(native): name for name, native in entry.named_arguments(args, kwargs)}
             for operand, native in unnamed:
                 real = operand() if isinstance(operand, Made) else operand
-                if id(operand) not in found:
-                    name = names.get(id(native)) or (real is not None and variable_name(real))
-                    name = unique(name or makers.get(id(operand)) or "tensor")
-                    found[id(operand)] = _Input(name, native.detach() if real is None else real, passes)
+                name = names.get(id(native)) or (real is not None and variable_name(real))
+                name = name or makers.get(id(operand)) or "tensor"
+                reads[entry][id(operand)] = _Input(name, native.detach() if real is None else real, passes)
             unnamed.clear()
             passes += entry.callee.kind is CallKind.BACKWARD
             return call_natively(entry, args, kwargs)
 
         self._replay(call, note)
-        return found
+        return reads

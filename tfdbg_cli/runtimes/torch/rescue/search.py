@@ -14,7 +14,7 @@ _MOST_GROUPS = 128
 _GROUPS_SPLIT = 4
 _FILLERS_TRIED = 5
 
-NO_CLEAN_ROWS = "The fault comes whichever rows are used, so it lies in the weights or the code, or in all the rows."
+NO_CLEAN_ROWS = "The fault comes whichever rows are used. Look at the weights, the code, and any data that has no rows."
 ONLY_TOGETHER = "No row sets off the fault among healthy rows: it takes several rows together."
 
 

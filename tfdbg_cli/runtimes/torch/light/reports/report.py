@@ -31,8 +31,7 @@ from tfdbg_cli.trace.run import Capability, Run
 
 FULL_STEPS_AFTER_NO_REPLAY = 5
 REPLAY_NOTICE = (
-    "This is a replay: the step ran natively, and was then run again op by op. "
-    "Its forward code ran twice, with its prints."
+    "This is a replay: the step ran natively, and was then run again op by op. Any print in the model ran twice."
 )
 RUINED = "its weights were non-finite before it began"
 _MATCHES = "The replay matches the real step exactly."
