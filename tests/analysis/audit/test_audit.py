@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
+from tests.analysis.audit.auditing import audit_text
 from tfdbg_cli.analysis.audit.audit import Audit
 from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.ignoring import Ignored, rules_ignored_by_line
@@ -109,3 +110,15 @@ def test_the_ranks_findings_are_merged_and_their_facts_compared():
         ("rule", 3),
         ("rule", 4),
     ]
+
+
+def test_a_run_whose_ops_cannot_be_seen_is_not_passed_as_healthy():
+    pytest.importorskip("jax")
+    program = """
+        import jax, numpy as np
+        from jax.experimental import io_callback
+        read = lambda: io_callback(lambda: np.float32(1), jax.ShapeDtypeStruct((), "float32"))
+        jax.jit(lambda x: x * read())(np.ones(3, "float32"))
+    """
+    answer = audit_text(program).to_json()
+    assert (answer["verdict"], answer["unseen"]) == ("unchecked", ["the ops of some runs"])

@@ -71,8 +71,8 @@ class Auditor:
         with self._lock:
             if self.audit.seen.stopped_early:
                 return
-            if run.notices and not run.watched:  # its results were checked, but the rules need its ops
-                run.missed(Unseen("the ops of some runs", " ".join(run.notices), cut_short=True))
+            if reason := _why_ops_are_missing(run):
+                run.missed(Unseen("the ops of some runs", reason, cut_short=True))
             self.audit.run_finished(run)
             self.coverage.run_finished(run)
             self.health.add(run)
@@ -91,3 +91,11 @@ class Auditor:
             seen.stopped_early = True
             self._stop(reason)
         return seen.stopped_early
+
+
+def _why_ops_are_missing(run: Run) -> str | None:
+    """`check` can still judge such a run by its results, but the rules need its ops."""
+    if not run.watched:
+        return " ".join(run.notices)
+    replay_stopped = not run.error and any(execution.error for execution in run.executions[-1:])
+    return run.disagreement if replay_stopped else None

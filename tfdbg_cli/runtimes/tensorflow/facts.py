@@ -118,7 +118,10 @@ class _Gatherer:
 
     def op_made(self, op: tf.Operation, *args: object, **kwargs: object) -> None:
         """A graph keeps only the lines that made an op, so the facts of the call are noted while it is running."""
-        call = facts_of_calls(capture_stack().calls())
+        calls = capture_stack().calls()
+        # A program may drop what its tf.function returns, which says nothing of the ops inside.
+        starts = [at for at, (code, _) in enumerate(calls) if code is internals.TRACES_FUNCTION]
+        call = facts_of_calls(calls[max(starts, default=0) :])
         layer = _layer_under_trainer() if self._layers else None
         op._tfdbg_call = call if call is None or layer is None else replace(call, layer_made_at=self._layers.get(layer))
 
@@ -174,7 +177,8 @@ def _layer_under_trainer() -> object:
         if is_user_file(frame.f_code.co_filename):
             break
         if _is_keras(frame) and frame.f_code.co_name in ("train_step", "test_step", "predict_step"):
-            return _keras_object_at_work("Layer")
+            layer = _keras_object_at_work("Layer")
+            return None if layer is frame.f_locals.get("self") else layer  # the loss belongs to the line of `fit`
     return None
 
 

@@ -18,7 +18,7 @@ from tensorflow.python.client.session import BaseSession, SessionInterface
 from tensorflow.python.eager import backprop, context, core, execute, imperative_grad, record
 from tensorflow.python.eager.context import Context, FunctionCallOptions
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
-from tensorflow.python.framework import op_def_registry, ops, stack
+from tensorflow.python.framework import func_graph, op_def_registry, ops, stack
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import gradients_util, resource_variable_ops
 from tensorflow.python.profiler.internal import flops_registry  # noqa: F401  (importing it registers the counters)
@@ -73,6 +73,7 @@ SESSION_RUN = _hook_point(BaseSession, "run")
 SESSION_MAKE_CALLABLE = _hook_point(BaseSession, "make_callable")
 SESSION_PARTIAL_RUN = _hook_point(BaseSession, "partial_run_setup")
 SESSION_INIT = _hook_point(BaseSession, "__init__")
+TRACES_FUNCTION = func_graph.func_graph_from_py_func.__code__
 CREATE_OP = _hook_point(tf.Graph, "_create_op_internal")
 VARIABLE_INIT = _hook_point(resource_variable_ops.ResourceVariable, "__init__")
 VARIABLE_ASSIGN = _hook_point(resource_variable_ops.ResourceVariable, "assign")

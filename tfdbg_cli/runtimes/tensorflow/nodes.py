@@ -36,7 +36,8 @@ class GraphStack:
 def dropped_ops(graph: tf.Graph) -> list[tf.Operation]:
     """The ops whose results the program dropped. TensorFlow never runs them."""
     unread = (op for op in graph.get_operations() if op.outputs and not any(made.consumers() for made in op.outputs))
-    return [op for op in unread if not op.op_def.is_stateful and (call := GraphStack(op).call) and call.drops_result]
+    computed = (op for op in unread if op.type != "Placeholder" and not op.op_def.is_stateful)
+    return [op for op in computed if (call := GraphStack(op).call) and call.drops_result]
 
 
 @lru_cache(maxsize=1 << 14)

@@ -453,7 +453,7 @@ add(
         return cross_entropy(logits[:, :-1], tokens[:, 1:]).mean()
     train({"embed": (30, 8), "state": (8, 8), "head": (8, 30)}, loss_of, corpus)
     """,
-    shift("(logits[:, :-1], tokens[:, 1:]).mean()", "(logits[:, :-2], tokens[:, 2:]).mean()", "take_along_axis"),
+    shift("(logits[:, :-1], tokens[:, 1:]).mean()", "(logits[:, :-2], tokens[:, 1:][:, 1:]).mean()", "take_along_axis"),
     leak("tokens.T)", "tokens.T, reverse=True)"),
     mix('states.swapaxes(0, 1) @ w["head"]', 'states.reshape(6, 13, 8) @ w["head"]'),
 )

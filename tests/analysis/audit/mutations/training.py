@@ -428,7 +428,7 @@ PROGRAMS = [
         "tensorflow",
         FITTED,
         [
-            Mutation("wrong-mode", "Dropout(0.3)(hidden)", "Dropout(0.3)(hidden, training=True)", also=["model.fit("]),
+            Mutation("wrong-mode", "Dropout(0.3)(hidden)", "Dropout(0.3)(hidden, training=True)  # origin"),
             Mutation(
                 "weights-not-loaded",
                 'served = build(12)\n    served.load_weights(f"{folder}/model.weights.h5")',
