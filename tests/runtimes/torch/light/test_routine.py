@@ -116,6 +116,22 @@ def test_runs_and_results_are_the_same_with_and_without_the_fast_path(event, fas
     assert list(map(summary, fast)) == list(map(summary, runs_of(path, CHECK, light=True)))
 
 
+@pytest.mark.parametrize("bad_step", [None, 7])
+def test_a_write_to_a_replay_buffer_takes_the_fast_path(bad_step, fast_calls, tmp_path, monkeypatch):
+    source = f"""
+        model, buffer = nn.Linear(4, 1), torch.zeros(20_000, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(9):
+            buffer[step] = (torch.rand(4) - float(step == {bad_step})).log()
+            model(buffer[torch.tensor([0, step])]).sum().backward()
+            optimizer.step(); optimizer.zero_grad()
+    """
+    fast = runs_of(write(tmp_path, source), CHECK, light=True)
+    assert sum(fast_calls) > 30 and any(find_fault(run).origins for run in fast) == bool(bad_step)
+    monkeypatch.setattr(routine.RoutineFinder, "is_due", lambda *_: False)
+    assert list(map(summary, fast)) == list(map(summary, runs_of(write(tmp_path, source), CHECK, light=True)))
+
+
 def test_repeated_step_is_replayed_or_traced_when_the_observer_asks(fast_calls, tmp_path):
     class Asking(Collector):
         def run_starting(self, run):

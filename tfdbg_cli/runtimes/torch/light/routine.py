@@ -7,6 +7,7 @@ At the first call that differs, or the first value that is not finite, the watch
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import dropwhile
 from time import monotonic
 from typing import Any
 
@@ -24,6 +25,7 @@ from tfdbg_cli.runtimes.torch.light.tape.models import Model, ModelStart
 from tfdbg_cli.runtimes.torch.light.tape.state import RandomState, current_modes, random_state
 from tfdbg_cli.runtimes.torch.light.tape.tape import ATOMS, tensors_within
 from tfdbg_cli.runtimes.torch.light.updates import SavedState, Updates
+from tfdbg_cli.runtimes.torch.light.writes import is_large_store
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.raw_stack import RawStack
 from tfdbg_cli.trace.run import RunKind
@@ -38,6 +40,7 @@ DIFFERS = object()
 
 _MODEL, _BACKWARD, _UPDATE = CallKind.MODEL, CallKind.BACKWARD, CallKind.UPDATE
 _READS_OUT, _CLEARS, _SCALES = CallKind.READS_OUT, CallKind.CLEARS_GRADIENTS, CallKind.SCALES_GRADIENTS
+_WRITES = CallKind.WRITES
 _TRAINING, _EVALUATION = RunKind.TRAINING, RunKind.EVALUATION
 _TENSOR = torch.Tensor
 _UNCHANGING = ATOMS | {torch.Tensor, torch.nn.Parameter}  # arguments that the log can hold without a copy
@@ -85,6 +88,8 @@ class Routine:
             if args[0] is not model.module or args[0].training is not training:
                 return DIFFERS
             operands = args[1:]
+        elif kind is _WRITES and not is_large_store(args[0]):
+            return DIFFERS
         is_flat = not kwargs and _UNCHANGING.issuperset(map(type, operands))
         if not is_flat and kind is not _CLEARS:
             try:
@@ -296,8 +301,14 @@ def _has_healthy_state(model: Model, start: ModelStart) -> bool:
 
 
 def _is_supported(calls: list[Call]) -> bool:
-    """It must call a model. If it trains, one backward pass must follow, then any clipping, and then one update."""
-    kinds = [call.kind for call in calls if call.kind in (_MODEL, _BACKWARD, _SCALES, _UPDATE, _CLEARS)]
+    """It must call a model. If it trains, one backward pass must follow, then any clipping, and then one update.
+
+    It may write in place only as it prepares its batch, since a later write may be an update by hand.
+    """
+    kinds = [call.kind for call in calls if call.kind in (_MODEL, _BACKWARD, _SCALES, _UPDATE, _CLEARS, _WRITES)]
+    kinds = list(dropwhile(lambda kind: kind is _WRITES or kind is _CLEARS, kinds))
+    if _WRITES in kinds:
+        return False
     if _BACKWARD not in kinds:
         return _MODEL in kinds and _SCALES not in kinds and _UPDATE not in kinds
     before, after = kinds[: kinds.index(_BACKWARD)], kinds[kinds.index(_BACKWARD) + 1 :]

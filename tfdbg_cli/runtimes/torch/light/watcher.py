@@ -25,7 +25,7 @@ from tfdbg_cli.runtimes.torch.light.tape.models import Model
 from tfdbg_cli.runtimes.torch.light.tape.state import RandomState, random_state
 from tfdbg_cli.runtimes.torch.light.tape.tape import Alias, Entry, Gradient, Made, tensors_within
 from tfdbg_cli.runtimes.torch.light.updates import Updates
-from tfdbg_cli.runtimes.torch.light.writes import Writes
+from tfdbg_cli.runtimes.torch.light.writes import Writes, is_large_store
 from tfdbg_cli.trace.raw_stack import RawStack, call_from, capture_stack
 from tfdbg_cli.trace.run import Runtime
 
@@ -432,7 +432,11 @@ class Watcher:
 
 def _can_repeat(entry: Entry, args: Any) -> bool:
     callee, kwargs = entry.callee, entry.kwargs
-    if entry.modes.autocast or callee.kind not in _REPEATABLE or callee.name == "grad":
+    if entry.modes.autocast or callee.name == "grad":
+        return False
+    if callee.kind is _WRITES:
+        return not kwargs and bool(args) and is_large_store(args[0])
+    if callee.kind not in _REPEATABLE:
         return False
     if callee.kind is _BACKWARD:
         return bool(args) and type(args[0]) is torch.Tensor and not kwargs.get("create_graph")

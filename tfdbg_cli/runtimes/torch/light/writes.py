@@ -20,6 +20,11 @@ _LARGEST_PROBED_TARGET = 1 << 16  # elements; of a larger one, only what is writ
 _WEIGHT_WRITTEN = "the step wrote to a weight that is too large to copy"
 
 
+def is_large_store(target: object) -> bool:
+    """Whether it is data, such as a replay buffer, that is too large to save or to check when a part is written."""
+    return type(target) is torch.Tensor and not target.requires_grad and target.numel() > _LARGEST_PROBED_TARGET
+
+
 class Writes:
     def __init__(self, runs: LightRuns, updates: Updates) -> None:
         self._runs, self._updates, self._segmenter = runs, updates, runs.segmenter
