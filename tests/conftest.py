@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -19,6 +20,13 @@ def pytest_configure(config):
     sockets = tempfile.TemporaryDirectory(prefix="tfdbg-test-", dir="/tmp")
     config.add_cleanup(sockets.cleanup)
     os.environ["TFDBG_SOCKET_DIR"] = sockets.name
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """With every framework loaded, one full collection can take a minute. So what outlives a file is frozen."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
