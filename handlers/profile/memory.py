@@ -28,7 +28,11 @@ def memory_screen(run: Run, screen: Screen) -> Output:
     title = Span(f"Peak of {byte_size(peak.size)} in {counted(len(peak.alive), 'tensor')}, at", Style.TITLE)
     head = [
         *pack_lines([title, node_link(peak.execution.node, screen.width)], screen, gap=" "),
-        *wrapped("From shapes, if each is freed after its last reader. No feeds or weights.", screen, style=Style.DIM),
+        *wrapped(
+            "Estimated from shapes, freeing each tensor after its last use. Feeds and weights are left out.",
+            screen,
+            style=Style.DIM,
+        ),
         *(view_links(run, "memory", screen) if screen.scrolls else []),
     ]
     alive = [{"name": tensor.name, "bytes": size} for tensor, size in peak.alive]

@@ -34,7 +34,9 @@ def ranks_page(states: list[RankState], screen: Screen, current: int | None = No
     if not hang and any(state.silent for state in states):
         notes.append("A rank stops reporting if native code holds its GIL, or if the process is stopped or gone.")
     if not hang and (missing := unreported(states)):
-        notes.append(f"There is no word of {ranks_named(missing)}. It may not have started yet, or not under tfdbg.")
+        notes.append(
+            f"No report has come from {ranks_named(missing)}. It may not have started yet, or not under tfdbg."
+        )
     closing = [line for note in notes for line in wrapped(note, screen, style=Style.WARNING)]
     culprits = {culprit.rank for culprit in hang.culprits} if hang else set()
     data = [_state_data(state, hang if state.rank in culprits else None) for state in states]

@@ -72,7 +72,7 @@ class Session:
             raise BadArguments(f'stop is "start", "fault" or "spike", not "{options.stop}".')
         stop_condition = None if options.stop == "start" else StopCondition.until_fault()
         if options.wait is not None and not options.attach:
-            raise BadArguments("A stop is held only for tfdbg attach, so waiting cannot go with attaching turned off.")
+            raise BadArguments("--wait holds a stop for tfdbg attach, so it cannot be used with --no-attach.")
         self.options = options
         self._wait_seconds = 0.0 if options.wait is None else seconds_in(options.wait)
         ignore = [options.ignore] if isinstance(options.ignore, str) else options.ignore

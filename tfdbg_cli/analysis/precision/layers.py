@@ -31,7 +31,7 @@ def layer_errors(executions: list[Execution], per_channel: bool = True, weight_b
     for execution in executions:
         values = [tensor.value_or_none() for tensor in (*execution.inputs, *execution.outputs[:1])]
         *inputs, output = values
-        if execution.rerun is None or not execution.outputs or output is None or any(each is None for each in inputs):
+        if execution.rerun is None or not execution.outputs or output is None or any(given is None for given in inputs):
             continue
         axis = _channel_axis(execution) if per_channel else None
         rounded = [_rounded(tensor, axis, weight_bits) for tensor in execution.inputs]

@@ -62,7 +62,7 @@ def find_hang(states: Sequence[RankState]) -> HangFinding | None:
     ]
     finding = HangFinding(Verdict.HANG, notes=notes, culprits=culprits, cause=cause, is_proved=is_proved, states=states)
     if missing := unreported(states):
-        part = Unseen(ranks_named(missing), f"There is no word of {ranks_named(missing)}.")
+        part = Unseen(ranks_named(missing), f"No report has come from {ranks_named(missing)}.")
         return replace(finding, unseen=[part], notes=[*notes, part.reason])
     return finding
 

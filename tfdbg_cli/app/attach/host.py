@@ -59,7 +59,7 @@ class Host:
                 try:
                     _socket = JobSocket(_this_job(mode, recording), REQUESTS, _open_prompt)
                 except (OSError, TfdbgError, RuntimeError) as error:
-                    print_to_stderr(f"tfdbg: this job cannot be attached to, and goes on without that. ({error})")
+                    print_to_stderr(f"tfdbg: the job goes on, but cannot be attached to. ({error})")
 
     def close(self) -> None:
         with _lock:

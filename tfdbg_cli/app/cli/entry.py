@@ -213,7 +213,7 @@ def _add_program_options(parser: argparse.ArgumentParser, name: str) -> None:
         from tfdbg_cli.app.plugins import variants
 
         add("first", metavar="A", help="a model, a checkpoint, saved outputs, a recording, or a quoted script line")
-        add("second", metavar="B", nargs="?", help="the same; with none, model A optimised against not")
+        add("second", metavar="B", nargs="?", help="the same; leave it out to compare model A with its optimised graph")
         add("--rtol", type=float, help="relative tolerance; the default depends on the dtype")
         add("--atol", type=float, help="absolute tolerance")
         add("--compiled", action="store_true", help="compare a script's compiled code with the same code run eagerly")

@@ -12,7 +12,7 @@ from tfdbg_cli.trace.model import Node, Phase, Tensor
 
 Judge = Callable[[Sequence[Outcome]], Sequence[Outcome]]  # picks the outcomes that differ, the worst first
 
-NOT_PLACED = "No part of the graph shows this when it is compiled again, so the place is only where it comes out."
+NOT_PLACED = "No part of the graph shows this when compiled alone, so this op may not be its cause."
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def _folded(unmatched: Sequence[Execution], ours: Subgraph, theirs: Subgraph) ->
     found = _changed_operand(ours, theirs)
     if not (found and found.execution and found.execution.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)):
         return None
-    reason = "One side has {0} folded into this node's weights, and the two do not come to the same."
+    reason = "One side has {0} folded into this node's weights, and the results differ."
     return blame_node(found.execution, CauseCode.FOLDED_NORMALIZATION, reason, unmatched[0].node.op, is_certain=False)
 
 

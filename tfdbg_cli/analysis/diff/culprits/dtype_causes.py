@@ -36,7 +36,7 @@ def quantisation(pair: Pair, mine: Sequence[Execution]) -> Culprit:
         return blame_node(first, CauseCode.QUANTIZATION, reason, advice="check its scale, zero point and axis")
     maker = first.inputs[0].producer
     source = f"{maker.node.name} and what reads it" if maker else first.inputs[0].name
-    reason = "It quantises in {here}, in steps of {0:.3g}, values from {1:.5g} to {2:.5g}."
+    reason = "In {here} it quantises values from {1:.5g} to {2:.5g}, in steps of {0:.3g}."
     advice = f"leave {source} in float32, or calibrate to the range that matters"
     return blame_node(
         first, CauseCode.QUANTIZATION, reason, float(scale.reshape(())), stats.min, stats.max, advice=advice

@@ -98,7 +98,7 @@ class OnnxConverter:
         names = {name for node in self._model.graph.node if domain_of(node) for name in node.output}
         tensors = self.trace(feed, Plan(Level.STATISTICS)).tensors if names else ()
         known = {"float32": TensorProto.FLOAT, "int32": TensorProto.INT32, "int64": TensorProto.INT64}
-        return {each.name: known[each.dtype] for each in tensors if each.name in names and each.dtype in known}
+        return {made.name: known[made.dtype] for made in tensors if made.name in names and made.dtype in known}
 
 
 @dataclass

@@ -104,7 +104,7 @@ class Float16Graphs:
     def _plan(self, graph: GraphProto, outer: ChainMap[str, int], from_shapes: set[str]) -> None:
         """Find how each node would be narrowed. `from_shapes` gains the tensors that are computed from shapes alone."""
         infos = (*graph.value_info, *graph.input, *graph.output)
-        dtypes = outer.new_child({each.name: dtype for each in infos if (dtype := each.type.tensor_type.elem_type)})
+        dtypes = outer.new_child({info.name: dtype for info in infos if (dtype := info.type.tensor_type.elem_type)})
         dtypes.update((tensor.name, tensor.data_type) for tensor in graph.initializer)
         constants = {tensor.name for tensor in graph.initializer if not is_large(tensor)}
         constants -= {name for name, weight in self._weights.items() if not weight.fits}
@@ -194,7 +194,7 @@ def _is_shape_arithmetic(node: NodeProto, variables: set[str], from_shapes: set[
 
 
 def _attribute(node: NodeProto, name: str) -> object:
-    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), None)
+    return next((helper.get_attribute_value(field) for field in node.attribute if field.name == name), None)
 
 
 def _make_float16(node: NodeProto) -> None:
@@ -207,7 +207,7 @@ def _make_float16(node: NodeProto) -> None:
             _to_float16(numpy_helper.to_array(fill) if isinstance(fill, TensorProto) else np.zeros(1, np.float32))[0]
         )
     set_items(
-        node.attribute, [*(each for each in node.attribute if each.name != name), helper.make_attribute(name, value)]
+        node.attribute, [*(field for field in node.attribute if field.name != name), helper.make_attribute(name, value)]
     )
 
 

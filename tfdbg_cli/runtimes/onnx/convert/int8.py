@@ -62,7 +62,7 @@ class DynamicGraphs:
             )
         quantized = onnx.load_model(output, load_external_data=False)
         self._weights = [tensor for tensor in quantized.graph.initializer if tensor.name not in weights]
-        self._opsets = [each for each in quantized.opset_import if each.domain not in opsets_of(model.opset_import)]
+        self._opsets = [opset for opset in quantized.opset_import if opset.domain not in opsets_of(model.opset_import)]
         for layer in flat.graph.node:
             nodes = needed_nodes(quantized.graph.node, layer.output)
             dropped = weights.keys() & set(layer.input) - {name for node in nodes for name in node.input}

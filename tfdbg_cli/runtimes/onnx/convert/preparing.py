@@ -59,7 +59,9 @@ def _take_constants(graph: GraphProto, source: Model, is_main: bool) -> dict[str
     """Remove and return a graph's float32 Constant nodes, and a body's float32 initializers too."""
     constants = {}
     if not is_main:
-        constants = {each.name: source.read(each) for each in graph.initializer if each.data_type == TensorProto.FLOAT}
+        constants = {
+            weight.name: source.read(weight) for weight in graph.initializer if weight.data_type == TensorProto.FLOAT
+        }
         set_items(graph.initializer, (tensor for tensor in graph.initializer if tensor.name not in constants))
         source.embed_external(graph.initializer)
     for node in graph.node:

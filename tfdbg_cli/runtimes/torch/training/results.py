@@ -208,7 +208,7 @@ class Results:
     def _without_scaled_overflow(self, used: list[Tensor]) -> list[Tensor]:
         kept = [tensor for tensor in used if not is_nonfinite_from_backward(tensor)]
         if len(kept) < len(used):
-            self._builder.run.notice("Scaled gradients overflowed and no weight took them, which is no fault.")
+            self._builder.run.notice("Scaled gradients overflowed, but updated no weight. That is not a fault.")
         return kept
 
 
