@@ -54,6 +54,28 @@ state = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().value
 print("result", steps, hashlib.sha256(state).hexdigest())
 """
 
+_LOOP = """
+import os, time
+while not os.path.exists("stop"):
+    step()
+    with open("progress", "a") as file:
+        file.write(".")
+    time.sleep(0.02)
+"""
+JAX_TRAINING = f"""
+import jax, jax.numpy as jnp
+held = [jnp.ones((4, 2))]
+update = jax.jit(lambda w: w - 1e-3 * jax.grad(lambda w: jnp.tanh(w).sum())(w))
+def step():
+    held[0] = update(held[0])
+{_LOOP}"""
+KERAS_TRAINING = f"""
+import keras, numpy as np
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "tanh")])
+model.compile(keras.optimizers.SGD(1e-3), "mse")
+step = lambda: model.train_on_batch(np.full((2, 4), 0.1), np.ones((2, 1)))
+{_LOOP}"""
+
 
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds

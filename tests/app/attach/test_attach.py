@@ -3,10 +3,11 @@
 import json
 import os
 import signal
+from importlib.util import find_spec
 
 import pytest
 
-from tests.app.attach.jobs import SERVING, TRAINING, attach, tell, wait_until
+from tests.app.attach.jobs import JAX_TRAINING, KERAS_TRAINING, SERVING, TRAINING, attach, tell, wait_until
 from tests.terminal import Terminal
 from tfdbg_cli.app.cli import main
 from tfdbg_cli.service.connection import Connection
@@ -59,6 +60,18 @@ def test_every_form_can_be_paused_and_still_finds_a_later_fault(start, sockets, 
     wait_until(lambda: "NaN" in job.log or "went wrong" in job.log)
     assert job.finish() == (form == ["check"])
     assert os.listdir(sockets) == []
+
+
+@pytest.mark.parametrize(
+    ("framework", "source"), [("jax", JAX_TRAINING), ("keras", KERAS_TRAINING)], ids=["jax", "keras"]
+)
+def test_a_light_job_of_another_framework_is_watched_in_full_for_a_step(start, framework, source):
+    if not find_spec(framework):
+        pytest.skip(f"needs {framework}")
+    job = start("record", "--light", "-o", "out", source=source).goes_on(5)
+    health, _, tensors = all_ok(job.ask("health", "run", "lt"))
+    assert health["data"]["steps"][-1]["grad_norm"] > 0 and "tanh" in tensors["text"].lower()
+    assert job.goes_on().finish() == 0, job.log
 
 
 def test_job_is_listed_and_found_by_its_recording_its_folder_and_its_parent(start, capsys):

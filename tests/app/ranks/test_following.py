@@ -8,9 +8,11 @@ from tests.recording.support import commands_on, finding_in
 
 
 @pytest.mark.parametrize("flags, method", [([], "spawn"), (["--light"], "fork")])
-def test_check_gives_one_answer_for_the_ranks_that_torch_spawns(launch, flags, method):
-    job = launch("check", "--json", *flags, TRAINING, "nan", 2, method)
+def test_check_gives_one_answer_for_the_ranks_that_torch_spawns(launch, flags, method, tmp_path):
+    job = launch("check", "--json", "--report", tmp_path / "report.html", *flags, TRAINING, "nan", 2, method)
     assert job.wait() == 1, job.stderr
+    assert "square root of a negative number" in (tmp_path / "report.html").read_text("utf-8")
+    assert job.stderr.count("wrote the report") == 1
     assert place(json.loads(job.stdout)) == ("nonfinite", 1, 3, line_of("torch.sqrt"))
     assert "Traceback" not in job.stderr
 

@@ -219,7 +219,7 @@ def _epsilon_note(comparison: Comparison) -> Iterator[str]:
     for (ours, epsilon), (theirs, other) in pairs:
         if differ(epsilon, other):
             place = name_and_line(ours if ours.node.location() else theirs)
-            yield f"The epsilon of {place} is {epsilon:.3g} in A, and {other:.3g} in B. It may matter more on other inputs."
+            yield f"The epsilon of {place} is {epsilon:.3g} in A, and {other:.3g} in B. Other inputs may differ more."
             return
 
 
