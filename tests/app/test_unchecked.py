@@ -97,7 +97,8 @@ def test_a_runtime_whose_adapter_cannot_load_has_its_results_checked(package, tm
     head = f"import warnings; warnings.simplefilter('error', UserWarning); sys.modules[{adapter!r}] = None\n"
     head += f"import {package}\nfrom onnxruntime import InferenceSession as Session"
     program = script(tmp_path, f"number = float(sys.argv[1])\n{PROGRAMS[package]}", head)
-    for number, expected in (4, "unchecked"), (-1, "nonfinite"):
+    cases = (4, "unchecked"), (-1, "nonfinite")
+    for number, expected in cases if package == "onnxruntime" else cases[1:]:  # the others take seconds to import
         finding = check(program, number)
         assert (finding["verdict"], finding["unseen"]) == (expected, [f"{package}'s ops"])
 

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -52,11 +54,17 @@ def test_an_excerpt_may_differ_in_rounding_and_layout_only(excerpt, missing):
     assert missing_from("Inf was born\nat down (MatMul)\n  in  f16[8,64]  0 … 375  █▂", excerpt) == missing
 
 
-def test_every_example_is_run_by_a_page_or_a_test():
+def examples_that_nothing_else_runs():
     played = [step.line for page in PAGES for step in steps(page) if isinstance(step, Typed)]
-    tests = [path.read_text("utf-8") for path in (ROOT / "tests").rglob("*.py")]
-    users = "".join([*played, *tests])
-    assert [path.name for path in (ROOT / "examples").glob("*.py") if path.stem not in users] == []
+    users = "".join([*played, *(path.read_text("utf-8") for path in (ROOT / "tests").rglob("*.py"))])
+    return [path for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in users]
+
+
+@pytest.mark.parametrize("example", examples_that_nothing_else_runs(), ids=lambda path: path.name)
+def test_an_example_runs(example, tmp_path):
+    require_frameworks_of(f"examples/{example.name}")
+    done = subprocess.run([sys.executable, example], cwd=tmp_path, input="", capture_output=True, text=True)
+    assert (done.returncode, bool(done.stdout)) == (0, True), done.stderr
 
 
 @for_pages(PAGES)

@@ -5,13 +5,15 @@ assert_finds(PROGRAM, "never-learns")    # that rule alone, at a line that is ma
 assert_quiet(PROGRAM)
 """
 
+import atexit
 import json
-import subprocess
-import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from textwrap import dedent
 
+from tests.app.forking import ForkServer
+from tests.app.ranks.jobs import Launched
 from tfdbg_cli.analysis.audit.audit import Audit
 from tfdbg_cli.analysis.audit.rules import built_in_rules
 from tfdbg_cli.app.audit.auditor import Auditor
@@ -35,17 +37,25 @@ def audit_text(program, rules=None):
     return result
 
 
+@cache
+def _fork_server():
+    server = ForkServer()
+    atexit.register(server.close)
+    return server
+
+
 def audit_ranks(program, ranks=2, options=()):
-    """The JSON of `tfdbg audit` under torchrun."""
+    """The JSON of `tfdbg audit`, started once for each rank as srun would."""
     with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder, "program.py")
-        script.write_text(dedent(program))
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-        command = [*torchrun, "-m", "tfdbg_cli", "audit", "--json", *options, script]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=280)
-    assert done.stdout, done.stderr
-    answer = json.loads(done.stdout)
-    assert (done.returncode == 0) == (answer["verdict"] == "healthy"), done.stderr
+        Path(folder, "program.py").write_text(dedent(program))
+        job = Launched(_fork_server(), Path(folder), ["audit", "--json", *options, "program.py"], ranks)
+        try:
+            status = job.wait()
+        finally:
+            job.kill()
+        assert job.stdout, job.stderr
+        answer = json.loads(job.stdout)
+        assert (status == 0) == (answer["verdict"] == "healthy"), job.stderr
     return answer
 
 

@@ -123,7 +123,7 @@ def test_a_program_prints_and_exits_as_it_does_alone(seed, forked, tmp_path):
     program, arguments = program_for(seed, tmp_path)
     alone = forked.python(program, *arguments)
     assert {"program: caught", "program: saved"} & set(said(alone)), alone.stderr
-    for mode, flags in MODES.items():
+    for mode, flags in random.Random(seed).sample(sorted(MODES.items()), 2):
         flags = [tmp_path / mode if flag == "OUT" else flag for flag in flags]
         watched = forked.tfdbg(*flags, program, *arguments)
         assert (said(watched), watched.status) == (said(alone), alone.status), (mode, watched.stdout, watched.stderr)

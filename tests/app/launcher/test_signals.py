@@ -91,11 +91,12 @@ def test_no_exception_from_a_handler_is_lost_and_the_watch_goes_on(form, forked,
                 step()
             except Preempted:
                 caught += 1
+                torch.set_grad_enabled(True)  # it can land in the optimizer's own `finally`, with or without tfdbg
         print("caught", caught)
     """
     output = [tmp_path / "out"] if "-o" in form else []
     done = forked.tfdbg(*form, *output, training_script(tmp_path, body))
-    assert (done.status, done.stdout.splitlines()[0]) == (0, "caught 200"), done.stdout + done.stderr
+    assert (done.status, done.stdout.partition("\n")[0]) == (0, "caught 200"), done.stdout + done.stderr
     assert "Preempted" not in done.stdout + done.stderr
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.runtimes.jax.arrays import Native, aval_of, is_key, is_readable
-from tfdbg_cli.runtimes.jax.internals import Dispatch
+from tfdbg_cli.runtimes.jax.internals import Dispatch, jaxprs_in_params
 from tfdbg_cli.trace.facts import DevicesStepping
 from tfdbg_cli.trace.raw_stack import capture_stack
 from tfdbg_cli.trace.values import Value, is_inexact, name_of_dtype, sampled

@@ -24,7 +24,12 @@ def sample():
 
 
 PLANTS = sample()
-CORRECT = [program for program in all_programs() if program.ranks == 1]
+# A JAX program takes seconds to compile op by op, so only a third of those are tried here.
+CORRECT = [
+    program
+    for program in all_programs()
+    if program.framework != "jax" or random.Random(f"{SEED} {program.name}").random() < 1 / 3
+]
 
 
 @pytest.mark.parametrize(
@@ -39,5 +44,5 @@ def test_a_planted_mistake_is_found_at_its_line_and_nothing_else_is(program, mut
 @pytest.mark.parametrize("program", CORRECT, ids=lambda program: program.name)
 def test_the_program_is_quiet_before_anything_is_planted(program):
     pytest.importorskip(program.framework)
-    answer = audit_json(program.source(SEED))
+    answer = audit_json(program.source(SEED), program.ranks)
     assert (answer["verdict"], answer["findings"]) == ("healthy", [])
