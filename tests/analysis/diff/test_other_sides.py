@@ -60,6 +60,7 @@ def test_a_numpy_function_is_compared_with_a_module_and_so_is_what_follows_the_l
     assert diff(torch.nn.ReLU(), lambda x: np.maximum(x.astype(np.float32), 0), x).verdict == "same"
     assert diff(torch.nn.ReLU(), lambda x: torch.relu(x).numpy() + 1, x).verdict == "diverge"
     assert "abs" in diff(lambda x: x.relu(), lambda x: x.abs(), x.numpy()).origin["node"]
+    assert diff(lambda x: torch.from_numpy(x).relu().numpy(), np.abs, x.numpy()).verdict == "diverge"
 
 
 SAVERS = {

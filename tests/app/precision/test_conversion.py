@@ -145,3 +145,20 @@ def test_any_choice_of_kept_nodes_gives_a_float16_model_that_loads(seed, tmp_pat
     converted = precision("float16", model.proto, feeds(4), max_error=0.02, output=tmp_path / "out.onnx", keep=keep)
     assert converted.verdict == "met" and set(converted.json["keep"]) <= set(keep), converted.text
     assert unseen_error(model, tmp_path / "out.onnx") < 0.02
+
+
+@pytest.mark.parametrize("keep", [[], ["second"]])
+def test_convolutions_with_biases_are_quantised_statically(keep, tmp_path):
+    rng, nodes, weights, source = np.random.default_rng(0), [], {}, "x"
+    for name in ("first", "second", "third", "fourth"):
+        weights[f"{name}.weight"] = floats(rng.normal(size=(24, 24, 3, 3)) / 10)
+        weights[f"{name}.bias"] = floats(rng.normal(size=24))
+        nodes.append(node("Conv", name, [source, f"{name}.weight", f"{name}.bias"]))
+        nodes.append(node("Relu", f"{name}_relu", [f"{name}_out"]))
+        source = f"{name}_relu_out"
+    images = [{"x": floats(rng.normal(size=(1, 24, 12, 12)))} for _ in range(9)]
+    model = build(nodes, images[0], weights)
+    converted = precision("int8", model.proto, images, max_error=0.1, output=tmp_path / "out.onnx", keep=keep)
+    assert converted.verdict == "met" and converted.json["scheme"].startswith("static"), converted.text
+    assert converted.json["size"] < (0.55 if keep else 0.35) * converted.json["original_size"]
+    assert not any(trial["failure"] for trial in converted.json["trials"])

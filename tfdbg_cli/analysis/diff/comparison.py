@@ -23,7 +23,7 @@ from tfdbg_cli.trace.checkpoints import is_checkpoint
 from tfdbg_cli.trace.model import Execution, Tensor
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import Run
-from tfdbg_cli.trace.source import Frame
+from tfdbg_cli.trace.source import Frame, is_user_file
 
 _MOST_BLAMED = 64  # nodes on one input, for the ranking over a set and for the list of guilty nodes
 _LEAST_EFFECT = 1 / 30  # of the origin's; a node with less is not blamed
@@ -154,7 +154,8 @@ class Comparison:
         here = self.side_of(region)
         there = self.subject if here is self.reference else self.reference
         for side, execution in ((here, self.node_of(region)), (there, region.counterpart)):
-            if execution and (frame := execution.node.location()):
+            frame = execution.node.location() if execution else None
+            if frame and (side is here or is_user_file(frame.file)):  # a line inside the other's library is no help
                 return side, frame
         return None
 

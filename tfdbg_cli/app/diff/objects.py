@@ -57,15 +57,21 @@ def run_side(target: object, feed: object, other: SideRuns | None, cleanup: Exit
         is_script = kind_of_side(target) is TargetKind.SCRIPT
         return record_script(target, cleanup) if is_script else read_recording(target)
     description = getattr(target, "__name__", type(target).__name__)
-    if not (callable(target) and is_plain_python(target, feed)):
+    if not callable(target) or runtime_of(target):
         return _traced(description, target, feed)
+    first, second = (_plain, _traced) if is_plain_python(target, feed) else (_traced, _plain)
     try:
-        returned = call_plainly(target, feed if isinstance(feed, Mapping) else _positional(feed))
+        return first(description, target, feed)
     except (TypeError, AttributeError) as error:
-        # It may be written for a runtime's tensors without naming the runtime, as `lambda x: x.relu()` is.
+        # What a function refers to does not prove what it takes: `lambda x: x.relu()` takes a runtime's tensor, and
+        # one that calls `torch.from_numpy` takes an array.
         with suppress(Exception):
-            return _traced(description, target, feed)
+            return second(description, target, feed)
         raise error
+
+
+def _plain(description: str, target: Any, feed: object) -> SideRuns:
+    returned = call_plainly(target, feed if isinstance(feed, Mapping) else _positional(feed))
     return SideRuns(description, [run_of_returned(description, returned)])
 
 

@@ -20,8 +20,6 @@ _MOST_ITEMS = 64  # of one list or dict
 
 def is_plain_python(function: object, feed: object) -> bool:
     """Whether it refers to no such runtime. One that is fed a runtime's tensors must also refer to numpy."""
-    if runtime_of(function):
-        return False
     packages = set(_packages_behind(function))
     is_fed_tensors = any(map(runtime_of, leaves(feed)))
     return packages.isdisjoint(_TRACEABLE) and (not is_fed_tensors or not packages.isdisjoint({"numpy", "onnxruntime"}))

@@ -150,15 +150,13 @@ class InferCall(OpGraphCall[OVDict]):
 def _timings(request: ov.InferRequest, kernels: ov.Model, nodes: Mapping[str, str]) -> list[Timing]:
     """The counters have no start times, so the kernels are laid end to end."""
     fused = {op.get_friendly_name(): op.get_rt_info()["originalLayersNames"].astype(str) for op in kernels.get_ops()}
-    precisions = {op.get_friendly_name(): op.get_rt_info()["runtimePrecision"].astype(str) for op in kernels.get_ops()}
     timings, start_us = [], 0.0
     for counter in request.profiling_info:
         if counter.status == ov.ProfilingInfo.Status.EXECUTED:
             names = dict.fromkeys([*fused.get(counter.node_name, "").split(","), counter.node_name])
             duration_us = counter.real_time.total_seconds() * 1e6
             computed = tuple(nodes[name] for name in names if name in nodes)
-            precision = precisions.get(counter.node_name, "")
-            dtype = _DTYPES.get(precision, precision)
+            dtype = _DTYPES.get(counter.exec_type.rpartition("_")[2].lower(), "")  # as in brgemm_avx512_f32
             timings.append(Timing(counter.node_name, counter.node_type, computed, start_us, duration_us, dtype=dtype))
             start_us += duration_us
     return timings

@@ -117,6 +117,16 @@ class StaticGraphs:
             )
         self._quantized = onnx.load_model(output, load_external_data=False)
         set_items(self._quantized.graph.value_info, model.graph.value_info)
+        self._rename_replaced_weights()
+
+    def _rename_replaced_weights(self) -> None:
+        """The quantiser gives a bias's name to its rounded value, so the original needs another."""
+        made, fresh = {name for node in self._quantized.graph.node for name in node.output}, FreshNames(self._quantized)
+        renamed = {weight.name: fresh(f"{weight.name}_float32") for weight in self._weights if weight.name in made}
+        for weight in self._weights:
+            weight.name = renamed.get(weight.name, weight.name)
+        for names in self._inputs.values():
+            names[:] = [renamed.get(name, name) for name in names]
 
     def keeping(self, kept: Collection[str]) -> ModelProto:
         model = copy_of(self._quantized)
