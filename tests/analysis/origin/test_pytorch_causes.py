@@ -185,6 +185,7 @@ ONES, EYE = [[1.0, 1], [1, 1]], [[1.0, 0], [0, 1]]
         (lambda x: x[:1].std(0), EYE, "empty_reduction", "a single element"),
         (lambda x: torch.xlogy(x, -x), ONES, "out_of_domain", "log of a negative number"),
         (lambda x: F.batch_norm(x, x[0], -x[1]), ONES, "invalid_variance", "as low as -1"),
+        (lambda x: F.mse_loss(x * 1e25, x), ONES, "overflow", "1e+50 is beyond"),
         (lambda x: torch.lgamma(-2 * x), ONES, "unexplained_inf", "the cause is not known"),
         (lambda x: torch.acosh(x / 2), ONES, "unexplained_nan", "the cause is not known"),
     ],

@@ -19,7 +19,7 @@ from tfdbg_cli.analysis.origin.stored import arrival_cause, stored_cause
 from tfdbg_cli.trace.model import Execution, Mark, Node, Phase, Tensor
 from tfdbg_cli.trace.ops.details import Routine, arrival_of, compiler_of, inner_op, routine_of
 from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
-from tfdbg_cli.trace.values import all_finite, dtype_name, largest_finite, widened
+from tfdbg_cli.trace.values import Value, all_finite, dtype_name, largest_finite, widened
 
 Index = tuple[int, ...] | None
 
@@ -343,7 +343,21 @@ def _inf_cause(tensor: Tensor, execution: Execution, index: Index, numbers: Sequ
 
 
 def _exact_result(tensor: Tensor, execution: Execution, index: Index) -> float | None:
-    """The overflowing element, recomputed in float64, where the op is simple enough."""
+    """The overflowing element, recomputed in float64: by tfdbg if the op is simple, and otherwise by its runtime."""
+    if index is None:
+        return None
     values = ExactValues()
-    exact = values.exact(tensor) if index is not None and values.recompute(execution) else None
+    exact = values.exact(tensor) if values.recompute(execution) else _rerun_in_float64(tensor, execution)
     return float(exact[index]) if exact is not None and np.isfinite(exact[index]) else None
+
+
+def _rerun_in_float64(tensor: Tensor, execution: Execution) -> Value | None:
+    values = [value for source in execution.inputs if (value := source.value_or_none()) is not None]
+    if execution.rerun is None or len(values) < len(execution.inputs):
+        return None
+    try:
+        wide = [value.astype(np.float64) if dtype_name(value) == tensor.dtype else value for value in values]
+        result = execution.rerun(wide)[tensor.slot]
+    except Exception:  # many kernels are built for one dtype, and each runtime has its own exceptions
+        return None
+    return result if (result.dtype, result.shape) == (np.float64, tensor.shape) else None

@@ -43,3 +43,16 @@ def test_case_gets_the_same_answer_later_in_a_job(case, tmp_path):
 def test_fault_that_is_not_on_the_tape_is_still_found(tmp_path):
     _, finding = check(write(tmp_path, EARLIER_STEPS + textwrap.dedent(SOURCES[NO_REPLAY])), light=True)
     assert finding.verdict == "nonfinite"
+
+
+@pytest.mark.parametrize("steps", [7, 9])
+def test_an_overflow_in_adams_state_is_found_though_the_weights_stay_finite(steps, tmp_path):
+    source = f"""
+        model = nn.Linear(3, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(1, {steps} + 1):
+            model(torch.full((2, 3), 1e25 if step == 7 else 1.0)).sum().backward()
+            optimizer.step(); optimizer.zero_grad()
+    """
+    light, full = (answer(write(tmp_path, source), light) for light in (True, False))
+    assert (light[0], *light[2:4], light[-1]) == (full[0], *full[2:4], 7) and full[0] == "nonfinite"

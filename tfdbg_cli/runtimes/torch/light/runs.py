@@ -335,6 +335,8 @@ class LightRuns:
 
     def finish(self, last: bool = False, error: BaseException | None = None) -> None:
         """End the open run, and open the next."""
+        if last and self.bad_updates and self.step.is_reported:
+            self.finish()  # an update that went wrong after its step was reported needs one more run
         step = self.step
         try:
             if not step.is_reported:

@@ -134,7 +134,23 @@ class Updates:
         for group in optimizer.param_groups:
             if isinstance(group.get("lr"), float) and not math.isfinite(group["lr"]):
                 rate = group["lr"]
+        step = self._runs.step
+        # The norm of finite gradients is Inf if their squares overflow, and so then is Adam's mean of those squares.
+        if step.has_nonfinite_gradients and not (step.is_dropped or step.overflowed):
+            self._check_state(optimizer, stack)
         self.check_weights(optimizer, {}, (type(optimizer).__name__, stack), rate)
+
+    def _check_state(self, optimizer: torch.optim.Optimizer, stack: RawStack) -> None:
+        """An Inf there leaves the weight finite, and stops it from ever changing again."""
+        runs = self._runs
+        weights, known = runs.weights(optimizer), runs.sightings.nonfinite_state
+        finite = runs.tracer.builder.reader.finite
+        for name, weight in zip(weights.names, weights.natives, strict=True):
+            for key, member in optimizer.state.get(weight, {}).items():
+                if id(member) not in known and _is_plain(member) and not finite(member) and finite(weight):
+                    known.add(id(member))
+                    op, number = type(optimizer).__name__, runs.segmenter.position[1]
+                    runs.bad_updates.append(BadUpdate(f"{name}.{key}", member, op, stack, number))
 
     def check_weights(
         self,

@@ -317,7 +317,7 @@ def _add_update(run: Run, update: BadUpdate) -> Tensor:
     run.add(execution)
     execution.step = update.step
     run.notice(
-        f"The update of step {update.step} made weights non-finite. Its ops were not seen: "
+        f"The update of step {update.step} made {update.name} non-finite. Its ops were not seen: "
         "to see them, watch that step in full, or run without --light."
     )
     return weight
