@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_wheel_holds_the_whole_tree_and_runs_outside_the_checkout(tmp_path):
-    pytest.importorskip("build")
+    pytest.importorskip("build.__main__")  # pip leaves a folder called build in the checkout
     source = tmp_path / "source"
     for folder in ("tfdbg_cli", "handlers", "ui"):
         # Without the two links, as in a checkout on a file system that has none.
