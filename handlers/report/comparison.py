@@ -11,10 +11,12 @@ from tfdbg_cli.analysis.diff.pair import Pair
 from tfdbg_cli.analysis.diff.regions import Region
 from tfdbg_cli.core.names import counted
 from tfdbg_cli.handlers.explain.diff_screen import errors_along, percent, verdict_lines
+from tfdbg_cli.handlers.explain.input_set import input_set_lines
 from tfdbg_cli.handlers.render.formatting import number, type_and_shape
 from tfdbg_cli.handlers.report.charts import line_chart
 from tfdbg_cli.handlers.report.disclosure import Disclosure
 from tfdbg_cli.handlers.report.pieces import (
+    TRANSCRIPT,
     UNWRAPPED,
     Cell,
     Charts,
@@ -42,6 +44,8 @@ _MOST_RANKED = 10
 
 def comparison_pieces(comparison: Comparison, disclosure: Disclosure, most_rows: int) -> list[Piece]:
     pieces = [*_verdict(comparison, disclosure), *disclosure.notes(comparison.warnings)]
+    if comparison.inputs:
+        pieces.insert(0, disclosure.input_set(input_set_lines(comparison.inputs, TRANSCRIPT, percent)))
     if origin := comparison.origin:
         if disclosure.source and (line := comparison.line_of(origin)):
             side, frame = line

@@ -69,6 +69,10 @@ class Disclosure:
 
         return Transcript([shown(line) for line in lines[:_MOST_LINES]])
 
+    def input_set(self, lines: Sequence[RichLine]) -> Transcript:
+        """The first line only counts the inputs. The others name their files, which can say what is in them."""
+        return self.transcript(lines) if self.is_whole else Transcript(lines[:1])
+
     def statement(self) -> list[Piece]:
         parts = ["" if self.values else "tensors' values", "" if self.source else "file names and source lines"]
         left_out = ", and also ".join(filter(None, parts))

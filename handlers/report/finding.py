@@ -6,6 +6,7 @@ from tfdbg_cli.analysis.findings import Hop, Origin, Verdict
 from tfdbg_cli.analysis.health.spikes import SpikeFinding
 from tfdbg_cli.analysis.ranks.hangs import HangFinding
 from tfdbg_cli.core.names import counted
+from tfdbg_cli.handlers.explain.input_set import input_set_lines
 from tfdbg_cli.handlers.explain.why import (
     Explained,
     finding_lines,
@@ -57,7 +58,8 @@ def finding_pieces(explained: Explained, disclosure: Disclosure) -> list[Piece]:
         text = "The program raised an exception outside any op." if finding.is_fault else "Unchecked."
         style = Style.ERROR if finding.is_fault else Style.WARNING
         return [Headline(RichLine(Span(text, style))), *disclosure.notes(finding.notes)]
-    pieces: list[Piece] = [Headline(short_line(line)) for line in verdict_lines(finding, run, subject)]
+    pieces: list[Piece] = [disclosure.input_set(input_set_lines(finding.inputs, TRANSCRIPT))] if finding.inputs else []
+    pieces += [Headline(short_line(line)) for line in verdict_lines(finding, run, subject)]
     pieces += disclosure.notes(finding.warnings)
     for origin in finding.origins[:_MOST_ORIGINS]:
         pieces += _origin(origin, run, disclosure)

@@ -81,6 +81,17 @@ def test_check_counts_the_faulty_inputs_and_shows_the_worst(folder, capsys):
     assert "set/3.npy" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("words", "summary"),
+    [("diff a.onnx b.onnx", "diverge on 4 of 6 inputs"), ("check root.onnx", "1 of 6 inputs is faulty")],
+)
+def test_a_report_covers_the_set_and_can_leave_out_its_file_names(words, summary, folder):
+    for flags in ([], ["--no-source", "--no-values"]):
+        assert main([*words.split(), "--feed", "set", "--report", "r.html", *flags]) == 1
+        page = (folder / "r.html").read_text(encoding="utf-8")
+        assert summary in page and ("2.npy" in page) is not bool(flags)
+
+
 def test_the_debugger_and_record_make_a_run_for_each_input(folder, capsys):
     main(["--stop", "fault", "root.onnx", "--feed", "set", "-x", "why", "-x", "exit"])
     assert "Input 3 of 6 is set/2.npy" in capsys.readouterr().out
