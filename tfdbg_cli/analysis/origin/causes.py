@@ -360,4 +360,4 @@ def _rerun_in_float64(tensor: Tensor, execution: Execution) -> Value | None:
         result = execution.rerun(wide)[tensor.slot]
     except Exception:  # many kernels are built for one dtype, and each runtime has its own exceptions
         return None
-    return result if (result.dtype, result.shape) == (np.float64, tensor.shape) else None
+    return result if (result.dtype, result.shape) == (np.dtype(np.float64), tensor.shape) else None
