@@ -12,7 +12,7 @@ from tfdbg_cli.analysis.diff.tolerance import Tolerance
 from tfdbg_cli.analysis.findings import Finding, Verdict
 from tfdbg_cli.app.audit.targets import audit_target
 from tfdbg_cli.app.cli.check import summary
-from tfdbg_cli.app.diff.comparison import PLAIN_SCREEN, compared, explanation
+from tfdbg_cli.app.diff.comparison import compared, explanation
 from tfdbg_cli.app.diff.objects import loaded, run_side
 from tfdbg_cli.app.diff.python_feeds import feeds_in
 from tfdbg_cli.app.input_sets import Checked, check_each
@@ -21,6 +21,7 @@ from tfdbg_cli.core.names import first_few
 from tfdbg_cli.core.unseen import Unseen, collecting_unseen
 from tfdbg_cli.handlers.explain.audit_screen import answer_lines
 from tfdbg_cli.runtimes.compiled.graph import COMPILED_CODE
+from tfdbg_cli.shell.output import PLAIN_SCREEN
 
 __all__ = ["assert_healthy", "assert_same", "assert_sound"]
 

@@ -44,13 +44,14 @@ def _headline(outcome: Outcome) -> str:
     chosen, goal = outcome.chosen, _error(outcome, outcome.goal)
     if chosen is None:
         return f"Nothing was written, because no node of this model can be converted to {outcome.dtype}."
-    state = f"{_share(outcome, chosen.size)} of the size, with an error of at most {_error(outcome, outcome.error)}"
+    share, error = f"{_share(outcome, chosen.size)} of the size", _error(outcome, outcome.error)
     if outcome.is_met:
-        return f"Wrote {outcome.output}: {byte_size(chosen.size)}, {state} (the goal is {goal})."
+        written = f"Wrote {outcome.output}: {byte_size(chosen.size)}, {share}"
+        return f"{written}, with an error of at most {error} (the goal is {goal})."
     missed = f"Nothing was written, because no {outcome.dtype} model was within {goal}."
     if math.isinf(outcome.error):
         return f"{missed} Even the nearest failed, or gave a NaN, an Inf or another shape."
-    return f"{missed} The nearest had an error of {_error(outcome, outcome.error)} at {state.partition(',')[0]}."
+    return f"{missed} The nearest had an error of {error} at {share}."
 
 
 def _facts(outcome: Outcome) -> list[str]:
@@ -83,15 +84,17 @@ def _errors(outcome: Outcome, errors: Errors, noun: str) -> str:
 def _caveats(outcome: Outcome) -> list[str]:
     if not (outcome.is_met and outcome.chosen):
         return []
-    caveats = {
-        "Nothing could be held out, so the error is only that of the inputs that the search saw. "
-        "Give a few dozen real inputs.": outcome.held_out is None,
-        "No model met the goal with the usual margin, so other inputs may well exceed it.": (
-            outcome.chosen.error > outcome.target
-        ),
-        "The model has so few weights that it is no smaller.": outcome.chosen.size >= outcome.original_size,
-    }
-    return [text for text, applies in caveats.items() if applies]
+    caveats = []
+    if outcome.held_out is None:
+        caveats.append(
+            "Nothing could be held out, so the error is only that of the inputs that the search saw. "
+            "Give a few dozen real inputs."
+        )
+    if outcome.chosen.error > outcome.target:
+        caveats.append("No model met the goal with the usual margin, so other inputs may well exceed it.")
+    if outcome.chosen.size >= outcome.original_size:
+        caveats.append("The model has so few weights that it is no smaller.")
+    return caveats
 
 
 def _is_chosen(outcome: Outcome, trial: Trial) -> bool:

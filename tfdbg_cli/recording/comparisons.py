@@ -55,10 +55,10 @@ def read_comparison(location: str, runs: Sequence[Run]) -> tuple[SavedComparison
         fields = json.loads(folder.read(_FILE))
         sides = [SavedSide(**side) for side in fields.pop("sides")]
         saved = SavedComparison(sides, unseen=[Unseen(**part) for part in fields.pop("unseen")], **fields)
-        found = [
-            find_run(open_recording(side_location(location, label)).runs if side.is_apart else runs, *_identity(side))
-            for label, side in zip("AB", sides, strict=True)
-        ]
+        found = []
+        for label, side in zip("AB", sides, strict=True):
+            searched = open_recording(side_location(location, label)).runs if side.is_apart else runs
+            found.append(find_run(searched, side.number, side.rank))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
@@ -66,7 +66,3 @@ def read_comparison(location: str, runs: Sequence[Run]) -> tuple[SavedComparison
     if None in found:
         raise layout.Damaged(folder, _FILE, "names a run that is not there")
     return saved, [run for run in found if run]
-
-
-def _identity(side: SavedSide) -> tuple[int, int | None]:
-    return side.number, side.rank

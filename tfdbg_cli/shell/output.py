@@ -23,6 +23,9 @@ class Screen(ShellProvided):
     scrolls: bool = False
 
 
+PLAIN_SCREEN = Screen(110, 40, color=False)  # for the text that the Python API returns
+
+
 @dataclass(frozen=True)
 class CommandLine(ShellProvided):
     """The line that ran the command, without any `> file`.

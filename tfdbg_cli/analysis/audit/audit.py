@@ -13,13 +13,12 @@ from tfdbg_cli.core.errors import describe_exception
 from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.model import Execution
-from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.ops.kinds import LINEAR_KINDS
 from tfdbg_cli.trace.run import Run, RunKind
 from tfdbg_cli.trace.run_names import run_name
 
 # Every op is reported, but none is measured or copied: each rule reads the few values that it needs.
 PLAN = Plan(Level.STATISTICS, selects=lambda node, tensor: False, health=False)
-_LAYER_KINDS = (OpKind.MATMUL, OpKind.CONVOLUTION)
 
 
 class Audit:
@@ -62,7 +61,7 @@ class Audit:
         if run.kind is RunKind.TRAINING:
             self.steps.add(run.step)
             self.seen.steps = len(self.steps)
-        elif any(execution.node.kind in _LAYER_KINDS for execution in run.executions):
+        elif any(execution.node.kind in LINEAR_KINDS for execution in run.executions):
             self.seen.evaluations += run.kind is RunKind.EVALUATION
         if not self._met_nan and any(result.is_nonfinite() and holds(result, NonFinite.NAN) for result in run.results):
             self._met_nan = True

@@ -13,11 +13,10 @@ from tfdbg_cli.analysis.diff.flow import copied_from, is_weight_or_literal
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
 from tfdbg_cli.trace.ops.details import fused_activation_of
-from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import LINEAR_KINDS, MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
 
-_LAYERS = (OpKind.MATMUL, OpKind.CONVOLUTION)
 _AFFINE = (OpKind.ADD, OpKind.SUBTRACT, OpKind.MULTIPLY, OpKind.DIVIDE)
 _MOST_FUSED_OPS = 12
 _ALIKE = 0.05  # two weights whose extremes and spread differ by less are taken for the same
@@ -42,13 +41,17 @@ class FusedLayers:
                 self._fed.update(data)
                 for source in read:
                     self._readers[source].append(execution)
-                if execution.node.kind in _LAYERS and execution.inputs[1:] and execution.inputs[1] not in self._fed:
+                if (
+                    execution.node.kind in LINEAR_KINDS
+                    and execution.inputs[1:]
+                    and execution.inputs[1] not in self._fed
+                ):
                     self._layers[_sizes(execution)].append(execution)
         self._used: set[Execution] = set()
 
     def twin_of(self, layer: Execution, partner_of_input: Tensor | None) -> Execution | None:
         """The same layer in the reference: by what it reads, its scope, and its weight. None with no such evidence."""
-        if layer.node.kind not in _LAYERS or not is_weight_or_literal(layer.inputs[1]):
+        if layer.node.kind not in LINEAR_KINDS or not is_weight_or_literal(layer.inputs[1]):
             return None
         origins = set(_moved_from(partner_of_input)) if partner_of_input else set()
 

@@ -14,7 +14,7 @@ from tfdbg_cli.analysis.diff.tolerance import is_quantised
 from tfdbg_cli.analysis.diff.weights import WeightIndex, biased_layer
 from tfdbg_cli.trace.model import Execution, Mark, Phase, Tensor
 from tfdbg_cli.trace.ops.details import canonical_op, fused_activation_of
-from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, LINEAR_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
 
@@ -347,7 +347,7 @@ def _lacks_bias(ours: Execution | None, theirs: Execution | None) -> bool:
     """Whether only `theirs` includes a bias. The two outputs look alike, but the true partner is a later node."""
     if not (ours and theirs) or ours.node.op == theirs.node.op:
         return False
-    if not (ours.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION) and len(ours.inputs) == 2 < len(theirs.inputs)):
+    if not (ours.node.kind in LINEAR_KINDS and len(ours.inputs) == 2 < len(theirs.inputs)):
         return False
     bias = theirs.inputs[2].statistics()
     return not (bias and bias.min == bias.max == 0)

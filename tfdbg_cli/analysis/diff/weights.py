@@ -7,10 +7,9 @@ from functools import cached_property
 from tfdbg_cli.analysis.diff.flow import is_weight_or_literal
 from tfdbg_cli.analysis.diff.layout import size_of
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, LINEAR_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 
-_LAYERS = (OpKind.MATMUL, OpKind.CONVOLUTION)
 _REARRANGING = (OpKind.RESHAPE, OpKind.TRANSPOSE)
 
 
@@ -40,12 +39,12 @@ def biased_layer(tensor: Tensor) -> Execution | None:
         return None
     made = [source.producer for source in maker.inputs if not is_weight_or_literal(source)]
     layer = made[0] if len(made) == 1 else None
-    return layer if layer and layer.node.kind in _LAYERS and len(layer.inputs) == 2 else None
+    return layer if layer and layer.node.kind in LINEAR_KINDS and len(layer.inputs) == 2 else None
 
 
 def _weight_key(execution: Execution) -> Hashable:
     """A fingerprint of a layer's weight that transposing or reshaping does not change. None if there is no weight."""
-    if execution.node.kind not in _LAYERS or len(execution.inputs) < 2:
+    if execution.node.kind not in LINEAR_KINDS or len(execution.inputs) < 2:
         return None
     weight = execution.inputs[1]
     while weight.producer and weight.producer.node.kind in _REARRANGING:

@@ -8,7 +8,7 @@ import numpy as np
 from tfdbg_cli.analysis.diff.flow import is_weight_or_literal
 from tfdbg_cli.analysis.diff.metrics import MAX_ERROR, ErrorMetrics
 from tfdbg_cli.trace.model import Execution, Tensor
-from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.ops.kinds import LINEAR_KINDS, OpKind
 from tfdbg_cli.trace.values import Value
 
 _ACTIVATION_LEVELS = 255
@@ -22,7 +22,7 @@ class LayerError:
 
 def is_layer(execution: Execution) -> bool:
     """Whether it is a matrix product or a convolution with a stored float32 weight."""
-    multiplies = execution.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)
+    multiplies = execution.node.kind in LINEAR_KINDS
     return multiplies and any(map(_is_matrix_of_weights, execution.inputs))
 
 

@@ -14,7 +14,7 @@ from tfdbg_cli.analysis.diff.search import fetch_values
 from tfdbg_cli.analysis.diff.tolerance import BFLOAT16, EIGHT_BITS, FLOAT16
 from tfdbg_cli.core.progress import report_progress
 from tfdbg_cli.trace.model import Execution, Mark, Node, Tensor
-from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import LINEAR_KINDS, MOVING_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.statistics import Statistics
 from tfdbg_cli.trace.values import Value, largest_finite, widened
@@ -234,4 +234,4 @@ def _overflowed(run: Run) -> list[Tensor]:
 
 def _multiplies(tensor: Tensor) -> bool:
     """A -inf counts as an overflow only after a matrix product or a convolution. Elsewhere it is probably a mask."""
-    return tensor.producer is not None and tensor.producer.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)
+    return tensor.producer is not None and tensor.producer.node.kind in LINEAR_KINDS

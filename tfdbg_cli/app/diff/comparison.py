@@ -19,13 +19,11 @@ from tfdbg_cli.core.unseen import Unseen
 from tfdbg_cli.handlers.explain.diff_screen import comparison_lines
 from tfdbg_cli.recording.runs import RecordedRuns, as_runs, pairs_by_step
 from tfdbg_cli.runtimes.compiled.graph import listening
-from tfdbg_cli.shell.output import Screen
+from tfdbg_cli.shell.output import PLAIN_SCREEN, Screen
 from tfdbg_cli.shell.text import RichLine
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.run_names import run_name
-
-PLAIN_SCREEN = Screen(110, 40, color=False)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tfdbg_cli.core.errors import BadArguments, writing
 from tfdbg_cli.handlers.explain.precision_outcome import outcome_lines
 from tfdbg_cli.runtimes.feed_sets import open_feeds
 from tfdbg_cli.runtimes.models import ModelFormat, RunnableModel
-from tfdbg_cli.shell.output import Screen
+from tfdbg_cli.shell.output import PLAIN_SCREEN
 from tfdbg_cli.trace.conversion import Values
 
 PathLike = str | os.PathLike[str]
@@ -68,7 +68,7 @@ def precision(
     given = FeedArguments([os.fspath(feeds)]) if isinstance(feeds, str | os.PathLike) else feeds
     names = [keep] if isinstance(keep, str | os.PathLike) else keep
     outcome = convert(dtype, model, given, max_error, output, error, names)
-    text = "\n".join(line.text.rstrip() for line in outcome_lines(outcome, Screen(110, 40, color=False)))
+    text = "\n".join(line.text.rstrip() for line in outcome_lines(outcome, PLAIN_SCREEN))
     return Converted(outcome.verdict, outcome.error, outcome.to_json(), text)
 
 

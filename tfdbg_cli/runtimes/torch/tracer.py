@@ -38,7 +38,7 @@ from tfdbg_cli.runtimes.torch.training.sites import CallSites
 from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.model import Role
-from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.ops.kinds import LINEAR_KINDS
 from tfdbg_cli.trace.raw_stack import capture_stack
 from tfdbg_cli.trace.run import RunKind, Runtime
 
@@ -223,7 +223,7 @@ class ThreadTracer:
             return False
         if not (last and self._runs_finished):
             return bool(run.executions)
-        return any(execution.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION) for execution in run.executions)
+        return any(execution.node.kind in LINEAR_KINDS for execution in run.executions)
 
     def _all_weights(self) -> Iterator[torch.Tensor]:
         for root in list(self.names.roots.values()):

@@ -54,6 +54,7 @@ class OpKind(StrEnum):
 
 
 ELEMENTWISE_KINDS = frozenset(list(OpKind)[: list(OpKind).index(OpKind.ELEMENTWISE) + 1])
+LINEAR_KINDS = (OpKind.MATMUL, OpKind.CONVOLUTION)  # the ops of dense and convolutional layers
 MOVING_KINDS = frozenset({OpKind.RESHAPE, OpKind.TRANSPOSE, OpKind.MOVE})
 
 

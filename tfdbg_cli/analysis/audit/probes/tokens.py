@@ -248,7 +248,7 @@ class TokenProbe:
 def _overwrites_tokens(tensor: Tensor) -> bool:
     if kind_of(tensor) is not OpKind.SELECT or tensor.producer is None:
         return made_by(tensor) is Operation.SCATTER
-    # JAX wraps a negative index round by choosing between it and it plus the size, which edits no token.
+    # JAX handles a negative index with a select between `index` and `index + size`, which edits no token.
     choices = tensor.producer.inputs[1:]
     sums = [choice.producer for choice in choices if choice.producer and kind_of(choice) is OpKind.ADD]
     return not any(choice in addition.inputs for addition in sums for choice in choices)

@@ -19,7 +19,7 @@ from tfdbg_cli.analysis.audit.flow.draws import (
 from tfdbg_cli.analysis.audit.flow.graph import LAYER_KINDS, Flow, behind, size_of, through_all
 from tfdbg_cli.analysis.audit.rule import Manual, Rule
 from tfdbg_cli.trace.model import Execution, Iteration, Phase, Tensor
-from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.ops.kinds import LINEAR_KINDS
 from tfdbg_cli.trace.run import Run, RunKind
 
 _STEPS = 8  # the training steps that are studied
@@ -192,9 +192,7 @@ def _weights_of(layers: list[tuple[Execution, Tensor]]) -> list[Tensor]:
 def _is_used_as_weight(flow: Flow, drawn: list[Tensor]) -> bool:
     size = max(map(size_of, drawn))
     return any(
-        layer.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)
-        and layer.inputs[0] is not tensor
-        and size_of(tensor) == size
+        layer.node.kind in LINEAR_KINDS and layer.inputs[0] is not tensor and size_of(tensor) == size
         for layer, tensor in next_layers(flow, drawn)
     )
 

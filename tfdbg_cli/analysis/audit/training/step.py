@@ -10,7 +10,7 @@ from tfdbg_cli.analysis.audit.findings import Place
 from tfdbg_cli.analysis.audit.flow.graph import Flow, ancestors, behind, is_uniform, is_view, size_of, through_views
 from tfdbg_cli.analysis.audit.training.samples import Fingerprint, Samples, is_stored
 from tfdbg_cli.trace.model import Execution, Phase, Role, Tensor
-from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.ops.kinds import LINEAR_KINDS, OpKind
 from tfdbg_cli.trace.run import Run
 from tfdbg_cli.trace.values import is_inexact
 
@@ -183,8 +183,7 @@ class Step:
     def is_kernel(self, tensor: Tensor) -> bool:
         """Whether it is used as a layer's weights are, and as no batch is."""
         return any(
-            reader.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION) and view is reader.inputs[1]
-            for reader, view in self.layers_of(tensor)
+            reader.node.kind in LINEAR_KINDS and view is reader.inputs[1] for reader, view in self.layers_of(tensor)
         )
 
     def backward_place(self) -> list[Place]:

@@ -22,7 +22,7 @@ from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.core.names import format_index
 from tfdbg_cli.trace.model import Execution, Role, Tensor
 from tfdbg_cli.trace.ops.details import epsilons_of, settings_of
-from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.ops.kinds import LINEAR_KINDS, OpKind
 from tfdbg_cli.trace.values import is_inexact
 
 _OTHER_OP = "{here} has {0} where {there} has {1}."
@@ -132,7 +132,7 @@ def _folded(unmatched: Sequence[Execution], ours: Subgraph, theirs: Subgraph) ->
     if not unmatched or any(execution.node.kind is not OpKind.NORMALIZE for execution in unmatched):
         return None
     found = _changed_operand(ours, theirs)
-    if not (found and found.execution and found.execution.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)):
+    if not (found and found.execution and found.execution.node.kind in LINEAR_KINDS):
         return None
     reason = "One side has {0} folded into this node's weights, and the results differ."
     return blame_node(found.execution, CauseCode.FOLDED_NORMALIZATION, reason, unmatched[0].node.op, is_certain=False)

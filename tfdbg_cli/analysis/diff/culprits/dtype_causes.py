@@ -14,7 +14,7 @@ from tfdbg_cli.analysis.diff.tolerance import is_quantised, quantises, rounding_
 from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.ops.details import code_range_of
-from tfdbg_cli.trace.ops.kinds import OpKind
+from tfdbg_cli.trace.ops.kinds import LINEAR_KINDS, OpKind
 
 _FEW_STEPS = 2
 
@@ -45,7 +45,7 @@ def quantisation(pair: Pair, mine: Sequence[Execution]) -> Culprit:
 
 def _with_its_range(pair: Pair, quantised: Sequence[Execution]) -> Culprit:
     """For ops that say what their output can hold. The figures show a wrong range, coarse steps and lost weights."""
-    layers = [execution for execution in quantised if execution.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)]
+    layers = [execution for execution in quantised if execution.node.kind in LINEAR_KINDS]
     node = (layers or list(filter(computes, quantised)) or quantised)[-1]
     reason = "Its output is quantised in {here}, and holds {0:.4g} to {1:.4g} in steps of {2:.3g}."
     details: list[float] = list(code_range_of(node.node) or ())

@@ -15,7 +15,7 @@ from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.analysis.origin.lineage import ancestors
 from tfdbg_cli.trace.model import Execution, Role, Tensor
 from tfdbg_cli.trace.ops.details import gelu_form, is_dropout, uses_batch_statistics
-from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, OpKind
+from tfdbg_cli.trace.ops.kinds import ELEMENTWISE_KINDS, LINEAR_KINDS, OpKind
 from tfdbg_cli.trace.values import Value, is_inexact, widened
 
 _EVAL_ADVICE = "put the model in evaluation mode before it is run or exported"
@@ -124,10 +124,7 @@ def _reads_the_cube(tanh: Execution) -> bool:
 
 def transposed_weight(mine: Sequence[Execution], others: Sequence[Execution]) -> Culprit | None:
     """Both sides apply a weight of the same shape and numbers, but with its axes in another order."""
-    layers = [
-        [execution for execution in side if execution.node.kind in (OpKind.MATMUL, OpKind.CONVOLUTION)]
-        for side in (mine, others)
-    ]
+    layers = [[execution for execution in side if execution.node.kind in LINEAR_KINDS] for side in (mine, others)]
     for layer, twin in zip(*layers, strict=False):
         # Runtimes lay out a convolution's kernel in different ways, but a matrix product means the same in all.
         if layer.node.kind is not twin.node.kind or (

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, external_data_helper, numpy_helper
 
+from tfdbg_cli.runtimes.onnx.convert.graphs import copy_of
 from tfdbg_cli.runtimes.onnx.model.loading import from_raw
 from tfdbg_cli.trace.values import Value
 
@@ -55,8 +56,7 @@ class Workspace:
 
     def export(self, model: ModelProto, path: Path, data_file: Path | None) -> None:
         """Write a model that needs no workspace. Its large weights go in `data_file`, or else in the model's file."""
-        whole = ModelProto()
-        whole.CopyFrom(model)
+        whole = copy_of(model)
         external_data_helper.load_external_data_for_model(whole, str(self.folder))
         if data_file:
             for tensor in whole.graph.initializer:
