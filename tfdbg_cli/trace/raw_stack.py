@@ -33,14 +33,15 @@ class RawStack(list[Any]):
 def capture_stack(start: FrameType | None = None) -> RawStack:
     """The stack from a frame outwards; by default the caller's."""
     frame: FrameType | None = start or sys._getframe().f_back
-    stack = RawStack()
+    stack: list[Any] = []  # Python appends to a plain list faster than to a subclass
     while frame is not None:
         if (code := frame.f_code) is _CALL_FROM and frame in _stacks_in_use:
             stack += _stacks_in_use[frame]
             break
-        stack += code, frame.f_lasti
+        stack.append(code)
+        stack.append(frame.f_lasti)
         frame = frame.f_back
-    return stack
+    return RawStack(stack)
 
 
 def call_from(stack: RawStack, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

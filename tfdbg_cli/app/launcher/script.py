@@ -22,6 +22,7 @@ from tfdbg_cli.core.errors import BadInput, causes
 from tfdbg_cli.core.streams import print_to_stderr
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.patching import patch
+from tfdbg_cli.trace.raw_stack import RawStack, call_from
 from tfdbg_cli.trace.source import is_own_file
 
 
@@ -142,12 +143,13 @@ def _execute(name: str, is_module: bool) -> None:
     """Run the program in the current `__main__`. runpy's public functions remove theirs while threads still need it."""
     scope = vars(sys.modules["__main__"])
     scope["__builtins__"] = builtins
+    # Stacks are captured at every op, and `call_from` keeps our own frames out of them.
     if is_module:
-        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+        call_from(RawStack(), runpy._run_module_as_main, [name], {})  # type: ignore[attr-defined]
     else:
         path = os.path.abspath(name)
         scope.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), scope)
+        call_from(RawStack(), exec, [compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), scope], {})
 
 
 @contextmanager

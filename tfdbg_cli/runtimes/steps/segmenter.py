@@ -95,6 +95,11 @@ class Segmenter:
         return self._updated and self.is_past_backward
 
     @property
+    def counts_updates(self) -> bool:
+        """Whether each update ends a step. It does not once the program has called `step()`."""
+        return not self._steps_ended_by_hand
+
+    @property
     def next_step(self) -> int:
         """The number of the training step that is open, or that comes next."""
         return max(self._steps_done + 1, self._least_step)

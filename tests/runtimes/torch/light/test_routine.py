@@ -170,3 +170,46 @@ def test_prompt_numbers_counted_runs_and_stops_at_the_bad_one(fast_calls, tmp_pa
         session.close()
     assert [row["run"] for row in json.loads(stream.getvalue().splitlines()[0])["data"]] == [31]
     assert [passed.number for passed in session.debugger.passed_runs] == list(range(1, 41))
+
+
+TRAINER = """
+model = nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(100):
+    x = torch.rand(3, 4) - float(step == {bad})
+    if step == {last}:
+        break
+    optimizer.zero_grad()
+    model(x.sqrt()).square().mean().backward()
+    {clip}
+    optimizer.step()
+    {end}
+"""
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_steps_that_are_reported_late_are_the_same_steps(seed, fast_calls, tmp_path):
+    chance = random.Random(seed)
+    bad, last = (chance.choice([None, chance.randrange(70, 100)]) for _ in range(2))
+    clip = chance.choice(["", "nn.utils.clip_grad_norm_(model.parameters(), 0.01)"])
+    end = ["", "if step == 80: model.bias.sum().item()", "if step == 60: __import__('tfdbg_cli').step()"][seed % 3]
+    path = write(tmp_path, TRAINER.format(bad=bad, last=last, clip=clip, end=end))
+    late = runs_of(path, Plan(Level.CHECK, counts_repeats=True), light=True)
+    assert sum(run.repeats for run in late) > 20
+    assert not any(run.repeats for run in late[:16])
+    assert list(map(summary, late)) == list(map(summary, runs_of(path, CHECK, light=True)))
+
+
+def test_evaluations_are_counted_only_if_they_have_no_loss(fast_calls, tmp_path):
+    source = """
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with torch.no_grad():
+            for batch in range(40):
+                model(torch.rand(3, 4)).sum()
+            for batch in range(30):
+                F.mse_loss(model(torch.rand(3, 4)), torch.zeros(3, 1))
+    """
+    runs = runs_of(write(tmp_path, source), Plan(Level.CHECK, counts_repeats=True), light=True)
+    assert sum(run.repeats or 1 for run in runs) == 70
+    assert sum(run.health is not None for run in runs) == 30 and len(runs) < 40

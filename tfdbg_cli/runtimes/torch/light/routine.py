@@ -2,6 +2,9 @@
 
 It makes every check that the watcher makes, but builds no tape: it only logs each call with the state that it began in.
 At the first call that differs, or the first value that is not finite, the watcher goes through the log and takes over.
+
+Where the observer allows it, tiny runs are reported a few at a time. Code that runs once in every step has left the
+processor's caches by the next, and so costs three times what it does in a loop.
 """
 
 import math
@@ -16,7 +19,6 @@ import torch
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.torch.capture.names import named_arguments
-from tfdbg_cli.runtimes.torch.internals import unpatched_tolist
 from tfdbg_cli.runtimes.torch.light.checks.edges import Gradients, finite_bytes, total_of, total_of_bytes
 from tfdbg_cli.runtimes.torch.light.checks.step import Call, Step, Totals
 from tfdbg_cli.runtimes.torch.light.runs import RUNS_BETWEEN_SCANS, LightRuns
@@ -28,7 +30,7 @@ from tfdbg_cli.runtimes.torch.light.updates import SavedState, Updates
 from tfdbg_cli.runtimes.torch.light.writes import is_large_store
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.raw_stack import RawStack
-from tfdbg_cli.trace.run import RunKind
+from tfdbg_cli.trace.run import Run, RunKind
 
 # A call that was made: its arguments, the state before it, the totals of the tensors that were checked (by identity),
 # and, unless it raised, its result. It is a list because that is the cheapest thing to build.
@@ -45,7 +47,8 @@ _TRAINING, _EVALUATION = RunKind.TRAINING, RunKind.EVALUATION
 _TENSOR = torch.Tensor
 _UNCHANGING = ATOMS | {torch.Tensor, torch.nn.Parameter}  # arguments that the log can hold without a copy
 _LARGEST_RESULT = 1 << 16  # elements, since the log keeps results alive until the run ends
-_LONGEST_SILENCE = 0.05  # seconds for which repeated runs are only counted
+_LONGEST_SILENCE = 0.05  # seconds for which repeated runs go unreported
+_MOST_LATE_STEPS = 16  # and never more than one in this many of the job's steps, so that a killed job loses little
 _LONGEST_WAIT = 256  # runs
 
 
@@ -66,63 +69,65 @@ class Routine:
         self._runs, self._updates, self._step = runs, updates, runs.step
         self._calls, self._length = pattern.calls, len(pattern.calls)
         self._kind, self._label = pattern.run.kind, pattern.run.label or ""
+        self._plain_calls: list[Any] = list(map(tuple, self._calls))  # which unpack faster than named ones
+        self._has_loss = self._kind is _EVALUATION and pattern.run.health is not None
         self._first_model = next(index for index, call in enumerate(self._calls) if call.kind is _MODEL)
         self._log: list[Logged] = []
         self._gradients: Gradients | None = None
         self._loss: float | None = None
         self._reports_left = RUNS_BETWEEN_SCANS
         self._repeats = 0  # the runs that have begun since the observer last heard of one
-        self._silent_until = 0.0
+        self._late_health: list[StepHealth | None] = []  # of those of them that are steps, and have come to the update
+        self._most_repeats = self._silent_until = 0.0
 
     def call(self, function: Function, args: Any, kwargs: Any, stack: RawStack) -> Any:
         """Make the program's call if it is the next one, and check what it read and gave. Otherwise return DIFFERS."""
         log = self._log
         position = len(log) % self._length
-        expected_function, expected_stack, _, kind, modes, is_random, model, training, weights, _ = self._calls[
-            position
-        ]
-        if stack != expected_stack or function != expected_function or current_modes() != modes:
+        expected, expected_stack, _, kind, modes, is_random, model, training, weights, _ = self._plain_calls[position]
+        if stack != expected_stack or function != expected or current_modes() is not modes:
             return DIFFERS
-        operands, logged_args, logged_kwargs = args, args, kwargs
+        operands, logged_args, logged_kwargs, start = args, args, kwargs, None
         if model is not None:
             if args[0] is not model.module or args[0].training is not training:
                 return DIFFERS
             operands = args[1:]
         elif kind is _WRITES and not is_large_store(args[0]):
             return DIFFERS
-        is_flat = not kwargs and _UNCHANGING.issuperset(map(type, operands))
+        is_flat = not kwargs
+        for operand in operands:
+            if type(operand) not in _UNCHANGING:
+                is_flat = False
         if not is_flat and kind is not _CLEARS:
             try:
                 logged_args, logged_kwargs = _copied_arguments(args, kwargs, skipped=len(args) - len(operands))
             except _Differs:
                 return DIFFERS
-        if log and not position:
-            if self._step.run is not None and not self._end_run():
-                return DIFFERS
-            log.clear()
-            self.has_lasted = True
+        if not position and log and not self._end_run():
+            return DIFFERS
         if position == self._first_model:
-            if monotonic() < self._silent_until:
+            if self._repeats < self._most_repeats and monotonic() < self._silent_until:
                 self._repeats += 1
             elif not self._runs.safely(self._start_run, model, args, kwargs):
                 return DIFFERS
         elif weights is not None:
             self._gradients = self._runs.safely(Gradients, weights.natives, weights.names, position)
 
-        start = None if model is None else model.start()
+        if model is not None:
+            start = model.start()
         totals: Totals = {}
         log.append(logged := [logged_args, logged_kwargs, start, random_state() if is_random else None, totals])
         self.is_intact = False
-        result = function(*args, **kwargs)
+        result = function(*args, **kwargs) if kwargs else function(*args)
         logged.append(result)
 
         try:
             if kind is _BACKWARD or kind is _READS_OUT:
                 natives = args[:1]
             else:
-                natives = (result,) if type(result) is _TENSOR else tensors_within(result)
-            if model is not None and start is not None:
-                natives = (*natives, *(operands if is_flat else tensors_within((operands, kwargs))))
+                natives = (result,) if type(result) is _TENSOR else tuple(tensors_within(result))
+            if start is not None:
+                natives += operands if is_flat else tuple(tensors_within((operands, kwargs)))
                 if (start.buffers or model.stores) and not _has_healthy_state(model, start):
                     return result
             for native in natives:
@@ -143,20 +148,22 @@ class Routine:
         position, step = len(self._log), self._step
         call = self._calls[position % self._length]
         weights, run = call.weights, step.run
-        if call.optimizer is not optimizer or stack != call.stack or weights is None or run is None:
+        if call.optimizer is not optimizer or stack != call.stack or weights is None:
             return False
         gradients = self._gradients or Gradients(weights.natives, weights.names, position)
-        if not gradients.vector.is_cpu:
-            return False
-        norms = unpatched_tolist(gradients.vector)
+        norms, health = gradients.read_without_waiting(), None
         if not (norms and math.isfinite(sum(norms))):
             return False
         if step.plan.health:
-            run.health = self._runs.meter.measure(
+            health = self._runs.meter.measure(
                 gradients.names, gradients.weights, norms, loss=self._loss, optimizers=(optimizer,)
             )
-        if step.plan.suspects and step.plan.suspects(run):
-            return False
+        if run is None:
+            self._late_health.append(health)
+        else:
+            run.health = health
+            if step.plan.suspects and step.plan.suspects(run):
+                return False
         if (saved := self._updates.copy_state([optimizer])) is None:
             return False
         self._log.append([gradients, norms, saved])
@@ -178,27 +185,37 @@ class Routine:
         feeds = partial(named_arguments, model.module.forward, args[1:], kwargs)
         run = runs.announce(self._label, feeds, model.named_weights, self._position())
         self._reports_left -= 1
-        if step.plan.counts_repeats and self._kind is RunKind.INFERENCE and run.rank is None:
+        if step.plan.counts_repeats and not step.plan.suspects and self._may_be_late(run):
             self._silent_until = monotonic() + _LONGEST_SILENCE
+            most_steps = min(run.number // _MOST_LATE_STEPS, _MOST_LATE_STEPS)
+            self._most_repeats = most_steps if self._kind is _TRAINING else math.inf
+        else:
+            self._most_repeats = 0
         return not step.plan.needs_every_op
+
+    def _may_be_late(self, run: Run) -> bool:
+        """Ranks must agree on each step's edge. A late step's number is counted back from the newest one's."""
+        is_numbered = self._kind is not _TRAINING or self._runs.segmenter.counts_updates
+        return run.rank is None and is_numbered and not self._has_loss
 
     def _position(self) -> tuple[RunKind, int | None]:
         segmenter = self._runs.segmenter
         return (_TRAINING, segmenter.next_step) if self._kind is _TRAINING else segmenter.position
 
     def _end_run(self) -> bool:
-        """For a run that the observer has heard of. Returns False if it is time to look at the models again."""
-        step, run = self._step, self._step.run
-        assert run is not None
-        if self._reports_left <= 0:
+        """Returns False if it is time to look at the models again."""
+        run = self._step.run
+        if run is not None and self._reports_left <= 0:
             return False
         if self._kind is _TRAINING:
             self._runs.segmenter.pass_step()
-        elif self._kind is _EVALUATION and (score := self._score()) is not None:
+        elif self._has_loss and run is not None and (score := self._score()) is not None:
             run.health = StepHealth(loss=score)
-        self._gradients = step.run = None
         self._log.clear()
-        self._runs.safely(self._runs.report_healthy, run)
+        self._gradients, self.has_lasted = None, True
+        if run is not None:
+            self._step.run = None
+            self._runs.safely(self._runs.report_healthy, run)
         return True
 
     def _score(self) -> float | None:
@@ -211,14 +228,24 @@ class Routine:
         return None
 
     def _report_repeats(self, last_is_open: bool = False) -> None:
-        """Tell the observer of the last of the runs that were only counted, and so of them all."""
+        """Tell the observer of the runs that it has not heard of: of each step, or else of the last run alone."""
         repeats, self._repeats = self._repeats, 0
-        if not repeats:
-            return
+        healths, self._late_health = iter(self._late_health), []
+        kind, number = self._position()
+        if kind is _TRAINING and number is not None:
+            for age in reversed(range(repeats)):
+                is_open = last_is_open and not age
+                self._report_late((kind, number - age - (not last_is_open)), 1, next(healths, None), is_open)
+        elif repeats:
+            self._report_late((kind, number), repeats, None, last_is_open)
+
+    def _report_late(
+        self, position: tuple[RunKind, int | None], repeats: int, health: StepHealth | None, is_open: bool
+    ) -> None:
         step, plan = self._step, self._step.plan
-        run = self._runs.announce(self._label, tuple, tuple, self._position(), repeats)
-        step.plan = plan  # it is too late for another
-        if not last_is_open:
+        run = self._runs.announce(self._label, tuple, tuple, position, repeats)
+        step.plan, run.health = plan, health  # it is too late for another plan
+        if not is_open:
             step.run = None
             self._runs.report_healthy(run)
 

@@ -4,10 +4,12 @@ import ctypes
 import math
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import cached_property
 from struct import unpack
 from typing import Any
 from zlib import crc32
 
+import numpy as np
 import torch
 
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
@@ -20,7 +22,8 @@ _WIDE = {torch.float32: 4, torch.float64: 8}  # with their widths in bytes
 _NARROW = frozenset({torch.float16, torch.bfloat16})
 _SCANNED_BYTES = 8192
 _MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(0)  # all of it, by address
-_STRIDED = torch.strided
+_LONGEST_DOT = 1 << 15  # elements; a longer one would lose digits, and wake BLAS's threads
+_STRIDED, _FLOAT32, _NUMPY_FLOAT32 = torch.strided, torch.float32, np.dtype(np.float32)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -131,6 +134,22 @@ def norms_of(natives: list[torch.Tensor]) -> torch.Tensor:
     return without_grad(_norms_of, natives)
 
 
+def small_norms(natives: list[torch.Tensor]) -> list[float] | None:
+    """The same as numbers, for a few small float32 tensors on the CPU, which numpy reads sooner than any op."""
+    norms = []
+    for native in natives:
+        if native.dtype is not _FLOAT32 or type(native) not in _PLAIN or not native.is_cpu:
+            return None
+        if native.layout is not _STRIDED or not native.is_contiguous():
+            return None
+        count, address = native.numel(), native.data_ptr()
+        if count > _LONGEST_DOT or address == native.storage_offset() * 4:  # or it has no memory
+            return None
+        numbers = np.frombuffer(_MEMORY, _NUMPY_FLOAT32, count, address)
+        norms.append(math.sqrt(np.vdot(numbers, numbers)))
+    return norms
+
+
 def _norms_of(natives: list[torch.Tensor]) -> torch.Tensor:
     if not natives:
         return torch.zeros(0)
@@ -168,8 +187,6 @@ def read_together(natives: Sequence[torch.Tensor]) -> list[list[float]]:
 class Gradients:
     """The norms of the gradients that a step's weights hold at one moment."""
 
-    __slots__ = ("names", "norms", "position", "scale", "vector", "weights")
-
     def __init__(self, weights: list[torch.Tensor], names: tuple[str, ...], position: int) -> None:
         gradients: list[Any] = [weight.grad for weight in weights]
         for gradient in gradients:
@@ -180,9 +197,21 @@ class Gradients:
                 break
         self.weights, self.names = weights, names
         self.position = position  # how many calls were on the tape
-        self.vector = norms_of(gradients)
+        self._numbers = small_norms(gradients)
+        if self._numbers is None:
+            self.vector = norms_of(gradients)
         self.norms: list[float] | None = None  # once read
         self.scale: Number = 1.0  # the loss scale that they are still multiplied by
+
+    @cached_property
+    def vector(self) -> torch.Tensor:
+        return torch.tensor(self._numbers, dtype=torch.float64, device="cpu")
+
+    def read_without_waiting(self) -> list[float] | None:
+        """None if they are on a device."""
+        if self._numbers is not None:
+            return self._numbers
+        return unpatched_tolist(self.vector) if self.vector.is_cpu else None
 
     @property
     def finite(self) -> bool:

@@ -85,16 +85,17 @@ def _hide_from_compiler() -> None:
 
 
 def _calling_module(original: Function) -> Function:
-    def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call_module(*args: Any, **kwargs: Any) -> Any:
+        """The module is left among the arguments, since passing them on as they came is the cheapest call."""
         if is_dynamo_compiling():
-            return original(module, *args, **kwargs)
+            return original(*args, **kwargs)
         mode = thread.mode
         if mode is None:
             if _on_other_threads and _is_new_work():
-                return _on_other_threads[-1][1](module, original, args, kwargs)
+                return _on_other_threads[-1][1](args[0], original, args[1:], kwargs)
         elif not mode.watcher.inside and mode.is_listening():
-            return mode.tape(MODULE, original, (module, *args), kwargs, sys._getframe().f_back)
-        return original(module, *args, **kwargs)
+            return mode.tape(MODULE, original, args, kwargs, sys._getframe().f_back)
+        return original(*args, **kwargs) if kwargs else original(*args)
 
     return call_module
 
@@ -168,22 +169,22 @@ def _hidden(original: Function) -> Function:
     return hidden
 
 
-def _setting_grad_mode(original: Callable[..., None]) -> Callable[..., None]:
-    """`no_grad` calls this twice. Its way through our mode, which ignores it, would cost a tiny model a sixth more."""
+def _bypassing_mode(original: Function) -> Function:
+    """For a method whose calls of torch our mode would only pass on, at a cost that a tiny model feels."""
     count, pop, push = internals.function_mode_count, internals.pop_function_mode, internals.push_function_mode
 
-    def initialise(manager: object, mode: bool) -> None:
+    def bypassing(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or count() != 1:
-            return original(manager, mode)
+            return original(*args, **kwargs)
         if type(top := pop()) is not TapingMode:
             push(top)
-            return original(manager, mode)
+            return original(*args, **kwargs)
         try:
-            return original(manager, mode)
+            return original(*args, **kwargs)
         finally:
             push(top)
 
-    return initialise
+    return bypassing
 
 
 def _module_init(original: Callable[..., None]) -> Callable[..., None]:
@@ -234,7 +235,9 @@ def _untraced_tracer() -> ThreadTracer | None:
 _REPLACEMENTS: list[patches.Replacement] = [
     (*internals.MODULE_DUNDER_CALL, _calling_module),
     (torch.nn.Module, "__init__", _module_init),
-    (torch.set_grad_enabled, "__init__", _setting_grad_mode),
+    (torch.set_grad_enabled, "__init__", _bypassing_mode),
+    (torch.profiler.record_function, "__enter__", _bypassing_mode),  # around every update and every loaded batch
+    (torch.profiler.record_function, "__exit__", _bypassing_mode),
     (torch.Tensor, "backward", _taping(_BACKWARD)),  # the mode would see it too, but by a slower way
     (torch.nn.Module, "zero_grad", _taping(_ZERO_GRAD)),
     (torch.optim.Optimizer, "zero_grad", _taping(_ZERO_GRAD)),
