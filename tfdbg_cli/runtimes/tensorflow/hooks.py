@@ -19,7 +19,7 @@ from tfdbg_cli.core.unseen import Unseen, report_unseen
 from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch
 from tfdbg_cli.runtimes.tensorflow import internals
 from tfdbg_cli.runtimes.tensorflow.eager.tracer import ThreadTracer
-from tfdbg_cli.runtimes.tensorflow.graph.optimization import call_options, unoptimized
+from tfdbg_cli.runtimes.tensorflow.graph.optimization import unoptimized, without_rewrites
 from tfdbg_cli.runtimes.tensorflow.graph.taps import Invoke
 from tfdbg_cli.runtimes.tensorflow.graph.tracer import GraphTracer
 from tfdbg_cli.runtimes.tensorflow.health import marks
@@ -32,6 +32,7 @@ from tfdbg_cli.runtimes.tensorflow.internals import (
     Fetched,
     Session,
 )
+from tfdbg_cli.runtimes.tensorflow.snapshots import variables_may_have_changed
 from tfdbg_cli.trace.model import Node
 
 Returned = TypeVar("Returned")
@@ -128,7 +129,11 @@ def _fast_path(original: Function, *arguments: object) -> object:
     if _thread.tracers is None and (graphs := current_tracers().graphs) and _UNWATCHED_THREAD not in graphs.notices:
         graphs.notices.append(_UNWATCHED_THREAD)
         report_unseen(Unseen("eager ops on other threads", _UNWATCHED_THREAD))
-    return original(*arguments)
+    try:
+        return original(*arguments)
+    finally:
+        if arguments[1] not in _ITERATOR_OPS:
+            variables_may_have_changed()
 
 
 def _execute(
@@ -141,15 +146,18 @@ def _execute(
     attrs: Attrs,
     count: int,
 ) -> list[EagerTensor] | None:
+    def execute(given: Sequence[EagerTensor]) -> list[EagerTensor] | None:
+        try:
+            return original(context, device, op, given, attrs, count)
+        finally:
+            variables_may_have_changed()
+
     tracers = _thread.tracers
     if not (tracers and tracers.eager):
-        return original(context, device, op, inputs, attrs, count)
+        return execute(inputs)
     _thread.tracers = _UNWATCHED
     try:
-        name = op if isinstance(op, str) else op.decode()
-        return tracers.eager.op(
-            name, inputs, attrs, caller, lambda given: original(context, device, op, given, attrs, count)
-        )
+        return tracers.eager.op(op if isinstance(op, str) else op.decode(), inputs, attrs, caller, execute)
     finally:
         _thread.tracers = tracers
 
@@ -171,17 +179,20 @@ def _call_function(
     arguments: Sequence[EagerTensor],
     count: int,
 ) -> list[EagerTensor] | None:
+    def execute(given: Sequence[EagerTensor], callee: bytes, outputs: int) -> list[EagerTensor] | None:
+        try:
+            return original(eager, callee, list(given), outputs)
+        finally:
+            variables_may_have_changed()  # a call that can be cancelled does not pass through `_execute`
+
     tracers, function = current_tracers(), _thread.function
     graphs = tracers.graphs
     if graphs is None or function is None or function.name != name or name.startswith(internals.HOUSEKEEPING_FUNCTIONS):
-        return unwatched(original, eager, name, arguments, count)
+        return unwatched(execute, arguments, name, count)
 
     def invoker(given: Sequence[EagerTensor]) -> Invoke:
-        def invoke(callee: bytes, outputs: int) -> list[EagerTensor] | None:
-            with call_options(graphs.optimize):
-                return original(eager, callee, list(given), outputs)
-
-        return invoke
+        invoke = partial(execute, given)
+        return invoke if graphs.optimize else without_rewrites()(invoke)
 
     if tracers.eager:
         return unwatched(tracers.eager.function, function, arguments, caller, invoker) or None
@@ -355,6 +366,7 @@ _HOOKS_WITH_CALLER = (_execute, _call_function, _enter_tape, _read)
 
 
 def _apply(undo: ExitStack) -> None:
+    variables_may_have_changed()  # while we were not looking
     for owner, name, hook in PATCHED:
         patch(undo, owner, name, _hooked(getattr(owner, name), hook))
     undo.callback(internals.register_gradient_function, internals.gradient_function)

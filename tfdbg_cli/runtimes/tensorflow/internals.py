@@ -110,6 +110,7 @@ TAPE_SCOPE = "gradient_tape/"
 UPDATE_COUNTER = re.compile(r"(.*/)?(iteration|iter|global_step)(_\d+)?:0")
 
 # Eager execution.
+READ_VARIABLES = "_ReadVariablesOp"
 FallbackToSlowPath: type[Exception] = core._FallbackException
 StatusError: type[Exception] = core._NotOkStatusException
 status_to_exception: Callable[[Exception], Exception] = core._status_to_exception

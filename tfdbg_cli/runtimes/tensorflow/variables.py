@@ -1,8 +1,7 @@
 """Reads and writes variables. For a replay, turns ops on variables into pure functions that change no state."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from tfdbg_cli.runtimes.tensorflow.internals import (
     Handle,
     dtype_enum,
 )
+from tfdbg_cli.runtimes.tensorflow.snapshots import variables_may_have_changed
 from tfdbg_cli.trace.model import Compute
 from tfdbg_cli.trace.values import Value
 
@@ -53,60 +53,10 @@ def read(handle: Handle, dtype: int) -> EagerTensor:
     return internals.execute_op("ReadVariableOp", [handle], ("dtype", dtype), 1)[0]
 
 
-class BatchReader:
-    """Reads variables of given dtypes in one call: an optimizer has hundreds, and an eager op costs 25 microseconds."""
-
-    def __init__(self, dtypes: Sequence[int]) -> None:
-        self._dtypes = dtypes
-
-    def __call__(self, handles: Sequence[Handle]) -> list[EagerTensor]:
-        return internals.execute_op(self._reader.name, handles, (), len(handles))
-
-    def are_surely_finite(self, handles: Sequence[Handle]) -> bool:
-        """Finite elements can overflow the sum that this goes by, so false means only that they must be looked at."""
-        return math.isfinite(internals.numpy_view(internals.execute_op(self._summer.name, handles, (), 1)[0]))
-
-    @cached_property
-    def _reader(self) -> tf.types.experimental.ConcreteFunction:
-        return self._traced(self._read)
-
-    @cached_property
-    def _summer(self) -> tf.types.experimental.ConcreteFunction:
-        def total(*handles: tf.Tensor) -> tf.Tensor:
-            inexact = [value for value in self._read(*handles) if value.dtype.is_floating or value.dtype.is_complex]
-            floats = [value if value.dtype == tf.float32 else tf.cast(tf.abs(value), tf.float32) for value in inexact]
-            return tf.add_n([tf.constant(0.0), *map(tf.nn.l2_loss, floats)])
-
-        return self._traced(total)
-
-    def _read(self, *handles: tf.Tensor) -> list[tf.Tensor]:
-        pairs = zip(handles, self._dtypes, strict=True)
-        return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in pairs]
-
-    def _traced(self, function: Callable[..., object]) -> tf.types.experimental.ConcreteFunction:
-        handles = [tf.TensorSpec((), tf.resource)] * len(self._dtypes)
-        return tf.function(function, autograph=False).get_concrete_function(*handles)
-
-
-class Snapshot(Mapping[str, Value]):
-    """Variables' values by name. Each is turned into numpy's form only if it is read, which few are."""
-
-    def __init__(self, names: Sequence[str], natives: Sequence[EagerTensor]) -> None:
-        self._natives = dict(zip(names, natives, strict=True))
-
-    def __getitem__(self, name: str) -> Value:
-        return kernels.to_value(self._natives[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._natives)
-
-    def __len__(self) -> int:
-        return len(self._natives)
-
-
 def assign(handle: Handle, value: Value) -> None:
     native = kernels.to_native(value.copy())
     internals.execute_op("AssignVariableOp", [handle, native], ("dtype", dtype_enum(native)), 0)
+    variables_may_have_changed()
 
 
 def unshare(handle: Handle) -> None:

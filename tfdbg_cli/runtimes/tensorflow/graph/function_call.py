@@ -22,6 +22,7 @@ from tfdbg_cli.runtimes.tensorflow.internals import (
     EagerTensor,
     Handle,
 )
+from tfdbg_cli.runtimes.tensorflow.snapshots import BatchReader, Snapshot
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.ops.kinds import OpKind
 from tfdbg_cli.trace.run import RunKind
@@ -72,7 +73,7 @@ class FunctionCache:
         # Chosen at the first call. Another choice would need another copy, with seeded random streams of its own.
         self.staged: Staged | None = None
         self.has_been_called = False
-        self.readers: dict[tuple[str, ...], variables.BatchReader] = {}
+        self.readers: dict[tuple[str, ...], BatchReader] = {}
 
 
 class FunctionCall(TensorFlowCall[list[EagerTensor]]):
@@ -203,18 +204,18 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
                     return True
         return super().is_finite(result)
 
-    def _reader_of(self, names: Sequence[str]) -> variables.BatchReader:
+    def _reader_of(self, names: Sequence[str]) -> BatchReader:
         key = tuple(names)
         if key not in self._cache.readers:
             dtypes = [internals.variable_dtype(self.arguments[name]) for name in names]
-            self._cache.readers[key] = variables.BatchReader(dtypes)
+            self._cache.readers[key] = BatchReader(dtypes)
         return self._cache.readers[key]
 
     def read_variables(self, names: Sequence[str]) -> Mapping[str, Value]:
         handles = [self.arguments[name] for name in names]
         if len(names) > _FEW_VARIABLES:
             with suppress(*_UNINITIALISED):
-                return variables.Snapshot(names, self._reader_of(names)(handles))
+                return Snapshot(names, self._reader_of(names)(handles))
         values = {}
         for name, handle in zip(names, handles, strict=True):
             with suppress(*_UNINITIALISED):

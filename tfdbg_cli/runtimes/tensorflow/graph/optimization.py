@@ -13,13 +13,12 @@ from tfdbg_cli.runtimes.tensorflow.internals import (
 
 
 @contextmanager
-def call_options(optimize: bool) -> Iterator[None]:
-    """Unless `optimize` is set, functions that are called inside the block run with every rewrite off."""
+def without_rewrites() -> Iterator[None]:
+    """Functions that are called inside the block run with every rewrite off."""
     eager = internals.eager_context()
     own = eager.function_call_options
-    if not optimize:
-        config = unoptimized(tf.compat.v1.ConfigProto.FromString(own.config_proto_serialized))
-        eager.function_call_options = internals.FunctionCallOptions(own.executor_type, config)
+    config = unoptimized(tf.compat.v1.ConfigProto.FromString(own.config_proto_serialized))
+    eager.function_call_options = internals.FunctionCallOptions(own.executor_type, config)
     try:
         yield
     finally:
