@@ -96,7 +96,7 @@ class ThreadTracer:
         self.reporter: StepReporter = StepReporter(self.operands, self.backward, self.results)
         self.blame = Blame(self.operands, self.backward, self.results)
         self.names = ModuleNames()
-        self.figures = StepFigures(self.operands, self.names)
+        self.figures = StepFigures(self.operands, self.backlog, self.names)
         self.sites = CallSites()
         self.profiler: Profiler | None = None
         self.listener: Listener | None = None

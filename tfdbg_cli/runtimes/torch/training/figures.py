@@ -4,11 +4,13 @@ import linecache
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TypeGuard
 from weakref import ref
 
 import torch
 
+from tfdbg_cli.runtimes.torch.capture.backlog import Backlog
 from tfdbg_cli.runtimes.torch.capture.names import ModuleNames, NamedNatives, is_readable
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
 from tfdbg_cli.runtimes.torch.health import HealthMeter
@@ -26,8 +28,8 @@ _STORES_A_LOSS = re.compile(r"loss\w*(\s*\+?=(?!=)|\.append\()", re.IGNORECASE)
 class StepFigures:
     """Fills in the open run's `health` and `variables`. The tracer calls every method through its `safely`."""
 
-    def __init__(self, operands: Operands, module_names: ModuleNames) -> None:
-        self._operands, self._builder = operands, operands.builder
+    def __init__(self, operands: Operands, backlog: Backlog, module_names: ModuleNames) -> None:
+        self._operands, self._builder, self._backlog = operands, operands.builder, backlog
         self._module_names = module_names
         self._meter = HealthMeter(self._models)
         self._names: tuple[str, ...] = ()
@@ -75,9 +77,13 @@ class StepFigures:
             for (name, weight), norm in zip(weights, norms, strict=True):
                 self._norms[id(weight)] = name, weight, norm / scale
             self._measure(skips_overflow=scaler is not None)
+        unscaled_loss = losses[:1] if scale == 1 else []
+        self._backlog.put_off(partial(self._name_variables, self._variables()), *unscaled_loss)
+
+    def _name_variables(self, variables: dict[str, Tensor], loss: torch.Tensor | None = None) -> None:
         # Inside a trainer the user has no variable for the loss, but will still ask for it by that name.
-        differentiated = self._operands.storages.known(losses[0]) if losses and scale == 1 else None
-        self._builder.run.variables = ({"loss": differentiated} if differentiated else {}) | self._variables()
+        differentiated = None if loss is None else self._operands.storages.known(loss)
+        self._builder.run.variables = ({"loss": differentiated} if differentiated else {}) | variables
 
     def _measure(self, skips_overflow: bool) -> None:
         entries = self._norms.values()
@@ -124,10 +130,12 @@ class StepFigures:
         """Failing that, it is a scalar that the program reads, if a loss op made it or a variable calls it a loss."""
         if self._builder.run.health or not self._wants_evaluation_loss() or not _is_scalar(native):
             return
-        known = self._operands.storages.known(native)
-        made_by_loss = known is not None and known.producer is not None and "loss" in known.producer.node.op
-        if made_by_loss or _is_called_a_loss(native):
+        if _is_called_a_loss(native) or self._is_made_by_loss(native):
             self._note_evaluation_loss(native)
+
+    def _is_made_by_loss(self, native: torch.Tensor) -> bool:
+        known = self._operands.storages.known(native)
+        return known is not None and known.producer is not None and "loss" in known.producer.node.op
 
     def _note_evaluation_loss(self, native: torch.Tensor) -> None:
         if self._wants_evaluation_loss() and _is_scalar(native):
