@@ -17,15 +17,40 @@ class Scopes(threading.local):
 
     def enter(self, name: str, caller: FrameType) -> None:
         """Enter a scope, and note the line that `caller` is running as its start."""
+        self._enter(name, caller.f_code.co_filename, caller.f_lineno)
+
+    def _enter(self, name: str, file: str | None, line: int | None) -> None:
         self.stack.push_obj(name, offset=-1)  # a negative offset leaves the line unset
         entry = next(self.stack.peek_traceable_objs())
-        entry.filename, entry.lineno = caller.f_code.co_filename, caller.f_lineno
+        entry.filename, entry.lineno = file, line
         self.prefix += name + "/"
         self.entries += (entry,)
 
     def leave(self) -> None:
         self.prefix = self.prefix[: -len(self.stack.pop_obj()) - 1]
         self.entries = self.entries[:-1]
+
+    @contextmanager
+    def set_to(self, entries: tuple[TraceableObject[str], ...]) -> Iterator[None]:
+        """Go back for a while to the scopes of an earlier moment, to make a node that was put off."""
+        present = self.prefix, self.entries
+        self.prefix, self.entries = "".join(f"{entry.obj}/" for entry in entries), entries
+        try:
+            yield
+        finally:
+            self.prefix, self.entries = present
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Leave the open scopes, and afterwards enter them again, inside any that the block has left open."""
+        entries = self.entries
+        for _ in entries:
+            self.leave()
+        try:
+            yield
+        finally:
+            for entry in entries:
+                self._enter(entry.obj, entry.filename, entry.lineno)
 
 
 thread_scopes = Scopes()

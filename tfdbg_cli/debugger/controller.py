@@ -2,8 +2,8 @@
 
 import os
 import threading
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -49,7 +49,13 @@ def _joined(plan: Plan, other: Plan) -> Plan:
     """`plan | other`, without its cost when one of them asks for nothing, as is usual at every step of a long job."""
     if other.level is Level.UNWATCHED:
         return plan
-    return other if plan is _UNWATCHED and other.health else plan | other
+    return _with_health(other) if plan is _UNWATCHED else plan | other
+
+
+@lru_cache(maxsize=4)
+def _with_health(plan: Plan) -> Plan:
+    """Somebody may attach, and ask for the health figures."""
+    return replace(plan, health=True)
 
 
 @dataclass(slots=True)

@@ -9,6 +9,9 @@ from typing import Protocol
 from tfdbg_cli.trace.model import Execution, Node, Tensor
 from tfdbg_cli.trace.run import Run
 
+# Seconds for which runs may go unreported under `Plan.counts_repeats`. Only between those can a person pause the job.
+LONGEST_SILENCE = 0.05
+
 
 class Level(IntEnum):
     """How much to capture. Each level includes the ones before it."""

@@ -80,9 +80,9 @@ class TorchAdapter(RuntimeAdapter):
                 tracer.safely(tracer.builder.end_step, tracer.finish)
 
         facts = gathering(tracer, attachment.facts) if attachment.facts else nullcontext()
-        with patches.hooked(tracer, run_on_other_thread), facts:
+        with patches.hooked(mode := TracingMode(tracer), run_on_other_thread), facts:
             try:
-                with TracingMode(tracer), on_step(end_step):
+                with mode, on_step(end_step):
                     yield
             finally:
                 if not patches.is_forked():
@@ -109,7 +109,7 @@ class _Calls(threading.local):
         if is_watching():  # an outer run covers the call, or this is a worker
             return call()
         tracer, error = self._tracer, None
-        with patches.hooked(tracer), on_step(self._end_run_by_hand):
+        with patches.hooked(self._mode), on_step(self._end_run_by_hand):
             try:
                 tracer.backward.skip()
                 tracer.safely(start)

@@ -4,13 +4,18 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from tfdbg_cli.runtimes.torch.capture.values import MEMORY
 from tfdbg_cli.trace.health import StepHealth, is_sampled_step, total_norm
 
 # A larger weight is judged by this many of its elements, so that sampling needs no copy of the model.
 _MOST_ELEMENTS = 1 << 14
 _FEWEST_INPUTS_OF_A_UNIT = 64
+_LONGEST_DOT = 1 << 15  # elements; a longer one would lose digits, and wake BLAS's threads
+_STRIDED, _FLOAT32, _NUMPY_FLOAT32 = torch.strided, torch.float32, np.dtype(np.float32)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _LAYERS_WITH_UNITS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 _Receiver = Callable[[dict[str, float]], None]
@@ -151,6 +156,22 @@ class HealthMeter:
         arrived, self._in_transit = self._in_transit, []
         for names, stacked, receive in arrived:
             receive(dict(zip(names, stacked.tolist(), strict=True)))
+
+
+def small_norms(natives: list[torch.Tensor]) -> list[float] | None:
+    """The norm of each, if all are small, float32 and on the CPU. numpy then reads them sooner than any op."""
+    norms = []
+    for native in natives:
+        if native.dtype is not _FLOAT32 or type(native) not in _PLAIN or not native.is_cpu:
+            return None
+        if native.layout is not _STRIDED or not native.is_contiguous():
+            return None
+        count, address = native.numel(), native.data_ptr()
+        if count > _LONGEST_DOT or address == native.storage_offset() * 4:  # or it has no memory
+            return None
+        numbers = np.frombuffer(MEMORY, _NUMPY_FLOAT32, count, address)
+        norms.append(math.sqrt(np.vdot(numbers, numbers)))
+    return norms
 
 
 def _local(native: torch.Tensor) -> torch.Tensor:

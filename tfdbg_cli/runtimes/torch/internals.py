@@ -110,6 +110,7 @@ TENSOR_TO_TEXT = _patch_point("_tensor_str._str")
 # Modules.
 
 MODULE_CALL = _patch_point("nn.Module._call_impl")
+MODULE_CALL_CODE: CodeType = _require("nn.Module._call_impl.__code__")
 MODULE_CONVERSION: str = _require("nn.Module._apply").__qualname__  # behind to(), cuda(), half() and the like
 module_call: Callable[[Module], Callable[..., Any]] = attrgetter("_call_impl")
 child_modules: Callable[[Module], Mapping[str, Module | None]] = attrgetter("_modules")
@@ -126,6 +127,7 @@ def caller_of_module(frame: FrameType) -> FrameType:
 
 RUN_BACKWARD = _patch_point("autograd._engine_run_backward")
 ENGINE: CodeType = _require("autograd.graph._engine_run_backward.__code__")  # derivatives are called from this frame
+ACCUMULATE_GRAD: Any = _require("_C._functions.AccumulateGrad")  # the node that stores a weight's gradient
 ENGINE_ROOTS = "t_outputs"  # that function's name for the tensors to differentiate
 current_autograd_node: Callable[[], AutogradNode | None] = _require("_C._current_autograd_node")
 next_sequence_number: Callable[[], int] = _require("autograd._get_sequence_nr")

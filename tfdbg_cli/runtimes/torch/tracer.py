@@ -1,4 +1,4 @@
-"""One thread's view of a program: its runs, and the module calls, backward passes and updates that shape them."""
+"""One thread's view of a program: its runs, and the backward passes and updates that shape them."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,23 +10,21 @@ from typing import Any, Protocol
 import torch
 
 from tfdbg_cli.runtimes.eager.builder import RunBuilder
-from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
-from tfdbg_cli.runtimes.torch.capture.backlog import Backlog
 from tfdbg_cli.runtimes.torch.capture.blame import Blame
 from tfdbg_cli.runtimes.torch.capture.names import (
     ModuleNames,
     NamedNatives,
-    Root,
     is_readable,
-    named_arguments,
-    named_tensors,
 )
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
 from tfdbg_cli.runtimes.torch.capture.ops import Op
 from tfdbg_cli.runtimes.torch.capture.reader import TorchReader
 from tfdbg_cli.runtimes.torch.capture.special import current_rank
+from tfdbg_cli.runtimes.torch.deferral.backlog import Backlog
+from tfdbg_cli.runtimes.torch.deferral.op_log import OpLog
+from tfdbg_cli.runtimes.torch.deferral.pattern import READ_OUT, Event, RunPattern
 from tfdbg_cli.runtimes.torch.internals import is_profiler_enabled
 from tfdbg_cli.runtimes.torch.profiler import Profiler
 from tfdbg_cli.runtimes.torch.training.backward import BackwardTracer
@@ -39,7 +37,6 @@ from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.control import Observer
 from tfdbg_cli.trace.model import Role
 from tfdbg_cli.trace.ops.kinds import LINEAR_KINDS
-from tfdbg_cli.trace.raw_stack import capture_stack
 from tfdbg_cli.trace.run import RunKind, Runtime
 
 OpHandler = Callable[[Op, Sequence[Any], Mapping[str, Any], FrameType | None], Any]
@@ -69,7 +66,7 @@ class ThreadTracer:
     """Holds all that one thread's hooks share, and starts and finishes its runs.
 
     In a script, runs end where the segmenter says. For a wrapped call, the wrapper calls `start` and `finish`.
-    Other objects may read its attributes, but change them only through its methods. A hook calls any method that
+    A hook calls any method that
     looks at tensors through `safely`, so that our ops are not traced and our bugs do not reach the program.
     """
 
@@ -91,6 +88,9 @@ class ThreadTracer:
         self.optimizer_step = OptimizerStep()
         self.operands = Operands(self.builder, self.optimizer_step)
         self.backlog = Backlog(self.operands)
+        self.op_log = OpLog(self.backlog, self.operands.storages)
+        self.pattern = RunPattern() if may_defer else None
+        self.catch_up: Callable[[], None] | None = None  # set while repeated runs go by unheard
         self.results = Results(self.operands, self.backlog, lambda: self.module_depth > 0)
         self.backward = BackwardTracer(self.operands)
         self.reporter: StepReporter = StepReporter(self.operands, self.backward, self.results)
@@ -127,6 +127,8 @@ class ThreadTracer:
         was_busy, self.busy = self.busy, True
         profiler, since = self.profiler, time.perf_counter()
         try:
+            if self.catch_up:
+                self.catch_up()
             return action(*args)
         except Exception as error:
             self.builder.give_up(error)
@@ -135,6 +137,11 @@ class ThreadTracer:
             self.busy = was_busy
             if profiler and profiler is self.profiler and not was_busy:
                 profiler.spent(since)
+
+    def stop_repeating(self) -> None:
+        """Call before the tracer hears of anything other than through `safely`."""
+        if self.catch_up:
+            self.safely(lambda: None)
 
     def model_made(self) -> None:
         self.has_models = True
@@ -161,6 +168,7 @@ class ThreadTracer:
             tensor.write = tensor.overwrite
         builder.start(label, stored)
         self.backlog.is_open = self._may_defer and builder.plan.faults_only and self.needs_only_faults()
+        self.op_log.begin_run()
         if builder.plan.profile:
             if is_profiler_enabled():
                 builder.run.notice("This run was not profiled: the program is using torch's profiler itself.")
@@ -177,18 +185,19 @@ class ThreadTracer:
     def finish(self, last: bool = False, error: BaseException | None = None) -> None:
         """End the open run. `last` says that no ops follow, and `error` is the exception that ended it, if any."""
         builder, run = self.builder, self.builder.run
-        links = {}
+        links, was_uneventful, ops = {}, False, self.segmenter.ops
         try:
             if self.profiler:
                 profiler, self.profiler = self.profiler, None
                 run.profile = profiler.finish()
-            if self.backlog.is_open and (error or self.results.needs_trace() or self.operands.storages.nonfinite()):
+            if self.backlog.is_open and (error or self._needs_trace()):
                 self.backlog.close()
+            was_uneventful = self.backlog.is_open and builder.watching and builder.plan.counts_repeats
             if isinstance(error, Exception):
                 self.blame.explain(error)
             raised = isinstance(error, Exception)
             self.reporter.run_ending()
-            self.results.use_replaced(self._all_weights())
+            self.results.use_replaced(self.all_weights())
             self.results.end_run(self.in_script, last, raised)
             self.figures.end_run(awaits_backward=not self.in_script and builder.watching)
             if not builder.started and self._is_worth_a_run(last):
@@ -206,13 +215,22 @@ class ThreadTracer:
                 self.operands.storages.drop_links()
             if not self.in_script and run.kind is RunKind.TRAINING:
                 step_is_open = self.segmenter.position[1] != run.step
-                self.reporter.expect_update(self._all_weights() if step_is_open else ())
+                self.reporter.expect_update(self.all_weights() if step_is_open else ())
         finally:
             self.operands.storages.end_run(links)
             self.backlog.drop(outlived_by=self.backward.end_run())
+            self.op_log.end_run(ops)
+            if self.pattern:
+                self.pattern.run_ended(run, was_uneventful)
             self.sites.end_run()
             self.blame.end_run()
             self._later_backward = None
+
+    def _needs_trace(self) -> bool:
+        """Whether the ops that were put off are needed after all, now that their run is over."""
+        if self.results.needs_trace() or self.operands.storages.nonfinite():
+            return True
+        return self.op_log.awaits_backward(self.backward.differentiated)
 
     def _is_worth_a_run(self, last: bool) -> bool:
         """For ops that no run has claimed. After the last step they mostly print results, which needs no new stop."""
@@ -225,7 +243,7 @@ class ThreadTracer:
             return bool(run.executions)
         return any(execution.node.kind in LINEAR_KINDS for execution in run.executions)
 
-    def _all_weights(self) -> Iterator[torch.Tensor]:
+    def all_weights(self) -> Iterator[torch.Tensor]:
         for root in list(self.names.roots.values()):
             yield from (native for _, native in self.names.scan_weights(root))
         yield from self.backward.leaves.values()
@@ -239,74 +257,12 @@ class ThreadTracer:
             self.start("top-level code")
         self.segmenter.report(event)
 
-    def call_module(self, call: Function, module: torch.nn.Module, args: Any, kwargs: Any, caller: FrameType) -> Any:
-        """Run a module's call inside its scope. `caller` is the frame that called the module."""
-        outermost = not (self.module_depth or self.backward_depth)
-        root, is_model = (outermost and self.safely(self._before_outermost, module, args, kwargs)) or (None, True)
-        scoped = self.names.enter(module, root, caller)
-        self.module_depth += is_model
-        try:
-            result = call(module, *args, **kwargs)
-        except Exception as error:
-            self.blame.module_raised(error)
-            raise
-        finally:
-            self.module_depth -= is_model
-            self.names.leave(scoped)
-        if root and self.in_script:
-            self.safely(self._after_outermost, module, result, is_model)
-        return result
-
-    def _before_outermost(self, module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Root | None, bool]:
-        """The module's root, and whether it is a model. A loss or a transform is treated as top-level code."""
-        stack = capture_stack()
-        site = stack.site()
-        if self.sites.is_setup(site, stack):  # a constructor may call a layer, to learn its output's shape
-            return None, False
-        root = self.names.root(module)
-        weights = self.names.scan_weights(root) if root.name else []
-        if any(type(native) is not torch.Tensor for _, native in weights):  # parameters, not only buffers
-            self.has_models = True
-        elif self.has_models and root.name:
-            for name, native in weights:
-                self.operands.name(native, name, Role.WEIGHT)
-            return root, False
-        in_closure = self.optimizer_step.in_closure
-        if not in_closure:
-            self.optimizer_step.end()  # a step that raised has not reported its end
-        if not self.in_script:
-            if root.name:  # the wrapper has reported the wrapped module itself
-                self.reporter.module_called_in_wrapper(module)
-            if self.builder.watching:
-                for name, native in weights:
-                    self.operands.declare(native, name, Role.WEIGHT)
-            return root, True
-        feeds = named_arguments(module.forward, args, kwargs)
-        event = self.reporter.module_call(module, site, feeds)
-        if not in_closure and self.segmenter.ends_run(event):
-            self.finish()
-        is_training = event.records_graph and event.training_mode and self.reporter.trains
-        self.segmenter.report(event)
-        self.start("training step" if is_training else f"{root.name}()", feeds, weights)
-        if self.listener:
-            self.listener.model_called(module, root.name)
-        return root, True
-
-    def _after_outermost(self, module: torch.nn.Module, result: object, is_model: bool) -> None:
-        named_outputs = list(named_tensors("output", result))
-        self.figures.outputs_seen(module, named_outputs)
-        outputs = [native for _, native in named_outputs]
-        self.results.use_all(outputs)
-        self.results.use_replaced(self._all_weights())
-        if is_model and not self.optimizer_step.in_closure:
-            self.reporter.module_returned(outputs)
-            if self.segmenter.stage is Stage.INFERRED and self.results.any_nonfinite():
-                self.finish()
-
     def read_out(self, native: torch.Tensor) -> None:
         """The program has turned a tensor into Python numbers or text."""
-        if self.optimizer_step.optimizer is None or self.optimizer_step.in_closure:
+        if not self.optimizer_step.is_updating:
             if not self.module_depth:
+                if self.pattern:
+                    self.pattern.hear(Event(READ_OUT, None, torch.is_grad_enabled()))
                 self.segmenter.report(events.ValueRead())
                 self.figures.value_read(native)
             if is_readable(native) and (native.is_floating_point() or native.is_complex()):

@@ -91,7 +91,7 @@ def fast_calls(monkeypatch):
         return result
 
     monkeypatch.setattr(routine.Routine, "call", counted)
-    monkeypatch.setattr(routine, "_LONGEST_SILENCE", 1000)
+    monkeypatch.setattr(routine, "LONGEST_SILENCE", 1000)
     return made
 
 

@@ -219,7 +219,7 @@ class Operands:
     def name(self, native: torch.Tensor, name: str, role: Role) -> None:
         """Say what later runs are to call a stored tensor."""
         storage, layout = self.storages.peek(native)
-        if storage.pending is not None and role is Role.WEIGHT and not storage.is_weight:
+        if role is Role.WEIGHT and not storage.is_weight and self.storages.is_behind(native, storage):
             self.storages.catch_up()  # the ops so far did not see a weight
         if storage.names is None:
             storage.names = {}
@@ -239,7 +239,8 @@ class Operands:
         """Add an argument or a weight of the coming call. It is checked now if the run has started, else at start."""
         storage, layout = self.storages.peek(native)
         is_known = role is Role.WEIGHT and not storage.is_guessed and layout in (storage.names or ())
-        if storage.pending is not None and not (is_known and layout in storage.current):
+        is_settled = is_known and (layout in storage.current or storage.pending is None)
+        if not is_settled and self.storages.is_behind(native, storage):
             self.storages.catch_up()
         if storage.allocation and role is Role.FEED:
             self.find_foreign_write(native, storage, layout)

@@ -21,9 +21,10 @@ _NOT_COLLECTIVE = ("send", "recv", "monitored_barrier", "wait_tensor", "_wrap_te
 # These often make a NaN or an Inf, so an operand that they overwrite is copied first.
 _PARTIAL = {OpKind.DIVIDE, OpKind.RECIPROCAL, OpKind.POWER, OpKind.SQRT, OpKind.RSQRT, OpKind.LOG, OpKind.LOG1P}
 _RISKY = {*_PARTIAL, OpKind.EXP, OpKind.UNIT_DOMAIN}
+# The ops behind `item` and `bool`. Outside inference mode, autograd turns the last two into the first.
+_READ_OUTS = ("_local_scalar_dense", "item", "is_nonzero")
 # These say something about the program besides their outputs, and some of them are left out of the trace.
 _EVENTS = (
-    "_local_scalar_dense",
     "detach",
     "alias",
     "set_",
@@ -90,7 +91,8 @@ class Op:
         self.is_ignored = self.namespace in ("profiler", "prim") or self.kernel.startswith(
             ("sym_", "is_same_size", "barrier")
         )
-        self.is_event = self.kernel in _EVENTS
+        self.reads_out = self.kernel in _READ_OUTS
+        self.is_event = self.reads_out or self.kernel in _EVENTS
         # One flag for the ops that `special` handles, so that all the others pay for a single test.
         self.is_special = (
             self.is_foreach or self.is_batch_norm or self.is_fused_dropout or self.namespace in _COLLECTIVE_NAMESPACES
@@ -102,6 +104,16 @@ class Op:
             or torch.Tag.inplace_view in func.tags
             or self.base_name.startswith("resize")
             or any(argument.is_out for argument in schema.arguments)
+        )
+        self.returns_views = self.is_view or self.kernel.startswith("unsafe_")  # whose schemas do not say so
+        # An OpLog checks only what an op returns, and keeps no copy of what it overwrites.
+        self.can_be_logged = (
+            self.can_wait
+            and self.namespace == "aten"
+            and not (self.is_special or self.is_uninitialised)
+            and (not self.is_event or self.kernel == "lift_fresh")
+            and (self.stays_finite or not self.returns_views)
+            and (not self.writes or (self.writes == [0] and self.returns and not self.is_risky))
         )
 
     def _find_kind(self) -> OpKind:

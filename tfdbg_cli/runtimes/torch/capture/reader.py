@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
+from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.runtimes.torch.capture import devices
 from tfdbg_cli.runtimes.torch.capture.storage import Layout, StandIn, extent
 from tfdbg_cli.runtimes.torch.capture.values import (
@@ -179,4 +180,6 @@ class TorchReader:
         return int(native.numel() * native.itemsize)
 
     def copy(self, native: torch.Tensor) -> Value:
+        if isinstance(native, StandIn):
+            raise ValueMissing("This value was not kept.")
         return to_value(native)

@@ -236,12 +236,21 @@ def overlap(first: Layout, second: Layout) -> bool:
     return start < other_end and other_start < end
 
 
+def storage_address(native: torch.Tensor) -> int:
+    """0 if it has no storage, as a sparse tensor has not."""
+    try:
+        return native.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
+
+
 class StorageTable:
     """The state of each storage that a thread has used. An entry goes when the program frees its storage."""
 
     def __init__(self) -> None:
         self.by_identity: dict[int, StorageState] = {}  # of the storage
         self.catch_up: Callable[[], None] = lambda: None  # the Backlog sets it
+        self.logged: Mapping[int, Any] = {}  # the `Outputs.makers` of the ops that wait in an OpLog
         self._gone: list[StorageState] = []  # freed in this run; `end_run` breaks their cycles with their tensors
         self._on_freed = self._freed  # one bound method, not one for each storage
 
@@ -250,9 +259,16 @@ class StorageTable:
         if type(native) is StandIn:  # type: ignore[comparison-overlap]
             return native.storage, native.layout
         located = self.peek(native)
-        if located[0].pending is not None:
+        if self.is_behind(native, located[0]):
             self.catch_up()
         return located
+
+    def is_behind(self, native: torch.Tensor, storage: StorageState) -> bool:
+        """Whether an op that was put off may have used this storage. A logged op does not say what it has read."""
+        if storage.pending is not None or not self.logged:
+            return storage.pending is not None
+        is_new = not (storage.current or storage.names or id(native) in self.logged)
+        return not is_new or storage_address(native) in self.logged
 
     def peek(self, native: torch.Tensor) -> tuple[StorageState, Layout]:
         """Like `locate`, for a caller that needs no more than what outlives a run, such as the names."""

@@ -27,8 +27,9 @@ _ML_DTYPES = {
     for dtype, name in DTYPE_NAMES.items()
     if dtype.is_floating_point and hasattr(ml_dtypes, name)
 }
-# A buffer at an address. Its declared length is not real, so a caller must stay within the tensor.
-bytes_at: Any = (ctypes.c_char * (1 << 48)).from_address
+# The declared lengths of these two are not real, so a caller must stay within the tensor.
+MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(0)  # all of it, by address
+bytes_at: Any = (ctypes.c_char * (1 << 48)).from_address  # a buffer that begins at an address
 
 
 def to_value(native: torch.Tensor) -> Value:

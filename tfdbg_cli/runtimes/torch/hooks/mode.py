@@ -1,31 +1,32 @@
 """The dispatch mode, through which every op of the watched thread passes on its way to its kernel."""
 
-import math
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from tfdbg_cli.core.scopes import thread_scopes
 from tfdbg_cli.core.unseen import Unseen
-from tfdbg_cli.runtimes.steps.events import Update
 from tfdbg_cli.runtimes.torch.capture import devices
 from tfdbg_cli.runtimes.torch.capture.arrivals import may_launch_kernel
-from tfdbg_cli.runtimes.torch.capture.backlog import Maker, with_stand_ins
 from tfdbg_cli.runtimes.torch.capture.executions import Capture, OpInputs
 from tfdbg_cli.runtimes.torch.capture.names import has_own_dispatch, is_readable
 from tfdbg_cli.runtimes.torch.capture.ops import Op, tensors_in
 from tfdbg_cli.runtimes.torch.capture.special import await_collective, group_of, outputs_of, pieces_of
 from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
+from tfdbg_cli.runtimes.torch.deferral.backlog import Maker, with_stand_ins
+from tfdbg_cli.runtimes.torch.deferral.op_log import LoggedOp, Outputs
+from tfdbg_cli.runtimes.torch.deferral.op_log import with_stand_ins as logged_with_stand_ins
+from tfdbg_cli.runtimes.torch.deferral.repeats import OP, RepeatedRuns, inner_frames
+from tfdbg_cli.runtimes.torch.hooks.modules import ModuleCalls
+from tfdbg_cli.runtimes.torch.hooks.placement import BY_BACKWARD, BY_MODULE, Place, Placer, joins_no_trace
 from tfdbg_cli.runtimes.torch.internals import (
-    AutogradNode,
+    ACCUMULATE_GRAD,
+    ENGINE,
     DispatchMode,
     OpOverload,
     active_mode_count,
@@ -38,23 +39,14 @@ from tfdbg_cli.runtimes.torch.internals import (
 )
 from tfdbg_cli.runtimes.torch.profiler import count_flops
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
-from tfdbg_cli.runtimes.torch.training.backward import Derivative
-from tfdbg_cli.runtimes.torch.training.detaches import is_written_detach, note_detach
-from tfdbg_cli.trace.model import Execution, Node, Phase
+from tfdbg_cli.trace.model import Execution, Node
 from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind
-from tfdbg_cli.trace.raw_stack import RawStack, capture_stack
+from tfdbg_cli.trace.raw_stack import capture_stack
 
 _OPS: dict[int, Op] = {}  # by the overload's identity, which hashes faster than the overload
-_requires_grad = attrgetter("requires_grad")
 _NO_KEYWORDS: dict[str, Any] = {}
-_MOST_SHARED_STACKS = 20_000
 _STORING_KINDS = {*MOVING_KINDS, OpKind.CONSTANT, OpKind.UNINITIALISED, OpKind.RANDOM, OpKind.CAST}
 
-_BY_MODULE, _BY_BACKWARD, _BY_OPTIMIZER = Maker(Phase.FORWARD), Maker(Phase.BACKWARD), Maker(Phase.OPTIMIZER)
-_BY_TOP_LEVEL, _BY_UPDATE_BY_HAND = Maker(Phase.FORWARD, True), Maker(Phase.OPTIMIZER, True)
-
-# Where an op stands in the program: a node for each of its pieces, or what a backward op's nodes are made from.
-Place = tuple[Node, ...] | Derivative
 # The executions that an op is about to make: a node, its inputs, and the `Derivative.stores` of a backward op.
 Prepared = list[tuple[Node, OpInputs, tuple[str, torch.Tensor] | None]]
 Saved = Mapping[int, torch.Tensor]
@@ -73,16 +65,17 @@ class TracingMode(DispatchMode):
 
     def __init__(self, tracer: ThreadTracer) -> None:
         super().__init__()
-        self._tracer = tracer
-        self._builder, self._backlog = tracer.builder, tracer.backlog
+        self.tracer = tracer
+        self._builder, self._backlog, self._storages = tracer.builder, tracer.backlog, tracer.operands.storages
         self._capture = Capture(tracer.operands, tracer.results.note)
-        self._stacks: dict[Hashable, RawStack] = {}
-        self._settings_read_in: RawStack | None = None  # the optimizer's step in which these were read
-        self._nonfinite_settings: dict[str, str] = {}
-        self._is_setup, self._maker = False, _BY_MODULE  # these describe the op in hand
+        self._modules = ModuleCalls(tracer)
+        self._placer = Placer(tracer, self._modules)
+        self.repeats = tracer.pattern and RepeatedRuns(tracer, self._modules, tracer.pattern)
+        self.module_calls = self.repeats or self._modules
+        tracer.op_log.add_to_trace = self._add_logged
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer, kwargs = self._tracer, kwargs or _NO_KEYWORDS
+        tracer, kwargs = self.tracer, kwargs or _NO_KEYWORDS
         if tracer.busy or (active_mode_count() and is_tracing()):
             return func(*args, **kwargs)
         op = _OPS.get(id(func))
@@ -104,37 +97,127 @@ class TracingMode(DispatchMode):
             return tracer.while_busy(self._dispatch, op, args, kwargs, caller)
         tracer.busy = True  # as `while_busy` does, but with no call, since every op pays for it
         try:
+            repeats = self.repeats
+            if repeats and (repeats.is_on or (not tracer.backward_depth and repeats.may_begin)):
+                return self._dispatch_repeated(repeats, op, args, kwargs, caller)
+            if tracer.op_log.is_on and op.can_be_logged and caller:
+                return self._dispatch_logged(op, args, kwargs, caller)
             return self._dispatch(op, args, kwargs, caller)
         finally:
             tracer.busy = False
 
-    def _dispatch(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType | None) -> Any:
-        tracer, backlog = self._tracer, self._backlog
+    def _dispatch_logged(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType) -> Any:
+        """Only an op inside a module or one of torch's own derivatives is logged."""
+        tracer, log = self.tracer, self.tracer.op_log
+        source: object = None
+        context: object
+        if tracer.backward_depth:
+            if caller.f_code is ENGINE and type(grad_node := current_autograd_node()) is not ACCUMULATE_GRAD:
+                source, context, maker = grad_node, tracer.backward.stack, BY_BACKWARD
+        elif tracer.module_depth and not tracer.optimizer_step.is_updating:
+            source, context, maker = self._modules.stack_of(caller), thread_scopes.entries, BY_MODULE
+        if source is None or not _suits_log(op, args, caller, log.outputs):
+            return self._dispatch(op, args, kwargs, caller)
+        try:
+            returned = op.run(*args, **kwargs) if kwargs else op.run(*args)
+        except Exception as error:
+            return self._dispatch_late(op, args, kwargs, caller, log.outputs, partial(_raise, error))
+        if not log.outputs.admit(op, returned, maker):
+            return self._dispatch_late(op, args, kwargs, caller, log.outputs, lambda: returned)
+        tracer.segmenter.ops += 1
+        numbers = tracer.backward.take_numbers() if maker is BY_MODULE else None
+        log.add(op, op.flatten(args, kwargs) if kwargs else args, returned, source, context, numbers)
+        return returned
+
+    def _dispatch_repeated(
+        self, repeats: RepeatedRuns, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType | None
+    ) -> Any:
+        if op.is_event and (repeats.read_out(args[0]) if op.reads_out else joins_no_trace(op, args)):
+            return op.run(*args)
+        stack = inner_frames(caller) if repeats.depth else capture_stack(caller)
+        is_expected = op.can_be_logged and (repeats.depth or repeats.expects(id(op), stack))
+        if not (is_expected and not thread_scopes.entries and _suits_log(op, args, caller, repeats.outputs)):
+            self.tracer.stop_repeating()
+            return self._dispatch(op, args, kwargs, caller)
+        try:
+            returned = op.run(*args, **kwargs) if kwargs else op.run(*args)
+        except Exception as error:
+            return self._dispatch_late(op, args, kwargs, caller, repeats.outputs, partial(_raise, error))
+        records_graph = torch.is_grad_enabled()
+        is_differentiable = records_graph and self.tracer.backward.has_new_numbers()
+        if is_differentiable or not repeats.outputs.admit(op, returned, BY_MODULE):
+            return self._dispatch_late(op, args, kwargs, caller, repeats.outputs, lambda: returned)
+        repeats.log.append((OP, stack, op, op.flatten(args, kwargs) if kwargs else args, returned, records_graph))
+        return returned
+
+    def _dispatch_late(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        caller: FrameType | None,
+        logged: Outputs,
+        outcome: Callable[[], Any],
+    ) -> Any:
+        """For an op that was to be logged, and has raised or made something that must be traced at once."""
+        tracer, makers = self.tracer, logged.makers
+
+        def catch_up() -> None:
+            tracer.op_log.stop()
+            # Its operands are found by their stand-ins first, since it may have spoiled the natives by now.
+            if op.writes:
+                self._capture.read(op, logged_with_stand_ins(op.flatten(args, kwargs), makers, self._storages), {})
+
+        with tracer.backward.numbers_kept():
+            tracer.safely(catch_up)
+        return self._dispatch(op, args, kwargs, caller, outcome)
+
+    def _add_logged(self, logged: LoggedOp, makers: dict[int, Maker]) -> None:
+        if place := self._placer.place_logged(logged):
+            op, stand_ins = logged.op, logged_with_stand_ins([*logged.args, logged.returned], makers, self._storages)
+            if op.writes:
+                stand_ins[-1] = stand_ins[0]
+            self._add_late(op, *place, *stand_ins)
+
+    def _dispatch(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        caller: FrameType | None,
+        outcome: Callable[[], Any] | None = None,
+    ) -> Any:
+        """`outcome` is given if the op has run already. It returns or raises as the op did."""
+        tracer, backlog = self.tracer, self._backlog
         flat = op.flatten(args, kwargs) if kwargs else args
         note = prepared = saved = None
         try:
-            if place := self._place(op, flat, caller):
-                maker = self._maker
-                if backlog.is_open and op.can_wait and not (op.allocates and _may_be_for_kernel(op, caller)):
+            if place := self._placer.place(op, flat, caller):
+                maker = self._placer.maker
+                can_wait = backlog.is_open and op.can_wait and not outcome
+                if can_wait and not (op.allocates and _may_be_for_kernel(op, caller)):
                     note = backlog.begin([self._add_late, op, place, maker], op, flat)
                 if note is None:
                     backlog.catch_up()
-                    prepared = self._prepare(op, place, flat)
+                    prepared = self._prepare(op, place, flat, {} if outcome else None)
                 elif op.is_risky and op.writes:
                     saved = self._capture.save_overwritten(op, flat)
         except Exception as error:
             self._builder.give_up(error)
             place = None
         if not place:
-            returned = op.run(*args, **kwargs)
-            if self._is_setup:
+            returned = outcome() if outcome else op.run(*args, **kwargs)
+            if self._placer.is_setup:
                 tracer.safely(self._check_setup, op, flat, returned)
             if not op.is_event:
                 tracer.backward.skip()
             return returned
         profiler = tracer.profiler
         try:
-            returned = profiler.call(op, args, kwargs) if profiler else op.run(*args, **kwargs)
+            if outcome:
+                returned = outcome()
+            else:
+                returned = profiler.call(op, args, kwargs) if profiler else op.run(*args, **kwargs)
             if tracer.operands.uses_accelerator:
                 devices.wait_for(tensors_in((args, returned)))
         except Exception as error:
@@ -162,36 +245,6 @@ class TracingMode(DispatchMode):
             self._builder.give_up(error)
         return returned
 
-    def _place(self, op: Op, args: Sequence[Any], caller: FrameType | None) -> Place | None:
-        """Call before the op runs. None if it is to be left out of the trace."""
-        tracer, self._is_setup = self._tracer, False
-        if tracer.listener:
-            tracer.listener.op_starting(op, args, caller)
-        backward = tracer.backward
-        # An op with gradients on in a backward pass is a forward op that a checkpoint is running again.
-        is_backward = tracer.backward_depth and (backward.creates_graph or not torch.is_grad_enabled())
-        if op.is_event and not self._handle_event(op, args, current_autograd_node() if is_backward else None, caller):
-            return None
-        tracer.segmenter.ops += 1
-        in_optimizer = tracer.optimizer_step.optimizer is not None and not tracer.optimizer_step.in_closure
-        if not (tracer.module_depth or tracer.backward_depth or in_optimizer):
-            return self._place_top_level(op, args, caller)
-        if not self._builder.watching:
-            return None
-        if is_backward:
-            self._maker, derivative = _BY_BACKWARD, backward.derivative(current_autograd_node(), caller)
-            if backward.leaf is not None and (name := backward.stored_name(op.kernel)):
-                return replace(derivative, stores=(name, self._backlog.stand_in(backward.leaf)))
-            return derivative
-        if in_optimizer:
-            self._maker = _BY_OPTIMIZER
-            return tuple(self._optimizer_node(piece) for piece, _ in pieces_of(op, args))
-        self._maker = _BY_MODULE
-        stack = self._shared(capture_stack(caller)) if self._builder.reporting else capture_stack(caller)
-        if op.is_special:
-            return tuple(self._scoped_node(piece, stack) for piece, _ in pieces_of(op, args))
-        return (self._scoped_node(op, stack),)
-
     def _prepare(self, op: Op, place: Place, args: Sequence[Any], saved: Saved | None = None) -> Prepared:
         prepared: Prepared = []
         for piece, piece_args in pieces_of(op, args) if op.is_special else ((op, args),):
@@ -199,9 +252,9 @@ class TracingMode(DispatchMode):
             if isinstance(place, tuple):
                 node = place[len(prepared)]
             else:
-                node, stores = self._tracer.backward.node(place, piece), place.stores
+                node, stores = self.tracer.backward.node(place, piece), place.stores
                 if self._builder.reporting:
-                    self._tracer.backward.tag_incoming(op_inputs.inputs)
+                    self.tracer.backward.tag_incoming(op_inputs.inputs)
             # Until now the node's attributes were only those that its arguments do not give.
             op_inputs.call.extra, node.attributes = node.attributes or None, op_inputs.call
             prepared.append((node, op_inputs, stores))
@@ -220,88 +273,6 @@ class TracingMode(DispatchMode):
             self._capture.read(piece, piece_args, {})
         return self._prepare(op, place, args, saved or {})
 
-    def _handle_event(
-        self, op: Op, args: Sequence[Any], grad_node: AutogradNode | None, caller: FrameType | None
-    ) -> bool:
-        """Report what one of the few event ops says about the program. Returns whether the op joins the trace."""
-        tracer = self._tracer
-        if op.kernel == "_local_scalar_dense":
-            tracer.read_out(args[0])
-            return False
-        if op.kernel == "detach" and caller and args[0].requires_grad and is_written_detach(caller):
-            line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-            self._backlog.put_off(partial(note_detach, tracer.operands.storages, line), args[0])
-        if op.kernel in ("detach", "alias"):
-            # The same memory in the same layout is the same tensor, unless it is becoming a weight's gradient.
-            return grad_node is not None and grad_node.name().endswith("AccumulateGrad")
-        if op.kernel == "set_":
-            return False  # it only points a tensor at other memory, and what wrote that memory is to blame for it
-        if op.kernel == "lift_fresh":
-            # torch.tensor() makes a constant. torch.from_numpy() borrows memory, which cannot be resized and is data.
-            return bool(args[0].untyped_storage().resizable())
-        if op.kernel == "_amp_update_scale_":  # GradScaler ends each step with it, even one that it skips
-            tracer.segmenter.report(Update())
-        else:
-            tracer.reporter.zeroing(tensors_in(args[0]))
-        return True
-
-    def _scoped_node(self, op: Op, stack: RawStack) -> Node:
-        node = self._builder.node(op.short_name, op.name, op.kind, stack)
-        name = self._tracer.sites.name_in_scope(thread_scopes.prefix, op.short_name, stack, node.name)
-        if name != node.name:
-            node.name, node.former_name = name, node.name
-        return node
-
-    def _shared(self, stack: RawStack) -> RawStack:
-        """One object for all equal stacks, so that a recording resolves it only once."""
-        if len(self._stacks) > _MOST_SHARED_STACKS:
-            self._stacks.clear()
-        return self._stacks.setdefault(stack.site(), stack)
-
-    def _optimizer_node(self, op: Op) -> Node:
-        step = self._tracer.optimizer_step
-        kind = type(step.optimizer)
-        for name in self._tracer.sites.take_untraced_names():
-            self._builder.unique(thread_scopes.prefix + name)
-        stack = step.stack if kind.__module__.startswith("torch.") else capture_stack()
-        node = self._builder.node(f"{kind.__name__}/{op.short_name}", op.name, op.kind, stack)
-        node.phase = Phase.OPTIMIZER
-        if step.stack is not self._settings_read_in and step.optimizer:
-            self._settings_read_in, self._nonfinite_settings = step.stack, _nonfinite_settings(step.optimizer)
-        if self._nonfinite_settings:
-            node.attributes = {"nonfinite_settings": self._nonfinite_settings}
-        return node
-
-    def _place_top_level(self, op: Op, args: Sequence[Any], caller: FrameType | None) -> Place | None:
-        """For an op outside any module, backward pass and optimizer."""
-        tracer, builder = self._tracer, self._builder
-        stack = capture_stack(caller)
-        site, count = (stack.site(), id(op)), len(args)
-        natives = tensors_in([args[index] for index in op.reads if index < count])
-        if not all(map(is_readable, natives)):
-            return None
-        self._is_setup = tracer.sites.is_setup(site, stack)
-        if self._is_setup and not self._matters_in_setup(op, args, natives):
-            return None
-        builds_graph = torch.is_grad_enabled() and any(map(_requires_grad, natives))
-        if tracer.in_script and not self._is_setup:
-            tracer.before_top_level_op(tracer.reporter.top_level_op(op, args, site, builds_graph), bool(natives))
-        updates = (
-            not builds_graph and tracer.segmenter.is_past_backward and tracer.reporter.is_part_of_update(op, natives)
-        )
-        by_site = tracer.in_script and not thread_scopes.prefix
-        self._maker, nodes = _BY_UPDATE_BY_HAND if updates else _BY_TOP_LEVEL, []
-        for piece, _ in pieces_of(op, args) if op.is_special else ((op, args),):
-            # An unwatched run takes its names too, or a later run's would depend on which runs were watched.
-            name = tracer.sites.name(site, stack, piece.short_name) if by_site else None
-            if builder.watching:
-                nodes.append(
-                    builder.node(name, op.name, piece.kind, stack) if name else self._scoped_node(piece, stack)
-                )
-                if updates:
-                    nodes[-1].phase = Phase.OPTIMIZER
-        return tuple(nodes)
-
     def _check_setup(self, op: Op, args: Sequence[Any], returned: Any) -> None:
         """Add an op that builds a model to the trace after all, if it has computed a NaN or an Inf."""
         builder, made = self._builder, tensors_in(returned)
@@ -315,26 +286,15 @@ class TracingMode(DispatchMode):
             node.attributes = op_inputs.call
             self._capture.add_finished(node, op_inputs, made, None, None)
 
-    def _matters_in_setup(self, op: Op, args: Sequence[Any], natives: Sequence[torch.Tensor]) -> bool:
-        """Building a model is left out, unless it passes a NaN or an Inf on."""
-        storages = self._tracer.operands.storages
-        if any((known := storages.known(native)) and known.finite is False for native in natives):
-            return True
-        for native in tensors_in([args[index] for index in op.writes if index < len(args)]):
-            storage, _ = storages.locate(native)
-            storage.forget()
-            storage.allocation = None
-        return False
-
     def _failed(self, prepared: Prepared, error: Exception) -> None:
         node, op_inputs, _ = prepared[0]
-        self._tracer.blame.op_raised(self._capture.add_failed(node, op_inputs, error))
+        self.tracer.blame.op_raised(self._capture.add_failed(node, op_inputs, error))
 
     def _add(
         self, op: Op, prepared: Prepared, returned: Any, maker: Maker
     ) -> tuple[list[Execution], list[torch.Tensor]]:
         """Add an op that has run. Returns its executions, and the natives that the last of them made."""
-        tracer, executions = self._tracer, list[Execution]()
+        tracer, executions = self.tracer, list[Execution]()
         if op.is_collective:
             await_collective(op, returned)
             _, op_inputs, _ = prepared[0]
@@ -358,25 +318,27 @@ class TracingMode(DispatchMode):
         return executions, made
 
 
+def _suits_log(op: Op, args: Sequence[Any], caller: FrameType | None, outputs: Outputs) -> bool:
+    if op.writes:
+        return outputs.may_be_written(args[0])
+    if op.is_event:
+        return not joins_no_trace(op, args)
+    return not (op.allocates and _may_be_for_kernel(op, caller))
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
 def _may_be_for_kernel(op: Op, caller: FrameType | None) -> bool:
     """Whether memory that this op allocates may be for a foreign kernel to write to."""
     return caller is not None and may_launch_kernel(caller) and (op.is_uninitialised or is_inside_custom_function())
 
 
-def _nonfinite_settings(optimizer: torch.optim.Optimizer) -> dict[str, str]:
-    """The learning rate, or any other Python number among its settings, if it is NaN or Inf."""
-    return {
-        name: str(float(number))
-        for group in optimizer.param_groups
-        for name, setting in group.items()
-        for number in (setting if isinstance(setting, tuple) else (setting,))
-        if isinstance(number, float | np.floating) and not math.isfinite(number)
-    }
-
-
 @contextmanager
 def mode_suspended(tracer: ThreadTracer) -> Iterator[None]:
     """Take the mode off, for code that acts differently under any mode, even one that does nothing."""
+    tracer.stop_repeating()
     mode = current_mode()
     with ExitStack() as undo:
         if isinstance(mode, TracingMode):

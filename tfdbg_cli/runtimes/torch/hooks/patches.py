@@ -16,11 +16,10 @@ from tfdbg_cli.runtimes.compiled.graph import COMPILED_CODE
 from tfdbg_cli.runtimes.patching import Decorator, Function, SharedPatches, decorated, patch, patch_function
 from tfdbg_cli.runtimes.torch import internals
 from tfdbg_cli.runtimes.torch.hooks import outside
-from tfdbg_cli.runtimes.torch.hooks.mode import mode_suspended, unseen_inside
+from tfdbg_cli.runtimes.torch.hooks.mode import TracingMode, mode_suspended, unseen_inside
 from tfdbg_cli.runtimes.torch.internals import caller_of_module, is_tracing
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.runtimes.torch.training.untraced_step import op_names, try_untraced_step
-from tfdbg_cli.trace.raw_stack import program_frame
 
 Replacement = tuple[object, str, Decorator]  # an owner, the name of its function, and the decorator for that
 ModuleRunner = Callable[[torch.nn.Module, Any, Any], Any]
@@ -28,6 +27,7 @@ ModuleRunner = Callable[[torch.nn.Module, Any, Any], Any]
 
 class _Thread(threading.local):
     tracer: ThreadTracer | None = None
+    mode: TracingMode  # the tracer's
 
 
 thread = _Thread()
@@ -58,15 +58,15 @@ def is_forked() -> bool:
 
 
 @contextmanager
-def hooked(tracer: ThreadTracer, on_other_threads: ModuleRunner | None = None) -> Iterator[None]:
-    """Send this thread's events to the tracer. `on_other_threads` runs the module calls of threads that have none."""
+def hooked(mode: TracingMode, on_other_threads: ModuleRunner | None = None) -> Iterator[None]:
+    """Send this thread's events to the mode's tracer. `on_other_threads` runs the module calls of any other."""
     with _patches.applied(), ExitStack() as undo:
         if on_other_threads:
             _on_other_threads.append(on_other_threads)
             undo.callback(_on_other_threads.remove, on_other_threads)
-        thread.tracer = tracer
-        undo.callback(setattr, thread, "tracer", None)
-        if tracer.in_script:
+        thread.tracer, thread.mode = mode.tracer, mode
+        undo.callback(vars(thread).clear)
+        if mode.tracer.in_script:
             for replacement in _SCRIPT_REPLACEMENTS:
                 patch_function(undo, *replacement)
         yield
@@ -159,8 +159,16 @@ def _calling_module(original: Function) -> Function:
             return _on_other_threads[-1](module, args, kwargs)
         if tracer is None or tracer.busy or is_tracing():
             return original(module, *args, **kwargs)
-        caller = program_frame(caller_of_module(sys._getframe(1)))
-        return tracer.call_module(original, module, args, kwargs, caller)
+        calls, results = thread.mode.module_calls, []
+        calls.enter(module, args, kwargs, caller_of_module(sys._getframe(1)))
+        try:
+            results.append(original(module, *args, **kwargs))
+            return results[0]
+        except Exception as error:
+            tracer.safely(tracer.blame.module_raised, error)
+            raise
+        finally:
+            calls.leave(results)
 
     return call_module
 
@@ -191,7 +199,7 @@ def _run_backward(original: Function) -> Function:
 
 def _reading_out(original: Function) -> Function:
     def read_out(native: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if tracer := _tracer():
+        if (tracer := _tracer()) and not ((repeats := thread.mode.repeats) and repeats.read_out(native)):
             tracer.safely(tracer.read_out, native)
         return original(native, *args, **kwargs)
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from tfdbg_cli.runtimes.backoff import Backoff
 from tfdbg_cli.runtimes.patching import Function
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.torch.capture.names import named_arguments
@@ -28,6 +29,7 @@ from tfdbg_cli.runtimes.torch.light.tape.state import RandomState, current_modes
 from tfdbg_cli.runtimes.torch.light.tape.tape import ATOMS, tensors_within
 from tfdbg_cli.runtimes.torch.light.updates import SavedState, Updates
 from tfdbg_cli.runtimes.torch.light.writes import is_large_store
+from tfdbg_cli.trace.control import LONGEST_SILENCE
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.raw_stack import RawStack
 from tfdbg_cli.trace.run import Run, RunKind
@@ -47,9 +49,7 @@ _TRAINING, _EVALUATION = RunKind.TRAINING, RunKind.EVALUATION
 _TENSOR = torch.Tensor
 _UNCHANGING = ATOMS | {torch.Tensor, torch.nn.Parameter}  # arguments that the log can hold without a copy
 _LARGEST_RESULT = 1 << 16  # elements, since the log keeps results alive until the run ends
-_LONGEST_SILENCE = 0.05  # seconds for which repeated runs go unreported
 _MOST_LATE_STEPS = 16  # and never more than one in this many of the job's steps, so that a killed job loses little
-_LONGEST_WAIT = 256  # runs
 
 
 class _Differs(Exception):
@@ -186,7 +186,7 @@ class Routine:
         run = runs.announce(self._label, feeds, model.named_weights, self._position())
         self._reports_left -= 1
         if step.plan.counts_repeats and not step.plan.suspects and self._may_be_late(run):
-            self._silent_until = monotonic() + _LONGEST_SILENCE
+            self._silent_until = monotonic() + LONGEST_SILENCE
             most_steps = min(run.number // _MOST_LATE_STEPS, _MOST_LATE_STEPS)
             self._most_repeats = most_steps if self._kind is _TRAINING else math.inf
         else:
@@ -283,25 +283,21 @@ class Routine:
 
 
 class RoutineFinder:
-    """Tells when the runs have begun to repeat. It waits ever longer after a routine that did not last."""
+    """Tells when the runs have begun to repeat."""
 
     def __init__(self) -> None:
         self._previous: list[Call] = []
-        self._wait = self._runs_to_wait = 0
+        self._backoff = Backoff()
 
     def is_due(self, ended: Step) -> bool:
         """Call when a run has ended, and the next begins with the same call as it did."""
-        if self._runs_to_wait:
-            self._runs_to_wait -= 1
-            return False
-        return ended.calls == self._previous and _is_supported(ended.calls)
+        return self._backoff.allows_try() and ended.calls == self._previous and _is_supported(ended.calls)
 
     def run_ended(self, ended: Step) -> None:
         self._previous = ended.calls if ended.is_routine else []
 
     def routine_ended(self, routine: Routine) -> None:
-        self._wait = 0 if routine.has_lasted else min(2 * self._wait + 1, _LONGEST_WAIT)
-        self._runs_to_wait = self._wait
+        self._backoff.tried(paid_off=routine.has_lasted)
 
     def forget(self) -> None:
         """Let go of the models that the last run called."""

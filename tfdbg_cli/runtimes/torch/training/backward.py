@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import FrameType
 from weakref import WeakSet
@@ -12,6 +13,7 @@ import torch
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
 from tfdbg_cli.runtimes.torch.capture.ops import Op
 from tfdbg_cli.runtimes.torch.internals import (
+    ACCUMULATE_GRAD,
     ENGINE,
     AutogradNode,
     custom_forward_code,
@@ -64,9 +66,9 @@ class BackwardTracer:
         self._sequence = next_sequence_number()
         self._forward: dict[int, Node] = {}  # by the sequence number of its autograd node
         self._forward_outputs: dict[Node, Sequence[Tensor]] = {}
-        self._used: set[int] = set()
+        self.differentiated: set[int] = set()  # the numbers of the autograd nodes that have run an op
         self._earlier: deque[dict[int, Node]] = deque(maxlen=_REMEMBERED_RUNS)
-        self._stack: RawStack | None = None
+        self.stack: RawStack | None = None
         self._current: AutogradNode | None = None
         self._gradient = ""
         self._derivative = Derivative("backward/", None, None)
@@ -77,13 +79,31 @@ class BackwardTracer:
 
     def note(self, node: Node, outputs: Sequence[Tensor] = ()) -> None:
         """Match this op with the autograd nodes made since the last one: autograd makes them just before the call."""
-        now = next_sequence_number()
-        if now != self._sequence:
-            for number in range(max(self._sequence, now - _MOST_NODES_OF_ONE_OP), now):
-                self._forward[number] = node
-            self._sequence = now
+        if self.has_new_numbers():
+            self.match(node, self.take_numbers())
             if outputs:
                 self._forward_outputs[node] = outputs
+
+    def has_new_numbers(self) -> bool:
+        return next_sequence_number() != self._sequence
+
+    def take_numbers(self) -> range:
+        """Those of the autograd nodes made since the last op, for an op whose node is to be made later."""
+        earlier, self._sequence = self._sequence, next_sequence_number()
+        return range(max(earlier, self._sequence - _MOST_NODES_OF_ONE_OP), self._sequence)
+
+    def match(self, node: Node, numbers: range) -> None:
+        for number in numbers:
+            self._forward[number] = node
+
+    @contextmanager
+    def numbers_kept(self) -> Iterator[None]:
+        """Keep the newest autograd nodes for the op in hand, while earlier ops join the trace."""
+        sequence = self._sequence
+        try:
+            yield
+        finally:
+            self._sequence = sequence
 
     def skip(self) -> None:
         """Leave out the autograd nodes of ops that are not in the trace."""
@@ -93,7 +113,7 @@ class BackwardTracer:
         """What the backward op in hand is a part of. `caller` is the frame that called the op."""
         if grad_node is None:
             self._current = self.leaf = None
-            self._derivative = Derivative("backward/", None, self._stack)
+            self._derivative = Derivative("backward/", None, self.stack)
         elif grad_node is not self._current:
             self._enter(grad_node)
         # If the user's gradient hook called this op, it gets the hook's line, since it has no forward op.
@@ -109,34 +129,35 @@ class BackwardTracer:
 
     def _enter(self, grad_node: AutogradNode) -> None:
         self._current, self.leaf = grad_node, None
-        op = grad_node.name().rpartition("::")[2]
-        if op == "AccumulateGrad":
+        if isinstance(grad_node, ACCUMULATE_GRAD):
             leaf = self.leaf = self.leaves[id(grad_node.variable)] = grad_node.variable
             self._gradient = self._operands.name_of(leaf) + ".grad"
-            self._derivative = Derivative(f"backward/{self._gradient}/", op, self._stack)
+            self._derivative = Derivative(f"backward/{self._gradient}/", "AccumulateGrad", self.stack)
             if leaf.grad is not None:
                 self._operands.name(leaf.grad, self._gradient, Role.GRADIENT)
-            return
-        # For a write through a view, autograd makes a CopySlices node just after the op's own.
-        number = sequence_number_of(grad_node) - (op == "CopySlices")
-        self._used.add(number)
+        else:
+            self._derivative = self.derivative_of(grad_node, self.stack)
+
+    def derivative_of(self, grad_node: AutogradNode, stack: RawStack | None) -> Derivative:
+        """For any node but one that stores a gradient. `stack` is that of the call of `backward`."""
+        op, number = grad_node.name().rpartition("::")[2], forward_number(grad_node)
+        self.differentiated.add(number)
         forward = self._forward.get(number)
         if forward is None:
             earlier = (nodes for peer in _thread.peers for nodes in reversed(peer._earlier))
             forward = next((nodes[number] for nodes in earlier if number in nodes), None)
         if forward is None:
-            self._derivative = Derivative(f"backward/{op}/", op, self._stack)
-            return
+            return Derivative(f"backward/{op}/", op, stack)
         if isinstance(grad_node, _CUSTOM_BACKWARD):
             forward = _function_node(forward, op, grad_node)
-        self._derivative = Derivative(f"{forward.name}.backward/", op, self._stack, forward, forward.scope_entries)
+        return Derivative(f"{forward.name}.backward/", op, stack, forward, forward.scope_entries)
 
     def failed_node(self, grad_node: AutogradNode) -> Node:
         """The node for an autograd node that raised before it called any op."""
         self._enter(grad_node)
         failed = self._derivative
         name = self._builder.unique(failed.prefix.removesuffix("/"))
-        return Node(name, failed.op or "", phase=_BACKWARD, stack=self._stack, forward=failed.forward)
+        return Node(name, failed.op or "", phase=_BACKWARD, stack=self.stack, forward=failed.forward)
 
     def _is_in_hook(self, caller: FrameType) -> bool:
         frame: FrameType | None = caller
@@ -171,7 +192,7 @@ class BackwardTracer:
         gradient.role, gradient.gradient_of = Role.GRADIENT, gradient.gradient_of or self._operands.tensor(weight)
 
     def begin(self, creates_graph: bool) -> None:
-        self._stack, self.creates_graph = capture_stack(), creates_graph
+        self.stack, self.creates_graph = capture_stack(), creates_graph
 
     def end(self) -> None:
         self._current = self.leaf = None
@@ -179,14 +200,19 @@ class BackwardTracer:
 
     def end_run(self) -> Iterable[Node]:
         """Keep the nodes of ops that a later run may still differentiate, and return them. Nodes hold no tensors."""
-        if not (self._forward or self._used or self.leaves):
+        if not (self._forward or self.differentiated or self.leaves):
             return ()
-        waiting = {number: self._forward[number] for number in self._forward.keys() - self._used}
+        waiting = {number: self._forward[number] for number in self._forward.keys() - self.differentiated}
         if waiting:
             self._earlier.append(waiting)
-        self._forward, self._forward_outputs, self._used, self.leaves = {}, {}, set(), {}
+        self._forward, self._forward_outputs, self.differentiated, self.leaves = {}, {}, set(), {}
         self._current = self.leaf = None
         return waiting.values()
+
+
+def forward_number(grad_node: AutogradNode) -> int:
+    """For a write through a view, autograd makes a CopySlices node just after the op's own."""
+    return sequence_number_of(grad_node) - (type(grad_node).__name__ == "CopySlices")
 
 
 def _function_node(first: Node, backward_op: str, grad_node: AutogradNode) -> Node:

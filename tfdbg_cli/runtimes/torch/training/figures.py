@@ -10,10 +10,10 @@ from weakref import ref
 
 import torch
 
-from tfdbg_cli.runtimes.torch.capture.backlog import Backlog
 from tfdbg_cli.runtimes.torch.capture.names import ModuleNames, NamedNatives, is_readable
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
-from tfdbg_cli.runtimes.torch.health import HealthMeter
+from tfdbg_cli.runtimes.torch.deferral.backlog import Backlog
+from tfdbg_cli.runtimes.torch.health import HealthMeter, small_norms
 from tfdbg_cli.runtimes.torch.internals import unobserved
 from tfdbg_cli.runtimes.user_variables import user_variables
 from tfdbg_cli.trace.health import StepHealth
@@ -222,10 +222,10 @@ def _norm(gradient: torch.Tensor) -> torch.Tensor:
     return norm
 
 
-def _norms(gradients: Sequence[torch.Tensor]) -> list[float]:
+def _norms(gradients: list[torch.Tensor]) -> list[float]:
     """Read with one wait, even from several devices."""
-    if not gradients:
-        return []
+    if (small := small_norms(gradients)) is not None:
+        return small
     norms = list(map(_norm, gradients))
     device = norms[0].device
     return torch.stack([norm if norm.device == device else norm.to(device) for norm in norms]).tolist()

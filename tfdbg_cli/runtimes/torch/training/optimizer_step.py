@@ -14,6 +14,10 @@ class OptimizerStep:
         self.stack: RawStack | None = None  # where its `step` was called
         self.in_closure = False
 
+    @property
+    def is_updating(self) -> bool:
+        return self.optimizer is not None and not self.in_closure
+
     def begin(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer, self.stack = optimizer, capture_stack()
 

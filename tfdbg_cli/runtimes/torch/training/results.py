@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from tfdbg_cli.runtimes.torch.capture.backlog import Backlog
 from tfdbg_cli.runtimes.torch.capture.op_kinds import TESTS
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
 from tfdbg_cli.runtimes.torch.capture.ops import Call
 from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
+from tfdbg_cli.runtimes.torch.deferral.backlog import Backlog
 from tfdbg_cli.runtimes.torch.training.loss_scale import LossScale, is_nonfinite_from_backward
 from tfdbg_cli.trace.model import Execution, Mark, Phase, Role, Tensor
 from tfdbg_cli.trace.ops.kinds import MOVING_KINDS, OpKind

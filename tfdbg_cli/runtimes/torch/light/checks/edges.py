@@ -1,6 +1,5 @@
 """Checks what crosses a step's edges. Each tensor becomes one number, and a device's numbers are read together."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from enum import StrEnum
@@ -9,10 +8,11 @@ from struct import unpack
 from typing import Any
 from zlib import crc32
 
-import numpy as np
 import torch
 
 from tfdbg_cli.runtimes.torch.capture.names import is_readable
+from tfdbg_cli.runtimes.torch.capture.values import MEMORY
+from tfdbg_cli.runtimes.torch.health import small_norms
 from tfdbg_cli.runtimes.torch.internals import sparse_values, unpatched_tolist
 from tfdbg_cli.runtimes.torch.light.internals import foreach_norm, local_part, without_grad
 from tfdbg_cli.runtimes.torch.light.tape.tape import Entry, Made
@@ -21,9 +21,7 @@ Number = float | torch.Tensor  # a tensor until its device has been waited for
 _WIDE = {torch.float32: 4, torch.float64: 8}  # with their widths in bytes
 _NARROW = frozenset({torch.float16, torch.bfloat16})
 _SCANNED_BYTES = 8192
-_MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(0)  # all of it, by address
-_LONGEST_DOT = 1 << 15  # elements; a longer one would lose digits, and wake BLAS's threads
-_STRIDED, _FLOAT32, _NUMPY_FLOAT32 = torch.strided, torch.float32, np.dtype(np.float32)
+_STRIDED = torch.strided
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -87,7 +85,7 @@ def finite_bytes(native: torch.Tensor) -> bytes | None:
     if width and type(native) in _PLAIN and native.is_cpu and native.layout is _STRIDED and native.is_contiguous():
         size, address = native.nbytes, native.data_ptr()
         if size <= _SCANNED_BYTES and address != native.storage_offset() * width:  # or it has no memory
-            content: bytes = _MEMORY[address : address + size]
+            content: bytes = MEMORY[address : address + size]
             tops = content[width - 1 :: width]
             if 0x7F not in tops and 0xFF not in tops:
                 return content
@@ -132,22 +130,6 @@ def _as_real(native: torch.Tensor) -> torch.Tensor | None:
 def norms_of(natives: list[torch.Tensor]) -> torch.Tensor:
     """The L2 norm of each tensor, or of this rank's part of it, as one vector on the first one's device."""
     return without_grad(_norms_of, natives)
-
-
-def small_norms(natives: list[torch.Tensor]) -> list[float] | None:
-    """The same as numbers, for a few small float32 tensors on the CPU, which numpy reads sooner than any op."""
-    norms = []
-    for native in natives:
-        if native.dtype is not _FLOAT32 or type(native) not in _PLAIN or not native.is_cpu:
-            return None
-        if native.layout is not _STRIDED or not native.is_contiguous():
-            return None
-        count, address = native.numel(), native.data_ptr()
-        if count > _LONGEST_DOT or address == native.storage_offset() * 4:  # or it has no memory
-            return None
-        numbers = np.frombuffer(_MEMORY, _NUMPY_FLOAT32, count, address)
-        norms.append(math.sqrt(np.vdot(numbers, numbers)))
-    return norms
 
 
 def _norms_of(natives: list[torch.Tensor]) -> torch.Tensor:

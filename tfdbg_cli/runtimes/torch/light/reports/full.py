@@ -66,7 +66,7 @@ class FullCapture:
             plan = replace(plan, budget=step.plan.budget)
         self._step, self._plan = step, plan
         if not self.is_on:
-            self._hooks.enter_context(patches.hooked(self.tracer))
+            self._hooks.enter_context(patches.hooked(self.mode))
             self.is_on = True
             self.tracer.backward.skip()
         builder = self.tracer.builder

@@ -1,8 +1,7 @@
-"""Puts off tracing the ops that go well, since most runs are healthy and nobody reads their trace.
+"""Puts off tracing the ops that go well, with a note for each of where its tensors lie.
 
-Every op is still checked when it runs. But while all values are finite, an op only leaves a note of where its tensors
-lie. At the first op that needs more, `catch_up` passes the notes through the usual capture, with a StandIn for each
-native, and the trace is then what it would have been all along. If the run ends first, the notes are dropped.
+At the first op that needs more, `catch_up` passes the notes through the usual capture, with a StandIn for each native.
+If the run ends first, the notes are dropped.
 """
 
 import math
@@ -18,7 +17,7 @@ from tfdbg_cli.runtimes.torch.capture.operands import LARGE_BUFFER, Operands
 from tfdbg_cli.runtimes.torch.capture.ops import Op, tensors_in
 from tfdbg_cli.runtimes.torch.capture.reader import scan_of
 from tfdbg_cli.runtimes.torch.capture.special import pieces_of
-from tfdbg_cli.runtimes.torch.capture.storage import Layout, StandIn, StorageState
+from tfdbg_cli.runtimes.torch.capture.storage import Layout, StandIn, StorageState, storage_address
 from tfdbg_cli.runtimes.torch.capture.values import CAN_BE_NAN, DTYPE_NAMES, bytes_at
 from tfdbg_cli.trace.model import Node, Phase
 from tfdbg_cli.trace.ops.kinds import OpKind
@@ -68,7 +67,7 @@ class Backlog:
         self.is_open = False  # whether ops may be put off
         self._operands, self._storages = operands, operands.storages
         self._finite = operands.builder.reader.finite
-        self._notes: list[Note] = []
+        self.notes: list[Note] = []
         self._pending: list[StorageState] = []
         self._written: dict[int, StorageState] = {}  # by their own identity
         self._forms: dict[object, _Form] = {}
@@ -77,14 +76,14 @@ class Backlog:
 
     def begin(self, note: Note, op: Op, args: Sequence[Any]) -> Note | None:
         """Add the op's arguments to its note. None if the op cannot be put off, as when one is not finite."""
-        notes = self._notes
+        notes = self.notes
         try:
             self._add_arguments(note, args, op, args)
         except (_Unusual, RuntimeError):  # a sparse or nested tensor has no strides to ask for
             return None
         if op.picks_part and args[0].numel() >= LARGE_BUFFER and (op.writes or self._storages.peek(args[0])[0].current):
             return None  # capture knows how to leave the rest of a large buffer unread
-        return note if notes is self._notes else None  # naming an operand may have made us catch up
+        return note if notes is self.notes else None  # naming an operand may have made us catch up
 
     def _add_arguments(self, note: Note, arguments: Iterable[Any], op: Op | None, args: Sequence[Any]) -> None:
         for argument in arguments:
@@ -121,14 +120,22 @@ class Backlog:
             raise _Unusual
         if op and op.unread and not _is_among(native, args, op.reads):
             return storage, form
-        maker = (storage.pending and storage.pending.get(form)) or self._find_in_trace(native, storage, form, op)
+        maker = (storage.pending and storage.pending.get(form)) or self._find_in_log(native)
+        maker = maker or self._find_in_trace(native, storage, form, op)
         if op and maker.is_top_level and native.requires_grad:
             if native.is_leaf:
                 raise _Unusual  # it is named after the program's variable, which only now can be found
-            self._notes.append([_rule_out_weight, storage, form])
+            self.notes.append([_rule_out_weight, storage, form])
             maker = Maker(maker.phase)
         self._list(storage)[form] = maker
         return storage, form
+
+    def _find_in_log(self, native: torch.Tensor) -> Maker | None:
+        logged = self._storages.logged
+        maker: Maker | None = logged.get(storage_address(native)) if logged else None
+        if maker is None and id(native) in logged:
+            raise _Unusual  # it is a view of a stored tensor, which nobody has looked at
+        return maker
 
     def _find_in_trace(self, native: torch.Tensor, storage: StorageState, form: _Form, op: Op | None) -> Maker:
         tensor = storage.current.get(form.layout)
@@ -160,7 +167,7 @@ class Backlog:
                 self._check_written(op, args, returned, maker)
         except (_Unusual, RuntimeError):
             return False
-        self._notes.append(note)
+        self.notes.append(note)
         return True
 
     def _check(self, native: torch.Tensor, op: Op, args: Sequence[Any], maker: Maker) -> tuple[StorageState, _Form]:
@@ -218,10 +225,10 @@ class Backlog:
     def put_off(self, action: Callable[..., object], *natives: torch.Tensor) -> None:
         """Call `action(*natives)` after the ops so far have joined the trace, which is now unless all are finite."""
         note: Note = [action]
-        if self._notes:
+        if self.notes:
             try:
                 self._add_arguments(note, natives, None, ())
-                self._notes.append(note)
+                self.notes.append(note)
                 return
             except (_Unusual, RuntimeError):
                 pass
@@ -236,6 +243,8 @@ class Backlog:
     def phase_of(self, native: torch.Tensor, storage: StorageState) -> Phase | None:
         """The phase of the op that made or wrote this tensor, if that op has been put off."""
         maker = storage.pending.get(self._locate(native)[1]) if storage.pending else None
+        if maker is None and (logged := self._storages.logged):
+            maker = logged.get(id(native)) or logged.get(storage_address(native))
         return maker.phase if maker else None
 
     def has_written(self, storage: StorageState) -> bool:
@@ -243,7 +252,7 @@ class Backlog:
 
     def catch_up(self) -> None:
         """Add all that was put off to the trace."""
-        if self._pending or self._notes:
+        if self._pending or self.notes:
             storages = self._pending
             for note in self._take():
                 action, *arguments = with_stand_ins(note)
@@ -269,9 +278,10 @@ class Backlog:
                 outline(place[0], *pieces_of(op, args)[0])
 
     def _take(self) -> list[Note]:
+        self._storages.logged = {}
         for storage in self._pending:
             storage.pending = None
-        notes, self._notes, self._pending, self._written, self._root = self._notes, [], [], {}, None
+        notes, self.notes, self._pending, self._written, self._root = self.notes, [], [], {}, None
         return notes
 
 
