@@ -55,7 +55,8 @@ class FlightRecorder:
         self._policy = policy
         self._watcher = watcher
         self._extras = extras or Plan()
-        self._light_plan = replace(Plan(Level.CHECK, budget=policy.budget) | self._extras, counts_repeats=True)
+        light_plan = Plan(Level.CHECK, budget=policy.budget) | self._extras
+        self._light_plan = replace(light_plan, counts_repeats=True, faults_only=True)
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._state_lock = threading.Lock()

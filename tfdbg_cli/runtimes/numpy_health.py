@@ -64,6 +64,10 @@ class HealthMeter:
         """Whether the next backward pass will be sampled."""
         return is_sampled_step(self._passes + 1)
 
+    def samples_after(self, passes: int) -> bool:
+        """The same, if so many passes come first."""
+        return is_sampled_step(self._passes + passes + 1)
+
     def measure(
         self, names: tuple[str, ...], norms: Sequence[float], loss: float | None, is_complete: bool = True
     ) -> StepHealth:

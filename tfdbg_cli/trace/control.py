@@ -94,6 +94,11 @@ class Observer(Protocol):
         """Called once for every run that started, before the program gets its result or its exception."""
 
 
+def most_late_steps(steps_so_far: int) -> int:
+    """How many steps may wait to be reported. They are few beside those so far, so that a killed job loses little."""
+    return min(steps_so_far // 16, 16)
+
+
 def next_number(numbers: Iterator[int], run: Run) -> int:
     """A run's number, from a count that threads may share. It passes over the runs that were not reported."""
     return next(islice(numbers, run.repeats - 1, None) if run.repeats else numbers)

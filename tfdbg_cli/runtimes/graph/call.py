@@ -36,6 +36,7 @@ class GraphCall(ABC, Generic[Result]):
     notices: Sequence[str] = ()
     unseen: Sequence[Unseen] = ()  # read when the call has been made
     dequantized: Collection[str] = ()  # the tensors that are given in real units, though the runtime holds integers
+    has_been_made = False  # before the observer could hear of it; see `Run.repeats`
     has_lasting_feeds = False  # `feeds` gives the same later, so it need not be called unless someone reads them
 
     @abstractmethod

@@ -34,7 +34,7 @@ class _CallRun(Run):
             call.runtime, call.fetches, {}, lambda: _load_graph(call), call.is_callable_runner, call.label, subject=call
         )
         self.notices += call.notices
-        self.kind, self.step = call.position
+        (self.kind, self.step), self.repeats = call.position, int(call.has_been_made)
         if call.has_lasting_feeds:
             del self.feeds
         else:

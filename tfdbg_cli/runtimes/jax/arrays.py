@@ -1,6 +1,7 @@
 """Converts JAX arrays to numpy values, and back. An `aval` is JAX's description of an array: its shape and dtype."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeGuard, cast
 
 import jax
@@ -64,6 +65,13 @@ def is_sharded(array: object) -> bool:
 
 def is_deleted(array: object) -> bool:
     return isinstance(array, jax.Array) and array.is_deleted()
+
+
+def delete_all(arrays: Sequence[Native], positions: Sequence[int]) -> None:
+    """Delete the arrays at these positions, as donating them would have. A numpy array cannot be donated."""
+    for position in positions:
+        if isinstance(arrays[position], jax.Array):
+            arrays[position].delete()
 
 
 def is_readable(leaf: object) -> TypeGuard[jax.Array | Value]:

@@ -69,7 +69,7 @@ class Traceback(Protocol):
 # misses the fast path and reaches the hooks below, and yet nothing is traced or compiled again.
 _new_config: Function = config.config_ext.Config
 _config_name = ["tfdbg_intercepting"] if jax.__version_info__ >= (0, 8) else []
-_intercepting = _new_config(*_config_name, False, include_in_jit_key=True)
+INTERCEPTING = _new_config(*_config_name, False, include_in_jit_key=True)
 
 
 @dataclass(slots=True)
@@ -127,11 +127,11 @@ def is_top_level() -> bool:
 @contextmanager
 def intercepting(on: bool) -> Iterator[None]:
     """Turn the hooks on or off for this thread."""
-    before = _intercepting.swap_local(on)
+    before = INTERCEPTING.swap_local(on)
     try:
         yield
     finally:
-        _intercepting.set_local(before)
+        INTERCEPTING.set_local(before)
 
 
 def is_jit_disabled() -> bool:
@@ -139,11 +139,11 @@ def is_jit_disabled() -> bool:
 
 
 def intercept_all_threads(on: bool) -> None:
-    _intercepting.set_global(on)
+    INTERCEPTING.set_global(on)
 
 
 def is_intercepting() -> bool:
-    return bool(_intercepting.value) and is_top_level()
+    return bool(INTERCEPTING.value) and is_top_level()
 
 
 def apply_hooks(hooks: Hooks, undo: ExitStack) -> None:
@@ -213,15 +213,18 @@ def apply_hooks(hooks: Hooks, undo: ExitStack) -> None:
         try:
             return infer(*args)
         except Exception as error:
-            if _intercepting.value:
+            if INTERCEPTING.value:
                 hooks.tracing_failed(error)
             raise
 
     def reading(method: Function) -> Function:
         def read(self: jax.Array, *args: object) -> object:
             if is_intercepting():
-                with intercepting(False):
+                before = INTERCEPTING.swap_local(False)  # a loop may read its loss at every step
+                try:
                     hooks.value_read(self)
+                finally:
+                    INTERCEPTING.set_local(before)
             return method(self, *args)
 
         return read
@@ -246,11 +249,11 @@ def _hand_over(
     *trees: Any,
 ) -> Sequence[Native]:
     jaxpr, donated = params["jaxpr"], params["donated_invars"]
-    before = _intercepting.swap_local(False)  # `intercepting` would add a tenth to the time of a small call
+    before = INTERCEPTING.swap_local(False)  # `intercepting` would add a tenth to the time of a small call
     try:
         return hooks.dispatch(Dispatch(params["name"], jaxpr, flat, donated, run, params, function, *trees))
     finally:
-        _intercepting.set_local(before)
+        INTERCEPTING.set_local(before)
 
 
 def _is_experimental(traced: pjit.PjitParams) -> bool:

@@ -15,6 +15,8 @@ from tfdbg_cli.runtimes.jax.eager.tracer import ThreadTracer
 from tfdbg_cli.runtimes.jax.facts import Gatherer
 from tfdbg_cli.runtimes.jax.graph.call import RUNTIME
 from tfdbg_cli.runtimes.jax.internals import Differentiation, Dispatch, Hooks, intercepting
+from tfdbg_cli.runtimes.jax.repeats.internals import FastPath
+from tfdbg_cli.runtimes.jax.repeats.steps import RepeatedSteps
 from tfdbg_cli.runtimes.patching import Function, SharedPatches, patch_function
 
 _GRADIENTS = ("grad", "value_and_grad")
@@ -47,6 +49,11 @@ _wrapped = _Wrapped()
 
 def _tracer() -> ThreadTracer | None:
     return _wrapped.tracer or (_installed[-1].current() if _installed else None)
+
+
+def _follower(tracers: _Tracers, thread: int) -> RepeatedSteps | None:
+    is_ours = threading.get_ident() == thread and _wrapped.tracer is None and _installed[-1] is tracers
+    return tracers.current().repeats if is_ours else None
 
 
 def _dispatch(dispatch: Dispatch) -> Sequence[Native]:
@@ -144,6 +151,8 @@ class JaxAdapter(RuntimeAdapter):
                 patch_function(undo, jax.stages.Compiled, "__call__", _noticing_compiled_calls)
                 undo.callback(internals.intercept_all_threads, bool(_installed))
                 internals.intercept_all_threads(True)
+                if attachment.light:
+                    FastPath(functools.partial(_follower, tracers, threading.get_ident())).install(undo)
                 if attachment.facts:
                     tracers.gatherer = Gatherer(attachment.facts, undo, lambda array: tracers.current().name_of(array))
                 _installed.append(tracers)

@@ -24,6 +24,7 @@ from tfdbg_cli.runtimes.jax.failures import failed_execution
 from tfdbg_cli.runtimes.jax.graph.call import RUNTIME, SHARDED, JitCall
 from tfdbg_cli.runtimes.jax.internals import Differentiation, Dispatch, intercepting
 from tfdbg_cli.runtimes.jax.phases import settle_phases
+from tfdbg_cli.runtimes.jax.repeats.steps import RepeatedSteps
 from tfdbg_cli.runtimes.jax.training.data_flow import data_flow_of
 from tfdbg_cli.runtimes.jax.training.tracker import StepTracker
 from tfdbg_cli.runtimes.links import links_to_results
@@ -56,6 +57,7 @@ class ThreadTracer:
         self._attachment = attachment
         self._steps = StepTracker()
         self._builder = RunBuilder(EAGER_RUNTIME, attachment.observer, READER, self._steps.segmenter)
+        self.repeats = RepeatedSteps(attachment.observer, self._steps)
         self._identities = Identities()
         self._ops = EagerOps(self._builder, self._identities)
         # Non-finite arrays that eager code made and nothing has used yet. Any left at exit count as its results.
@@ -77,6 +79,7 @@ class ThreadTracer:
             return self.run_jitted(dispatch)
         if _is_transfer(dispatch):
             return dispatch.run()
+        self.repeats.interrupt()
         transforms = internals.current_transforms()
         if not self.in_call and (self._builder.full or self._steps.begins_next_step(transforms)):
             self._finish()
@@ -88,11 +91,12 @@ class ThreadTracer:
         return results
 
     def run_jitted(self, dispatch: Dispatch) -> Sequence[Native]:
+        previous = self.repeats.interrupt()
         self._finish()
         self._has_started_a_run = True
         steps, attachment, call = self._steps, self._attachment, None
         try:
-            call = JitCall(dispatch, self._identities, attachment, steps.figures)
+            call = JitCall(dispatch, self._identities, attachment, steps.figures, self.repeats.made)
             steps.call_starting(dispatch.arguments, data_flow_of(dispatch.jaxpr).differentiates)
             steps.before(dispatch)
             call.position = steps.segmenter.position
@@ -109,6 +113,7 @@ class ThreadTracer:
         finally:
             call.finish()
             steps.end_run()
+        self.repeats.step_ended(call, previous)
         run = call.traced
         if run and len(run.results) == len(results):
             links = links_to_results(run, call.inherited)
@@ -166,6 +171,7 @@ class ThreadTracer:
         self._step_ends_with_call = self.in_call
         if not self.in_call:
             with intercepting(False):
+                self.repeats.interrupt()
                 self._builder.end_step(self._finish)
             self._steps.run_ended(ends_step=True)
 
@@ -209,6 +215,7 @@ class ThreadTracer:
     def close(self, error: BaseException | None = None) -> None:
         """The program has ended, or has left the part that is watched."""
         builder = self._builder
+        self.repeats.interrupt()
         if error:
             self._fail(error)
         elif builder.watching:
@@ -309,6 +316,7 @@ class ThreadTracer:
 
         An audit also hears of those between runs, where a batch is picked and noise is drawn.
         """
+        self.repeats.interrupt()
         builder, run, ops = self._builder, self._builder.run, self._ops
         if not (builder.started or run.executions or run.feeds or run.notices):
             if builder.segmenter.stage is not Stage.PREPARING:  # the segmenter has heard of something all the same

@@ -15,7 +15,15 @@ from tfdbg_cli.runtimes.eager.identities import Identities
 from tfdbg_cli.runtimes.graph.call import GRAPH_CAPABILITIES, GraphCall
 from tfdbg_cli.runtimes.graph.tracer import Tracer
 from tfdbg_cli.runtimes.jax import internals, stacks, trees
-from tfdbg_cli.runtimes.jax.arrays import Native, is_array_type, is_deleted, is_sharded, to_result, to_value
+from tfdbg_cli.runtimes.jax.arrays import (
+    Native,
+    delete_all,
+    is_array_type,
+    is_deleted,
+    is_sharded,
+    to_result,
+    to_value,
+)
 from tfdbg_cli.runtimes.jax.export import export
 from tfdbg_cli.runtimes.jax.graph.batches import Batches, Executables, bytes_of
 from tfdbg_cli.runtimes.jax.graph.compiler import JaxCompiler
@@ -27,7 +35,7 @@ from tfdbg_cli.runtimes.jax.profiler import Profiler
 from tfdbg_cli.runtimes.jax.training.data_flow import data_flow_of
 from tfdbg_cli.runtimes.jax.training.figures import Figures
 from tfdbg_cli.runtimes.jax.training.measured import MeasuredStep, Reading
-from tfdbg_cli.runtimes.jax.training.stand_in import StandIn
+from tfdbg_cli.runtimes.jax.training.stand_in import StandIn, StoodIn
 from tfdbg_cli.runtimes.links import NonfiniteLink
 from tfdbg_cli.runtimes.numpy_health import wants_figures
 from tfdbg_cli.trace.control import Level, Plan
@@ -94,15 +102,22 @@ class JitCall(GraphCall[Sequence[Native]]):
     runtime = RUNTIME
     has_lasting_feeds = True
 
-    def __init__(self, dispatch: Dispatch, identities: Identities, attachment: Attachment, figures: Figures) -> None:
-        """`identities` knows the non-finite arrays that earlier runs made."""
+    def __init__(
+        self,
+        dispatch: Dispatch,
+        identities: Identities,
+        attachment: Attachment,
+        figures: Figures,
+        made: Sequence[Native] | None = None,
+    ) -> None:
+        """`identities` knows the non-finite arrays that earlier runs made. `made` is for `StandIn.run`."""
         jaxpr = dispatch.jaxpr
         signature = _signatures.get(jaxpr)
         if signature is None:
             signature = _signatures[jaxpr] = _Signature(dispatch)
         self._signature = signature
         self._dispatch: Dispatch | None = dispatch
-        self._jaxpr, self._identities, self._attachment = jaxpr, identities, attachment
+        self.jaxpr, self._identities, self._attachment = jaxpr, identities, attachment
         self._arguments, self._donated = dispatch.arguments, dispatch.donated
         self._traceback = internals.current_source().traceback  # resolved only if the call is replayed
         self._sharded = _has_many_devices() and any(map(is_sharded, dispatch.arguments))
@@ -112,7 +127,10 @@ class JitCall(GraphCall[Sequence[Native]]):
         self._measures = self._is_surely_finite = False
         self._name = dispatch.name
         self._reading: Reading | None = None  # of a call that was measured
-        self._undeleted: Sequence[int] = ()
+        self._made, self.has_been_made = made, made is not None
+        self._stood_in: StoodIn | None = None
+        self.number = 0  # of its run
+        self._may_repeat = False
         self._weights: dict[str, Value] = {}  # as they were before it, on a step that is sampled
         self.fetches, self.label = signature.fetches, f"jit({dispatch.name})"
         self.notices = [f"This run cannot be watched: {SHARDED}"] if self._sharded else []
@@ -121,13 +139,21 @@ class JitCall(GraphCall[Sequence[Native]]):
 
     def begin(self, run: Run, plan: Plan) -> None:
         self._measures = wants_figures(self._attachment, plan) and not self._sharded
+        self.number = run.number
+        self._may_repeat = plan.counts_repeats and plan.faults_only and not plan.suspects and run.rank is None
+
+    def repeatable(self) -> StoodIn | None:
+        """What stood in for the call, if that was a whole and healthy step, and nobody is waiting to edit the next."""
+        if not (self._may_repeat and self._is_surely_finite and self.traced is None):
+            return None
+        return self._stood_in if data_flow_of(self.jaxpr).updates else None
 
     def _measured_step(self) -> MeasuredStep | None:
         signature = self._signature
         if signature.awaits_measuring:
             signature.awaits_measuring = False
             try:
-                signature.measured = MeasuredStep(self._jaxpr, signature.inputs, signature.outputs)
+                signature.measured = MeasuredStep(self.jaxpr, signature.inputs, signature.outputs)
             except Exception as error:  # the program's call must still be made
                 warn(f"{self.label} has no health figures: {describe_exception(error)}")
         return signature.measured if signature.measured and signature.measured.has_figures else None
@@ -139,7 +165,7 @@ class JitCall(GraphCall[Sequence[Native]]):
     def feeds(self) -> Mapping[str, Value]:
         """If this is first called after the run, it leaves out the arrays that the program has deleted since."""
         if self._feeds is None:
-            inputs = zip(self._signature.inputs, self._arguments, self._jaxpr.in_avals, self._donated, strict=True)
+            inputs = zip(self._signature.inputs, self._arguments, self.jaxpr.in_avals, self._donated, strict=True)
             with intercepting(False):
                 self._feeds = {
                     name: to_value(array, aval).copy() if donated else to_value(array, aval)
@@ -150,9 +176,8 @@ class JitCall(GraphCall[Sequence[Native]]):
 
     def finish(self) -> None:
         """Delete the donated arguments, if a copy of the function has stood in for the one that would have."""
-        for position in self._undeleted:
-            if isinstance(self._arguments[position], jax.Array):
-                self._arguments[position].delete()
+        if self._stood_in:
+            delete_all(self._arguments, self._stood_in.donated)
 
     @cached_property
     def _compiled(self) -> _Compiled:
@@ -163,7 +188,7 @@ class JitCall(GraphCall[Sequence[Native]]):
         signature, site = self._signature, stacks.site_of(self._traceback)
         if site not in signature.programs:
             # A copy, so that the cache's value does not keep its weak key alive.
-            jaxpr = self._jaxpr.replace(jaxpr=self._jaxpr.jaxpr)
+            jaxpr = self.jaxpr.replace(jaxpr=self.jaxpr.jaxpr)
             with intercepting(False):
                 program = Program(jaxpr, Context(site), signature.inputs, signature.outputs)
             signature.programs[site] = _Compiled(program, signature.executables)
@@ -188,13 +213,13 @@ class JitCall(GraphCall[Sequence[Native]]):
         stand_ins, options = self._signature.stand_ins, dispatch.options
         stand_in = stand_ins.get(options) or stand_ins.setdefault(options, StandIn(step, dispatch))
         may_stand_in = self._attachment.optimize and not internals.checks_for_nans()
-        results, self._reading, self._undeleted = stand_in.run(dispatch, self._run_own, may_stand_in)
+        results, self._reading, self._stood_in = stand_in.run(dispatch, self._run_own, may_stand_in, self._made)
         return results
 
     def _run_own(self, dispatch: Dispatch) -> Sequence[Native]:
         if any(self._donated):
             self.feeds()  # while they can still be read
-        results = dispatch.run() if self._attachment.optimize else jaxpr_as_fun(self._jaxpr)(*dispatch.arguments)
+        results = dispatch.run() if self._attachment.optimize else jaxpr_as_fun(self.jaxpr)(*dispatch.arguments)
         for result in results:  # an error of the computation surfaces here
             if isinstance(result, jax.Array):
                 result.block_until_ready()
@@ -208,7 +233,7 @@ class JitCall(GraphCall[Sequence[Native]]):
             self._reading, self._weights, self._is_surely_finite = None, {}, reading.results_are_finite
             return self._figures.of_jitted(step, reading, weights, result)
         if self._measures and self.position[0] is RunKind.EVALUATION:
-            return self._figures.of_evaluation(self._jaxpr, self._name, self.output_names, result)
+            return self._figures.of_evaluation(self.jaxpr, self._name, self.output_names, result)
         return None
 
     def is_finite(self, result: Sequence[Native]) -> bool:
@@ -217,7 +242,7 @@ class JitCall(GraphCall[Sequence[Native]]):
     def outputs(self, result: Sequence[Native]) -> Mapping[str, Value]:
         return {
             name: to_value(array, aval)
-            for name, array, aval in zip(self.output_names, result, self._jaxpr.out_avals, strict=True)
+            for name, array, aval in zip(self.output_names, result, self.jaxpr.out_avals, strict=True)
             if not isinstance(array, jax.Array) or array.is_fully_addressable
         }
 
@@ -254,7 +279,7 @@ class JitCall(GraphCall[Sequence[Native]]):
             return named
         if all(node.phase is not Phase.BACKWARD for node in self.nodes()):
             return []
-        outputs = zip(self.output_names, self._jaxpr.out_avals, strict=True)
+        outputs = zip(self.output_names, self.jaxpr.out_avals, strict=True)
         paths = [(name.split("/"), aval.shape) for name, aval in outputs]
         returned = {("/".join(path[depth:]), shape) for path, shape in paths for depth in (1, 2) if path[depth:]}
         return [tensor for tensor in inputs if (tensor.name.partition("/")[2], tensor.shape) in returned]
@@ -268,7 +293,7 @@ class JitCall(GraphCall[Sequence[Native]]):
                 tensor.aliases, self.inherited[tensor] = [link.alias(tensor)], link
 
     def package(self, outputs: Mapping[str, Value]) -> Sequence[Native]:
-        return list(map(to_result, outputs.values(), self._jaxpr.out_avals))
+        return list(map(to_result, outputs.values(), self.jaxpr.out_avals))
 
     def compiler(self) -> JaxCompiler:
         return JaxCompiler(self._compiled.program, bool(self._batched))

@@ -34,9 +34,13 @@ class Figures:
         self._was_updated = False
         self.awaits_rate = False  # gradients have been measured, and no update has shown its learning rate yet
 
+    def needs_weights(self, unmeasured_steps: int = 0) -> bool:
+        """Whether the next step's figures do, when so many steps before it have yet to be given theirs."""
+        return self._meter.awaits_update or self._meter.samples_after(unmeasured_steps)
+
     def weights_read(self, step: MeasuredStep, dispatch: Dispatch) -> dict[str, Value]:
         """A jitted step's weights if they will be needed. Ask first, since the step may delete them."""
-        if not (self._meter.samples_next or self._meter.awaits_update):
+        if not self.needs_weights():
             return {}
         return {
             weight.name: (np.array if dispatch.donated[position] else np.asarray)(dispatch.arguments[position])

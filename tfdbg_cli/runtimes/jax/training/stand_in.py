@@ -19,12 +19,22 @@ from tfdbg_cli.runtimes.jax.arrays import Native, is_deleted, without_keys
 from tfdbg_cli.runtimes.jax.internals import Dispatch
 from tfdbg_cli.runtimes.jax.training.kernels import has_same_kernels
 from tfdbg_cli.runtimes.jax.training.measured import MeasuredStep, Reading
+from tfdbg_cli.runtimes.patching import Function
+
+
+class StoodIn(NamedTuple):
+    """A copy that has stood in for a call."""
+
+    copy: Function
+    measured: MeasuredStep
+    figures: Native
+    donated: Sequence[int]  # the positions of the arguments that the caller has yet to delete
 
 
 class Outcome(NamedTuple):
     results: Sequence[Native]
     reading: Reading | None  # None if the figures could not be had
-    undeleted: Sequence[int] = ()  # the positions of the donated arguments, if the caller has yet to delete them
+    stood_in: StoodIn | None = None
 
 
 class StandIn:
@@ -41,11 +51,20 @@ class StandIn:
         self._has_compared = False
         self._donated: Sequence[int] = ()  # the positions of the arguments that the program's own function deletes
 
-    def run(self, dispatch: Dispatch, run_own: Callable[[Dispatch], Sequence[Native]], may_stand_in: bool) -> Outcome:
-        """Make the call. The copy deletes no argument, so a bad step can be replayed with no copy of the weights."""
-        copy = self._copies[0] if self._copies and may_stand_in else self._figures_only
+    def run(
+        self,
+        dispatch: Dispatch,
+        run_own: Callable[[Dispatch], Sequence[Native]],
+        may_stand_in: bool,
+        made: Sequence[Native] | None,
+    ) -> Outcome:
+        """Make the call. The copy deletes no argument, so a bad step can be replayed with no copy of the weights.
+
+        `made` is given if the copy has run already.
+        """
+        copy = self._copies[0] if self._copies and (may_stand_in or made) else self._figures_only
         try:
-            copies = copy(*dispatch.arguments)
+            copies = list(made or copy(*dispatch.arguments))
             vector = copies.pop()
             figures = np.asarray(vector)
         except Exception:  # the device may be full; if the program is at fault, its own call will say so
@@ -53,8 +72,9 @@ class StandIn:
             return Outcome(run_own(dispatch), None)
         if copy is self._figures_only:
             return Outcome(run_own(dispatch), self._step.reading(figures, is_recomputed=True))
-        if vector.sharding == self._checked_on:
-            return Outcome(copies, self._step.reading(figures, is_recomputed=False), self._donated)
+        if made or vector.sharding == self._checked_on:
+            stood_in = StoodIn(copy, self._step, vector, self._donated)
+            return Outcome(copies, self._step.reading(figures, is_recomputed=False), stood_in)
         results, is_identical = self._compare(dispatch, run_own, copies, vector.sharding)
         return Outcome(results, self._step.reading(figures, is_recomputed=not is_identical))
 

@@ -29,7 +29,7 @@ from tfdbg_cli.runtimes.torch.light.tape.state import RandomState, current_modes
 from tfdbg_cli.runtimes.torch.light.tape.tape import ATOMS, tensors_within
 from tfdbg_cli.runtimes.torch.light.updates import SavedState, Updates
 from tfdbg_cli.runtimes.torch.light.writes import is_large_store
-from tfdbg_cli.trace.control import LONGEST_SILENCE
+from tfdbg_cli.trace.control import LONGEST_SILENCE, most_late_steps
 from tfdbg_cli.trace.health import StepHealth
 from tfdbg_cli.trace.raw_stack import RawStack
 from tfdbg_cli.trace.run import Run, RunKind
@@ -49,7 +49,6 @@ _TRAINING, _EVALUATION = RunKind.TRAINING, RunKind.EVALUATION
 _TENSOR = torch.Tensor
 _UNCHANGING = ATOMS | {torch.Tensor, torch.nn.Parameter}  # arguments that the log can hold without a copy
 _LARGEST_RESULT = 1 << 16  # elements, since the log keeps results alive until the run ends
-_MOST_LATE_STEPS = 16  # and never more than one in this many of the job's steps, so that a killed job loses little
 
 
 class _Differs(Exception):
@@ -187,8 +186,7 @@ class Routine:
         self._reports_left -= 1
         if step.plan.counts_repeats and not step.plan.suspects and self._may_be_late(run):
             self._silent_until = monotonic() + LONGEST_SILENCE
-            most_steps = min(run.number // _MOST_LATE_STEPS, _MOST_LATE_STEPS)
-            self._most_repeats = most_steps if self._kind is _TRAINING else math.inf
+            self._most_repeats = most_late_steps(run.number) if self._kind is _TRAINING else math.inf
         else:
             self._most_repeats = 0
         return not step.plan.needs_every_op
