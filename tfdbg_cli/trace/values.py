@@ -97,6 +97,8 @@ def nonfinite_mask(value: Value) -> Mask:
 
 
 def all_finite(value: Value) -> bool:
+    if not value.ndim and value.dtype.char in "fd":  # a loss, for which numpy would take ten times as long
+        return math.isfinite(value)
     if value.dtype == object:
         return all(all_finite(item) for item in value.flat if isinstance(item, np.ndarray))
     return not is_inexact(dtype_name(value)) or bool(np.isfinite(widened(value)).all())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +13,7 @@ from tfdbg_cli.runtimes.tensorflow.internals import EagerTensor, Handle
 from tfdbg_cli.trace.values import Value, all_finite
 
 _MOST_SMALL_BYTES = 4 << 20
-_FLOAT32 = tf.float32.as_datatype_enum
+_LARGEST_JOINED = 32 << 10  # bytes; copying such variables into one array is faster than checking each
 _epoch = object()  # replaced whenever a variable may have been written
 
 
@@ -30,13 +31,15 @@ class BatchReader:
     """
 
     def __init__(self, dtypes: Sequence[int]) -> None:
-        self._dtypes = dtypes
+        self.dtypes = dtypes
         self._attrs = "N", len(dtypes), "dtypes", dtypes
-        self._are_small: bool | None = None
+        self.are_small: bool | None = None
+        self._is_joined: list[bool] = []
+        self._others: list[int] = []
         self._latest: tuple[object, list[EagerTensor]] = None, []
 
     def __call__(self, handles: Sequence[Handle]) -> list[EagerTensor]:
-        if self._are_small:
+        if self.are_small:
             epoch, natives = self._latest
             if epoch is not _epoch:
                 epoch = _epoch
@@ -44,22 +47,24 @@ class BatchReader:
                 self._latest = epoch, natives
             return natives
         natives = internals.execute_op(self._reader.name, handles, (), len(handles))
-        if self._are_small is None:
-            self._are_small = all(map(_is_on_host, handles)) and sum(map(_bytes_of, natives)) <= _MOST_SMALL_BYTES
+        if self.are_small is None:
+            self.are_small = all(map(_is_on_host, handles)) and sum(map(_bytes_of, natives)) <= _MOST_SMALL_BYTES
+            self._is_joined = [one.dtype is tf.float32 and _bytes_of(one) <= _LARGEST_JOINED for one in natives]
+            self._others = [place for place, is_joined in enumerate(self._is_joined) if not is_joined]
         return natives
+
+    def keep(self, natives: list[EagerTensor]) -> None:
+        """Take what a function has just read as its last op, in place of a read of our own."""
+        self._latest = _epoch, natives
 
     def are_surely_finite(self, handles: Sequence[Handle]) -> bool:
         """Finite elements can overflow the sum that this goes by, so false means only that they must be looked at."""
-        if not self._are_small:
+        if not self.are_small:
             return math.isfinite(internals.numpy_view(internals.execute_op(self._summer.name, handles, (), 1)[0]))
-        total = 0.0
-        for native, dtype in zip(self(handles), self._dtypes, strict=True):
-            if dtype == _FLOAT32:
-                view = internals.numpy_view(native)
-                total += float(np.vdot(view, view))
-            elif not all_finite(kernels.to_value(native)):
-                return False
-        return math.isfinite(total)
+        natives = self(handles)
+        joined = np.frombuffer(b"".join(compress(natives, self._is_joined)), np.float32)
+        others = (kernels.to_value(natives[place]) for place in self._others)
+        return math.isfinite(np.vdot(joined, joined)) and all(map(all_finite, others))
 
     @cached_property
     def _reader(self) -> tf.types.experimental.ConcreteFunction:
@@ -75,11 +80,11 @@ class BatchReader:
         return self._traced(total)
 
     def _read(self, *handles: tf.Tensor) -> list[tf.Tensor]:
-        pairs = zip(handles, self._dtypes, strict=True)
+        pairs = zip(handles, self.dtypes, strict=True)
         return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in pairs]
 
     def _traced(self, function: Callable[..., object]) -> tf.types.experimental.ConcreteFunction:
-        handles = [tf.TensorSpec((), tf.resource)] * len(self._dtypes)
+        handles = [tf.TensorSpec((), tf.resource)] * len(self.dtypes)
         return tf.function(function, autograph=False).get_concrete_function(*handles)
 
 

@@ -55,3 +55,24 @@ def test_replay_sees_a_change_between_two_steps(change, is_wrapped):
     (origin,) = find_fault(run).origins
     np.testing.assert_array_equal(origin.execution.inputs[0].value(), [-1, 4])
     np.testing.assert_allclose(run.graph.weights["weight0:0"].value(), [1, 4 ** (1 / 16)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [(), (20_000,)])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_step_that_reads_its_own_variables_shows_its_last_write(size, dtype):
+    weights = [tf.Variable(tf.ones(size, dtype), name=f"weight{number}") for number in range(10)]
+
+    @tf.function
+    def step(rate):
+        with tf.GradientTape() as tape:
+            loss = tf.add_n([tf.reduce_mean(weight) for weight in weights])
+        for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+            weight.assign_sub(gradient)
+        weights[3].assign(weights[3] * tf.sqrt(rate))
+        return loss
+
+    with create_decorator(None).install(Attachment(observer := Collector(Plan(Level.CHECK)), light=True)):
+        for rate in [tf.constant(number, dtype) for number in (1, 1, 1, -1)]:
+            step(rate)
+    assert [find_fault(run).is_fault for run in observer.runs] == [False, False, False, True]
+    assert observer.runs[-1].disagreement is None

@@ -143,19 +143,29 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
                 self._weights = self._figures.weights_before(staged)
         if (tapped or figures) and key not in self._cache.tapped:
             with suppress(Exception):  # the call goes on without taps, and the replay says what it lacks
-                self._cache.tapped[key] = TappedFunction(
-                    self._function.name.decode(), self.program().block, tapped, figures
-                )
+                name, reads = self._function.name.decode(), self._last_reads() if figures else {}
+                self._cache.tapped[key] = TappedFunction(name, self.program().block, tapped, figures, reads)
         if key not in self._cache.tapped:
             return self._invoke(self._function.name, self._count) or []
         found: Taps = {}
         try:
-            return self._cache.tapped[key].call(self._invoke, self._count, found, self._given)
+            results, written = self._cache.tapped[key].call(self._invoke, self._count, found, self._given)
+            if written:
+                self._reader_of(self.program().written).keep(written)
+            return results
         finally:  # the copy may have been made for another Program of this function, with other names
             by_path = {instruction.lowered: times for instruction, times in found.items()}
             taps.update(
                 (instruction, by_path[instruction.lowered]) for instruction in tapped if instruction.lowered in by_path
             )
+
+    def _last_reads(self) -> dict[int, int]:
+        """A small step reads its variables itself, since an op of our own would add a tenth to its time."""
+        written = self.program().written
+        reader = self._cache.readers.get(tuple(written))
+        if not (reader and reader.are_small):
+            return {}
+        return {self.names.index(name): dtype for name, dtype in zip(written, reader.dtypes, strict=True)}
 
     def _staged(self) -> Staged | None:
         cache = self._cache

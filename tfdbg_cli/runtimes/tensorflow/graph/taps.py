@@ -27,11 +27,17 @@ class TappedFunction:
 
     An effect's outputs are put in a staging area, which works inside a loop and survives an error. The outputs of any
     other tapped op are added to the function's results. `figures` lists, by graph, the tensors that the health figures
-    need. They are added to the results if they are the function's own, and staged if they are inside a body.
+    need. They are added to the results if they are the function's own, and staged if they are inside a body. `reads`
+    has the dtypes of the variables to read once all else has run, by their places among the arguments.
     """
 
     def __init__(
-        self, name: str, block: Block, tapped: Sequence[Instruction], figures: Mapping[tf.Graph, Sequence[tf.Tensor]]
+        self,
+        name: str,
+        block: Block,
+        tapped: Sequence[Instruction],
+        figures: Mapping[tf.Graph, Sequence[tf.Tensor]],
+        reads: Mapping[int, int],
     ) -> None:
         self._suffix = f"_tapped{next(_numbers)}_"
         self._areas = {
@@ -48,15 +54,19 @@ class TappedFunction:
         }
         self._added = sum(len(instruction.op.outputs) for instruction in self._returned)
         self._added += len(figures.get(self._graph, ()))
+        self._reads = reads
         self._registered: list[str] = []
         self._original = name
         self._name = self._rewrite(name, block, self._returned)
         weakref.finalize(self, _unregister, self._registered).atexit = False
 
-    def call(self, invoke: Invoke, count: int, taps: Taps, given: dict[tf.Graph, Sequence[Value]]) -> list[EagerTensor]:
-        """Call the copy, and fill `taps` and `given`. Returns the original function's `count` results."""
+    def call(
+        self, invoke: Invoke, count: int, taps: Taps, given: dict[tf.Graph, Sequence[Value]]
+    ) -> tuple[list[EagerTensor], list[EagerTensor]]:
+        """Call the copy, and fill `taps` and `given`. Returns the original's `count` results, and the `reads`."""
+        end = count + self._added
         try:
-            outputs = invoke(self._name.encode(), count + self._added) or []
+            outputs = invoke(self._name.encode(), end + len(self._reads)) or []
         except tf.errors.OpError as error:
             internals.set_message(error, error.message.replace(self._name, self._original))
             raise
@@ -67,11 +77,11 @@ class TappedFunction:
                 for graph, area in self._figure_areas.items():
                     if times := _drain(area, self._figures[graph]):
                         given[graph] = times[0]
-        extra = map(kernels.to_value, outputs[count:])
+        extra = map(kernels.to_value, outputs[count:end])
         for instruction in self._returned:
             taps[instruction] = [[next(extra) for _ in instruction.node.outputs]]
         given[self._graph] = list(extra)
-        return list(outputs[:count])
+        return list(outputs[:count]), list(outputs[end:])
 
     def _rewrite(self, name: str, block: Block, returned: Sequence[Instruction] = ()) -> str:
         definition = FunctionDef()
@@ -92,6 +102,8 @@ class TappedFunction:
             argument = f"tapped_{len(definition.ret)}"
             definition.signature.output_arg.add(name=argument, type=tensor.dtype.as_datatype_enum)
             definition.ret[argument] = _reference(definition, tensor)
+        if block.graph is self._graph and self._reads:
+            _add_last_read(definition, self._reads)
         definition.signature.name = f"{name}{self._suffix}{len(self._registered)}"
         internals.eager_context().add_function_def(definition)
         self._registered.append(definition.signature.name)
@@ -139,6 +151,19 @@ def _add_stage(definition: FunctionDef, name: str, tensors: Sequence[tf.Tensor],
     stage.attr["shared_name"].s = area.encode()
     definition.signature.control_output.append(name)
     definition.control_ret[name] = name
+
+
+def _add_last_read(definition: FunctionDef, reads: Mapping[int, int]) -> None:
+    """Nothing of the original waits for this op, so it changes neither their order nor how they are rewritten."""
+    handles = [definition.signature.input_arg[slot].name for slot in reads]
+    last_ops = {*definition.control_ret.values(), *(name.partition(":")[0] for name in definition.ret.values())}
+    waits = [f"^{node.name}" for node in definition.node_def if node.name in last_ops]
+    read = definition.node_def.add(name="tfdbg_read", op=internals.READ_VARIABLES, input=[*handles, *waits])
+    read.attr["N"].i = len(reads)
+    read.attr["dtypes"].list.type.extend(reads.values())
+    for place, dtype in enumerate(reads.values()):
+        definition.signature.output_arg.add(name=f"read_{place}", type=dtype)
+        definition.ret[f"read_{place}"] = f"tfdbg_read:values:{place}"
 
 
 def _drain(area: str, tensors: Sequence[tf.Tensor]) -> list[Sequence[Value]]:
