@@ -16,7 +16,7 @@ import torch
 
 import tfdbg_cli
 from benchmarks.harness import TFDBG, Figure
-from benchmarks.light import _inference, _mlp, _training
+from benchmarks.scripts.loops import inference, training
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.app.attach.unattended import attachable
 from tfdbg_cli.app.checker import Checker
@@ -52,7 +52,7 @@ def measure() -> Iterator[Figure]:
 
 
 def idle_cost() -> Iterator[Figure]:
-    for name, step, count in (("tiny MLP step", _training(_mlp()), 60), ("tiny inference", _inference(), 400)):
+    for name, step, count in (("tiny MLP step", training(), 60), ("tiny inference", inference(), 400)):
         for form, watching in (("debug", _debugging), ("record", _recording), ("check", _checking)):
             ratio = _idle_ratio(watching, step, count)
             yield Figure(f"{name}, {form} --light, idle listener", ratio, "x --no-attach", at_most=1.03)

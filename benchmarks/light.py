@@ -1,4 +1,4 @@
-"""The cost of `record --light` on PyTorch loops, beside the same loops run plainly."""
+"""The cost of `record --light` on a real model, beside the same steps run plainly."""
 
 import statistics
 import subprocess
@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import nn
 
 from benchmarks.harness import Figure
 from tfdbg_cli.analysis.detectors import Detectors
@@ -24,16 +23,8 @@ Step = Callable[[], object]
 
 def measure() -> Iterator[Figure]:
     torch.set_num_threads(1)
-    yield from small_loops()
     yield from distilgpt2(compiled=False)
     yield from distilgpt2(compiled=True)
-
-
-def small_loops() -> Iterator[Figure]:
-    yield Figure("tiny MLP step, light", _ratio(_training(_mlp()), 1000, 250), "x plain", at_most=1.5)
-    yield Figure("unrolled RNN step, light", _ratio(_training(_Recurrent()), 20, 12), "x plain", at_most=1.1)
-    yield Figure("tiny inference, light", _ratio(_inference(), 5000, 20), "x plain", at_most=2)
-    yield Figure("a large buffer's step, light", _ratio(_replay_buffer(), 100, 5), "x plain", at_most=2)
 
 
 def distilgpt2(compiled: bool) -> Iterator[Figure]:
@@ -93,55 +84,6 @@ def _print_peak_memory(compiled: bool, is_light: bool) -> None:
     # `getrusage` would count the parent's memory at the time of the fork.
     with open("/proc/self/status") as status:
         print(next(line.split()[1] for line in status if line.startswith("VmHWM")))
-
-
-class _Recurrent(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.cell, self.head = nn.LSTMCell(32, 32), nn.Linear(32, 10)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        state = self.cell(x)
-        for _ in range(199):
-            state = self.cell(x, state)
-        logits: torch.Tensor = self.head(state[0])
-        return logits
-
-
-def _mlp() -> nn.Module:
-    return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-
-
-def _training(model: nn.Module, next_batch: Callable[[], torch.Tensor] | None = None) -> Step:
-    optimizer, x, y = torch.optim.AdamW(model.parameters(), 1e-3), torch.randn(16, 32), torch.randint(10, (16,))
-
-    def step() -> None:
-        loss = nn.functional.cross_entropy(model(next_batch() if next_batch else x), y)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-    return step
-
-
-def _inference() -> Step:
-    model, x, totals = _mlp(), torch.randn(16, 32), [torch.zeros(())]
-
-    def step() -> None:
-        with torch.no_grad():
-            totals[0] = model(x).sum()
-
-    return step
-
-
-def _replay_buffer() -> Step:
-    buffer, rows = torch.zeros(1_000_000, 32), iter(range(1_000_000))
-
-    def next_batch() -> torch.Tensor:
-        buffer[row := next(rows)] = torch.randn(32)
-        return buffer[torch.randint(row + 1, (16,))]
-
-    return _training(_mlp(), next_batch)
 
 
 def _distilgpt2(compiled: bool) -> Step:

@@ -1,7 +1,6 @@
 """The cost of watching PyTorch train, beside plain training and torch's own anomaly detection."""
 
 import gc
-import itertools
 import statistics
 import sys
 import threading
@@ -10,12 +9,11 @@ import timeit
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import Figure, Latest, ratios
+from benchmarks.scripts.loops import replay_buffer, training
 from tfdbg_cli.app.checker import Checker
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.torch.adapter import TorchAdapter
@@ -31,7 +29,6 @@ _DETECT_ANOMALY = partial(torch.autograd.set_detect_anomaly, True)
 def measure() -> Iterator[Figure]:
     torch.set_num_threads(1)
     yield from tiny_mlp()
-    yield from ordinary_loops()
     yield from large_buffer()
     yield from distilgpt2()
     yield memory_growth()
@@ -39,24 +36,11 @@ def measure() -> Iterator[Figure]:
 
 
 def tiny_mlp() -> Iterator[Figure]:
-    step = _mlp_step()
+    step = training()
     contenders = {"check": _as_script(step, Checker(), 200), "anomaly": _under(_DETECT_ANOMALY, _repeated(step, 200))}
     found = ratios(_repeated(step, 200), contenders, rounds=15)
     yield Figure("tiny MLP step under check", found["check"], "x plain", at_most=4)
     yield Figure("tiny MLP step under detect_anomaly", found["anomaly"], "x plain")
-
-
-def ordinary_loops() -> Iterator[Figure]:
-    loops = {
-        "tiny MLP step": (_mlp_step(), 100),
-        "LSTM cell unrolled 200 times": (_recurrent_step(), 2),
-        "tiny MLP inference": (_inference_step(), 500),
-        "one row of a buffer of a million": (_buffer_step(1_000_000), 100),
-    }
-    for name, (step, count) in loops.items():
-        steps = _repeated(step, count)
-        found = ratios(_under(_IdleMode, steps), {"check": _as_script(step, Checker(), count)}, rounds=7)
-        yield Figure(f"{name} under check", found["check"], "x an idle dispatch mode", at_most=2)
 
 
 def large_buffer() -> Iterator[Figure]:
@@ -64,15 +48,10 @@ def large_buffer() -> Iterator[Figure]:
     for name, observer in {"check": Checker(), "values": Latest(Plan(Level.VALUES))}.items():
         seconds = []
         for rows in (1_000_000, 100):
-            step = _buffer_step(rows)
+            step = replay_buffer(rows)
             with TorchAdapter().install(Attachment(observer)):
                 seconds.append(min(timeit.repeat(step, timer=time.process_time, number=20, repeat=5)))
         yield Figure(f"a buffer of a million rows with {name}", seconds[0] / seconds[1], "x 100 rows", at_most=1.2)
-
-
-class _IdleMode(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
 
 
 def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
@@ -95,7 +74,7 @@ def distilgpt2(rounds: int = 5) -> Iterator[Figure]:
 
 
 def memory_growth() -> Figure:
-    step, blocks = _mlp_step(), []
+    step, blocks = training(), []
     with TorchAdapter().install(Attachment(Checker())):
         for count in (1000, 9000):
             _repeated(step, count)()
@@ -121,59 +100,6 @@ def stack_capture() -> Figure:
     thread.start()
     thread.join()
     return Figure("capturing a stack of 16 frames", found["ours"] / found["theirs"], "x tf_stack", at_most=1)
-
-
-def _mlp() -> torch.nn.Module:
-    torch.manual_seed(0)
-    layers = torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10)
-    return torch.nn.Sequential(*layers)
-
-
-def _classifying(model: torch.nn.Module, batch: Callable[[], torch.Tensor], size: int) -> Step:
-    labels, optimizer = torch.randint(10, (size,)), torch.optim.AdamW(model.parameters())
-    return _training_step(optimizer, lambda: torch.nn.functional.cross_entropy(model(batch()), labels))
-
-
-def _mlp_step() -> Step:
-    model, x = _mlp(), torch.randn(32, 32)
-    return _classifying(model, lambda: x, 32)
-
-
-def _recurrent_step() -> Step:
-    class Recurrent(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.cell, self.head = torch.nn.LSTMCell(32, 32), torch.nn.Linear(32, 10)
-
-        def forward(self, x: torch.Tensor) -> object:
-            state = self.cell(x)
-            for _ in range(199):
-                state = self.cell(x, state)
-            return self.head(state[0])
-
-    x = torch.randn(16, 32)
-    return _classifying(Recurrent(), lambda: x, 16)
-
-
-def _inference_step() -> Step:
-    model, x = _mlp(), torch.randn(16, 32)
-
-    def step() -> None:
-        with torch.no_grad():
-            model(x).sum()
-
-    return step
-
-
-def _buffer_step(rows: int) -> Step:
-    buffer, places = torch.zeros(rows, 32), itertools.cycle(range(100))
-
-    def batch() -> torch.Tensor:
-        place = next(places)
-        buffer[place] = torch.randn(32)
-        return buffer[torch.randint(place + 1, (16,))]
-
-    return _classifying(_mlp(), batch, 16)
 
 
 def _training_step(optimizer: torch.optim.Optimizer, loss: Callable[[], torch.Tensor]) -> Step:

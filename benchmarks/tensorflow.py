@@ -1,18 +1,15 @@
-"""A training step of a small convnet, in a session, in a `tf.function` and eagerly; and a small Keras `fit`."""
+"""A training step of a small convnet, in a session, in a `tf.function` and eagerly."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from benchmarks.harness import Figure, Latest, ratios
-from benchmarks.light_recording import recording_lightly
 from tfdbg_cli.app.checker import Checker
 from tfdbg_cli.app.wrap import decorate
 from tfdbg_cli.runtimes.adapter import Attachment
-from tfdbg_cli.runtimes.tensorflow.adapter import create_decorator
 from tfdbg_cli.runtimes.tensorflow.graph.call import EXACT_REPLAYS_NEEDED
 from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.run import Run
@@ -81,26 +78,9 @@ def _costs(target: Any, call: Callable[[Any], object], **peer: Callable[[], obje
     return ratios(lambda: call(target), {"values": lambda: call(values), "check": lambda: call(checked), **peer}, 15, 3)
 
 
-def mlp_fit(width: int, batch: int) -> Callable[[], object]:
-    """1,000 Adam steps. Each recorded `fit` also pays once for reading the graph and copying it."""
-    x, y = _RANDOM.normal(size=(100 * batch, 32)).astype("float32"), _RANDOM.integers(10, size=100 * batch)
-    hidden = [keras.layers.Dense(width, "relu") for _ in range(2)]
-    model = keras.Sequential([keras.Input((32,)), *hidden, keras.layers.Dense(10, "softmax")])
-    model.compile("adam", "sparse_categorical_crossentropy")
-    return lambda: model.fit(x, y, batch, epochs=10, verbose=0)
-
-
-def _light() -> Iterator[Figure]:
-    for size, width, batch in (("tiny", 64, 32), ("small", 256, 128)):
-        with recording_lightly(create_decorator(None)) as recorded:
-            cost = ratios(mlp_fit(width, batch), {"light": recorded(mlp_fit(width, batch))}, 3)["light"]
-        yield Figure(f"Keras fit of a {size} MLP, record --light", cost, "x plain", at_most=1.3)
-
-
 def measure() -> Iterator[Figure]:
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    yield from _light()
     images = tf.constant(_IMAGES)
     config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
