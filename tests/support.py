@@ -1,13 +1,16 @@
 """Ways to drive the debugger from a test."""
 
 import io
+import itertools
 import json
 import subprocess
 import sys
 
 from tfdbg_cli.app.session import Options, Session
 from tfdbg_cli.app.wrap import decorate
-from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.control import Level, Plan, next_number
+from tfdbg_cli.trace.health import earlier_entries
+from tfdbg_cli.trace.run import Run
 
 
 def debug(target, commands, call, runtime=None, **options):
@@ -36,16 +39,24 @@ def check(*argv):
     return finding
 
 
+def one_for_each_step(runs):
+    """With a run of its own for each training step that was reported together with a later one."""
+    for run in runs:
+        for step, number, health, _ in earlier_entries(run):
+            yield Run(run.runtime, label=run.label, number=number, kind=run.kind, step=step, light=True, health=health)
+        yield run
+
+
 class Collector:
     """An observer that keeps every run."""
 
     def __init__(self, plan=None):
         self.plan = plan or Plan(Level.VALUES)
-        self.runs = []
+        self.runs, self._numbers = [], itertools.count(1)
 
     def run_starting(self, run):
         self.runs.append(run)
-        run.number = len(self.runs)
+        run.number = next_number(self._numbers, run)
         return self.plan
 
     def node_finished(self, run, execution):

@@ -10,7 +10,7 @@ from tfdbg_cli.trace.health import HealthLog, StepHealth, total_norm
 
 
 def run_of(step, kind="training", number=None, **figures):
-    return SimpleNamespace(number=number or step, step=step, kind=kind, health=StepHealth(**figures))
+    return SimpleNamespace(earlier_health=(), number=number or step, step=step, kind=kind, health=StepHealth(**figures))
 
 
 def test_long_job_is_thinned_but_keeps_its_start_its_end_and_its_spikes():

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from itertools import repeat
+from itertools import count, repeat
 from typing import NamedTuple
 
 from tfdbg_cli.trace.garbage import DroppedRuns, bytes_outside_store
@@ -26,12 +26,14 @@ class PassedRun(NamedTuple):
 
 def note_passed(passed: deque[PassedRun], run: Run) -> None:
     """Add a run that has ended. The repeats that were reported with it get its time, which is at most a moment late."""
-    rest = run.kind, run.step, run.label, time.time()
+    kind, step, *rest = run.kind, run.step, run.label, time.time()
     if run.repeats > 1:
         numbers = range(run.number - min(run.repeats, _MAX_RUNS) + 1, run.number)
+        steps = count(step - len(numbers)) if step and kind is RunKind.TRAINING else repeat(step)
         # This makes each tuple without a call of Python code, which would cost a tiny run a few percent.
-        passed.extend(map(tuple.__new__, repeat(PassedRun), zip(numbers, *map(repeat, rest), strict=False)))
-    passed.append(tuple.__new__(PassedRun, (run.number, *rest)))
+        rows = zip(numbers, repeat(kind), steps, *map(repeat, rest), strict=False)
+        passed.extend(map(tuple.__new__, repeat(PassedRun), rows))
+    passed.append(tuple.__new__(PassedRun, (run.number, kind, step, *rest)))
 
 
 def make_room(runs: list[Run], garbage: DroppedRuns) -> None:

@@ -11,7 +11,7 @@ from tfdbg_cli.recording.format import layout
 from tfdbg_cli.recording.format.decoding import MALFORMED, by_id, optional
 from tfdbg_cli.recording.format.encoding import valid_utf8
 from tfdbg_cli.recording.format.folder import Folder
-from tfdbg_cli.trace.health import HealthEntry, HealthLog, StepHealth, put
+from tfdbg_cli.trace.health import HealthEntry, HealthLog, StepHealth, earlier_entries, put
 from tfdbg_cli.trace.run import Run, RunKind
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0  # seconds between batches
@@ -42,8 +42,9 @@ class HealthWriter:
         """Log a run's figures, and write a batch if one is due. Raises OSError if that fails; a later one makes up."""
         if (entry := self.log.add(run)) is None:
             return
+        self._training += earlier_entries(run)
         put(self._training if run.kind is RunKind.TRAINING else self._evaluation, entry)
-        self._added += 1
+        self._added += 1 + len(run.earlier_health)
         much_at_risk = (self._added - self._added_at_last_write) * _SHARE_AT_RISK >= self._added
         if time.monotonic() >= self._next_write or (much_at_risk and not self._is_slow_store):
             self.flush()

@@ -35,8 +35,7 @@ class Plan:
     # Asked of a light step once its loss and gradient norms are known. True has it replayed before its update.
     suspects: Callable[[Run], bool] | None = None
     health: bool = True  # somebody will read the run's health figures
-    # For a few milliseconds, healthy runs that repeat this one may be reported late, and those with no health
-    # figures need only be counted. See `Run.repeats`.
+    # For a few milliseconds, healthy runs that repeat this one may be reported together. See `Run.repeats`.
     counts_repeats: bool = False
     faults_only: bool = False  # nobody reads a run in which all is finite, so its trace and results may be left out
 

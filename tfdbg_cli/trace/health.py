@@ -49,6 +49,7 @@ class MeasuredRun(Protocol):
     number: int
     step: int | None
     health: StepHealth | None
+    earlier_health: Sequence[StepHealth]
 
     @property
     def kind(self) -> str: ...
@@ -80,6 +81,8 @@ class HealthLog:
 
     def add(self, run: MeasuredRun) -> HealthEntry | None:
         """Log a run's figures, if it has any, and return its entry. They replace any that its step had."""
+        if run.earlier_health and (not self.training or self.training[-1].run < run.number):
+            self.training += earlier_entries(run)
         health = run.health
         if health is None:
             return None
@@ -129,6 +132,13 @@ class HealthLog:
             elif entry.step % self.stride == 0:
                 kept.append(entry if entry.step % _SAMPLE_EVERY == 0 else _without_weights(entry))
         return kept
+
+
+def earlier_entries(run: MeasuredRun) -> list[HealthEntry]:
+    """Those of the steps that were reported together with this one."""
+    step, number = run.step or 0, run.number
+    ages = enumerate(run.earlier_health, -len(run.earlier_health))
+    return [HealthEntry(step + age, number + age, health) for age, health in ages]
 
 
 def put(entries: list[HealthEntry], entry: HealthEntry) -> None:

@@ -128,6 +128,7 @@ class Run:
     # Under `Plan.counts_repeats`, an observer may hear of a run only after it has begun, and cannot pause or plan it.
     # It is then the last of this many runs, of which the others were healthy and were not reported.
     repeats: int = 0
+    earlier_health: Sequence[StepHealth] = ()  # of those others, oldest first, if they were training steps
     facts: JobFacts | None = None  # what is known of the job besides its ops; set by the observer of an audit
 
     # What happened.

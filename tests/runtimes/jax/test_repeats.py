@@ -9,7 +9,7 @@ import pytest
 
 import tfdbg_cli
 from tests.runtimes.jax.support import assert_same_bits, first_origin, source_line
-from tests.support import Collector
+from tests.support import Collector, one_for_each_step
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.runtimes.jax import internals
 from tfdbg_cli.runtimes.jax.adapter import create_decorator
@@ -83,8 +83,8 @@ def test_results_and_runs_are_those_of_the_slow_path(event):
     program = partial(train, event, donate_argnums=(0, 1) if len(event or "") % 2 else ())
     result, runs = watched(program, UNATTENDED)
     assert_same_bits(result, program())
-    late = [run.step for run in runs if run.repeats]
-    assert len(late) > 35 and (max(late) > 90) == (event not in ("a NaN", "a step by hand"))
+    late, runs = [run for run in runs if run.repeats], list(one_for_each_step(runs))
+    assert sum(run.repeats for run in late) > 35 and (late[-1].step > 90) == (event not in ("a NaN", "a step by hand"))
     if event == "JAX's own check":  # the copy stands in for that one step only on the fast path
         runs[WHEN].health.recomputed = True
     assert list(map(summary, runs)) == list(map(summary, watched(program, Plan(Level.CHECK))[1]))
@@ -100,4 +100,4 @@ def test_one_step_in_each_silence_is_heard_of_first(monkeypatch):
     ticks = iter(range(10**6))
     monkeypatch.setattr(steps, "monotonic", lambda: next(ticks) * 50)
     _, runs = watched(partial(train, None), UNATTENDED)
-    assert 1 < sum(not run.repeats for run in runs[50:]) < 15
+    assert 1 < sum(not run.repeats for run in runs if run.number > 50) < 15

@@ -11,7 +11,7 @@ from tests.support import Collector
 from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.app.launcher.script import run_script
 from tfdbg_cli.runtimes.adapter import Attachment
-from tfdbg_cli.trace.control import Level, Plan, next_number
+from tfdbg_cli.trace.control import Level, Plan
 from tfdbg_cli.trace.faults import may_have_fault
 
 torch = pytest.importorskip("torch")
@@ -74,17 +74,6 @@ EVENTS = [
 ]
 
 
-class Numbering(Collector):
-    def __init__(self, plan):
-        super().__init__(plan)
-        self.numbers = iter(range(1, 1000))
-
-    def run_starting(self, run):
-        self.runs.append(run)
-        run.number = next_number(self.numbers, run)
-        return self.plan
-
-
 @pytest.fixture
 def logged(monkeypatch):
     """The number of ops in each run's OpLog. Even a short run gets one."""
@@ -109,7 +98,7 @@ def described(execution):
 
 def first_fault(path, plan):
     """The verdict, and the trace, of the first run that has a fault. Also the runs."""
-    observer = Numbering(plan)
+    observer = Collector(plan)
     run_script(str(path), [], Attachment(observer))
     assert not [unseen for run in observer.runs for unseen in run.unseen if unseen.cut_short]
     for run in filter(may_have_fault, observer.runs):

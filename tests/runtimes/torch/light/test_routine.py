@@ -3,14 +3,20 @@
 import io
 import json
 import random
+from contextlib import closing
 
 import pytest
 
 from tests.runtimes.torch.programs import check, marked_line, runs_of, write
-from tests.support import Collector
+from tests.support import Collector, one_for_each_step
+from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.origin.search import find_fault
 from tfdbg_cli.app.launcher.script import run_script
 from tfdbg_cli.app.session import Options, Session
+from tfdbg_cli.recording.opening import open_recording
+from tfdbg_cli.recording.recorder import FlightRecorder
+from tfdbg_cli.recording.watcher import Watcher
+from tfdbg_cli.recording.writer import Policy
 from tfdbg_cli.runtimes.adapter import Attachment
 from tfdbg_cli.trace.control import Level, Plan
 
@@ -197,7 +203,7 @@ def test_steps_that_are_reported_late_are_the_same_steps(seed, fast_calls, tmp_p
     late = runs_of(path, Plan(Level.CHECK, counts_repeats=True), light=True)
     assert sum(run.repeats for run in late) > 20
     assert not any(run.repeats for run in late[:16])
-    assert list(map(summary, late)) == list(map(summary, runs_of(path, CHECK, light=True)))
+    assert list(map(summary, one_for_each_step(late))) == list(map(summary, runs_of(path, CHECK, light=True)))
 
 
 def test_evaluations_are_counted_only_if_they_have_no_loss(fast_calls, tmp_path):
@@ -213,3 +219,16 @@ def test_evaluations_are_counted_only_if_they_have_no_loss(fast_calls, tmp_path)
     runs = runs_of(write(tmp_path, source), Plan(Level.CHECK, counts_repeats=True), light=True)
     assert sum(run.repeats or 1 for run in runs) == 70
     assert sum(run.health is not None for run in runs) == 30 and len(runs) < 40
+
+
+def test_prompt_and_recording_have_every_step_that_was_reported_late(fast_calls, tmp_path):
+    path = write(tmp_path, TRAINER.format(bad=None, last=None, clip="", end=""))
+    recorder = FlightRecorder(str(tmp_path / "job"), Policy(light=True), Detectors().is_faulty, Watcher(None))
+    session = Session(Options("fault", commands=[], json=True, stream=io.StringIO(), light=True))
+    session.debugger.observers.append(recorder)
+    with closing(session), closing(recorder):
+        assert run_script(str(path), [], session.attach()).exception is None
+    losses = [(run.step, run.number, pytest.approx(run.health.loss)) for run in runs_of(path, CHECK, light=True)]
+    for log in (session.debugger.health, open_recording(str(tmp_path / "job")).health()):
+        assert [(entry.step, entry.run, entry.health.loss) for entry in log.training] == losses
+    assert [(passed.number, passed.step) for passed in session.debugger.passed_runs] == [(n, n) for n in range(1, 101)]

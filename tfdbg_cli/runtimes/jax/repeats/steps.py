@@ -82,13 +82,12 @@ class RepeatedSteps:
         if self._step is None or not self._unreported:
             return
         (stood_in, label, fetches), unreported, self._unreported = self._step, self._unreported, []
-        segmenter, figures = self._tracker.segmenter, self._tracker.figures
-        for numbers in unreported:
-            run = Run(RUNTIME, fetches, label=label, kind=RunKind.TRAINING, step=segmenter.next_step, repeats=1)
-            self._observer.run_starting(run)
-            reading = stood_in.measured.reading(numbers, is_recomputed=False)
-            run.health, run.light, run.finished = figures.of_jitted(stood_in.measured, reading, {}, ()), True, True
-            figures.weights_updated()
-            segmenter.pass_step()
-            self._observer.run_finished(run)
-            self._most_unreported = most_late_steps(run.number)
+        run = Run(RUNTIME, fetches, label=label, kind=RunKind.TRAINING, repeats=len(unreported), light=True)
+        *run.earlier_health, run.health = self._tracker.figures.of_repeated(stood_in.measured, unreported)
+        for _ in unreported:
+            run.step = self._tracker.segmenter.next_step
+            self._tracker.segmenter.pass_step()
+        self._observer.run_starting(run)
+        run.finished = True
+        self._observer.run_finished(run)
+        self._most_unreported = most_late_steps(run.number)

@@ -65,6 +65,14 @@ class Figures:
                 meter.after_update({name: np.asarray(results[position]) for name, position in positions.items()})
         return health
 
+    def of_repeated(self, step: MeasuredStep, figures: Sequence[Value]) -> list[StepHealth]:
+        """For whole steps that have followed one another, and of which none `needs_weights`."""
+        healths = []
+        for loss, rate, norms in step.curves(figures):
+            healths.append(health := self._meter.measure(step.names, norms, loss, step.anatomy.is_complete))
+            health.lr = None if rate is None else abs(rate)
+        return healths
+
     def of_eager(self, call: Differentiation) -> StepHealth | None:
         """None if the gradients are out of numpy's reach."""
         meter = self._meter

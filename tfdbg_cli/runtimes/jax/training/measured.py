@@ -5,9 +5,9 @@ also returns the figures, and `stand_in` runs it.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 import jax
@@ -72,6 +72,13 @@ class MeasuredStep:
             is_recomputed,
             not is_recomputed and math.isfinite(magnitude),
         )
+
+    def curves(self, figures: Sequence[Value]) -> Iterator[tuple[float | None, float | None, list[float]]]:
+        """The loss, the rate and the norms of each `reading`, for many calls at once."""
+        sums = np.add.reduceat(np.array(figures), self._starts, axis=1, dtype=np.float64)
+        losses = repeat(None) if self.anatomy.loss is None else sums[:, 0].tolist()
+        rates = repeat(None) if self.anatomy.rate is None else sums[:, 1].tolist()
+        return zip(losses, rates, np.sqrt(sums[:, 2:-1]).tolist(), strict=False)
 
     def places_in(self, program: Program) -> dict[Slot, Slot]:
         """The program's slot for each variable that the figures come from, unless that is a constant."""

@@ -3,8 +3,7 @@
 It makes every check that the watcher makes, but builds no tape: it only logs each call with the state that it began in.
 At the first call that differs, or the first value that is not finite, the watcher goes through the log and takes over.
 
-Where the observer allows it, tiny runs are reported a few at a time. Code that runs once in every step has left the
-processor's caches by the next, and so costs three times what it does in a loop.
+Where the observer allows it, tiny runs are reported a few at a time.
 """
 
 import math
@@ -76,7 +75,7 @@ class Routine:
         self._loss: float | None = None
         self._reports_left = RUNS_BETWEEN_SCANS
         self._repeats = 0  # the runs that have begun since the observer last heard of one
-        self._late_health: list[StepHealth | None] = []  # of those of them that are steps, and have come to the update
+        self._late_health: list[StepHealth] = []  # of those of them that are steps, and have come to the update
         self._most_repeats = self._silent_until = 0.0
 
     def call(self, function: Function, args: Any, kwargs: Any, stack: RawStack) -> Any:
@@ -157,12 +156,12 @@ class Routine:
             health = self._runs.meter.measure(
                 gradients.names, gradients.weights, norms, loss=self._loss, optimizers=(optimizer,)
             )
-        if run is None:
-            self._late_health.append(health)
-        else:
+        if run is not None:
             run.health = health
             if step.plan.suspects and step.plan.suspects(run):
                 return False
+        elif health:
+            self._late_health.append(health)
         if (saved := self._updates.copy_state([optimizer])) is None:
             return False
         self._log.append([gradients, norms, saved])
@@ -226,26 +225,24 @@ class Routine:
         return None
 
     def _report_repeats(self, last_is_open: bool = False) -> None:
-        """Tell the observer of the runs that it has not heard of: of each step, or else of the last run alone."""
+        """Tell the observer of the runs that it has not heard of. One that is still open is reported by itself."""
         repeats, self._repeats = self._repeats, 0
-        healths, self._late_health = iter(self._late_health), []
-        kind, number = self._position()
-        if kind is _TRAINING and number is not None:
-            for age in reversed(range(repeats)):
-                is_open = last_is_open and not age
-                self._report_late((kind, number - age - (not last_is_open)), 1, next(healths, None), is_open)
-        elif repeats:
-            self._report_late((kind, number), repeats, None, last_is_open)
-
-    def _report_late(
-        self, position: tuple[RunKind, int | None], repeats: int, health: StepHealth | None, is_open: bool
-    ) -> None:
-        step, plan = self._step, self._step.plan
-        run = self._runs.announce(self._label, tuple, tuple, position, repeats)
-        step.plan, run.health = plan, health  # it is too late for another plan
-        if not is_open:
-            step.run = None
+        healths, self._late_health = self._late_health, []
+        (kind, number), finished = self._position(), repeats - last_is_open
+        if finished > 0:
+            run = self._announce_late((kind, number - 1 if number and kind is _TRAINING else number), finished)
+            if healths:
+                *run.earlier_health, run.health = healths[:finished]
+            self._step.run = None
             self._runs.report_healthy(run)
+        if repeats and last_is_open:
+            self._announce_late((kind, number), 1).health = next(iter(healths[finished:]), None)
+
+    def _announce_late(self, position: tuple[RunKind, int | None], repeats: int) -> Run:
+        plan = self._step.plan
+        run = self._runs.announce(self._label, tuple, tuple, position, repeats)
+        self._step.plan = plan  # it is too late for another
+        return run
 
     def catch_up(self, tape_call: Taper) -> None:
         """Bring the open step to where it would be if the watcher had followed it."""
