@@ -20,3 +20,21 @@ def test_the_evidence_tells_the_predictions_from_the_targets():
 
 def test_an_axis_that_was_added_on_purpose_makes_it_a_note():
     assert [note.rule for note in assert_quiet(PROGRAM.format("y[None]")).notes] == ["broadcast-loss"]
+
+
+def test_a_loss_that_a_traced_function_never_reads_is_still_judged():
+    pytest.importorskip("tensorflow")
+    program = """
+        import tensorflow as tf
+        weight = tf.Variable(tf.ones((4, 1)))
+
+        @tf.function
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(x @ weight - y))  # origin
+            weight.assign_sub(0.1 * tape.gradient(loss, weight))
+
+        for _ in range(3):
+            step(tf.random.normal((8, 4)), tf.random.normal((8,)))
+    """
+    assert_finds(program, "broadcast-loss")

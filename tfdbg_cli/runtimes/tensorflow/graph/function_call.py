@@ -16,6 +16,7 @@ from tfdbg_cli.runtimes.tensorflow.graph.program import Instruction, Program
 from tfdbg_cli.runtimes.tensorflow.graph.reader import GraphReader, ends_of
 from tfdbg_cli.runtimes.tensorflow.graph.taps import Invoke, TappedFunction
 from tfdbg_cli.runtimes.tensorflow.health.figures import Figures, keras_batch_loss
+from tfdbg_cli.runtimes.tensorflow.health.marks import loss_ops
 from tfdbg_cli.runtimes.tensorflow.health.staged import Staged
 from tfdbg_cli.runtimes.tensorflow.internals import (
     AtomicFunction,
@@ -120,7 +121,7 @@ class FunctionCall(TensorFlowCall[list[EagerTensor]]):
         reader = GraphReader(self.variables, taps_inside=True)
         outputs, targets = ends_of(self._function)
         if self._attachment.auditing:
-            targets = [*targets, *nodes.dropped_ops(self._function.graph)]
+            targets = [*targets, *nodes.dropped_ops(self._function.graph), *loss_ops(self._function.graph)]
         return reader.read(outputs, targets, inputs, self._prefix, tappable=tappable)
 
     def _read_without_taps(self) -> Program:

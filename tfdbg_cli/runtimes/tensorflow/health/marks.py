@@ -36,6 +36,12 @@ def marks_of(graph: tf.Graph) -> Marks | None:
     return _marks.get(graph)
 
 
+def loss_ops(graph: tf.Graph) -> list[tf.Operation]:
+    """The op that makes the graph's loss, if it has one. TensorFlow does not run it unless something reads the loss."""
+    marks = marks_of(graph)
+    return [graph.get_tensor_by_name(marks.loss).op] if marks and marks.loss else []
+
+
 def is_handle(source: object) -> bool:
     return isinstance(source, EagerTensor) and source.dtype is tf.resource
 
