@@ -17,7 +17,7 @@ from tfdbg_cli.runtimes.patching import Function, patch
 # After each call on the fast path, JAX calls this with the function, its arguments and its result, for `debug_nans`.
 _post_hook: Any = getattr(api, "_post_hook_state", None)
 _keys = count(2)
-_MOST_KEYS = 16
+_MOST_KEYS = 16  # a program that needs more does not repeat one call for long, and stays on the slow path
 
 
 class Offer(NamedTuple):
@@ -63,24 +63,24 @@ class FastPath:
         self._keys = [next(_keys)]
         # JAX caches only its first answer for each key. If we offered no copy then, it takes a new value to ask again.
         self._looked_up: set[int] = set()  # the identities of jaxprs
-        self._call_slowly: Function = print
 
     def install(self, undo: ExitStack) -> None:
         if _post_hook is not None and hasattr(pjit, "_run_python_pjit") and hasattr(jax_jit, "parse_arguments"):
-            self._call_slowly = pjit._run_python_pjit
-            patch(undo, pjit, "_run_python_pjit", self._call_and_cache)
+            patch(undo, pjit, "_run_python_pjit", partial(self._call_and_cache, pjit._run_python_pjit))
             undo.callback(INTERCEPTING.set_local, INTERCEPTING.get_local())
 
-    def _call_and_cache(self, traced: pjit.PjitParams, flat: Sequence[Native], *call: Any) -> Any:
+    def _call_and_cache(
+        self, call_slowly: Function, traced: pjit.PjitParams, flat: Sequence[Native], *call: Any
+    ) -> Any:
         follower = self._find_follower() if is_intercepting() else None
         if follower is None:
-            return self._call_slowly(traced, flat, *call)
+            return call_slowly(traced, flat, *call)
         jaxpr, was_looked_up = traced.params["jaxpr"], INTERCEPTING.value == self._keys[-1]
         is_cached_as_slow = id(jaxpr) in self._looked_up
         if was_looked_up:
             self._looked_up.add(id(jaxpr))
         INTERCEPTING.set_local(True)
-        reply = self._call_slowly(traced, flat, *call)
+        reply = call_slowly(traced, flat, *call)
         if (offer := follower.offer) is None or len(self._keys) > _MOST_KEYS:
             return reply
         if was_looked_up and offer.jaxpr is jaxpr and not traced.consts:
@@ -105,11 +105,12 @@ class FastPath:
     def _unpack(self, step: object, results: object, figures: Native) -> object:
         """The fast path calls this to build the program's result. It is not given the arguments, as the hook is."""
 
-        def after_call(function: Any, args: Sequence[object], kwargs: dict[str, object], results: object) -> None:
+        def after_call(function: Any, args: Sequence[object], kwargs: dict[str, object], returned: object) -> None:
             _post_hook.set_local(earlier)
-            self._called(step, figures, function, args, kwargs, results)
+            if returned is results:  # if a signal's exception came just before this, it has been left for a later call
+                self._called(step, figures, function, args, kwargs, results)
             if programs_hook := _post_hook.value:
-                programs_hook(function, args, kwargs, results)
+                programs_hook(function, args, kwargs, returned)
 
         earlier = _post_hook.swap_local(after_call)
         return results
@@ -128,7 +129,7 @@ class FastPath:
             if follower:
                 follower.made = [*tree_util.tree_leaves(results), figures]
                 undo.callback(setattr, follower, "made", None)
-            self._call_and_cache(traced, flat, function._fun, args, kwargs)
+            pjit._run_python_pjit(traced, flat, function._fun, args, kwargs)
 
 
 def _flat_arguments(function: Any, args: Any, kwargs: dict[str, object]) -> Sequence[Native]:

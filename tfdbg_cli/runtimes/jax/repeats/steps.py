@@ -73,7 +73,7 @@ class RepeatedSteps:
         if step.donated:
             delete_all(arguments(), step.donated)
         unreported.append(numbers)
-        if len(unreported) >= self._most_unreported:
+        if len(unreported) >= self._most_unreported or self.offer is None:
             with intercepting(False):
                 self._report()
         return True
