@@ -117,8 +117,8 @@ def skip(debugger: Debugger, shell: Shell) -> Output:
     The weights and the optimizer's state are left as if the script had left the batch out. It needs a stop before
     the update, which `--light` gives.
     """
-    debugger.pending_update("skip")
-    if debugger.run.rank is not None and _spikes_in(debugger) == [CauseCode.LOSS_SPIKE]:
+    debugger.require_skippable()
+    if debugger.run.rank is not None and not debugger.other_ranks and _spikes_in(debugger) == [CauseCode.LOSS_SPIKE]:
         raise Unsupported(
             "Only this rank's loss spiked, not the gradient that the ranks share, so the others may not have stopped. "
             "Skipping here alone would leave the ranks with different weights."
@@ -126,7 +126,7 @@ def skip(debugger: Debugger, shell: Shell) -> Output:
     if debugger.stop is not Stop.RUN_END or debugger.must_rewind:  # a retry is under way, and must end first
         debugger.resume(StopCondition(skips=True))
         return Output()
-    debugger.skip()
+    debugger.drop_update()
     return shell.open_page(lambda screen: opening(debugger, screen))
 
 

@@ -4,7 +4,7 @@ Start with `state.py`: its `Debugger` is the first argument of every command. A 
 it a `StopCondition` (`stop_condition.py`). The `Controller` (`controller.py`) observes the program's runs, and pauses
 at a run's start, at a node or at a run's end when that condition, a breakpoint or a filter says so.
 
-A held step is a lightly watched one whose run ends before its update is made. `Debugger.retry` and `skip` act on it.
+A held step is a lightly watched one whose run ends before its update is made. `retry` and `skip` act on it.
 """
 
 from tfdbg_cli.debugger.state import Debugger

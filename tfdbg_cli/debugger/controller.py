@@ -143,7 +143,7 @@ class Controller:
             return
         with self.lock:
             stop_condition = self.debugger.stop_condition
-            if stop_condition.level is Level.UNWATCHED or stop_condition.skips:
+            if stop_condition.level is Level.UNWATCHED or stop_condition.skips or self.debugger.is_joining_retry:
                 return
             if stop_condition.search and not stop_condition.search.passed:
                 self._search(stop_condition.search, execution)
@@ -225,7 +225,7 @@ class Controller:
         if watched and self.interrupted:
             reason = reason or _INTERRUPTED
         if stop_condition.skips and run is self.debugger.live_run:
-            self.debugger.skip()
+            self.debugger.drop_update()
             self._pause(run, Stop.RUN_END)
         elif reason or (faulty and (stop_condition.at_fault or run.error)):
             self._pause(run, Stop.RUN_END, reason)

@@ -6,7 +6,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from tfdbg_cli.analysis.detectors import Detectors
 from tfdbg_cli.analysis.findings import Finding
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 _MAX_PASSED_RUNS = 200
 _NEEDS_PROGRAM = Capability.LIVE | Capability.STEP | Capability.INJECT | Capability.REVERSE
+_RANKS_NOT_KNOWN = "They can only if the tfdbg command starts the script."
 _WHY_UNAVAILABLE = {
     Capability.VALUES: "keeps no values",
     Capability.SOURCE: "does not say which source line made a node",
@@ -43,6 +44,17 @@ _WHY_UNAVAILABLE = {
     Capability.PROFILE: "has no profiler",
     Capability.EXPORT: "cannot write a node out as a program",
 }
+
+
+class OtherRanks(Protocol):
+    """The rest of a live job, as a held step needs it."""
+
+    def refusal(self, is_retry: bool) -> str | None:
+        """Why they cannot join in a retry or a skip, if they cannot."""
+
+    def note_skip(self) -> None: ...
+
+    def note_retry(self) -> None: ...
 
 
 class Debugger:
@@ -88,6 +100,8 @@ class Debugger:
         self.rank_states: Callable[[], list[RankState]] | None = None  # where each rank of a live job is now
         # At the job's own prompt: leaves it, so that this rank gets it. Returns false if that is this process.
         self.switch_rank: Callable[[int], bool] | None = None
+        self.other_ranks: OtherRanks | None = None
+        self.is_joining_retry = False  # another rank waits for this one's gradients, so nothing may stop it
         self._shown: Run | None = None
         self._cached_finding: tuple[list[Tensor], int, Finding] | None = None
 
@@ -174,6 +188,10 @@ class Debugger:
 
     def go_back_to(self, position: int) -> None:
         """Move the stop to just after the execution at `position`, or to run-start for -1. Nothing runs yet."""
+        self._call_ranks_to_retry()
+        self._move_stop(position)
+
+    def _move_stop(self, position: int) -> None:
         run = self.return_to_live_run()
         run.truncate(position + 1)
         self.execution = run.executions[-1] if run.executions else None
@@ -202,9 +220,32 @@ class Debugger:
         self.go_back_to(-1)
         self.resume(StopCondition(retries=True))
 
-    def skip(self) -> None:
-        self.pending_update("skip").drop()
-        run = self.skipped_run = self.run
+    def join_retry(self) -> None:
+        """Have the held step run again to its end, because another rank has."""
+        self._move_stop(-1)
+        self.is_joining_retry = True
+        self.resume(StopCondition())
+
+    def _call_ranks_to_retry(self) -> None:
+        pending = self.live_run and self.live_run.pending
+        if not (pending and pending.is_shared and self.stop is Stop.RUN_END):
+            return
+        refusal = self.other_ranks.refusal(is_retry=True) if self.other_ranks else _RANKS_NOT_KNOWN
+        if refusal or not self.other_ranks:
+            raise Unsupported(f"This takes a retry, in which every rank must join. {refusal}")
+        self.other_ranks.note_retry()
+
+    def require_skippable(self) -> None:
+        is_shared = self.pending_update("skip").is_shared
+        if is_shared and self.other_ranks and (refusal := self.other_ranks.refusal(is_retry=False)):
+            raise Unsupported(f"skip is not available here. {refusal}")
+
+    def drop_update(self) -> None:
+        run = self.skipped_run = self.live_run
+        assert run and run.pending
+        run.pending.drop()
+        if self.other_ranks:
+            self.other_ranks.note_skip()
         run.runtime = replace(run.runtime, capabilities=run.runtime.capabilities & ~Capability.REVERSE)
         if run.health:
             run.health.skipped = True
@@ -223,6 +264,8 @@ class Debugger:
 
     def _edit(self, tensor: Tensor, change: Callable[[], _Result]) -> _Result:
         """A held step can be run again, so an edit that cannot be written now is made in the next pass."""
+        if Capability.REVERSE in self.run.runtime.capabilities:
+            self._call_ranks_to_retry()
         try:
             return change()
         except Unsupported:

@@ -58,6 +58,8 @@ class PendingUpdate(Protocol):
 
     retry_refusal: str | None  # why the step cannot be run again, if it cannot
     on_restart: Callable[[], None] | None  # called when it is about to run again, before its first op
+    is_shared: bool  # other ranks make the same update, so all of them must skip or retry it together
+    before_sharing: Callable[[], None] | None  # called when a retry is about to wait for the other ranks' retries
 
     def drop(self) -> None:
         """Leave the update out, and put back the buffers that the step changed."""

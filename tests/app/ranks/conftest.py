@@ -1,6 +1,16 @@
+import tempfile
+
 import pytest
 
 from tests.app.ranks.jobs import Launched
+
+
+@pytest.fixture
+def machines(monkeypatch):
+    """The client is on the first."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as first, tempfile.TemporaryDirectory(dir="/tmp") as second:
+        monkeypatch.setenv("TFDBG_SOCKET_DIR", first)
+        yield first, second
 
 
 @pytest.fixture

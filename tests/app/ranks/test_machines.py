@@ -2,19 +2,10 @@
 
 import json
 import socket
-import tempfile
 
 import pytest
 
 from tests.app.ranks.jobs import TRAINING, all_wait_at_an_edge, commands, line_of, place, records
-
-
-@pytest.fixture
-def machines(monkeypatch):
-    """The client is on the first."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as first, tempfile.TemporaryDirectory(dir="/tmp") as second:
-        monkeypatch.setenv("TFDBG_SOCKET_DIR", first)
-        yield first, second
 
 
 @pytest.mark.parametrize("mistake, verdict, text", [("nan", "nonfinite", "torch.sqrt"), ("raise", "error", "(3, 3)")])

@@ -12,12 +12,14 @@ from tfdbg_cli.app.attach import host
 from tfdbg_cli.app.launcher import ending, interrupts
 from tfdbg_cli.app.ranks.job import Job
 from tfdbg_cli.app.ranks.monitor import MonitoredObserver
-from tfdbg_cli.app.ranks.turns import POLL_SECONDS, Outcome, Turns, needs_others
+from tfdbg_cli.app.ranks.shared_step import SharedStep
+from tfdbg_cli.app.ranks.turns import Outcome, Turns
+from tfdbg_cli.app.ranks.waiting import POLL_SECONDS, needs_others
 from tfdbg_cli.debugger.controller import Controller
 from tfdbg_cli.debugger.stop_condition import Stop
 from tfdbg_cli.recording.rank_state import RankState
 from tfdbg_cli.runtimes.adapter import Attachment
-from tfdbg_cli.trace.control import Level, Plan
+from tfdbg_cli.trace.control import Level, Plan, Rewind
 from tfdbg_cli.trace.model import Execution
 from tfdbg_cli.trace.run import Run, RunKind
 
@@ -40,7 +42,8 @@ class Gate:
     def __init__(self, job: Job, controller: Controller) -> None:
         self._job, self._controller, self._debugger = job, controller, controller.debugger
         self._interface, controller.interface = controller.interface, self
-        self._turns = Turns(job, self._debugger, self._interface)
+        self._step = self._debugger.other_ranks = SharedStep(job, self._debugger)
+        self._turns = Turns(job, self._debugger, self._interface, self._step)
         # An edge is the number of training steps so far, and of other runs since. One rank may evaluate alone.
         self._edge = (0, 0)
         self._last_counted = 0  # a run that is stepped through again finishes twice
@@ -77,7 +80,13 @@ class Gate:
             self._last_counted = run.number
         self._controller.run_finished(run)
         job = self._job
-        if job.is_alone or self._debugger.paused or run.error or os.getpid() != job.process:
+        if job.is_alone or self._debugger.paused or os.getpid() != job.process:
+            return
+        if run.pending:
+            self._turns.leave_step()
+            self._stay_for_retries()
+            self._step.leave(run.pending, self._edge)
+        if run.error:
             return
         # A program may call a collective between two steps, to log its loss. A rank paused before it holds the rest.
         if self._has_posted:
@@ -93,6 +102,7 @@ class Gate:
             return
         if self._debugger.stop is not Stop.NODE or not self._has_posted:
             self._post(self._edge, at_end=self._debugger.stop is not Stop.RUN_START)
+        self._step.stopped(self._edge)
         try:
             if self._turns.stop() is Outcome.EXIT:
                 self._exit()
@@ -105,6 +115,20 @@ class Gate:
 
     def release(self) -> None:
         self._interface.release()
+
+    def _stay_for_retries(self) -> None:
+        """This rank has been resumed, but another may still need its gradients, or may skip the step after all."""
+        self._step.note_going_on()
+        try:
+            while self._step.is_needed():
+                if self._step.is_asked_to_retry():
+                    raise Rewind
+                if self._turns.follow() is Outcome.EXIT:
+                    self._exit()
+                self._is_holding = True
+                time.sleep(POLL_SECONDS)
+        finally:
+            self._is_holding = False
 
     def _hold(self, at_end: bool) -> bool:
         """Wait for as long as another rank asks. True if this one is to stop here, as the others have."""

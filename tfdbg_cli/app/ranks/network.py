@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from tfdbg_cli.core.collective import Store
 from tfdbg_cli.service.hidden_threads import start_hidden_thread
 
-SHARED_KINDS = ("state", "edge", "paused", "claim", "turn", "answer", "left")
+SHARED_KINDS = ("state", "edge", "paused", "claim", "turn", "step", "answer", "left")
 CHECK_SECONDS = 0.25  # how often a rank looks for news while nothing else asks the store
 WAIT_SECONDS = 5  # how long the store gets to answer, and the other ranks to notice news
 

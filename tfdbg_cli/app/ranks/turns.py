@@ -10,14 +10,15 @@ from tfdbg_cli.analysis.findings import CauseCode
 from tfdbg_cli.app.attach import host
 from tfdbg_cli.app.ranks.board import is_alive, is_elsewhere
 from tfdbg_cli.app.ranks.job import Job, Prompt
+from tfdbg_cli.app.ranks.shared_step import SharedStep
+from tfdbg_cli.app.ranks.waiting import POLL_SECONDS, needs_others
 from tfdbg_cli.core.errors import Unsupported
 from tfdbg_cli.debugger import Debugger
 from tfdbg_cli.debugger.controller import UserInterface
 from tfdbg_cli.debugger.stop_condition import Stop, StopCondition
-from tfdbg_cli.recording.rank_state import STALL_SECONDS, Activity, RankState
+from tfdbg_cli.recording.rank_state import Activity, RankState
 from tfdbg_cli.trace.control import Level
 
-POLL_SECONDS = 0.02
 _GRACE_SECONDS = 5  # how long the other ranks get to stop too
 _PATIENCE_SECONDS = 60  # how long they get if this rank's fault came from one of them
 
@@ -48,20 +49,16 @@ class Turn:
     claim: int
 
 
-def needs_others(state: RankState, since: float) -> bool:
-    """Whether a rank waits in a collective, and not just in one that was about to complete at that time."""
-    is_waiting = state.collective is not None and state.activity is Activity.RUNNING
-    return is_waiting and (state.time > since + 1 or state.stalled >= STALL_SECONDS)
-
-
 def _is_held(state: RankState, since: float) -> bool:
     """An older state may tell of a pause that is over."""
     return state.activity is Activity.PAUSED and state.time > since
 
 
 class Turns:
-    def __init__(self, job: Job, debugger: Debugger, interface: UserInterface) -> None:
-        self._job, self._debugger, self._interface = job, debugger, interface
+    def __init__(self, job: Job, debugger: Debugger, interface: UserInterface, step: SharedStep) -> None:
+        self._job, self._debugger, self._interface, self._step = job, debugger, interface, step
+        self._joined_retry_at: float | None = None  # when the stop began that this rank left for another's retry
+        self._owes_turn = False  # a command has resumed this rank, but the others must stay until its retry is over
         self._claim = _Claim.NO_FAULT
         self._was_shown = False  # this stop has had the prompt
         self._next_process: int | None = None
@@ -89,12 +86,12 @@ class Turns:
     def stop(self) -> Outcome | None:
         """See a stop through, until the program is resumed. Returns EXIT if another rank has ended the job."""
         session, debugger, board = self._job.session, self._debugger, self._job.board
-        self._claim, self._was_shown = _claim_of(debugger), False
+        self._claim, self._was_shown, self._owes_turn = _claim_of(debugger), False, False
+        began, self._joined_retry_at = self._joined_retry_at or time.time(), None
         if session is None or session.is_lent:
             self._interact(self._interface.interact)
             return None
         is_first_stop = debugger.stop is Stop.RUN_START and debugger.run.number == 1 and debugger.reason is None
-        began = time.time()
         board.post("claim", [self._claim, debugger.run.step or 0, self._job.monitor.place.rank or 0])
         self._job.monitor.report()
         try:
@@ -102,6 +99,11 @@ class Turns:
                 turn = self.latest()
                 if turn and turn.outcome == Outcome.EXIT:
                     return Outcome.EXIT
+                self._step.follow_skip()
+                if self._step.is_asked_to_retry():
+                    self._joined_retry_at = began
+                    debugger.join_retry()
+                    break
                 if turn and (is_first_stop or turn.time > began) and self._goes_on_with(turn):
                     break
                 if self._is_my_turn(turn, began, is_first_stop) and board.take_lock():
@@ -117,6 +119,12 @@ class Turns:
         finally:
             board.withdraw("claim")
         return None
+
+    def leave_step(self) -> None:
+        """Call just before a held step's update is made."""
+        if self._owes_turn:
+            self._post_resumed()
+        self._owes_turn, self._joined_retry_at = False, None
 
     def _point_to_prompt(self, turn: Turn | None, session: Prompt) -> None:
         """If the prompt has opened on another machine, this machine's lowest rank says so, once."""
@@ -143,7 +151,8 @@ class Turns:
         if turn.outcome == Outcome.DETACH:
             self._debugger.resume(StopCondition.detached())
         elif turn.outcome == Outcome.RESUME and may_pass:
-            self._debugger.resume(replace(StopCondition.until_fault(), passes_faults=self._claim != _Claim.NO_FAULT))
+            is_harmed = self._claim != _Claim.NO_FAULT and self._debugger.skipped_run is None
+            self._debugger.resume(replace(StopCondition.until_fault(), passes_faults=is_harmed))
         return not self._debugger.paused
 
     def _is_my_turn(self, turn: Turn | None, began: float, is_first_stop: bool) -> bool:
@@ -183,11 +192,13 @@ class Turns:
             session.first_page = ranks.function
         debugger.switch_rank, self._next_process = self._switch, None
         host.describe_job(has_prompt=True)
+        self._step.note_prompt(True)
         try:
             self._interact(session.interact, lambda: board.post("commands", [time.time(), session.frontend.unfinished]))
         finally:
             debugger.switch_rank = None
             host.describe_job(has_prompt=False)
+            self._step.note_prompt(False)
 
     def _interact(self, interact: Callable[[], object], on_leaving: Callable[[], object] | None = None) -> None:
         """Run commands, and tell the other ranks what they led to."""
@@ -205,8 +216,13 @@ class Turns:
                 self._job.monitor.report()
                 self._post(Outcome.SWITCH, self._next_process)
                 self._next_process = None
+            elif not debugger.paused and self._step.is_retrying:
+                self._owes_turn = True
             elif not debugger.paused:
-                self._post(Outcome.DETACH if debugger.stop_condition.level is Level.UNWATCHED else Outcome.RESUME)
+                self._post_resumed()
+
+    def _post_resumed(self) -> None:
+        self._post(Outcome.DETACH if self._debugger.stop_condition.level is Level.UNWATCHED else Outcome.RESUME)
 
     def _switch(self, rank: int) -> bool:
         """Leave the prompt, so that this rank gets it. False if it has it already."""

@@ -73,3 +73,10 @@ def test_a_weight_injected_at_the_start_is_used_and_stays(tmp_path):
     (weights, _, _), losses = saved_by(path)
     assert weights["0.bias"].item() == 1000
     assert losses[-1] > 9e5
+
+
+def test_a_retry_blames_only_what_went_wrong_in_its_own_pass(tmp_path):
+    damage = f"X[{BAD_STEP - 1}, 0, {BAD_ROW}, 2] = -1; Y[{BAD_STEP - 1}, 0, 0] = 3e38"
+    path = job(tmp_path, model=DROPOUT, damage=damage, **LOOPS["clipping"])
+    *_, finding, _ = succeeded(path, ["retry", "break log", "continue", MEND, "continue", "why", "detach"])
+    assert finding["verdict"] == "nonfinite" and "aten.log" not in str(finding)

@@ -375,6 +375,8 @@ class Watcher:
             )
             if kind is _READS_OUT and args:
                 step.probe(Edge.READ_OUT, entry, args[0])
+            elif kind is CallKind.COLLECTIVE and result is None:  # one that is still under way returns a handle
+                tape.keep_received(entry, args, kwargs)
             elif kind is _BACKWARD and callee.name == "grad":
                 for gradient in tensors_in(result):
                     step.probe(_OUTPUT, entry, gradient)

@@ -47,9 +47,10 @@ class _Input:
 class PendingStep:
     """The PendingUpdate of a light step."""
 
-    def __init__(self, step: Step, weights: Weights, retry_refusal: str | None) -> None:
-        self.retry_refusal = retry_refusal
+    def __init__(self, step: Step, weights: Weights, retry_refusal: str | None, is_shared: bool) -> None:
+        self.retry_refusal, self.is_shared = retry_refusal, is_shared
         self.on_restart: Callable[[], None] | None = None
+        self.before_sharing: Callable[[], None] | None = None
         self.is_dropped = False
         self.is_replaying = False  # the program is stopped in the middle of a second pass
         self._step, self._weights = step, weights

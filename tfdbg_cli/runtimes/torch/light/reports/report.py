@@ -22,6 +22,7 @@ from tfdbg_cli.runtimes.torch.light.tape.replay import Replay
 from tfdbg_cli.runtimes.torch.light.tape.state import random_state, set_random_state
 from tfdbg_cli.runtimes.torch.light.tape.tape import thaw
 from tfdbg_cli.runtimes.torch.rescue.pending import PendingStep
+from tfdbg_cli.runtimes.torch.rescue.replicas import Replicas
 from tfdbg_cli.trace.control import Level, Plan, Rewind
 from tfdbg_cli.trace.health import total_norm
 from tfdbg_cli.trace.model import Execution, Mark, Node, Phase, Role, Tensor
@@ -42,7 +43,6 @@ _RECOMPUTED_NOTICE = (
     "left. The same elements came out non-finite, but the finite values are not those of the real update."
 )
 _COMPILED = " Compiled code is replayed op by op, which rounds differently and draws other random numbers."
-_RANKS_REFUSAL = "The other ranks have this step's gradients already, so one rank cannot run it again."
 _REPLAY_PLAN = Plan(Level.VALUES, budget=256 << 20)
 _RETRY_PLAN = Plan(Level.VALUES, stepping=True)
 _LARGEST_KEPT_VALUE = 64 << 20
@@ -75,6 +75,10 @@ class Suspect:
     optimizer: torch.optim.Optimizer | None = None  # which is about to make it
     last: bool = False
     error: BaseException | None = None
+
+    @property
+    def replicas(self) -> Replicas:
+        return Replicas(self.step.tape, self.weights)
 
 
 class StepReports:
@@ -122,10 +126,9 @@ class StepReports:
         run, tape = suspect.step.run, suspect.step.tape
         if run is None or not suspect.can_hold:
             return None
-        refusal = suspect.no_replay and f"This step cannot be run again: {suspect.no_replay}."
-        pending = PendingStep(
-            suspect.step, suspect.weights, refusal or (_RANKS_REFUSAL if _communicates(suspect) else None)
-        )
+        obstacle = suspect.no_replay or suspect.replicas.retry_obstacle()
+        refusal = obstacle and f"This step cannot be run again: {obstacle}."
+        pending = PendingStep(suspect.step, suspect.weights, refusal, suspect.replicas.share_update)
         run.pending, run.batch = pending, None if tape.lost else self._batch_of(pending)
         if not pending.retry_refusal:
             run.runtime = replace(run.runtime, capabilities=run.runtime.capabilities | Capability.REVERSE)
@@ -134,9 +137,11 @@ class StepReports:
     def _empty(self, step: Step) -> None:
         if self._tracer.builder.started:
             self._full.discard()
+        self._full.forget_unconsumed()  # or a NaN that the last pass left behind would count against this one
         if step.run:
             step.run.truncate(0)
-            step.run.notices = [notice for notice in step.run.notices if notice not in (REPLAY_NOTICE, _MATCHES)]
+            outdated = REPLAY_NOTICE, _MATCHES, _MATCHES_LOCALLY
+            step.run.notices = [notice for notice in step.run.notices if notice not in outdated]
 
     def _replay(self, suspect: Suspect, pending: PendingStep | None, is_retry: bool) -> None:
         step, full = suspect.step, self._full
@@ -154,7 +159,10 @@ class StepReports:
             try:
                 if pending:
                     pending.is_replaying = True
-                replay.run(full.replay)
+                if pending and is_retry and pending.is_shared:
+                    self._retry_together(suspect, replay, pending)
+                else:
+                    replay.run(full.replay)
             finally:
                 if pending:
                     pending.is_replaying = False
@@ -168,6 +176,20 @@ class StepReports:
             full.adopt(replay.pairs(), only_nonfinite=not is_retry)
             replay.release_values()
             self._finish(suspect, replay, is_retry)
+
+    def _retry_together(self, suspect: Suspect, replay: Replay, pending: PendingStep) -> None:
+        backward, outcomes = suspect.step.tape.last(CallKind.BACKWARD), []
+        assert backward is not None
+
+        def average() -> None:
+            arguments = replay.failure is not None, pending.before_sharing
+            outcomes.append(self._full.call_now(backward.stack, suspect.replicas.average, arguments, {}))
+
+        replay.run(self._full.replay, after_backward=average)
+        if not outcomes:  # the others must not be left to wait
+            average()
+        if not all(outcomes):
+            replay.failure = replay.failure or "it failed on another rank"
 
     def _recompute(self, suspect: Suspect, update: BadUpdate) -> None:
         """Trace the update of one weight's copy, in place of a replay."""
@@ -205,12 +227,12 @@ class StepReports:
         tape = suspect.step.tape
         if replay.failure:
             run.disagreement = f"The replay stopped early: {replay.failure}."
-        elif difference := replay.difference(is_alone=not _communicates(suspect)):
+        elif difference := replay.difference(is_alone=not suspect.replicas.communicate):
             run.disagreement = (
                 f"The replay differs from the real step: {difference}.{_COMPILED * tape.has_compiled_code}"
             )
         elif replay.totals or replay.gradients:
-            run.notice(_MATCHES_LOCALLY if _communicates(suspect) else _MATCHES)
+            run.notice(_MATCHES_LOCALLY if suspect.replicas.communicate else _MATCHES)
 
     def _keep(self, suspect: Suspect, replay: Replay, run: Run) -> None:
         if replay.failure:
@@ -262,7 +284,7 @@ class StepReports:
         step = suspect.step
         probes = [probe for probe in suspect.probes if probe.edge is not Edge.BATCH]  # alone, that is no fault
         missed = [probe for probe in probes if not replay or math.isfinite(replay.totals.get(probe, 0.0))]
-        if step.has_nonfinite_gradients and _communicates(suspect):
+        if step.has_nonfinite_gradients and suspect.replicas.communicate:
             missed = [probe for probe in missed if probe.edge in LOCAL_EDGES]
         found = [_tensor_of(probe, suspect) for probe in missed if not probe.may_be_meant]
         found = list({tensor.name: tensor for tensor in found}.values())
@@ -270,10 +292,10 @@ class StepReports:
         is_reproduced &= not suspect.weights.is_sharded
         if not found and step.has_nonfinite_gradients and not (is_reproduced or step.overflowed):
             found = list(_nonfinite_gradients(step))[:1]
-            if replay and not replay.failure and not run.disagreement and _communicates(suspect):
-                backward = [entry for entry in step.tape.entries if entry.callee.kind is CallKind.BACKWARD][-1]
+            if replay and not replay.failure and not run.disagreement and suspect.replicas.communicate:
+                backward = step.tape.last(CallKind.BACKWARD)
                 node = Node("backward/all_reduce", "all_reduce", OpKind.COLLECTIVE, phase=Phase.BACKWARD)
-                node.stack = backward.stack
+                node.stack = backward.stack if backward else None
                 run.add(Execution(node, [], found))
                 run.results += found
                 return
@@ -333,12 +355,6 @@ def _has_own_fault(suspect: Suspect, run: Run) -> bool:
         and all(tensor.finite for tensor in execution.inputs)
         for execution in run.executions
     )
-
-
-def _communicates(suspect: Suspect) -> bool:
-    tape = suspect.step.tape
-    has_replicas = any(model.replicas for model in tape.models.values())
-    return has_replicas or suspect.weights.is_sharded or tape.has(CallKind.COLLECTIVE)
 
 
 def _tensor(name: str, native: torch.Tensor, role: Role) -> Tensor:

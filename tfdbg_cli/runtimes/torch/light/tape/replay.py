@@ -87,20 +87,26 @@ class Replay:
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
-    def run(self, call: Caller, substitute: Substitute | None = None) -> None:
-        entries, position = self._tape.entries, 0
+    def run(
+        self, call: Caller, substitute: Substitute | None = None, after_backward: Callable[[], None] | None = None
+    ) -> None:
+        """`after_backward` follows the last backward pass, and may call a collective."""
+        entries, position, guard = self._tape.entries, 0, self._guard()
+        last_backward = self._tape.last(CallKind.BACKWARD)
         probes: defaultdict[Entry | None, list[Probe]] = defaultdict(list)
         for probe in self._step.probes:
             probes[probe.entry].append(probe)
         try:
-            with self._guard():
-                for modes, group in groupby(entries, attrgetter("modes")):
-                    with modes.entered():
-                        for entry in group:
-                            self._measure_gradients(position)
+            for modes, group in groupby(entries, attrgetter("modes")):
+                with modes.entered():
+                    for entry in group:
+                        self._measure_gradients(position)
+                        with guard:
                             self._call(entry, call, substitute)
-                            self._probe(probes[entry])
-                            position += 1
+                        self._probe(probes[entry])
+                        position += 1
+                        if after_backward and entry is last_backward:
+                            after_backward()
         except CollectiveInReplay as collective:
             self.failure = f"one rank cannot repeat {collective} alone"
         except Exception as error:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -21,6 +21,7 @@ _MODEL = CallKind.MODEL
 _DEEPEST_NESTING = 6
 _LONGEST_LIST_OF_OBJECTS = 256
 _MOST_SAVED_BYTES = 4 << 20  # of tensors that the step writes in place
+_MOST_RECEIVED_BYTES = 64 << 10  # of one collective
 _MOST_ENTRIES = 200_000
 _HEAP_TYPE = 1 << 9  # the flag of a class that was written in Python
 
@@ -165,6 +166,18 @@ class Tape:
                 made = self.made[id(native)] = (Alias if args and native is args[0] else kind)(native)
             outputs.append(made)
 
+    def keep_received(self, entry: Entry, args: Any, kwargs: Any) -> None:
+        """Call when a collective has finished. One rank cannot repeat it, so a replay leaves it out.
+
+        Counts and flags are the exception, since a loss may be divided by the number of tokens on all the ranks. They
+        hold no NaN to trace, so the entry becomes a write of the values that came.
+        """
+        natives = tensors_within((args, kwargs))
+        are_integers = not any(native.is_floating_point() or native.is_complex() for native in natives)
+        if are_integers and sum(native.nbytes for native in natives) <= _MOST_RECEIVED_BYTES:
+            entry.callee = Callee(entry.callee.name, CallKind.WRITES)
+            entry.function = partial(_receive_again, [native.clone() for native in natives])
+
     def note_stored(self, entry: Entry, model: Model) -> None:
         """Find the tensors that a call has left in its model, such as a cache or a second loss."""
         entry.stored = []
@@ -175,7 +188,10 @@ class Tape:
                 entry.stored.append((holder, key, made))
 
     def has(self, kind: CallKind) -> bool:
-        return any(entry.callee.kind is kind for entry in self.entries)
+        return self.last(kind) is not None
+
+    def last(self, kind: CallKind) -> Entry | None:
+        return next((entry for entry in reversed(self.entries) if entry.callee.kind is kind), None)
 
     @property
     def has_compiled_code(self) -> bool:
@@ -206,6 +222,11 @@ class Tape:
             items = self._freeze(dict(value.items()), depth) if isinstance(value, dict) else None
             return _Object(kind, self._freeze(vars(value), depth + 1), items)
         return value
+
+
+def _receive_again(received: list[torch.Tensor], /, *args: Any, **kwargs: Any) -> None:
+    for native, content in zip(tensors_within((args, kwargs)), received, strict=True):
+        native.copy_(content)
 
 
 def thaw(frozen: Any, resolve: Callable[[Made | torch.Tensor], torch.Tensor | None]) -> Any:
