@@ -52,6 +52,14 @@ def test_a_spike_is_found_at_its_step_and_only_there(position, noise, factor):
         assert alarms(entries_of(curve.tolist())) == [position]
 
 
+@pytest.mark.parametrize("position", [20, 200])
+def test_the_dips_of_a_small_batch_do_not_hide_a_spike(position):
+    for seed in range(10):
+        curve = np.random.default_rng(seed).chisquare(8, len(STEPS)) / 8
+        curve[position] = 40
+        assert alarms(entries_of(curve.tolist())) == [position]
+
+
 def test_the_gradient_norm_can_spike_alone():
     entries = entries_of([1.0] * 21, [0.5] * 20 + [40.0])
     assert [spike.cause.code for spike in spikes_in(entries, 20)] == [CauseCode.GRADIENT_SPIKE]

@@ -18,6 +18,8 @@ _FEWEST_STEPS = 5
 _LEVEL_STEPS = 9
 _NOISE_STEPS = 100
 _DEVIATIONS = 5.0  # the band's width, once there are many steps to measure the noise on
+_PAST_THE_PEAK = 10.0  # however rough the curve is, this many times its peak is a spike
+_STEPS_FOR_A_PEAK = 10
 _NEGLIGIBLE = 0.01  # of the figure's level at the job's start
 _ROUGH = 0.6  # a deviation of the logarithm from which a few rows decide each step's figure
 
@@ -80,6 +82,8 @@ def band(earlier: Sequence[float], start: float, least_factor: float) -> Band:
     if min(earlier) > 0:
         noise = _deviation([math.log(value) for value in earlier])
         limit = usual * max(least_factor, math.exp(min(deviations * noise, 100)))
+        if len(earlier) >= _STEPS_FOR_A_PEAK:  # a small batch's dips would make the band far too high
+            limit = min(limit, _PAST_THE_PEAK * max(earlier))
         # A model that fits nearly every row has a tiny loss, until a batch holds one hard row. That is no worse than
         # what the job began with.
         floor = 2 * start if noise > _ROUGH else _NEGLIGIBLE * start
