@@ -1,6 +1,6 @@
 import pytest
 
-from tests.analysis.audit.auditing import audit_text
+from tests.analysis.audit.auditing import assert_finds, audit_text
 from tests.analysis.audit.mutations.probes import TORCH
 from tests.analysis.audit.probing import RULES, finding_of, planted, plants
 
@@ -24,3 +24,41 @@ train([model], lambda tokens: F.cross_entropy(model(tokens).transpose(1, 2), tok
 """
     result = audit_text(f"SEED = 0{TORCH}{program}", RULES)
     assert (result.findings, [note.rule for note in result.notes]) == ([], ["label-shift"])
+
+
+_LATE_START = """
+import copy, torch, torch.nn.functional as F
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.rnn, self.head = nn.Embedding(30, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 30)
+
+    def forward(self, tokens):
+        return F.cross_entropy(self.head(self.rnn(self.embed(tokens))[0]).transpose(1, 2), tokens)  # origin
+
+model, corpus = Model(), torch.randint(30, (20, 4, 10))
+teacher = copy.deepcopy(model).eval()
+{before}
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for tokens in corpus[:4]:
+    {each_step}
+    optimizer.zero_grad()
+    model(tokens).backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "before, each_step",
+    [
+        ("for tokens in corpus: tokens.float().mean().item()", ""),
+        ("with torch.no_grad(): [teacher.embed(tokens).sum().item() for tokens in corpus]", ""),
+        ("", "with torch.no_grad(): [teacher.embed(part) for part in tokens.chunk(2)]"),
+    ],
+    ids=["long preparation", "long evaluation", "a teacher first"],
+)
+def test_training_is_probed_whatever_comes_before_it(before, each_step):
+    pytest.importorskip("torch")
+    assert_finds(_LATE_START.format(before=before, each_step=each_step), "label-shift", RULES)

@@ -1,3 +1,6 @@
+import pytest
+
+from tests.analysis.audit.auditing import assert_finds
 from tests.analysis.audit.rules.look_alikes import cases, check
 
 
@@ -70,3 +73,24 @@ from tests.analysis.audit.rules.look_alikes import cases, check
 )
 def test_a_mode_that_is_meant_is_no_finding(program):
     check(program)
+
+
+def test_dropout_that_ignores_eval_mode_is_a_fault_even_on_the_training_input():
+    pytest.importorskip("torch")
+    program = """
+        import torch, torch.nn.functional as F
+
+        class Model(torch.nn.Sequential):
+            def forward(self, x):
+                return self[1](F.dropout(self[0](x)))  # origin
+
+        model, x, y = Model(torch.nn.Linear(6, 16), torch.nn.Linear(16, 3)), torch.randn(30, 6), torch.randint(3, (30,))
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(4):
+            optimizer.zero_grad()
+            F.cross_entropy(model.train()(x)[:20], y[:20]).backward()
+            optimizer.step()
+            with torch.no_grad():
+                print((model.eval()(x).argmax(1) == y)[20:].float().mean().item())
+    """
+    assert_finds(program, "wrong-mode")

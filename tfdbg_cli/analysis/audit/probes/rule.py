@@ -1,5 +1,6 @@
 """What the rules that replay a step share: which runs are probed, when, and what one probing of a run shows."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from tfdbg_cli.analysis.audit.flow.graph import size_of
@@ -15,7 +16,7 @@ from tfdbg_cli.core.errors import ValueMissing
 from tfdbg_cli.trace.model import Execution, Phase, Tensor
 from tfdbg_cli.trace.run import Capability, Run, RunKind
 
-_MOST_RUNS = 12  # a job whose model has not been found by then is left alone
+_MOST_RUNS = 12  # of training, and of other kinds; a job whose model has not been found by then is left alone
 _LARGE_MODEL = 2_000_000  # elements of weights and activations
 _MOST_LOSSES = 4  # of one step, that are probed
 
@@ -43,16 +44,21 @@ class ProbingRule(Rule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._runs = self._training_runs = 0
+        self._training_runs = 0
+        self._taped: Counter[bool] = Counter()  # how many runs, by whether they looked like training
         self._is_done = self._has_probed_inference = self._is_taping = False
+        self._may_train = False  # the open run, as far as its start shows
+        self._steps_start_as_evaluations = False  # as they do when a teacher is called first
 
     def judge(self, outcome: Outcome) -> None:
         raise NotImplementedError
 
     def run_starting(self, run: Run) -> None:
-        self._runs += 1
-        is_repeat = self._has_probed_inference and run.kind is RunKind.EVALUATION
-        self._is_taping = not (self._is_done or is_repeat or self._training_runs == 1) and self._runs <= _MOST_RUNS
+        self._may_train = run.kind is RunKind.TRAINING or self._steps_start_as_evaluations
+        is_repeat = self._has_probed_inference and run.kind is RunKind.EVALUATION and not self._may_train
+        is_wanted = not (self._is_done or is_repeat or self._training_runs == 1)
+        self._is_taping = is_wanted and self._taped[self._may_train] < _MOST_RUNS
+        self._taped[self._may_train] += self._is_taping
 
     def node_finished(self, run: Run, execution: Execution) -> None:
         if not self._is_taping:
@@ -70,6 +76,7 @@ class ProbingRule(Rule):
         is_training = run.kind is RunKind.TRAINING
         if not self._is_taping:
             self._training_runs += is_training
+            self._steps_start_as_evaluations |= is_training and not self._may_train
         elif Outcome in run.indexes or (Tape in run.indexes and (is_training or not self._has_probed_inference)):
             outcome = _probe_once(run)
             self.judge(outcome)

@@ -195,11 +195,13 @@ class WrongMode(TrainingRule):
             return
         has_real_weights = bool(self._steps) or self._has_loaded
         # A loss that is logged for each training batch is meant to be the training loss.
-        logs_training_loss = is_trained_on and known.steps_before_first != known.steps_before_last
+        is_in_eval_mode = known.call is not None and not known.call.in_training_mode
+        is_repeated = known.steps_before_first != known.steps_before_last
+        logs_training_loss = is_trained_on and is_repeated and not is_in_eval_mode
         is_proved = has_real_weights and (known.is_scored or is_final_inference) and not logs_training_loss
         what = "Dropout is active" if known.has_dropout else "A batch norm updates its statistics"
         op = Place(known.execution_place.where, what[0].lower() + what[1:], known.execution_place.callers)
-        ignores_mode = known.is_under_trainer or (known.call is not None and not known.call.in_training_mode)
+        ignores_mode = known.is_under_trainer or is_in_eval_mode
         (self.report if is_proved else self.note)(
             f"{what} in an evaluation.",
             f"{what} in a pass that no gradient goes through"
