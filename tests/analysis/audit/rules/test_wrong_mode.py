@@ -94,3 +94,46 @@ def test_dropout_that_ignores_eval_mode_is_a_fault_even_on_the_training_input():
                 print((model.eval()(x).argmax(1) == y)[20:].float().mean().item())
     """
     assert_finds(program, "wrong-mode")
+
+
+_SCORED = {
+    "torch": """
+        import torch, torch.nn.functional as F
+        from torch import nn
+
+        model = nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 30))
+        optimizer, corpus = torch.optim.Adam(model.parameters()), torch.randint(30, (3, 2, 4, 9))
+        for tokens, held_out in corpus:
+            with torch.no_grad():
+                scores = model(held_out[:, :-1])  # origin
+                print(F.cross_entropy(scores.view(-1, 30), held_out[:, 1:].contiguous().view(-1)).item())
+            optimizer.zero_grad()
+            F.cross_entropy(model(tokens[:, :-1]).transpose(1, 2), tokens[:, 1:]).backward()
+            optimizer.step()
+    """,
+    "optax": """
+        import jax, numpy as np, optax
+
+        random, keys = np.random.default_rng(0), iter(jax.random.split(jax.random.key(0), 6))
+        params = [random.normal(size=shape).astype("float32") for shape in [(6, 8), (8, 3)]]
+
+        def loss(params, x, y, key):
+            hidden = x @ params[0] * jax.random.bernoulli(key, 0.5, (len(x), 8)) / 0.5
+            return optax.softmax_cross_entropy_with_integer_labels(hidden @ params[1], y).mean()
+
+        def batch():
+            return random.normal(size=(4, 6)).astype("float32"), random.integers(3, size=4), next(keys)
+
+        step = jax.jit(lambda params, *data: [w - 0.1 * g for w, g in zip(params, jax.grad(loss)(params, *data))])
+        evaluate = jax.jit(lambda *arguments: loss(*arguments))  # origin
+        for _ in range(3):
+            print(evaluate(params, *batch()))
+            params = step(params, *batch())
+    """,
+}
+
+
+@pytest.mark.parametrize("library", _SCORED)
+def test_a_librarys_cross_entropy_counts_as_a_score(library):
+    pytest.importorskip(library)
+    assert_finds(_SCORED[library], "wrong-mode")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tfdbg_cli.analysis.audit.flow.calls import call_site
 from tfdbg_cli.analysis.audit.flow.graph import (
     LAYER_KINDS,
     ancestors,
@@ -144,7 +145,8 @@ class ModeWatcher:
         onward = [tensor for tensor in step.flow.onward([activation], through_all) if tensor.producer]
         makers = {tensor.producer for tensor in onward if tensor.producer}
         ends = [maker for maker in makers if not any(map(step.flow.readers, maker.outputs))]
-        if not all(_is_setting(end.outputs[0]) or _is_state(end.outputs[0]) for end in ends):
+        tables = [end for end in ends if not (_is_setting(end.outputs[0]) or _is_state(end.outputs[0]))]
+        if not all(_is_by_product(step, end) for end in tables):
             return False
         last_layer = max((maker.position for maker in makers if is_layer(maker)), default=0)
         return any(self._reads_targets(maker) for maker in makers if maker.position > last_layer)
@@ -155,9 +157,17 @@ class ModeWatcher:
             source = behind(tensor)
             is_data = tensor not in self._activations and tensor not in self._noise and not is_uniform(tensor)
             is_data &= source.role in (Role.FEED, Role.COMPUTED) and kind_of(source) is not OpKind.CONSTANT
-            if is_data and any(source.shape[:1] == prediction.shape[:1] for prediction in predictions):
+            rows = source.shape[:1], tensor.shape[:1]  # a language model flattens its targets
+            if is_data and any(prediction.shape[:1] in rows for prediction in predictions):
                 return True
         return False
+
+
+def _is_by_product(step: Step, unread: Execution) -> bool:
+    """Whether a library made it on the way to something else, as JAX's logsumexp makes a sign that it then drops."""
+    following = step.run.executions[unread.position + 1 : unread.position + 2]
+    is_in_call = any(call_site(later, of_user=True) == call_site(unread, of_user=True) for later in following)
+    return is_in_call and not any(tensor in step.run.results for tensor in unread.outputs)
 
 
 def is_layer(execution: Execution) -> bool:
