@@ -1,3 +1,6 @@
+import pytest
+
+from tests.analysis.audit.auditing import assert_finds
 from tests.analysis.audit.rules.look_alikes import cases, check
 
 
@@ -88,3 +91,26 @@ def test_a_weight_that_is_meant_to_stay_is_no_finding(program):
 )
 def test_the_reason_why_a_weight_stays_is_found(program):
     assert "never changed" in check(program, "never-learns").evidence
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.mse_loss(model(x).argmax(1).float(), y.float()).requires_grad_()",
+        "torch.tensor(F.cross_entropy(model(x), y).item(), requires_grad=True)",
+    ],
+)
+def test_a_loss_that_is_made_to_require_a_gradient_trains_nothing(loss):
+    pytest.importorskip("torch")
+    program = f"""
+        import torch, torch.nn.functional as F
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(6, 8), nn.Dropout(), nn.Linear(8, 3))
+        optimizer = torch.optim.Adam(model.parameters())
+        for x, y in zip(torch.randn(4, 8, 6), torch.randint(3, (4, 8))):
+            optimizer.zero_grad()
+            {loss}.backward()  # origin
+            optimizer.step()
+    """
+    assert_finds(program, "never-learns")

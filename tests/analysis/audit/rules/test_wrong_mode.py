@@ -97,7 +97,7 @@ def test_dropout_that_ignores_eval_mode_is_a_fault_even_on_the_training_input():
 
 
 _SCORED = {
-    "torch": """
+    "flattened tokens": """
         import torch, torch.nn.functional as F
         from torch import nn
 
@@ -109,6 +109,21 @@ _SCORED = {
                 print(F.cross_entropy(scores.view(-1, 30), held_out[:, 1:].contiguous().view(-1)).item())
             optimizer.zero_grad()
             F.cross_entropy(model(tokens[:, :-1]).transpose(1, 2), tokens[:, 1:]).backward()
+            optimizer.step()
+    """,
+    "noise as the target": """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 6))
+        optimizer = torch.optim.Adam(model.parameters())
+        for clean, held_out in torch.randn(3, 2, 16, 6):
+            with torch.no_grad():
+                noise = torch.randn(16, 6)
+                print((model(held_out + noise) - noise).square().mean().item())  # origin
+            noise = torch.randn(16, 6)
+            optimizer.zero_grad()
+            (model(clean + noise) - noise).square().mean().backward()
             optimizer.step()
     """,
     "optax": """
@@ -133,7 +148,7 @@ _SCORED = {
 }
 
 
-@pytest.mark.parametrize("library", _SCORED)
-def test_a_librarys_cross_entropy_counts_as_a_score(library):
-    pytest.importorskip(library)
-    assert_finds(_SCORED[library], "wrong-mode")
+@pytest.mark.parametrize("loss", _SCORED)
+def test_each_form_of_loss_counts_as_a_score(loss):
+    pytest.importorskip("optax" if loss == "optax" else "torch")
+    assert_finds(_SCORED[loss], "wrong-mode")

@@ -189,6 +189,8 @@ class NeverLearns(TrainingRule):
         known.uses = [Place.of(reader, f"{weight.name} is used") for reader, _ in step.layers_of(weight)][:1]
         if not known.gradient_steps and paths.is_cut_off(weight) and (cut := paths.first_cut(weight)):
             known.cut = [] if paths.freezes(cut, weight) else paths.place_of(cut)
+        elif step.differentiates_nothing:
+            known.cut = step.backward_place() or None
         known.has_update_op = not step.updates or any(
             reader.node.kind in SUMS
             and reader.outputs[0] not in step.feeds_loss

@@ -145,17 +145,22 @@ class ModeWatcher:
         onward = [tensor for tensor in step.flow.onward([activation], through_all) if tensor.producer]
         makers = {tensor.producer for tensor in onward if tensor.producer}
         ends = [maker for maker in makers if not any(map(step.flow.readers, maker.outputs))]
-        tables = [end for end in ends if not (_is_setting(end.outputs[0]) or _is_state(end.outputs[0]))]
-        if not all(_is_by_product(step, end) for end in tables):
+        products = [end.outputs[0] for end in ends if not (_is_state(end.outputs[0]) or _is_by_product(step, end))]
+        if not all(map(_is_setting, products)):
             return False
         last_layer = max((maker.position for maker in makers if is_layer(maker)), default=0)
-        return any(self._reads_targets(maker) for maker in makers if maker.position > last_layer)
+        gives_only_figures = all(size_of(product) == 1 for product in products)
+        return any(self._reads_targets(maker, gives_only_figures) for maker in makers if maker.position > last_layer)
 
-    def _reads_targets(self, execution: Execution) -> bool:
+    def _reads_targets(self, execution: Execution, gives_only_figures: bool) -> bool:
+        """Targets may be random, as a diffusion model's are. But a policy adds noise too, to choose its actions."""
         predictions = [tensor for tensor in execution.inputs if self._is_activation(tensor) and tensor.shape]
         for tensor in execution.inputs:
             source = behind(tensor)
-            is_data = tensor not in self._activations and tensor not in self._noise and not is_uniform(tensor)
+            is_data = tensor not in self._activations and not is_uniform(tensor)
+            if tensor in self._noise:
+                is_sampling = execution.node.kind in (OpKind.ADD, OpKind.DIVIDE) or source.shape[:1] == (1,)
+                is_data &= gives_only_figures and not is_sampling
             is_data &= source.role in (Role.FEED, Role.COMPUTED) and kind_of(source) is not OpKind.CONSTANT
             rows = source.shape[:1], tensor.shape[:1]  # a language model flattens its targets
             if is_data and any(prediction.shape[:1] in rows for prediction in predictions):

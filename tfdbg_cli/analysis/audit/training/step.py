@@ -69,7 +69,19 @@ class Step:
 
     @cached_property
     def loss_ends(self) -> list[Tensor]:
-        """The forward tensors that the backward pass reads or differentiates."""
+        """The forward tensors that the backward pass reads or differentiates, or else those that it was meant to."""
+        if self.differentiates_nothing:
+            return [tensor for tensor in self.run.results if size_of(tensor) == 1 and not self.is_gradient(tensor)]
+        return self._differentiated
+
+    @cached_property
+    def differentiates_nothing(self) -> bool:
+        """Whether the backward pass ends where it starts, as it does if the loss was made into a new tensor."""
+        is_empty = all(size_of(tensor) == 1 for execution in self.backward for tensor in execution.outputs)
+        return bool(self.backward) and is_empty and not any(map(is_stored, ancestors(self._differentiated, is_forward)))
+
+    @cached_property
+    def _differentiated(self) -> list[Tensor]:
         nodes = {execution.node.forward for execution in self.backward}
         ends = [tensor for execution in self.flow.forward if execution.node in nodes for tensor in execution.outputs]
         return ends + [tensor for execution in self.backward for tensor in execution.inputs if not _is_backward(tensor)]
