@@ -46,3 +46,12 @@ def test_the_program_is_quiet_before_anything_is_planted(program):
     pytest.importorskip(program.framework)
     answer = audit_json(program.source(SEED), program.ranks)
     assert (answer["verdict"], answer["findings"]) == ("healthy", [])
+
+
+def test_an_evaluation_in_the_last_steps_run_is_found_every_time():
+    """The norm's statistics then hold two batches' means, and the answer must not depend on the order of a set."""
+    pytest.importorskip("tensorflow")
+    program = next(program for program in all_programs() if program.name == "tensorflow-eager-accumulating")
+    mutation = next(mutation for mutation in program.mutations if mutation.rule == "wrong-mode")
+    source = program.source(SEED, mutation)
+    assert [complaint(audit_json(source), source, mutation) for _ in range(4)] == [None] * 4

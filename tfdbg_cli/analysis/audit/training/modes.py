@@ -138,7 +138,9 @@ class ModeWatcher:
         if not any((is_stored(term) or term.version) and term not in before_layers for term in terms):
             return None
         means = (term for term in terms if kind_of(term) is OpKind.REDUCE and term in self._activations)
-        return next((mean for mean in means if mean in before_layers), None)
+        # The stored statistics may hold the means of an earlier batch of this run too.
+        in_model = {mean.producer.position: mean for mean in means if mean.producer and mean in before_layers}
+        return in_model[max(in_model)] if in_model else None
 
     def is_scored(self, step: Step, activation: Tensor) -> bool:
         """Whether the model's output is set against targets, and nothing but single numbers comes of it."""
