@@ -57,7 +57,7 @@ class WrongMode(TrainingRule):
         explanation="Dropout makes an evaluation noisy and too low, and a batch norm in training mode learns from the "
         "test data. The rule knows dropout by its random mask and a batch norm by its running statistics, also when "
         "they are written by hand. Monte Carlo dropout, which repeats an input, is correct, and so are frozen norms "
-        "and recomputation. A pass that may be a rollout, or that scores a training batch, gets at most a note. JAX "
+        "and recomputation. A pass that may be a rollout, or that logs the training loss, gets at most a note. JAX "
         "and Keras pass the mode with each call, so only a PyTorch model can be left in eval mode.",
         wrong="""
             with torch.no_grad():
