@@ -15,6 +15,7 @@ from tests.docs.pages import PROMPT, ROOT, missing_from
 _FRAMEWORKS = {"flax", "jax", "keras", "onnxruntime", "tensorflow", "torch", "transformers", "tvm"}
 _PROGRAMS = {"python": [], "tfdbg": ["-m", "tfdbg_cli"], "torchrun": ["-m", "torch.distributed.run"]}
 _SECONDS_FOR_A_JOB_TO_ANSWER = 120
+_SECONDS_FOR_A_JOB_TO_SETTLE = 10
 
 
 @dataclass
@@ -104,14 +105,17 @@ def run(typed, folder):
 def _when_ready(typed, folder):
     """Asks again until the job in the background has got as far as the page shows, as a reader would."""
     deadline = time.monotonic() + _SECONDS_FOR_A_JOB_TO_ANSWER
-    first_line = [line for command in (typed, *typed.at_prompt) for line in command.shown][:1]
+    shown = [line for command in (typed, *typed.at_prompt) for line in command.shown]
     while time.monotonic() < deadline:
         time.sleep(2)
         try:
-            if missing_from(output := run(typed, folder), first_line) is None:
-                return output
+            output = run(typed, folder)
         except AssertionError:  # the job has no socket yet
             continue
+        if missing_from(output, shown) is None:
+            return output
+        if missing_from(output, shown[:1]) is None:  # the ranks count as stalled one after another
+            deadline = min(deadline, time.monotonic() + _SECONDS_FOR_A_JOB_TO_SETTLE)
     return run(typed, folder)
 
 
