@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 _MAX_PASSED_RUNS = 200
 _NEEDS_PROGRAM = Capability.LIVE | Capability.STEP | Capability.INJECT | Capability.REVERSE
-_RANKS_NOT_KNOWN = "They can only if the tfdbg command starts the script."
+_NEEDS_EVERY_RANK = "For this, all the ranks must run the step again together."
 _WHY_UNAVAILABLE = {
     Capability.VALUES: "keeps no values",
     Capability.SOURCE: "does not say which source line made a node",
@@ -230,9 +230,10 @@ class Debugger:
         pending = self.live_run and self.live_run.pending
         if not (pending and pending.is_shared and self.stop is Stop.RUN_END):
             return
-        refusal = self.other_ranks.refusal(is_retry=True) if self.other_ranks else _RANKS_NOT_KNOWN
-        if refusal or not self.other_ranks:
-            raise Unsupported(f"This takes a retry, in which every rank must join. {refusal}")
+        if self.other_ranks is None:
+            raise Unsupported(f"{_NEEDS_EVERY_RANK} They can do that only if the tfdbg command starts the script.")
+        if refusal := self.other_ranks.refusal(is_retry=True):
+            raise Unsupported(f"{_NEEDS_EVERY_RANK} {refusal}")
         self.other_ranks.note_retry()
 
     def require_skippable(self) -> None:

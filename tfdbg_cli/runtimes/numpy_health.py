@@ -62,10 +62,10 @@ class HealthMeter:
     @property
     def samples_next(self) -> bool:
         """Whether the next backward pass will be sampled."""
-        return is_sampled_step(self._passes + 1)
+        return self.samples_after(0)
 
     def samples_after(self, passes: int) -> bool:
-        """The same, if so many passes come first."""
+        """Whether the backward pass that follows the next `passes` will be sampled."""
         return is_sampled_step(self._passes + passes + 1)
 
     def measure(

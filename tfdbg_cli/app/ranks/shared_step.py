@@ -21,10 +21,10 @@ _PATIENCE_SECONDS = 60  # how long a rank that is still at work gets to come to 
 
 @dataclass(frozen=True)
 class _Post:
-    edge: list[int]  # which tells the step from any other, as in `gate.py`
+    edge: list[int]  # identifies the step; `gate.py` says how it is counted
     rank: int
     is_held: bool = True
-    has_prompt: bool = False  # so it does not read the board
+    has_prompt: bool = False  # a rank at the prompt does not read the board, so it cannot join a retry
     is_skipped: bool = False
     leads_retry: bool = False  # it has begun a retry, so the others must stay until it goes on
     passes: int = 0  # the retries that have come as far as the all-reduce
@@ -98,11 +98,11 @@ class SharedStep:
                 f"The update was not held on {ranks_named(absent)}, so the ranks would end up with different weights."
             )
         if is_retry and (busy := [other.rank for other in others if other.has_prompt]):
-            return f"Only the rank that has the job's prompt can start one. (rank {busy[0]} goes there)"
+            return f"Only the rank that has the job's prompt can ask them to. (rank {busy[0]} goes there)"
         return None
 
     def _others(self) -> list[_Post]:
-        """Of the ranks that have stopped at the step which this one holds."""
+        """The posts of the other ranks that have stopped at the same step."""
         if not self._own.is_held:
             return []
         posts = {process: _Post(**fields) for process, fields in self._job.board.posts("step").items()}

@@ -57,7 +57,7 @@ def _is_held(state: RankState, since: float) -> bool:
 class Turns:
     def __init__(self, job: Job, debugger: Debugger, interface: UserInterface, step: SharedStep) -> None:
         self._job, self._debugger, self._interface, self._step = job, debugger, interface, step
-        self._joined_retry_at: float | None = None  # when the stop began that this rank left for another's retry
+        self._joined_retry_at: float | None = None  # the start of the stop that this rank left to join a retry
         self._owes_turn = False  # a command has resumed this rank, but the others must stay until its retry is over
         self._claim = _Claim.NO_FAULT
         self._was_shown = False  # this stop has had the prompt

@@ -13,11 +13,7 @@ from tfdbg_cli.runtimes.eager.builder import RunBuilder
 from tfdbg_cli.runtimes.steps import events
 from tfdbg_cli.runtimes.steps.segmenter import Segmenter, Stage
 from tfdbg_cli.runtimes.torch.capture.blame import Blame
-from tfdbg_cli.runtimes.torch.capture.names import (
-    ModuleNames,
-    NamedNatives,
-    is_readable,
-)
+from tfdbg_cli.runtimes.torch.capture.names import ModuleNames, NamedNatives, is_readable
 from tfdbg_cli.runtimes.torch.capture.operands import Operands
 from tfdbg_cli.runtimes.torch.capture.ops import Op
 from tfdbg_cli.runtimes.torch.capture.reader import TorchReader
@@ -66,8 +62,8 @@ class ThreadTracer:
     """Holds all that one thread's hooks share, and starts and finishes its runs.
 
     In a script, runs end where the segmenter says. For a wrapped call, the wrapper calls `start` and `finish`.
-    A hook calls any method that
-    looks at tensors through `safely`, so that our ops are not traced and our bugs do not reach the program.
+    A hook calls any method that looks at tensors through `safely`, so that our ops are not traced and our bugs do not
+    reach the program.
     """
 
     def __init__(

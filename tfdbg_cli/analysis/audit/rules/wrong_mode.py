@@ -194,9 +194,9 @@ class WrongMode(TrainingRule):
         if not (known.is_scored or (is_last and not self.findings)):
             return
         has_real_weights = bool(self._steps) or self._has_loaded
-        # A loss that is logged for each training batch is meant to be the training loss.
         is_in_eval_mode = known.call is not None and not known.call.in_training_mode
         is_repeated = known.steps_before_first != known.steps_before_last
+        # A loss that is logged for each training batch is meant to be the training loss.
         logs_training_loss = is_trained_on and is_repeated and not is_in_eval_mode
         is_proved = has_real_weights and (known.is_scored or is_final_inference) and not logs_training_loss
         what = "Dropout is active" if known.has_dropout else "A batch norm updates its statistics"

@@ -84,7 +84,7 @@ class Figures:
         ]
         if not all(is_readable(gradient) for _, _, gradient in named):
             return None
-        is_needed = meter.samples_next or meter.awaits_update
+        is_needed = self.needs_weights()
         weights = {name: np.asarray(weight) for name, weight, _ in named if is_needed}
         self._next_pass(weights)
         names, gradients = tuple(name for name, _, _ in named), [np.asarray(gradient) for _, _, gradient in named]

@@ -1,9 +1,9 @@
 """Puts off small ops by holding their tensors, which costs a third of what it does to describe them.
 
-The program can tell only by its memory, and in that autograd copies a held gradient into `grad` with the same values.
+The program's results do not change. It uses more memory, and autograd copies a held gradient into `grad`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -95,12 +95,12 @@ def _may_wrap_round(op: Op, dtype: torch.dtype) -> bool:
     return op.kind in CAN_WRAP_ROUND and dtype is not torch.bool and op.kernel not in ("argmax", "argmin")
 
 
-def with_stand_ins(nested: Any, makers: dict[int, Maker], storages: StorageTable) -> Any:
+def logged_with_stand_ins(nested: Any, makers: dict[int, Maker], storages: StorageTable) -> Any:
     """With a StandIn for each tensor in memory that a logged op made. It was finite then, but may not be now."""
     if isinstance(nested, _TENSOR):
         return StandIn(*storages.peek(nested)) if storage_address(nested) in makers else nested
     if type(nested) in (list, tuple):
-        return [with_stand_ins(item, makers, storages) for item in nested]
+        return [logged_with_stand_ins(item, makers, storages) for item in nested]
     return nested
 
 
@@ -152,15 +152,12 @@ class OpLog:
 
     def awaits_backward(self, differentiated: set[int]) -> bool:
         """Whether a later run may yet differentiate a logged op. `differentiated` covers the other backward ops."""
-        done = differentiated | {forward_number(node) for node in self._autograd_nodes()}
+        nodes = {id(source): source for source in self._items[_SOURCE::_FIELDS] if type(source) is not RawStack}
+        done = differentiated | set(map(forward_number, nodes.values()))
         for op, numbers in zip(self._items[::_FIELDS], self._items[_NUMBERS::_FIELDS], strict=True):
             if numbers and done.isdisjoint(numbers) and op.kind not in _PASSES_GRADIENT_ON:
                 return True
         return False
-
-    def _autograd_nodes(self) -> Iterator[Any]:
-        sources = self._items[_SOURCE::_FIELDS]
-        return iter({id(source): source for source in sources if type(source) is not RawStack}.values())
 
     def end_run(self, ops: int) -> None:
         self._ops_of_last_run = ops

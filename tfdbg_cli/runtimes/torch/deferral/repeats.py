@@ -34,7 +34,7 @@ Entry = tuple[Any, ...]
 
 
 class RepeatedRuns:
-    """Stands before a ModuleCalls, with the same `enter` and `leave`. The mode logs the ops itself."""
+    """Wraps a ModuleCalls, and has the same `enter` and `leave`. The mode logs the ops itself."""
 
     def __init__(self, tracer: ThreadTracer, modules: ModuleCalls, pattern: RunPattern) -> None:
         self.is_on = False

@@ -19,8 +19,7 @@ from tfdbg_cli.runtimes.torch.capture.ops import Op, tensors_in
 from tfdbg_cli.runtimes.torch.capture.special import await_collective, group_of, outputs_of, pieces_of
 from tfdbg_cli.runtimes.torch.capture.storage import TorchTensor
 from tfdbg_cli.runtimes.torch.deferral.backlog import Maker, with_stand_ins
-from tfdbg_cli.runtimes.torch.deferral.op_log import LoggedOp, Outputs
-from tfdbg_cli.runtimes.torch.deferral.op_log import with_stand_ins as logged_with_stand_ins
+from tfdbg_cli.runtimes.torch.deferral.op_log import LoggedOp, Outputs, logged_with_stand_ins
 from tfdbg_cli.runtimes.torch.deferral.repeats import OP, RepeatedRuns, inner_frames
 from tfdbg_cli.runtimes.torch.hooks.modules import ModuleCalls
 from tfdbg_cli.runtimes.torch.hooks.placement import BY_BACKWARD, BY_MODULE, Place, Placer, joins_no_trace

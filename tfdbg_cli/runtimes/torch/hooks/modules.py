@@ -7,11 +7,7 @@ from typing import Any
 import torch
 
 from tfdbg_cli.runtimes.steps.segmenter import Stage
-from tfdbg_cli.runtimes.torch.capture.names import (
-    Root,
-    named_arguments,
-    named_tensors,
-)
+from tfdbg_cli.runtimes.torch.capture.names import Root, named_arguments, named_tensors
 from tfdbg_cli.runtimes.torch.deferral.pattern import SET_UP, Event
 from tfdbg_cli.runtimes.torch.internals import MODULE_CALL_CODE
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer

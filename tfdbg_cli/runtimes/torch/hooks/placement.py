@@ -21,11 +21,7 @@ from tfdbg_cli.runtimes.torch.deferral.backlog import Maker
 from tfdbg_cli.runtimes.torch.deferral.op_log import LoggedOp
 from tfdbg_cli.runtimes.torch.deferral.pattern import SET_UP, Event
 from tfdbg_cli.runtimes.torch.hooks.modules import ModuleCalls
-from tfdbg_cli.runtimes.torch.internals import (
-    ACCUMULATE_GRAD,
-    AutogradNode,
-    current_autograd_node,
-)
+from tfdbg_cli.runtimes.torch.internals import ACCUMULATE_GRAD, AutogradNode, current_autograd_node
 from tfdbg_cli.runtimes.torch.tracer import ThreadTracer
 from tfdbg_cli.runtimes.torch.training.backward import Derivative
 from tfdbg_cli.runtimes.torch.training.detaches import is_written_detach, note_detach
@@ -36,7 +32,7 @@ _requires_grad = attrgetter("requires_grad")
 _MOST_SHARED_STACKS = 20_000
 
 BY_MODULE, BY_BACKWARD, _BY_OPTIMIZER = Maker(Phase.FORWARD), Maker(Phase.BACKWARD), Maker(Phase.OPTIMIZER)
-BY_TOP_LEVEL, _BY_UPDATE_BY_HAND = Maker(Phase.FORWARD, True), Maker(Phase.OPTIMIZER, True)
+_BY_TOP_LEVEL, _BY_UPDATE_BY_HAND = Maker(Phase.FORWARD, True), Maker(Phase.OPTIMIZER, True)
 
 # Where an op stands in the program: a node for each of its pieces, or what a backward op's nodes are made from.
 Place = tuple[Node, ...] | Derivative
@@ -116,7 +112,7 @@ class Placer:
             self._backlog.put_off(partial(note_detach, tracer.operands.storages, line), args[0])
         if op.kernel in ("detach", "alias"):
             # The same memory in the same layout is the same tensor, unless it is becoming a weight's gradient.
-            return grad_node is not None and grad_node.name().endswith("AccumulateGrad")
+            return isinstance(grad_node, ACCUMULATE_GRAD)
         if op.kernel == "set_":
             return False  # it only points a tensor at other memory, and what wrote that memory is to blame for it
         if op.kernel == "lift_fresh":
@@ -174,7 +170,7 @@ class Placer:
             not builds_graph and tracer.segmenter.is_past_backward and tracer.reporter.is_part_of_update(op, natives)
         )
         by_site = tracer.in_script and not thread_scopes.prefix
-        self.maker, nodes = _BY_UPDATE_BY_HAND if updates else BY_TOP_LEVEL, []
+        self.maker, nodes = _BY_UPDATE_BY_HAND if updates else _BY_TOP_LEVEL, []
         for piece, _ in pieces_of(op, args) if op.is_special else ((op, args),):
             # An unwatched run takes its names too, or a later run's would depend on which runs were watched.
             name = tracer.sites.name(site, stack, piece.short_name) if by_site else None

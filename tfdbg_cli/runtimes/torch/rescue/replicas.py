@@ -34,7 +34,7 @@ class Replicas:
         if self._weights.is_sharded:
             return "its weights are sharded, so every op needs the other ranks"
         if self._tape.has(CallKind.COLLECTIVE):
-            return "it sends floats to the other ranks in a collective of its own"
+            return "it calls a collective of its own, which a retry cannot repeat"
         if any(model.process_group is not self._models[0].process_group for model in self._models):
             return "its models belong to different process groups"
         if any(weight.grad is not None and weight.grad.is_sparse for weight in self._shared_weights()):
@@ -44,7 +44,7 @@ class Replicas:
     def average(self, has_failed: bool, before_all_reduce: Callable[[], None] | None) -> bool:
         """Every rank must call this once for each retry. Returns False, and changes nothing, if any rank's has failed.
 
-        All the gradients go in one all-reduce, since the ranks would wait in a second one if the first were paused at.
+        All the gradients go in one all-reduce, so that a pause in between cannot leave the other ranks waiting.
         """
         weights, group = self._shared_weights(), self._models[0].process_group
         device = weights[0].device if weights else self._models[0].device
